@@ -19,7 +19,8 @@ std::string Name(RingKind kind) { return NameIn(kind, {"failures", "activity"});
 
 std::string Name(EventKind kind) {
   return NameIn(kind, {"failure", "grant", "free", "wait", "reclaim", "death", "ask", "answer",
-                       "eviction", "quarantine"});
+                       "eviction", "quarantine", "buffer_seal", "buffer_open", "buffer_close",
+                       "buffer_removal", "buffer_eviction"});
 }
 
 std::string Name(DomainKind kind) { return NameIn(kind, {"query", "cache"}); }

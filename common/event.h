@@ -25,6 +25,11 @@ enum class EventKind : uint32_t {
   kAnswer,  // What it gave; no bytes if it stayed silent.
   kEviction,
   kQuarantine,
+  kBufferSeal,  // These are about the shared buffer whose id is `charge`.
+  kBufferOpen,
+  kBufferClose,
+  kBufferRemoval,
+  kBufferEviction,
 };
 
 enum class DomainKind : uint32_t { kQuery = 1, kCache };
@@ -116,7 +121,7 @@ struct Event {
   std::optional<Bytes> bytes;
   std::optional<Bytes> held;  // By the domain on this device, afterwards.
   std::optional<ChargeId> charge;
-  std::optional<uint32_t> actor_pid;  // The operator behind an eviction.
+  std::optional<uint32_t> actor_pid;  // Who evicted the process, or removed the buffer.
   std::optional<uint32_t> actor_uid;
 
   // Failure records.

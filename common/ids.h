@@ -12,6 +12,7 @@ enum class DomainId : uint64_t {};
 enum class FailureId : uint64_t {};
 enum class HoldId : uint64_t {};
 enum class AskId : uint64_t {};
+enum class UseId : uint64_t {};  // A claim on a shared buffer's name, or a hold on the buffer.
 
 // Chosen by a client, unique within it. Zero means that the request will not be retried.
 enum class RequestId : uint64_t {};

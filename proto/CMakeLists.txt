@@ -21,6 +21,7 @@ generate_proto("${CMAKE_CURRENT_SOURCE_DIR}" membroker/v1/events.proto)
 generate_proto("${CMAKE_CURRENT_SOURCE_DIR}" membroker/v1/usage.proto)
 generate_proto("${CMAKE_CURRENT_SOURCE_DIR}" membroker/v1/broker.proto GRPC)
 generate_proto("${CMAKE_CURRENT_SOURCE_DIR}" membroker/v1/admin.proto GRPC)
+generate_proto("${CMAKE_CURRENT_SOURCE_DIR}" membroker/v1/shared.proto GRPC)
 
 # The messages, without gRPC, and their conversions to and from the types of common/.
 add_library(mb_proto STATIC ${messages} convert.cc)

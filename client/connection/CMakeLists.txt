@@ -1,7 +1,8 @@
 # The library has its own copy of the messages, for protobuf's lite runtime. The full one registers
 # each .proto file by name with the process, and aborts a program that brings the same file itself.
 set(proto_root "${PROJECT_SOURCE_DIR}/proto")
-set(protos membroker/v1/broker.proto membroker/v1/events.proto membroker/v1/usage.proto)
+set(protos membroker/v1/broker.proto membroker/v1/events.proto membroker/v1/shared.proto
+  membroker/v1/usage.proto)
 list(TRANSFORM protos REPLACE "\\.proto$" ".pb.cc" OUTPUT_VARIABLE sources)
 list(TRANSFORM protos REPLACE "\\.proto$" ".pb.h" OUTPUT_VARIABLE headers)
 list(TRANSFORM protos PREPEND "${proto_root}/")

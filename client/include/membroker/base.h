@@ -47,7 +47,13 @@ enum {
   // The caller is a forked child, which must exec before it can use the library.
   MEMBROKER_ERROR_FORKED = 8,
   // The driver or the operating system failed.
-  MEMBROKER_ERROR_INTERNAL = 9
+  MEMBROKER_ERROR_INTERNAL = 9,
+  // The thread's interrupt check gave a wait up; see membroker/interrupt.h.
+  MEMBROKER_ERROR_CANCELLED = 10,
+  // A shared buffer has the name already.
+  MEMBROKER_ERROR_ALREADY_EXISTS = 11,
+  // The wait ended while another was still filling the shared buffer.
+  MEMBROKER_ERROR_TIMED_OUT = 12
 };
 
 typedef struct membroker_client membroker_client;

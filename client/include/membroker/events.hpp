@@ -24,6 +24,11 @@ enum class EventKind : uint32_t {
   kAnswer,
   kEviction,
   kQuarantine,
+  kBufferSeal,
+  kBufferOpen,
+  kBufferClose,
+  kBufferRemoval,
+  kBufferEviction,
 };
 
 enum class ReadState : uint32_t {

@@ -10,6 +10,7 @@
 #include "membroker/failure.h"
 #include "membroker/heap.h"
 #include "membroker/pool.h"
+#include "membroker/shared.h"
 #include "membroker/stream.h"
 
 #endif  // MEMBROKER_MEMBROKER_H_
