@@ -1,4 +1,5 @@
 add_subdirectory(stream)
+add_subdirectory(trace)
 add_subdirectory(heap)
 add_subdirectory(connection)
 add_subdirectory(memory)

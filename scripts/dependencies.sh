@@ -5,12 +5,10 @@
 BUILD_PACKAGES=(
   ccache cmake g++ ninja-build pkg-config
   grpc-proto libabsl-dev libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
-  libcli11-dev libspdlog-dev libtomlplusplus-dev nlohmann-json3-dev
+  libcli11-dev libcsv-dev libspdlog-dev libtomlplusplus-dev nlohmann-json3-dev
 )
 # shellcheck disable=SC2034
-TEST_PACKAGES=(
-  libbenchmark-dev libgmock-dev libgtest-dev librapidcheck-dev python3-grpcio python3-protobuf
-)
+TEST_PACKAGES=(libgmock-dev libgtest-dev python3-grpcio python3-protobuf)
 CUDA_PACKAGE=nvidia-cuda-runtime-cu12==12.4.127
 PYTHON_LINTERS=(mypy==1.13.0 ruff==0.8.4)
 

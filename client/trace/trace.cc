@@ -1,0 +1,260 @@
+#include "client/trace/trace.h"
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <charconv>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "client/trace/csv_reader.h"
+#include "common/status_macros.h"
+#include "common/text.h"
+
+namespace mb::trace {
+namespace {
+
+constexpr uint64_t kMostRows = 100'000'000;
+constexpr int kMostTitles = 20;
+constexpr const char* kHeaders =
+    "a trace has the columns op,id,bytes,stream, or RMM's Action,Pointer,Size,Stream";
+
+using Fields = std::vector<std::string>;
+
+enum Column { kOp, kId, kBytes, kStream, kColumns };
+using Names = std::array<const char*, kColumns>;
+constexpr Names kOwnNames = {"op", "id", "bytes", "stream"};
+constexpr Names kRmmNames = {"Action", "Pointer", "Size", "Stream"};
+
+template <typename... Parts>
+absl::Status Fault(const Parts&... parts) {
+  return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
+
+// Where a header has the columns of one format.
+class Layout {
+ public:
+  Layout(const Fields& header, const Names& names) : names_(&names), width_(header.size()) {
+    for (size_t i = 0; i < header.size(); ++i) {
+      for (int column = 0; column < kColumns; ++column) {
+        if (!absl::EqualsIgnoreCase(header[i], names[column])) continue;
+        if (positions_[column]) repeated_ = names[column];
+        positions_[column] = i;
+      }
+    }
+  }
+
+  // How many of the three columns that it needs are there.
+  int64_t Found() const {
+    return std::count_if(positions_.begin(), positions_.begin() + kStream,
+                         [](const auto& position) { return position.has_value(); });
+  }
+
+  absl::Status Check() const {
+    if (repeated_ != nullptr) return Fault("two columns are called '", repeated_, "'; keep one");
+    for (const Column column : {kOp, kId, kBytes}) {
+      if (!positions_[column]) return Fault("the header lacks '", name(column), "'; ", kHeaders);
+    }
+    return absl::OkStatus();
+  }
+
+  // Empty if the row or the header lacks the column.
+  absl::string_view Get(const Fields& row, Column column) const {
+    const size_t position = positions_[column].value_or(row.size());
+    return position < row.size() ? row[position] : absl::string_view();
+  }
+
+  const char* name(Column column) const { return (*names_)[column]; }
+  bool is_rmm() const { return names_ == &kRmmNames; }
+  size_t width() const { return width_; }
+
+ private:
+  const Names* names_;
+  size_t width_;
+  std::array<std::optional<size_t>, kColumns> positions_;
+  const char* repeated_ = nullptr;
+};
+
+std::string Named(absl::string_view text) { return Quote({text.data(), text.size()}); }
+
+// One spelling for the forms of an id, pointer or stream: "0x00AB" is "ab", and "(nil)" is "0".
+std::string Label(absl::string_view text) {
+  const std::string lower = absl::AsciiStrToLower(text);
+  absl::string_view label = absl::StripPrefix(lower, "0x");
+  while (absl::StartsWith(label, "0")) label.remove_prefix(1);
+  return label.empty() || label == "(nil)" ? "0" : std::string(label);
+}
+
+absl::StatusOr<uint64_t> ParseBytes(absl::string_view text) {
+  // A data frame with an empty cell in the column writes every number with ".0".
+  const absl::string_view digits = absl::StripSuffix(text, ".0");
+  uint64_t bytes = 0;
+  const auto [end, error] = std::from_chars(digits.begin(), digits.end(), bytes);
+  if (error == std::errc() && end == digits.end()) return bytes;
+  return Fault("the size ", Named(text),
+               " is not a whole number of bytes below 2^64; write it in plain digits");
+}
+
+// Checks rows against the blocks that are live, and turns them into steps.
+class Builder {
+ public:
+  explicit Builder(Layout layout) : layout_(layout) {}
+
+  absl::Status Add(const Fields& row, uint64_t line) {
+    if (row.size() > layout_.width()) {
+      return Fault("the row has ", row.size(), " fields, but the header has ", layout_.width());
+    }
+    const std::string op = absl::AsciiStrToLower(layout_.Get(row, kOp));
+    if (op == "allocate failure") return absl::OkStatus();
+    const bool frees = op == "free";
+    if (!frees && op != "alloc" && op != "allocate") {
+      return Fault(layout_.name(kOp), " is ", Named(layout_.Get(row, kOp)), "; write ",
+                   layout_.is_rmm() ? "allocate, free or allocate failure" : "alloc or free");
+    }
+    const absl::string_view id = layout_.Get(row, kId);
+    if (id.empty()) return Fault("the row has no ", layout_.name(kId));
+    uint64_t bytes = 0;
+    if (const absl::string_view size = layout_.Get(row, kBytes); !frees || !size.empty()) {
+      MB_ASSIGN_OR_RETURN(bytes, ParseBytes(size));
+    }
+    if (trace_.steps.size() >= kMostRows) {
+      return Fault("the trace has more than 100 million rows; cut it short");
+    }
+    const absl::string_view stream = layout_.Get(row, kStream);
+    return frees ? Free(id, stream, line) : Allocate(id, bytes, stream, line);
+  }
+
+  Trace Finish() && {
+    std::vector<size_t> left;
+    left.reserve(live_.size());
+    for (const auto& [label, step] : live_) left.push_back(step);
+    std::sort(left.rbegin(), left.rend());
+    for (const size_t step : left) {
+      trace_.steps.push_back(trace_.steps[step]);
+      trace_.steps.back().frees = 1;
+    }
+    trace_.streams = streams_.size();
+    return std::move(trace_);
+  }
+
+ private:
+  absl::Status Allocate(absl::string_view id, uint64_t bytes, absl::string_view stream,
+                        uint64_t line) {
+    const auto [entry, added] = live_.try_emplace(Label(id), trace_.steps.size());
+    if (!added) {
+      return Fault("block ", Named(id), " is still live from line ", trace_.lines[entry->second],
+                   "; free it first");
+    }
+    live_bytes_ += Bytes(bytes);
+    if (live_bytes_.unlimited()) return Fault("the live blocks add up to 2^64 bytes or more");
+    trace_.peak_live = std::max(trace_.peak_live, live_bytes_);
+    ++trace_.allocations;
+    if (idle_slots_.empty()) idle_slots_.push_back(trace_.slots++);
+    Append({bytes, idle_slots_.back(), StreamNumber(stream), 0}, line);
+    idle_slots_.pop_back();
+    // RMM gives every empty block the null pointer, so their frees cannot be told apart.
+    if (IsRmmNull(entry->first)) Retire(live_.extract(entry).mapped(), stream, line);
+    return absl::OkStatus();
+  }
+
+  absl::Status Free(absl::string_view id, absl::string_view stream, uint64_t line) {
+    const std::string label = Label(id);
+    if (const auto entry = live_.extract(label)) {
+      Retire(entry.mapped(), stream, line);
+    } else if (!IsRmmNull(label)) {
+      return Fault("block ", Named(id), " is not live; it was freed already, or never allocated");
+    }
+    return absl::OkStatus();
+  }
+
+  void Retire(size_t allocation, absl::string_view stream, uint64_t line) {
+    Step step = trace_.steps[allocation];
+    step.frees = 1;
+    if (!stream.empty()) step.stream = StreamNumber(stream);
+    live_bytes_ -= Bytes(step.bytes);
+    idle_slots_.push_back(step.slot);
+    Append(step, line);
+  }
+
+  bool IsRmmNull(const std::string& label) const { return layout_.is_rmm() && label == "0"; }
+
+  uint32_t StreamNumber(absl::string_view stream) {
+    return streams_.try_emplace(Label(stream), streams_.size()).first->second;
+  }
+
+  void Append(Step step, uint64_t line) {
+    trace_.steps.push_back(step);
+    trace_.lines.push_back(line);
+  }
+
+  const Layout layout_;
+  Trace trace_;
+  absl::flat_hash_map<std::string, size_t> live_;  // The step that allocated each block.
+  absl::flat_hash_map<std::string, uint32_t> streams_;
+  std::vector<uint32_t> idle_slots_;
+  Bytes live_bytes_;
+};
+
+bool IsComment(const Fields& row) { return row.size() == 1 && row[0].starts_with('#'); }
+
+absl::Status CheckVersion(const std::string& comment) {
+  const std::string lower = absl::AsciiStrToLower(comment);
+  absl::string_view text = absl::StripLeadingAsciiWhitespace(absl::StripPrefix(lower, "#"));
+  if (!absl::ConsumePrefix(&text, "membroker trace version")) return absl::OkStatus();
+  // A spreadsheet pads the line with empty fields.
+  text = absl::StripAsciiWhitespace(text.substr(0, text.find_first_of(",;")));
+  if (text == "1") return absl::OkStatus();
+  return Fault("the trace has version ", Named(text),
+               ", and this membroker reads version 1; update it");
+}
+
+// Nothing if the file has no header near its start.
+absl::StatusOr<std::optional<Layout>> ReadHeader(CsvReader& csv) {
+  for (int titles = 0; titles <= kMostTitles;) {
+    MB_ASSIGN_OR_RETURN(const bool more, csv.Next());
+    if (!more) break;
+    if (csv.fields()[0].starts_with('#')) MB_RETURN_IF_ERROR(CheckVersion(csv.fields()[0]));
+    const Layout own(csv.fields(), kOwnNames);
+    const Layout rmm(csv.fields(), kRmmNames);
+    const Layout& best = rmm.Found() > own.Found() ? rmm : own;
+    if (best.Found() >= 2) {
+      MB_RETURN_IF_ERROR(best.Check());
+      csv.KeepDelimiter();
+      return best;
+    }
+    if (!IsComment(csv.fields())) ++titles;
+  }
+  return std::nullopt;
+}
+
+absl::StatusOr<std::optional<Trace>> ReadRows(CsvReader& csv) {
+  MB_ASSIGN_OR_RETURN(const std::optional<Layout> layout, ReadHeader(csv));
+  if (!layout) return std::nullopt;
+  Builder builder(*layout);
+  while (true) {
+    MB_ASSIGN_OR_RETURN(const bool more, csv.Next());
+    if (!more) return std::move(builder).Finish();
+    if (!IsComment(csv.fields())) MB_RETURN_IF_ERROR(builder.Add(csv.fields(), csv.line()));
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<Trace> Read(const std::string& path) {
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "re"),
+                                                             std::fclose);
+  if (!file) return Fault(ErrnoError(errno, "cannot open the trace " + Quote(path)).message());
+  CsvReader csv(file.get());
+  absl::StatusOr<std::optional<Trace>> trace = ReadRows(csv);
+  if (!trace.ok()) return Fault(Quote(path), ", line ", csv.line(), ": ", trace.status().message());
+  if (!*trace) return Fault(Quote(path), ", line 1: there is no header; ", kHeaders);
+  return **std::move(trace);
+}
+
+}  // namespace mb::trace
