@@ -71,6 +71,8 @@ membroker_status CodeOf(absl::StatusCode code) {
       return MEMBROKER_ERROR_FAILED_PRECONDITION;
     case absl::StatusCode::kOutOfRange:
       return MEMBROKER_ERROR_OUT_OF_RANGE;
+    case absl::StatusCode::kCancelled:
+      return MEMBROKER_ERROR_CANCELLED;
     default:
       return MEMBROKER_ERROR_INTERNAL;
   }

@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/connection/connection.h"
+#include "client/connection/interrupt.h"
 #include "common/status_macros.h"
 #include "membroker/v1/broker.pb.h"
 #include "proto/convert.h"
@@ -55,7 +56,7 @@ class Attachment {
   }
 
   // Allocate or Reserve, which may queue until `deadline`. The request brings its own id. If the
-  // reply stays lost, the request is undone.
+  // reply stays lost or the wait is interrupted, the request is undone.
   template <typename Response, typename Request>
   absl::StatusOr<Response> Charge(Request request, Instant deadline) {
     MB_RETURN_IF_ERROR(SendBacklog());
@@ -63,8 +64,11 @@ class Attachment {
     const auto set_wait = [&] { request.mutable_attempt()->set_wait_ms(MillisUntil(deadline)); };
     set_wait();
     Response response;
-    const absl::Status status = connection_->Call(request, response, deadline, set_wait);
-    if (ReplyLost(status)) Undo(request.request_id());
+    const absl::Status status = [&] {
+      const Interruptible waiting;
+      return connection_->Call(request, response, deadline, set_wait);
+    }();
+    if (ReplyLost(status) || absl::IsCancelled(status)) Undo(request.request_id());
     if (!status.ok()) return status;
     return response;
   }

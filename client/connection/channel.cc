@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "client/connection/interrupt.h"
 #include "common/text.h"
 
 namespace mb::connection {
@@ -30,6 +31,13 @@ std::string Flatten(const grpc::ByteBuffer& buffer) {
   grpc::Slice slice;
   if (!buffer.DumpToSingleSlice(&slice).ok()) return "";
   return {slice.begin(), slice.end()};
+}
+
+gpr_timespec ToGrpc(Instant instant) {
+  if (instant == kNever) return gpr_inf_future(GPR_CLOCK_MONOTONIC);
+  const Duration left = instant - SystemClock().Now();
+  return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
+                      gpr_time_from_nanos(left.count(), GPR_TIMESPAN));
 }
 
 absl::Status ToStatus(const grpc::Status& status) {
@@ -142,10 +150,7 @@ Channel::Channel(UniqueFd socket) {
 absl::Status Channel::Call(const Message& request, Message& response, Instant deadline) const {
   grpc::CompletionQueue queue;
   grpc::ClientContext context;
-  if (deadline != kNever) {
-    const Duration left = deadline - SystemClock().Now();
-    context.set_deadline(gpr_time_from_nanos(left.count(), GPR_TIMESPAN));
-  }
+  if (deadline != kNever) context.set_deadline(ToGrpc(deadline));
   grpc::ByteBuffer reply;
   grpc::Status status;
   const std::string method = MethodOf(request);
@@ -155,7 +160,13 @@ absl::Status Channel::Call(const Message& request, Message& response, Instant de
   call->Finish(&reply, &status, &reply);
   void* tag = nullptr;
   bool ok = false;
-  queue.Next(&tag, &ok);
+  while (queue.AsyncNext(&tag, &ok, ToGrpc(NextInterruptCheck())) == queue.TIMEOUT) {
+    if (absl::Status interrupted = CheckInterrupt(); !interrupted.ok()) {
+      context.TryCancel();
+      queue.Next(&tag, &ok);
+      return interrupted;
+    }
+  }
   if (!status.ok()) return ToStatus(status);
   if (response.ParseFromString(Flatten(reply))) return absl::OkStatus();
   return absl::InternalError("the daemon's reply to " + method + " is malformed");

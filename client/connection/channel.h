@@ -42,6 +42,7 @@ class Channel {
   // `socket` must be non-blocking.
   explicit Channel(UniqueFd socket);
 
+  // Cancelled only if the thread's interrupt check gave the call up.
   absl::Status Call(const Message& request, Message& response, Instant deadline) const;
   std::shared_ptr<Stream> Open(const Message& request, StreamHandlers handlers) const;
 

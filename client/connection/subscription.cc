@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "client/connection/interrupt.h"
 
 namespace mb::connection {
 
@@ -55,8 +56,9 @@ absl::StatusOr<std::unique_ptr<Subscription>> Subscription::Open(
 
 absl::StatusOr<Subscription::Delivery> Subscription::Next(Duration wait) {
   std::unique_lock lock(inbox_->mutex);
-  inbox_->changed.wait_until(lock, After(SystemClock().Now(), wait),
-                             [&] { return inbox_->delivery.event || !inbox_->end.ok(); });
+  const Interruptible waiting;
+  MB_RETURN_IF_ERROR(AwaitOrInterrupt(inbox_->changed, lock, After(SystemClock().Now(), wait),
+                                      [&] { return inbox_->delivery.event || !inbox_->end.ok(); }));
   if (!inbox_->delivery.event && !inbox_->end.ok()) return inbox_->end;
   Delivery delivery = std::exchange(inbox_->delivery, {});
   lock.unlock();

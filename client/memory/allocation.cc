@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "client/connection/interrupt.h"
 #include "client/memory/attempts.h"
 #include "client/stream/process.h"
 #include "common/status_macros.h"
@@ -60,7 +61,11 @@ absl::StatusOr<std::byte*> Allocation::Resolve(Duration wait) {
     return absl::FailedPreconditionError(
         "the failure callback cannot resolve the buffer whose refusal it is handling");
   }
-  resolved_.wait(lock, [&] { return resolver_ == std::thread::id(); });
+  {
+    const connection::Interruptible waiting;
+    MB_RETURN_IF_ERROR(connection::AwaitOrInterrupt(
+        resolved_, lock, kNever, [&] { return resolver_ == std::thread::id(); }));
+  }
   if (info_.segment.base != nullptr) return info_.segment.base;
   resolver_ = std::this_thread::get_id();
   lock.unlock();

@@ -73,7 +73,7 @@ class DemandRequest final : public Request {
     if (withdrawn) attempt.request_id = connection::NewRequestId();
     if (outcome.ok() && outcome->has_value()) return outcome;
     // A grant that crossed the withdrawal has been undone by it.
-    if (withdrawn) return std::nullopt;
+    if (withdrawn && !absl::IsCancelled(outcome.status())) return std::nullopt;
     if (!outcome.ok()) return outcome;
     attempt.request_id = connection::NewRequestId();
     const absl::StatusOr<heap::Segment> segment = client_.Map(mapper_, granted);

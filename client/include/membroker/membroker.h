@@ -9,6 +9,7 @@
 #include "membroker/events.h"
 #include "membroker/failure.h"
 #include "membroker/heap.h"
+#include "membroker/interrupt.h"
 #include "membroker/pool.h"
 #include "membroker/shared.h"
 #include "membroker/stream.h"

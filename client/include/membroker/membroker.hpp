@@ -8,5 +8,6 @@
 #include "membroker/events.hpp"
 #include "membroker/failure.hpp"
 #include "membroker/heap.hpp"
+#include "membroker/interrupt.hpp"
 #include "membroker/pool.hpp"
 #include "membroker/stream.hpp"

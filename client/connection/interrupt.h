@@ -1,0 +1,55 @@
+#pragma once
+
+#include <algorithm>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+
+#include "absl/status/status.h"
+#include "common/clock.h"
+
+// The check by which a program gives up a wait. Everything here concerns the calling thread only.
+namespace mb::connection {
+
+struct InterruptCheck {
+  int32_t (*interrupted)(void* user) = nullptr;
+  void* user = nullptr;
+};
+
+// Returns the check before.
+InterruptCheck SetInterruptCheck(InterruptCheck check);
+
+// While one lasts, the thread's waits may be given up. Other calls, such as frees, always finish.
+class Interruptible {
+ public:
+  Interruptible();
+  Interruptible(const Interruptible&) = delete;
+  Interruptible& operator=(const Interruptible&) = delete;
+  ~Interruptible();
+
+ private:
+  const bool outer_;
+};
+
+// When a waiting thread should next call CheckInterrupt; kNever if it need not.
+Instant NextInterruptCheck();
+
+// Cancelled if the program gives the wait up. The check may block and may call the library, so the
+// thread must hold no lock, nor any duty that other calls wait for.
+absl::Status CheckInterrupt();
+
+// As `changed.wait_until`, inside an Interruptible. OK once `ready()` or at the deadline.
+template <typename Ready>
+absl::Status AwaitOrInterrupt(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
+                              Instant deadline, const Ready& ready) {
+  while (true) {
+    const Instant until = std::min(deadline, NextInterruptCheck());
+    if (changed.wait_until(lock, until, ready) || until == deadline) return absl::OkStatus();
+    lock.unlock();
+    absl::Status verdict = CheckInterrupt();
+    lock.lock();
+    if (!verdict.ok()) return verdict;
+  }
+}
+
+}  // namespace mb::connection

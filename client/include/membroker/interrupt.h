@@ -1,0 +1,29 @@
+// Giving up a wait.
+
+#ifndef MEMBROKER_INTERRUPT_H_
+#define MEMBROKER_INTERRUPT_H_
+
+#include "membroker/base.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// Asked about every 20 ms while its thread waits for memory, a shared buffer or a subscription's
+// record. It runs in that thread with no lock held, and may call the library. If it answers
+// nonzero, the call fails with MEMBROKER_ERROR_CANCELLED: the request has left the daemon's queue,
+// and charges nothing.
+typedef struct membroker_interrupt_check {
+  int32_t (*interrupted)(void* user);  // Null for no check.
+  void* user;
+} membroker_interrupt_check;
+
+// Replaces the calling thread's check, and returns the one before. A thread starts with none.
+MEMBROKER_API membroker_interrupt_check
+membroker_set_interrupt_check(membroker_interrupt_check check);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif  // MEMBROKER_INTERRUPT_H_
