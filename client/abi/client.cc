@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_format.h"
 #include "client/abi/handles.h"
+#include "client/connection/rpc_count.h"
 #include "client/memory/reservation.h"
 #include "common/text.h"
 
@@ -104,6 +105,8 @@ void membroker_client_close(membroker_client* client) {
     return handle.client->listener().SetPressureCallback(nullptr);
   });
 }
+
+uint64_t membroker_rpc_count() { return mb::connection::rpc_count; }
 
 membroker_status membroker_client_get_info(membroker_client* client, membroker_client_info* info) {
   return Guard([&]() -> absl::Status {

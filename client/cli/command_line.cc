@@ -12,6 +12,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/help.h"
 #include "client/cli/output.h"
+#include "client/cli/replay.h"
 #include "common/text.h"
 
 namespace mb::cli {
@@ -42,6 +43,7 @@ class CommandLine {
     AddHold();
     AddEvents();
     AddWhyAndEvict();
+    AddReplay();
     AddDemo();
   }
 
@@ -226,6 +228,18 @@ class CommandLine {
     AddValue(evict, "WHO", "", name_, "A pid, or a domain with its children")->required();
   }
 
+  void AddReplay() {
+    CLI::App* replay =
+        AddCommand(&program_, "replay", "Run an allocation trace through a heap and the daemon",
+                   help::kReplay, [this] { return Replay(socket(), *name_, replay_); });
+    AddValue(replay, "TRACE", "", name_, "A CSV file: membroker's, or RMM's log")->required();
+    AddValue(replay, "--domain", "NAME", replay_.domain, "The domain to charge; default yours");
+    AddValue(replay, "--device", "N", replay_.device,
+             "An index from status, or a UUID; default the first visible");
+    AddValue(replay, "--repeat", "N", replay_.repeat, "How often, on the same heap; default 1");
+    replay->add_flag("--json", replay_.json, "Print one JSON object");
+  }
+
   void AddDemo() {
     CLI::App* demo =
         AddCommand(&program_, "demo", "Show real clients sharing a private daemon", help::kDemo,
@@ -246,6 +260,7 @@ class CommandLine {
   DomainFlags domain_;
   HoldFlags hold_;
   RunFlags run_;
+  ReplayFlags replay_;
   std::vector<std::string> command_;
   EventsFlags events_;
 };

@@ -90,6 +90,14 @@ Examples:
   membroker evict 41327
   membroker evict vision/train)";
 
+inline constexpr const char* kReplay =
+    R"(Prints the peak that the daemon charged, and the last repeat's speed and RPCs. The
+trace has the columns op,id,bytes,stream, or is a log of RMM's logging adaptor.
+
+Examples:
+  membroker replay trace.csv --repeat 6
+  membroker replay rmm_log.csv --domain etl --json)";
+
 inline constexpr const char* kDemo =
     R"(It uses a GPU if there is one, and host memory if not. It leaves any running daemon alone.
 

@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "client/connection/interrupt.h"
+#include "client/connection/rpc_count.h"
 #include "common/text.h"
 
 namespace mb::connection {
@@ -148,6 +149,7 @@ Channel::Channel(UniqueFd socket) {
 }
 
 absl::Status Channel::Call(const Message& request, Message& response, Instant deadline) const {
+  CountRpc();
   grpc::CompletionQueue queue;
   grpc::ClientContext context;
   if (deadline != kNever) context.set_deadline(ToGrpc(deadline));
@@ -173,6 +175,7 @@ absl::Status Channel::Call(const Message& request, Message& response, Instant de
 }
 
 std::shared_ptr<Stream> Channel::Open(const Message& request, StreamHandlers handlers) const {
+  CountRpc();
   auto stream = std::make_shared<QueuedStream>(request, std::move(handlers));
   stream->Start(stream, grpc::GenericStub(channel_), MethodOf(request), StreamQueue());
   return stream;

@@ -12,6 +12,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/connection/fork.h"
+#include "client/connection/rpc_count.h"
 #include "common/socket_path.h"
 #include "common/status_macros.h"
 #include "common/text.h"
@@ -154,6 +155,7 @@ absl::StatusOr<std::byte*> Connection::MapTicket(uint64_t ticket, Bytes size) {
 }
 
 absl::StatusOr<std::byte*> Connection::Redeem(uint64_t ticket, Bytes size) {
+  CountRpc();
   MB_RETURN_IF_ERROR(SendTicket(ticket_socket_.get(), ticket));
   pollfd answer{.fd = ticket_socket_.get(), .events = POLLIN};
   constexpr int kTimeout = std::chrono::milliseconds(kPatience).count();

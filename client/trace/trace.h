@@ -5,17 +5,10 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "client/trace/step.h"
 #include "common/bytes.h"
 
 namespace mb::trace {
-
-// An allocation or a free.
-struct Step {
-  uint64_t bytes = 0;  // The block's, also when it is freed.
-  uint32_t slot = 0;   // Names the block while it is live; a later block takes the slot over.
-  uint32_t stream : 31 = 0;
-  uint32_t frees : 1 = 0;
-};
 
 // A trace, ready to replay with an array of `slots` pointers. docs/traces.md has the formats.
 // Invariant: every block is freed once. Those that the file leaves live are freed by further steps

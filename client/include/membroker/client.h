@@ -58,6 +58,10 @@ MEMBROKER_API membroker_status membroker_client_bind_device(membroker_client* cl
 // gone too. Accepts null.
 MEMBROKER_API void membroker_client_close(membroker_client* client);
 
+// How many requests this process has sent to daemons so far, from any client or thread. Resent
+// ones count, and so does each exchange for descriptors.
+MEMBROKER_API uint64_t membroker_rpc_count(void);
+
 // Other values may come from a newer daemon.
 typedef uint32_t membroker_domain_kind;
 enum { MEMBROKER_DOMAIN_QUERY = 1, MEMBROKER_DOMAIN_CACHE = 2 };

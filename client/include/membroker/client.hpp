@@ -44,6 +44,9 @@ struct AllocateOptions {
 using ClientInfo = membroker_client_info;
 using DeviceInfo = membroker_device_info;
 
+// The requests that this process has sent to daemons so far.
+inline uint64_t RpcCount() { return membroker_rpc_count(); }
+
 namespace detail {
 
 inline membroker_job_options ToC(const JobOptions& job) {

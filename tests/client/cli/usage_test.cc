@@ -24,7 +24,7 @@ const Parts kDaemonCommands = {"status",
 TEST_F(UsageTest, EveryCommandHasHelpWithAnExampleOfItself) {
   for (const std::string command :
        {"", "status", "domain", "domain set", "domain list", "domain rm", "domain freeze",
-        "domain thaw", "hold", "events", "why", "evict", "demo", "run", "env"}) {
+        "domain thaw", "hold", "events", "why", "evict", "replay", "demo", "run", "env"}) {
     const std::string help = Do(command + " --help");
     EXPECT_TRUE(Has(help, {"Usage: membroker " + command, "Examples:\n  membroker " + command}));
     for (const std::string& line : Lines(help)) EXPECT_LE(line.size(), 100U) << line;

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <string>
+
+#include "common/clock.h"
+
+namespace mb::cli {
+
+// A line on standard error, if that is a terminal, which appears once the work has taken half a
+// second and is erased at the end of the scope. Threads: one at a time.
+class ProgressBar {
+ public:
+  // Whether there is a terminal to draw on.
+  static bool Possible();
+
+  explicit ProgressBar(std::string label) : label_(std::move(label)) {}
+  ProgressBar(const ProgressBar&) = delete;
+  ProgressBar& operator=(const ProgressBar&) = delete;
+  ~ProgressBar();
+
+  // `done` is from 0 to 1. Draws at most ten times a second.
+  void Update(double done);
+
+ private:
+  const std::string label_;
+  const Instant start_ = SystemClock().Now();
+  Instant next_ = Possible() ? After(start_, std::chrono::milliseconds(500)) : kNever;
+  bool drawn_ = false;
+};
+
+}  // namespace mb::cli
