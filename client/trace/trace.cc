@@ -91,14 +91,31 @@ std::string Label(absl::string_view text) {
   return label.empty() || label == "(nil)" ? "0" : std::string(label);
 }
 
+std::optional<uint64_t> ParseDigits(absl::string_view text) {
+  uint64_t number = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+  return error == std::errc() && end == text.end() ? std::optional(number) : std::nullopt;
+}
+
+// Data frames and spreadsheets write 4096 as "4096.0" or "4.096E+03". But "4.1E+03" has lost
+// digits, and "4.000" may mean four thousand.
+std::optional<uint64_t> ParseWholeNumber(absl::string_view text) {
+  const size_t point = text.find('.');
+  const size_t mark = text.find_first_of("eE", point);
+  if (mark == absl::string_view::npos) return ParseDigits(absl::StripSuffix(text, ".0"));
+  const absl::string_view fraction = text.substr(point + 1, mark - point - 1);
+  const std::optional<uint64_t> shift = ParseDigits(absl::StripPrefix(text.substr(mark + 1), "+"));
+  if (!shift || *shift > fraction.size() ||
+      fraction.find_first_not_of('0', *shift) != absl::string_view::npos) {
+    return std::nullopt;
+  }
+  return ParseDigits(absl::StrCat(text.substr(0, point), fraction.substr(0, *shift)));
+}
+
 absl::StatusOr<uint64_t> ParseBytes(absl::string_view text) {
-  // A data frame with an empty cell in the column writes every number with ".0".
-  const absl::string_view digits = absl::StripSuffix(text, ".0");
-  uint64_t bytes = 0;
-  const auto [end, error] = std::from_chars(digits.begin(), digits.end(), bytes);
-  if (error == std::errc() && end == digits.end()) return bytes;
+  if (const std::optional<uint64_t> bytes = ParseWholeNumber(text)) return *bytes;
   return Fault("the size ", Named(text),
-               " is not a whole number of bytes below 2^64; write it in plain digits");
+               " is not an exact number of bytes below 2^64; write it in plain digits");
 }
 
 // Checks rows against the blocks that are live, and turns them into steps.

@@ -66,7 +66,7 @@ TEST(TraceTest, ReadsTheSameStepsHoweverTheFileWasSaved) {
            "op\tid\tbytes\tstream\nalloc\t1\t100\t\nalloc\t2\t7\t5\nfree\t1\t\t5\n",
            ",op,note,id,bytes,stream,\n0,alloc,\"a, \"\"b\"\"\nc\",1,100,0,\n1,alloc,,2,7,5,\n"
            "2,free,,1,100,5,\n",
-           "My model, run 3\n# it's 5\" wide\nop,id,bytes,stream\nalloc,1,100.0,0\n# step 2\n"
+           "My model, run 3\n# it's 5\" wide\nop,id,bytes,stream\nalloc,1,1.000E+02,0\n# step 2\n"
            "alloc,2,7.0,5\nfree,1,,5\n",
            "# membroker trace version 1,,,\nop,id,bytes,stream\nalloc,1,100,0\nalloc,2,7,5\n"
            "free,1,0,5\n",
