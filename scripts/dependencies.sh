@@ -10,6 +10,9 @@ BUILD_PACKAGES=(
 # shellcheck disable=SC2034
 TEST_PACKAGES=(libgmock-dev libgtest-dev python3-grpcio python3-protobuf)
 CUDA_PACKAGE=nvidia-cuda-runtime-cu12==12.4.127
+RMM_PACKAGES=(
+  librmm-cu13==26.10.0 rapids-logger==0.3.0 nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88
+)
 PYTHON_LINTERS=(mypy==1.13.0 ruff==0.8.4)
 
 # fail MESSAGE [EXIT_CODE]
@@ -67,6 +70,18 @@ need_cuda_header() {
   mkdir .deps/cuda
   mv .deps/cuda-package/nvidia/cuda_runtime/include .deps/cuda/
   rm -rf .deps/cuda-package
+}
+
+# For cmake/Rmm.cmake. Without them the rest still builds.
+need_rmm() {
+  [[ $(cat .deps/rmm/packages.txt 2>/dev/null) != "${RMM_PACKAGES[*]}" ]] || return 0
+  echo "./dev: installing ${RMM_PACKAGES[*]} into .deps/rmm"
+  rm -rf .deps/rmm
+  if private_pip install --no-deps --only-binary :all: --target .deps/rmm "${RMM_PACKAGES[@]}"; then
+    echo "${RMM_PACKAGES[*]}" >.deps/rmm/packages.txt
+  else
+    echo "./dev: pip could not fetch them, so RMM's tests and benchmarks are left out" >&2
+  fi
 }
 
 need_python_linters() {

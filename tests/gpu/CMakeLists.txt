@@ -14,3 +14,34 @@ add_test(NAME gpu.run_checks
   COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/run/checks.sh" "${CMAKE_CURRENT_BINARY_DIR}")
 set_tests_properties(gpu.run_checks PROPERTIES LABELS gpu TIMEOUT 300 RESOURCE_LOCK gpu
   SKIP_RETURN_CODE 77 ENVIRONMENT "MEMBROKER_BIN=${PROJECT_BINARY_DIR}/bin")
+
+# Thrust's kernels need nvcc 13 and a real GPU, so without one only the bundle has this test.
+if(TARGET rmm)
+  add_library(gpu_adapters_cases OBJECT EXCLUDE_FROM_ALL adapters_test.cc)
+  target_compile_options(gpu_adapters_cases PRIVATE -O0)
+  target_link_libraries(gpu_adapters_cases PUBLIC membroker::adapters rmm mb_gpu_fixture)
+endif()
+find_program(NVCC nvcc HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES bin)
+if(NVCC)
+  execute_process(COMMAND "${NVCC}" --version OUTPUT_VARIABLE nvcc_version)
+endif()
+if(TARGET rmm AND nvcc_version MATCHES "release 13")
+  set(folders "$<TARGET_PROPERTY:gpu_adapters_test,INCLUDE_DIRECTORIES>")
+  # The toolkit's own headers must come before those of the runtime's package.
+  set(folders "$<FILTER:${folders},EXCLUDE,^/usr/include$|/cu13/include$>")
+  add_custom_command(OUTPUT adapters_kernels.o DEPENDS adapters_kernels.cu DEPFILE adapters_kernels.d
+    COMMAND "${NVCC}" -std=c++20 -arch=compute_75 -Xcompiler=-fPIC -MD -MF adapters_kernels.d
+            "-I$<JOIN:${folders},;-I>" -c "${CMAKE_CURRENT_SOURCE_DIR}/adapters_kernels.cu"
+            -o adapters_kernels.o
+    COMMAND_EXPAND_LISTS VERBATIM)
+  add_executable(gpu_adapters_test adapters_kernels.o)
+  target_link_libraries(gpu_adapters_test PRIVATE gpu_adapters_cases GTest::gtest_main)
+  add_dependencies(gpu_adapters_test membroker_cli membrokerd)
+  set_property(GLOBAL APPEND PROPERTY MEMBROKER_GPU_TESTS gpu_adapters_test)
+  if(EXISTS /dev/nvidiactl)
+    add_test(NAME gpu.adapters COMMAND gpu_adapters_test)
+    set_tests_properties(gpu.adapters PROPERTIES LABELS gpu TIMEOUT 180 RESOURCE_LOCK gpu)
+  else()
+    set_target_properties(gpu_adapters_test PROPERTIES EXCLUDE_FROM_ALL TRUE)
+  endif()
+endif()

@@ -1,0 +1,206 @@
+// One allocator for several jobs of a process: it sends each allocation to the job that its stream
+// is attached to. It needs no CUDA header. docs/adapters.md has examples.
+
+#pragma once
+
+#include <cstdint>
+#include <cstdio>
+#include <exception>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <utility>
+
+#include "membroker/adapters/stream_table.hpp"
+#include "membroker/heap.hpp"
+
+namespace membroker {
+
+struct RouterOptions {
+  int device = 0;
+  Wait wait{};  // How long an allocation may queue.
+};
+
+namespace detail {
+
+// The heaps of a router's jobs. One that nobody holds any more stays until its last block is freed.
+// Threads: any. Heaps end outside the lock, since that may call the daemon.
+class JobHeaps {
+ public:
+  struct Entry {
+    Heap heap;
+    bool held = true;
+  };
+  using List = std::list<Entry>;
+
+  List::iterator Add(Heap heap) {
+    const std::lock_guard lock(mutex_);
+    return entries_.insert(entries_.begin(), Entry{std::move(heap)});
+  }
+
+  void LetGo(List::iterator entry) {
+    List ended;
+    const std::lock_guard lock(mutex_);
+    entry->held = false;
+    EndIfDone(entry, ended);
+  }
+
+  // Offers the block to each heap, starting with those that took one last.
+  membroker_status Free(void* block, void* stream) {
+    List ended;
+    const std::lock_guard lock(mutex_);
+    for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
+      const membroker_status status = membroker_heap_free_on(entry->heap.get(), block, stream);
+      if (status == MEMBROKER_ERROR_INVALID_ARGUMENT) continue;
+      entries_.splice(entries_.begin(), entries_, entry);
+      EndIfDone(entry, ended);
+      return status;
+    }
+    return MEMBROKER_ERROR_INVALID_ARGUMENT;
+  }
+
+ private:
+  void EndIfDone(List::iterator entry, List& ended) {
+    auto report = Sized<HeapReport>();
+    if (!entry->held && membroker_heap_get_report(entry->heap.get(), &report) == MEMBROKER_OK &&
+        report.used_bytes == 0) {
+      ended.splice(ended.end(), entries_, entry);
+    }
+  }
+
+  std::mutex mutex_;
+  List entries_;
+};
+
+// The heap, for as long as any copy of the result lasts, and then for as long as it has blocks.
+inline std::shared_ptr<const Heap> Hold(const std::shared_ptr<JobHeaps>& heaps, Heap heap) {
+  const auto entry = heaps->Add(std::move(heap));
+  return {&entry->heap, [heaps, entry](const Heap*) { heaps->LetGo(entry); }};
+}
+
+}  // namespace detail
+
+// Sends a stream's allocations to a job, until it is destroyed. The stream must outlive it; its
+// blocks need not end with it.
+class Route {
+ public:
+  Route() = default;
+
+  // For the stream's report, and to announce graph captures.
+  const Member& member() const {
+    if (!entry_) throw Error(MEMBROKER_ERROR_INVALID_ARGUMENT, "the route is detached");
+    return entry_->member;
+  }
+
+  // Waits for the router's calls that are under way on the stream, so do not call it from the
+  // failure callback of one.
+  void Detach() { entry_.reset(); }
+
+ private:
+  friend class Job;
+
+  struct Remove {
+    void operator()(detail::StreamTable::Entry* entry) const { table->Remove(*entry); }
+    std::shared_ptr<detail::StreamTable> table;
+  };
+
+  Route(detail::StreamTable::Entry* entry, Remove remove) : entry_(entry, std::move(remove)) {}
+
+  std::unique_ptr<detail::StreamTable::Entry, Remove> entry_;
+};
+
+// A client's heap within a router. Copies share it. Its memory goes back once every copy and route
+// is gone and every block is freed.
+class Job {
+ public:
+  // A stream has at most one route. `options` make a limit for that stream alone.
+  [[nodiscard]] Route Attach(void* stream, const MemberOptions& options = {}) const {
+    return {table_->Add(stream, heap_, options), {table_}};
+  }
+
+  // For its report, and to trim it.
+  const Heap& heap() const { return *heap_; }
+
+ private:
+  friend class Router;
+
+  Job(std::shared_ptr<detail::StreamTable> table, std::shared_ptr<const Heap> heap)
+      : table_(std::move(table)), heap_(std::move(heap)) {}
+
+  std::shared_ptr<detail::StreamTable> table_;
+  std::shared_ptr<const Heap> heap_;
+};
+
+// Serves one device. Copies are the same router; keep one for as long as any block is live.
+// Threads: any.
+class Router {
+ public:
+  // A stream without a route allocates in `client`'s domain.
+  explicit Router(const Client& client, const RouterOptions& options = {})
+      : state_(std::make_shared<const State>(client, options)) {}
+  // A move copies, so that no router is ever empty.
+  Router(const Router&) = default;
+  Router& operator=(const Router&) = default;
+
+  // A heap on `client`. The client may be destroyed, but its callbacks end with it.
+  Job AddJob(const Client& client) const {
+    return {state_->table, detail::Hold(state_->heaps, Heap(client, state_->options.device))};
+  }
+  // The job of the streams that have no route. A stream that is attached to it is faster.
+  Job default_job() const { return {state_->table, state_->default_heap}; }
+
+  void* Allocate(uint64_t size, void* stream) const {
+    const State& state = *state_;
+    if (const auto route = state.table->Find(stream)) {
+      return route->member.Allocate(size, state.options.wait);
+    }
+    return state.default_heap->Allocate(size, stream, state.options.wait);
+  }
+
+  // Frees a block of any job, on any stream.
+  void Free(void* block, void* stream) const {
+    const State& state = *state_;
+    membroker_status status = MEMBROKER_OK;
+    if (const auto route = state.table->Find(stream)) {
+      status = membroker_member_free(route->member.get(), block);
+    } else {
+      status = membroker_heap_free_on(state.default_heap->get(), block, stream);
+    }
+    if (status == MEMBROKER_ERROR_INVALID_ARGUMENT) status = state.heaps->Free(block, stream);
+    detail::Check(status);
+  }
+
+  friend bool operator==(const Router& a, const Router& b) noexcept { return a.state_ == b.state_; }
+
+ private:
+  struct State {
+    State(const Client& client, const RouterOptions& given)
+        : options(given),
+          default_heap(detail::Hold(heaps, Heap(client, given.device))),
+          legacy_stream(default_heap->Attach(nullptr)) {}
+
+    RouterOptions options;
+    std::shared_ptr<detail::StreamTable> table = std::make_shared<detail::StreamTable>();
+    std::shared_ptr<detail::JobHeaps> heaps = std::make_shared<detail::JobHeaps>();
+    std::shared_ptr<const Heap> default_heap;
+    // That stream never ends and cannot capture, so it can be warm without a route.
+    Member legacy_stream;
+  };
+
+  std::shared_ptr<const State> state_;
+};
+
+namespace detail {
+
+// For interfaces whose frees may not throw: a failed one is reported on standard error.
+template <typename Source>
+void FreeOrReport(const Source& source, void* block, void* stream) noexcept {
+  try {
+    source.Free(block, stream);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "membroker: cannot free %p: %s\n", block, error.what());
+  }
+}
+
+}  // namespace detail
+}  // namespace membroker

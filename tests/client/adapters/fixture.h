@@ -1,0 +1,28 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <array>
+
+#include "membroker/client.hpp"
+#include "tests/support/test_daemon.h"
+
+namespace mb::test {
+
+// A daemon on the host backend, where any address serves as a stream.
+class AdapterTest : public testing::Test {
+ protected:
+  void* stream(size_t number) { return &labels_.at(number); }
+  // Whether the daemon comes to list just `count` clients.
+  bool HasClients(size_t count) const {
+    return Eventually([&] { return daemon_.Device().clients.size() == count; });
+  }
+
+  TestDaemon daemon_;
+  membroker::Client client_ = membroker::Client::Connect({.socket = daemon_.socket()});
+
+ private:
+  std::array<char, 4096> labels_{};
+};
+
+}  // namespace mb::test
