@@ -19,6 +19,10 @@ cp --parents "${programs[@]}" examples/*.py examples/membroker/v1/*.py gpu_tests
 cp "$scripts/gpu-checks.sh" bundle/
 bundle=$PWD/bundle
 (cd "$scripts/.." && cp --parents tests/gpu/run/*.{sh,py,cu} tests/bench/sharing/*.py "$bundle")
+# `./dev bench` compiles PyTorch's part where it runs.
+(cd "$scripts/.." && cp --parents dev client/trace/step.h tests/bench/traces/*.csv \
+  tests/bench/allocators/{*.py,contender.h,torch_contender.cpp} "$bundle")
+gzip bundle/tests/bench/traces/*.csv
 
 ldd "${programs[@]}" | awk '$2 == "=>" { print $1, $3 }' | sort -u | while read -r name path; do
   if [[ ! -f $path ]]; then

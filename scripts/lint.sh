@@ -18,7 +18,7 @@ check() {
   "${@:2}" || failed+=("$1")
 }
 
-mapfile -t cpp < <(files '*.c' '*.cc' '*.h' '*.hpp')
+mapfile -t cpp < <(files '*.c' '*.cc' '*.cpp' '*.h' '*.hpp')
 mapfile -t shell < <(files dev .ci/run '*.sh')
 mapfile -t python < <(files '*.py')
 if ((${#cpp[@]} == 0)); then

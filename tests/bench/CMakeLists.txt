@@ -18,3 +18,13 @@ add_test(NAME sharing_report_test
   COMMAND python3 -B "${CMAKE_CURRENT_SOURCE_DIR}/sharing/report_test.py")
 set_tests_properties(sharing_report_test PROPERTIES LABELS integration TIMEOUT 180
   ENVIRONMENT "MEMBROKER_BIN=${PROJECT_BINARY_DIR}/bin")
+
+# What `./dev bench` runs.
+add_subdirectory(allocators)
+add_custom_target(benchmarks)
+add_dependencies(benchmarks allocator_bench)
+foreach(program cold_bench scale_bench)
+  if(TARGET ${program})
+    add_dependencies(benchmarks ${program})
+  endif()
+endforeach()

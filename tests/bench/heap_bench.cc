@@ -1,13 +1,8 @@
-// The heap's warm path beside the driver's stream-ordered allocator, and what a free and a growth
-// cost while a kernel runs. Needs a real GPU, unless it is given --stand-in.
-
-#include <dlfcn.h>
+// What a free and a growth cost while a kernel runs. Needs a real GPU, unless it is given
+// --stand-in.
 
 #include <algorithm>
-#include <array>
-#include <barrier>
 #include <cstdio>
-#include <deque>
 #include <functional>
 #include <string_view>
 #include <thread>
@@ -21,13 +16,8 @@ namespace mb::test {
 namespace {
 
 constexpr int kRounds = 9;
-constexpr int kThreads = 8;
 constexpr Duration kKernelTime = std::chrono::milliseconds(200);
 constexpr Bytes kTouched = KiB(4);
-
-// Each pair frees the oldest of eight live blocks and allocates the next of these sizes.
-constexpr std::array<uint64_t, 7> kSizes = {512, 4 << 20, 4096, 100'000, 20 << 20, 1 << 20, 30'000};
-constexpr size_t kLive = 8;
 
 using Samples = std::vector<double>;
 
@@ -38,146 +28,10 @@ double Nanoseconds(Action action) {
   return static_cast<double>((SystemClock().Now() - start).count());
 }
 
-template <typename Allocate, typename Free>
-double TimePairs(int pairs, Allocate allocate, Free free) {
-  std::array<void*, kLive> live{};
-  for (size_t i = 0; i < kLive; ++i) live[i] = allocate(kSizes[i % kSizes.size()]);
-  const double taken = Nanoseconds([&] {
-    for (size_t i = kLive; i < kLive + pairs; ++i) {
-      free(live[i % kLive]);
-      live[i % kLive] = allocate(kSizes[i % kSizes.size()]);
-    }
-  });
-  for (void* block : live) free(block);
-  return taken / pairs;
-}
-
-double TimeMember(int pairs, const membroker::Member& member) {
-  return TimePairs(
-      pairs, [&](uint64_t size) { return member.Allocate(size); },
-      [&](void* block) { member.Free(block); });
-}
-
-void PrintSpread(const char* label, Samples samples, double unit = 1) {
+void PrintSpread(const char* label, Samples samples, double unit) {
   std::sort(samples.begin(), samples.end());
   std::printf("  %-44s %9.1f  (%.1f to %.1f)\n", label, samples[samples.size() / 2] / unit,
               samples.front() / unit, samples.back() / unit);
-}
-
-template <typename Function>
-Function* Find(void* library, const char* name) {
-  return library != nullptr ? reinterpret_cast<Function*>(dlsym(library, name)) : nullptr;
-}
-
-struct Contender {
-  const char* name;
-  std::function<double()> time_pair;
-  Samples samples;
-};
-
-// cudaMallocAsync and cuMemAllocAsync have the same shape, and share the device's default pool.
-void AddPeer(std::vector<Contender>& contenders, void* library, const char* allocate_name,
-             const char* free_name, int pairs, const GpuStream& stream) {
-  auto* const allocate = Find<CUresult(void**, size_t, CUstream)>(library, allocate_name);
-  auto* const free = Find<CUresult(void*, CUstream)>(library, free_name);
-  if (allocate == nullptr || free == nullptr) {
-    std::printf("%s is not available here, and is left out.\n", allocate_name);
-    return;
-  }
-  const auto allocate_one = [=, &stream](uint64_t size) {
-    void* block = nullptr;
-    if (allocate(&block, size, stream.get()) != CUDA_SUCCESS)
-      throw std::runtime_error(allocate_name);
-    return block;
-  };
-  const auto free_one = [=, &stream](void* block) {
-    if (free(block, stream.get()) != CUDA_SUCCESS) throw std::runtime_error(free_name);
-  };
-  contenders.push_back({allocate_name, [=] { return TimePairs(pairs, allocate_one, free_one); }});
-}
-
-void AddPeers(std::vector<Contender>& contenders, int pairs, const GpuStream& stream) {
-  const Gpu& gpu = Gpu::Get();
-  void* driver = gpu.driver().library;
-  CUmemoryPool pool = nullptr;
-  uint64_t never_release = UINT64_MAX;
-  gpu.Check(Find<CUresult(CUmemoryPool*, CUdevice)>(driver, "cuDeviceGetDefaultMemPool")(&pool, 0));
-  gpu.Check(Find<CUresult(CUmemoryPool, CUmemPool_attribute, void*)>(
-      driver, "cuMemPoolSetAttribute")(pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &never_release));
-  void* runtime = nullptr;
-  for (const char* name : {"libcudart.so", "libcudart.so.13", "libcudart.so.12",
-                           "/usr/local/cuda/lib64/libcudart.so"}) {
-    if (runtime == nullptr) runtime = dlopen(name, RTLD_NOW);
-  }
-  AddPeer(contenders, runtime, "cudaMallocAsync", "cudaFreeAsync", pairs, stream);
-  AddPeer(contenders, driver, "cuMemAllocAsync", "cuMemFreeAsync", pairs, stream);
-}
-
-uint64_t Rpcs(const membroker::Heap& heap) {
-  const membroker::HeapReport report = heap.report();
-  return report.growth_requests + report.releases;
-}
-
-void MeasureWarmPairs(const membroker::Client& client, int pairs, bool with_peers) {
-  const GpuStream stream;
-  const GpuStream unattached;
-  const membroker::Heap heap(client);
-  const membroker::Member member = heap.Attach(stream.get());
-  const auto through_heap = [&](int count, CUstream on) {
-    return TimePairs(
-        count, [&](uint64_t size) { return heap.Allocate(size, on); },
-        [&](void* block) { heap.Free(block, on); });
-  };
-  std::vector<Contender> contenders = {
-      {"member", [&] { return TimeMember(pairs, member); }},
-      {"heap, attached stream", [&] { return through_heap(pairs, stream.get()); }},
-      {"heap, unattached stream", [&] { return through_heap(pairs / 20, unattached.get()); }}};
-  const size_t own = contenders.size();
-  if (with_peers) AddPeers(contenders, pairs / 20, stream);
-
-  for (int warming = 0; warming < 3; ++warming) {
-    for (const Contender& contender : contenders) contender.time_pair();
-    Gpu::Get().Check(Gpu::Get().driver().CtxSynchronize());
-  }
-  const uint64_t rpcs = Rpcs(heap);
-  for (int round = 0; round < kRounds; ++round) {
-    for (Contender& contender : contenders) contender.samples.push_back(contender.time_pair());
-  }
-  std::printf("Warm pair, ns; %lu RPCs while timed (target 0)\n", Rpcs(heap) - rpcs);
-  for (const Contender& contender : contenders) PrintSpread(contender.name, contender.samples);
-  if (with_peers) std::puts("Times slower than a member, round by round (target at least 10)");
-  for (size_t peer = own; peer < contenders.size(); ++peer) {
-    Samples ratios = contenders[peer].samples;
-    for (int round = 0; round < kRounds; ++round) ratios[round] /= contenders[0].samples[round];
-    PrintSpread(contenders[peer].name, ratios);
-  }
-}
-
-void MeasureScaling(const membroker::Client& client, int pairs) {
-  const std::deque<GpuStream> streams(kThreads);
-  const membroker::Heap heap(client);
-  std::vector<membroker::Member> members;
-  members.reserve(kThreads);
-  for (const GpuStream& stream : streams) members.push_back(heap.Attach(stream.get()));
-  const auto slowest_of = [&](int count) {
-    Samples times(count);
-    std::barrier start(count);
-    std::vector<std::jthread> threads;
-    threads.reserve(count);
-    for (int i = 0; i < count; ++i) {
-      threads.emplace_back([&, i] {
-        start.arrive_and_wait();
-        times[i] = TimeMember(pairs, members[i]);
-      });
-    }
-    threads.clear();
-    return *std::max_element(times.begin(), times.end());
-  };
-  for (int warming = 0; warming < 3; ++warming) slowest_of(kThreads);
-  Samples ratios(kRounds);
-  for (double& ratio : ratios) ratio = kThreads * slowest_of(1) / slowest_of(kThreads);
-  std::printf("Throughput against one thread's, on %u CPUs\n", std::thread::hardware_concurrency());
-  PrintSpread("8 threads, a stream each", ratios);
 }
 
 // `round` starts a kernel and returns the time of the one call that it makes under it.
@@ -237,10 +91,7 @@ void Measure(bool stand_in) {
   const auto client = membroker::Client::Connect({.socket = daemon.socket()});
   std::printf("Median (least to most) of one run on %s\n",
               stand_in ? "the stand-in, which is no GPU" : client.GetDevice().name);
-  const int pairs = stand_in ? 50'000 : 1'000'000;
   MeasureUnderKernels(client, stand_in ? 1 : kRounds);
-  MeasureWarmPairs(client, pairs, !stand_in);
-  MeasureScaling(client, pairs);
 }
 
 }  // namespace

@@ -1,0 +1,61 @@
+// membroker, through the public library with its default settings.
+
+#include "membroker/heap.hpp"
+#include "tests/bench/allocators/contender.h"
+
+namespace mb::bench {
+namespace {
+
+// A job of its own, so that its peak and its pool start from nothing.
+class JobHeap {
+ public:
+  explicit JobHeap(const Setup& setup)
+      : client_(membroker::Client::Connect(
+            {.socket = setup.socket,
+             .job = membroker::JobOptions{.max = setup.cap ? *setup.cap : membroker::Size()}})),
+        heap_(client_) {}
+
+  std::optional<uint64_t> PeakBytes() const { return client_.GetUsage().peak_bytes; }
+
+ protected:
+  membroker::Client client_;
+  membroker::Heap heap_;
+};
+
+class Attached : public JobHeap {
+ public:
+  explicit Attached(const Setup& setup) : JobHeap(setup) {
+    for (void* stream : setup.streams) members_.push_back(heap_.Attach(stream));
+  }
+
+  void* Allocate(uint64_t bytes, uint32_t stream) { return members_[stream].Allocate(bytes); }
+  void Free(void* block, uint64_t /*bytes*/, uint32_t stream) { members_[stream].Free(block); }
+
+ private:
+  std::vector<membroker::Member> members_;
+};
+
+class Unattached : public JobHeap {
+ public:
+  explicit Unattached(const Setup& setup) : JobHeap(setup), streams_(setup.streams) {}
+
+  void* Allocate(uint64_t bytes, uint32_t stream) {
+    return heap_.Allocate(bytes, streams_[stream]);
+  }
+  void Free(void* block, uint64_t /*bytes*/, uint32_t stream) {
+    heap_.Free(block, streams_[stream]);
+  }
+
+ private:
+  std::vector<void*> streams_;
+};
+
+}  // namespace
+
+Contender* MakeContender(const Setup& setup) {
+  if (setup.variant == "attached") return new Inlined<Attached>(setup);
+  if (setup.variant == "unattached") return new Inlined<Unattached>(setup);
+  return nullptr;
+}
+
+}  // namespace mb::bench

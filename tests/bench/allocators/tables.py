@@ -1,0 +1,207 @@
+"""Turns allocator_bench's figures into Markdown tables, and judges them against the targets."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from statistics import geometric_mean, median
+
+from contenders import (
+    ALL,
+    ARENA,
+    ASYNC,
+    EXPANDABLE,
+    GROWING_POOL,
+    IPC,
+    POOL,
+    TORCH,
+    VMM,
+    Contender,
+)
+
+Samples = Sequence[float]
+Row = Sequence[str]
+
+FEW, MANY = 10_000, 1_000_000
+PATTERNS = {"oldest": "the oldest", "some": "a random one of 10,000", "any": "a random one of all"}
+WARMING_REPLAYS = 5
+
+
+@dataclass
+class Results:
+    traces: list[str]
+    # By contender, row, item and figure, as allocator_bench prints them.
+    figures: dict[tuple[str, str, int, str], Samples] = field(default_factory=dict)
+
+    def get(self, contender: Contender, row: str, figure: str, item: int = 0) -> Samples:
+        return self.figures.get((contender.name, row, item, figure), [])
+
+    def by_trace(self, contender: Contender, row: str, figure: str) -> list[Samples]:
+        """Empty unless every trace was measured."""
+        found = [self.get(contender, row, figure, item) for item in range(len(self.traces))]
+        return found if all(found) else []
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+
+
+def spread(samples: Samples) -> str:
+    return f"{number(median(samples))} ({number(min(samples))} to {number(max(samples))})"
+
+
+def table(header: Row, rows: Iterable[Row]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:]]) if lines[1:] else ""
+
+
+def scaling(results: Results, contender: Contender) -> Samples:
+    one, eight = (results.get(contender, "threads", figure) for figure in ("one", "eight"))
+    return [together / alone for alone, together in zip(one, eight, strict=True)]
+
+
+def growth(results: Results, contender: Contender, pattern: str) -> float | None:
+    few, many = (results.get(contender, "blocks", pattern, count) for count in (FEW, MANY))
+    return median(many) / median(few) if few and many else None
+
+
+def footprints(results: Results, contender: Contender) -> list[float]:
+    return [max(peaks) for peaks in results.by_trace(contender, "pairs", "footprint")]
+
+
+def pair_table(results: Results) -> str:
+    found = ((contender, results.by_trace(contender, "pairs", "ns")) for contender in ALL)
+    rows = ([contender.name, *map(spread, times)] for contender, times in found if times)
+    return table(["Warm pair, ns", *results.traces], rows)
+
+
+def thread_table(results: Results) -> str:
+    def row(contender: Contender) -> Row:
+        rates = (results.get(contender, "threads", figure) for figure in ("one", "eight"))
+        cells = (spread([rate / 1e6 for rate in samples]) for samples in rates)
+        return [contender.name, *cells, spread(scaling(results, contender))]
+
+    header = ["Million pairs a second", "One thread", "8 threads", "Ratio"]
+    return table(header, (row(contender) for contender in ALL if scaling(results, contender)))
+
+
+def block_table(results: Results) -> str:
+    rows = (
+        [contender.name, words]
+        + [spread(results.get(contender, "blocks", pattern, count)) for count in (FEW, MANY)]
+        for contender in (IPC, VMM)
+        for pattern, words in PATTERNS.items()
+        if growth(results, contender, pattern)
+    )
+    return table(["Pair, ns", "Replacing", "Among 10,000 blocks", "Among 1 million"], rows)
+
+
+def footprint_table(results: Results) -> str:
+    def cell(first: float, last: float) -> str:
+        return f"{first:.3f}" + (f", then {last:.3f}" if f"{first:.3f}" != f"{last:.3f}" else "")
+
+    rows = []
+    for contender in (IPC, VMM, ASYNC, GROWING_POOL, TORCH, EXPANDABLE):
+        if last := footprints(results, contender):
+            first = [peaks[0] for peaks in results.by_trace(contender, "pairs", "footprint")]
+            mean = cell(geometric_mean(first), geometric_mean(last))
+            rows.append([contender.name, *map(cell, first, last), mean])
+    return table(["Peak held over peak live bytes", *results.traces, "Geometric mean"], rows)
+
+
+def cap_table(results: Results) -> str:
+    def cell(item: int, replay: int) -> str:
+        free, capped = (results.get(VMM, "cap", name, item) for name in ("free_ms", "capped_ms"))
+        if not capped:
+            return "refused"
+        index = replay % min(len(free), len(capped))
+        slowdown = number(capped[index] / free[index])
+        return f"{number(capped[index])} ms, {slowdown} times as long"
+
+    if not results.by_trace(VMM, "cap", "free_ms"):
+        return ""
+    rows = (
+        [name, *(cell(item, replay) for item in range(len(results.traces)))]
+        for name, replay in (("First replay", 0), ("Last replay", -1))
+    )
+    return table(["Under a cap of 1.05 times live bytes, `vmm`", *results.traces], rows)
+
+
+def traffic_table(results: Results) -> str:
+    rows = (
+        [f"{contender.name}: {words}", *(" ".join(f"{n:.0f}" for n in each) for each in counts)]
+        for contender in (IPC, VMM)
+        for figure, words in (("rpcs", "RPCs"), ("driver_calls", "driver calls"))
+        if (counts := results.by_trace(contender, "again", figure))
+    )
+    return table(["In each of eight replays", *results.traces], rows)
+
+
+def verdict(what: str, target: str, figures: Samples, meets: Callable[[float], bool]) -> Row:
+    """Several figures are those of the traces, and each must meet the target."""
+    if not figures:
+        return [what, target, "", "not measured"]
+    shown = ", ".join(f"{n:.3f}" if n < 2 and n % 1 else f"{round(n, 1):g}" for n in figures)
+    return [what, target, shown, "met" if all(map(meets, figures)) else "**missed**"]
+
+
+def speedups(results: Results, ours: Contender, peers: Sequence[Contender]) -> Samples:
+    """Against the fastest of `peers` on each trace. Empty if one of them is missing."""
+    own, *theirs = (results.by_trace(each, "pairs", "ns") for each in (ours, *peers))
+    if not own or not all(theirs):
+        return []
+    return [min(median(peer[i]) for peer in theirs) / median(own[i]) for i in range(len(own))]
+
+
+def speed_targets(results: Results, ours: Contender) -> Iterable[Row]:
+    backing = f"`{ours.backing}`"
+    for name, peers, least in (
+        ("PyTorch", (TORCH, EXPANDABLE), 10),
+        ("`cudaMallocAsync`", (ASYNC,), 10),
+        ("RMM's best", (POOL, GROWING_POOL, ARENA), 2),
+    ):
+        ratios = speedups(results, ours, peers)
+        what = f"Warm pair, {backing}: times faster than {name}"
+        yield verdict(what, f"at least {least}", ratios, float(least).__le__)
+    ratios = scaling(results, ours)
+    middle = [median(ratios)] if ratios else []
+    yield verdict(f"8 threads over one, {backing}", "at least 6", middle, lambda n: n >= 6)
+    for pattern, words in PATTERNS.items():
+        ratio = growth(results, ours, pattern)
+        what = f"1 million blocks over 10,000, {backing}: replacing {words}"
+        yield verdict(what, "at most 2", [ratio] if ratio else [], lambda n: n <= 2)
+    for figure, words in (("rpcs", "RPCs"), ("driver_calls", "Driver calls")):
+        counts = [sum(each[WARMING_REPLAYS:]) for each in results.by_trace(ours, "again", figure)]
+        yield verdict(f"{words} after five replays, {backing}", "0", counts, lambda n: n == 0)
+
+
+def footprint_targets(results: Results) -> Iterable[Row]:
+    for ours, most in ((VMM, 1.12), (IPC, 1.25)):
+        peaks = footprints(results, ours)
+        what = f"Peak footprint, `{ours.backing}`: geometric mean"
+        yield verdict(
+            what, f"at most {most}", [geometric_mean(peaks)] if peaks else [], most.__ge__
+        )
+    pairs = zip(footprints(results, IPC), footprints(results, TORCH), strict=False)
+    ratios = [own / theirs for own, theirs in pairs]
+    yield verdict("Peak footprint, `ipc`, over PyTorch's", "at most 1", ratios, lambda n: n <= 1)
+    count = len(results.traces)
+    done = sum(bool(results.get(VMM, "cap", "capped_ms", item)) for item in range(count))
+    tried = [done] if results.by_trace(VMM, "cap", "free_ms") else []
+    yield verdict("Traces that complete under the cap", f"all {count}", tried, lambda n: n == count)
+
+
+def target_table(results: Results) -> str:
+    rows = [*speed_targets(results, IPC), *speed_targets(results, VMM), *footprint_targets(results)]
+    return table(["Target", "Goal", "Measured, by trace", "Result"], rows)
+
+
+def render(results: Results) -> list[str]:
+    makers = (
+        target_table,
+        pair_table,
+        thread_table,
+        block_table,
+        footprint_table,
+        cap_table,
+        traffic_table,
+    )
+    return [text for make in makers if (text := make(results))]
