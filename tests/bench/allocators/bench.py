@@ -183,9 +183,12 @@ def main() -> int:
     options = parse_options()
     with tempfile.TemporaryDirectory() as scratch:
         session = Session(options, Path(scratch))
-        for contender in contenders.ALL:
-            session.measure(contender)
-    print(session.introduction(), *tables.render(session.results), sep="\n\n", flush=True)
+        try:
+            for contender in contenders.ALL:
+                session.measure(contender)
+        finally:
+            # An interrupted run still shows what it has.
+            print(session.introduction(), *tables.render(session.results), sep="\n\n", flush=True)
     for row, program in PROGRAMS.items():
         if row in options.only and (output := session.run_program(*program)):
             print(f"\n{output}", flush=True)
