@@ -17,6 +17,7 @@
   X(DeviceGetCount, "cuDeviceGetCount", (int*))                                                  \
   X(DeviceGet, "cuDeviceGet", (CUdevice*, int))                                                  \
   X(DeviceGetName, "cuDeviceGetName", (char*, int, CUdevice))                                    \
+  X(DeviceGetAttribute, "cuDeviceGetAttribute", (int*, CUdevice_attribute, CUdevice))            \
   X(DeviceGetUuid, "cuDeviceGetUuid_v2", (CUuuid*, CUdevice))                                    \
   X(DeviceTotalMem, "cuDeviceTotalMem_v2", (size_t*, CUdevice))                                  \
   X(PrimaryCtxRetain, "cuDevicePrimaryCtxRetain", (CUcontext*, CUdevice))                        \
@@ -33,6 +34,22 @@
   X(IpcGetMemHandle, "cuIpcGetMemHandle", (CUipcMemHandle*, CUdeviceptr))                        \
   X(IpcOpenMemHandle, "cuIpcOpenMemHandle_v2", (CUdeviceptr*, CUipcMemHandle, unsigned))         \
   X(IpcCloseMemHandle, "cuIpcCloseMemHandle", (CUdeviceptr))                                     \
+  X(MemGetAllocationGranularity, "cuMemGetAllocationGranularity",                                \
+    (size_t*, const CUmemAllocationProp*, CUmemAllocationGranularity_flags))                     \
+  X(MemCreate, "cuMemCreate",                                                                    \
+    (CUmemGenericAllocationHandle*, size_t, const CUmemAllocationProp*, unsigned long long))     \
+  X(MemRelease, "cuMemRelease", (CUmemGenericAllocationHandle))                                  \
+  X(MemExport, "cuMemExportToShareableHandle",                                                   \
+    (void*, CUmemGenericAllocationHandle, CUmemAllocationHandleType, unsigned long long))        \
+  X(MemImport, "cuMemImportFromShareableHandle",                                                 \
+    (CUmemGenericAllocationHandle*, void*, CUmemAllocationHandleType))                           \
+  X(MemAddressReserve, "cuMemAddressReserve",                                                    \
+    (CUdeviceptr*, size_t, size_t, CUdeviceptr, unsigned long long))                             \
+  X(MemAddressFree, "cuMemAddressFree", (CUdeviceptr, size_t))                                   \
+  X(MemMap, "cuMemMap",                                                                          \
+    (CUdeviceptr, size_t, size_t, CUmemGenericAllocationHandle, unsigned long long))             \
+  X(MemUnmap, "cuMemUnmap", (CUdeviceptr, size_t))                                               \
+  X(MemSetAccess, "cuMemSetAccess", (CUdeviceptr, size_t, const CUmemAccessDesc*, size_t))       \
   X(StreamQuery, "cuStreamQuery", (CUstream))                                                    \
   X(StreamSynchronize, "cuStreamSynchronize", (CUstream))                                        \
   X(StreamWaitEvent, "cuStreamWaitEvent", (CUstream, CUevent, unsigned))                         \

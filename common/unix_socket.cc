@@ -53,10 +53,9 @@ absl::StatusOr<UniqueFd> BindByAlias(const std::string& path, int type, const st
   return fd;
 }
 
-// The buffers of one message that holds a ticket and room for one descriptor.
+// The buffers of one message that has room for one descriptor.
 struct Envelope {
-  uint64_t ticket = 0;
-  iovec data{&ticket, sizeof ticket};
+  iovec data{};
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
   msghdr header{.msg_iov = &data,
                 .msg_iovlen = 1,
@@ -83,8 +82,8 @@ absl::StatusOr<UniqueFd> ConnectUnix(const std::string& path, int type) {
   return OpenUnix(AliasOf(file), type, connect, action);
 }
 
-absl::Status SendTicket(int socket, uint64_t ticket, int descriptor) {
-  Envelope envelope{.ticket = ticket};
+absl::Status SendPacket(int socket, std::string_view bytes, int descriptor) {
+  Envelope envelope{.data = {const_cast<char*>(bytes.data()), bytes.size()}};
   if (descriptor < 0) {
     envelope.header.msg_controllen = 0;
   } else {
@@ -98,27 +97,52 @@ absl::Status SendTicket(int socket, uint64_t ticket, int descriptor) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<TicketMessage> ReceiveTicket(int socket) {
-  Envelope envelope;
+absl::StatusOr<Packet> ReceivePacket(int socket, std::span<char> buffer) {
+  Envelope envelope{.data = {buffer.data(), buffer.size()}};
   const ssize_t size = TEMP_FAILURE_RETRY(recvmsg(socket, &envelope.header, MSG_CMSG_CLOEXEC));
   if (size < 0) return ErrnoError(errno, "cannot read from the descriptor socket");
 
-  TicketMessage message{.ticket = envelope.ticket};
+  Packet packet{.bytes = {buffer.data(), static_cast<size_t>(size)}};
   const cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
   if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS &&
       rights->cmsg_len == CMSG_LEN(sizeof(int))) {
     int descriptor = -1;
     std::memcpy(&descriptor, CMSG_DATA(rights), sizeof descriptor);
-    message.descriptor.Reset(descriptor);
+    packet.descriptor.Reset(descriptor);
   }
   if (size == 0) return absl::UnavailableError("the descriptor socket was closed");
-  if (size != sizeof envelope.ticket || (envelope.header.msg_flags & MSG_TRUNC) != 0) {
-    return absl::InvalidArgumentError("a ticket must be 8 bytes long");
+  if ((envelope.header.msg_flags & MSG_TRUNC) != 0) {
+    return absl::InvalidArgumentError("a packet is longer than " + std::to_string(buffer.size()) +
+                                      " bytes");
   }
   if ((envelope.header.msg_flags & MSG_CTRUNC) != 0) {
     return ErrnoError(EMFILE, "cannot receive a segment's descriptor");
   }
-  return message;
+  return packet;
+}
+
+std::string TicketBytes(uint64_t ticket) {
+  return {reinterpret_cast<const char*>(&ticket), sizeof ticket};
+}
+
+uint64_t TicketOf(std::string_view bytes) {
+  uint64_t ticket = 0;
+  bytes.copy(reinterpret_cast<char*>(&ticket), sizeof ticket);
+  return ticket;
+}
+
+absl::Status SendTicket(int socket, uint64_t ticket) {
+  return SendPacket(socket, TicketBytes(ticket));
+}
+
+absl::StatusOr<TicketMessage> ReceiveTicket(int socket) {
+  std::array<char, 1024> buffer{};
+  MB_ASSIGN_OR_RETURN(Packet packet, ReceivePacket(socket, buffer));
+  if (packet.bytes.size() < sizeof(uint64_t)) {
+    return absl::InvalidArgumentError("a ticket must be 8 bytes long");
+  }
+  return TicketMessage{TicketOf(packet.bytes), std::move(packet.descriptor),
+                       Printable(packet.bytes.substr(sizeof(uint64_t)))};
 }
 
 }  // namespace mb

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
+#include <string_view>
 
 #include "absl/status/statusor.h"
 #include "common/unique_fd.h"
@@ -13,17 +15,33 @@ namespace mb {
 absl::StatusOr<UniqueFd> ListenUnix(const std::string& path, int type);
 absl::StatusOr<UniqueFd> ConnectUnix(const std::string& path, int type);
 
-// One message of the descriptor socket (SOCK_SEQPACKET). A client sends a ticket; the daemon
-// echoes it, with the segment's descriptor if the ticket is that process's own.
-struct TicketMessage {
-  uint64_t ticket = 0;
+// The descriptor socket (SOCK_SEQPACKET) carries tickets and direct calls, a packet each.
+inline constexpr size_t kMaxPacketBytes = size_t{64} << 10;
+
+struct Packet {
+  std::string_view bytes;  // In the receiver's buffer.
   UniqueFd descriptor;
 };
 
 // Attaches `descriptor` unless it is negative.
-absl::Status SendTicket(int socket, uint64_t ticket, int descriptor = -1);
+absl::Status SendPacket(int socket, std::string_view bytes, int descriptor = -1);
 
-// Unavailable once the peer has closed the socket.
+// Unavailable once the peer has closed the socket. A packet that overflows `buffer` is an error.
+absl::StatusOr<Packet> ReceivePacket(int socket, std::span<char> buffer);
+
+// A client sends a ticket. The daemon echoes it, with the segment's descriptor if the ticket is
+// that process's own, or followed by the reason why the driver gave none.
+struct TicketMessage {
+  uint64_t ticket = 0;
+  UniqueFd descriptor;
+  std::string problem;
+};
+
+std::string TicketBytes(uint64_t ticket);
+// The ticket that `bytes` start with; they must be long enough.
+uint64_t TicketOf(std::string_view bytes);
+
+absl::Status SendTicket(int socket, uint64_t ticket);
 absl::StatusOr<TicketMessage> ReceiveTicket(int socket);
 
 }  // namespace mb

@@ -15,7 +15,7 @@ mapfile -t programs <bundle_programs.txt
 
 rm -rf bundle
 mkdir -p bundle/lib
-cp --parents "${programs[@]}" examples/*.py examples/membroker/v1/*.py gpu_tests.txt bundle/
+cp --parents "${programs[@]}" examples/*.py examples/membroker/v1/*.py gpu_*tests.txt bundle/
 cp "$scripts/gpu-checks.sh" bundle/
 bundle=$PWD/bundle
 (cd "$scripts/.." && cp --parents tests/gpu/run/*.{sh,py,cu} tests/bench/sharing/*.py "$bundle")

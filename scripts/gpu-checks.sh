@@ -12,11 +12,15 @@ if ! nvidia-smi --query-gpu=name,memory.total,driver_version --format=csv,nohead
 fi
 before=$(used_memory)
 
-mapfile -t programs <gpu_tests.txt || exit
 failed=()
-for program in "${programs[@]}"; do
-  echo "== $program"
-  MEMBROKER_TEST_GPU=required "$program" --gtest_brief=1 "$@" || failed+=("$program")
+for run in ipc:gpu_tests.txt vmm:gpu_vmm_tests.txt; do
+  backing=${run%:*}
+  mapfile -t programs <"${run#*:}" || exit
+  for program in "${programs[@]}"; do
+    echo "== $program ($backing)"
+    MEMBROKER_TEST_GPU=required MEMBROKER_TEST_BACKING=$backing "$program" --gtest_brief=1 "$@" ||
+      failed+=("$program ($backing)")
+  done
 done
 
 # The driver takes a moment to clear up after a process.

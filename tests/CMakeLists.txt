@@ -13,31 +13,50 @@ function(add_test_program name sources libraries depends)
   endif()
 endfunction()
 
-# membroker_test(name SOURCES ... [LIBRARIES ...] [DEPENDS targets it runs ...] [LABEL label])
+# Registers the tests of `name` that match `filter`. The other arguments are their properties.
+function(register_tests name prefix filter)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 TEST_PREFIX "${prefix}"
+    TEST_FILTER "${filter}" PROPERTIES TIMEOUT 180 ${ARGN})
+endfunction()
+
+# membroker_test(name SOURCES ... [LIBRARIES ...] [DEPENDS targets it runs ...] [LABEL label]
+#                [VMM pattern...])
+# A test that matches a VMM pattern runs a second time, as vmm.NAME, with daemons of that backing.
 function(membroker_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "LABEL" "SOURCES;LIBRARIES;DEPENDS")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "LABEL" "SOURCES;LIBRARIES;DEPENDS;VMM")
   if(NOT arg_LABEL)
     set(arg_LABEL unit)
   endif()
   add_test_program(${name} "${arg_SOURCES}" "${arg_LIBRARIES}" "${arg_DEPENDS}")
-  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
-    PROPERTIES LABELS ${arg_LABEL} TIMEOUT 180)
+  register_tests(${name} "" "*" LABELS ${arg_LABEL})
+  if(arg_VMM)
+    list(JOIN arg_VMM ":" patterns)
+    register_tests(${name} vmm. "${patterns}" LABELS ${arg_LABEL}
+      ENVIRONMENT MEMBROKER_TEST_BACKING=vmm)
+  endif()
 endfunction()
 
-# membroker_gpu_test(name SOURCES ... [LIBRARIES ...] [DEPENDS ...] [REAL_ONLY pattern...])
-# Registers each test of a GpuTest fixture twice: as gpu.NAME, for a real GPU, and as stand_in.NAME
-# unless it matches a REAL_ONLY pattern. `./dev bundle` packs the program.
+# membroker_gpu_test(name SOURCES ... [LIBRARIES ...] [DEPENDS ...] [REAL_ONLY pattern...] [ONCE])
+# Registers each test of a GpuTest fixture as gpu.NAME, for a real GPU, and as stand_in.NAME unless
+# it matches a REAL_ONLY pattern; and again as gpu.vmm.NAME and stand_in.vmm.NAME, unless the tests
+# choose their backing or need none (ONCE). `./dev bundle` packs the program.
 function(membroker_gpu_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES;DEPENDS;REAL_ONLY")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "ONCE" "" "SOURCES;LIBRARIES;DEPENDS;REAL_ONLY")
   add_test_program(${name} "${arg_SOURCES}" "${arg_LIBRARIES};mb_gpu_fixture"
     "${arg_DEPENDS};fake_cuda")
   set_property(GLOBAL APPEND PROPERTY MEMBROKER_GPU_TESTS ${name})
-  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 TEST_PREFIX gpu.
-    PROPERTIES LABELS gpu TIMEOUT 180 RESOURCE_LOCK gpu)
   list(JOIN arg_REAL_ONLY ":" real_only)
-  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 TEST_PREFIX stand_in.
-    TEST_FILTER "*-${real_only}"
-    PROPERTIES LABELS stand-in TIMEOUT 180 ENVIRONMENT MEMBROKER_TEST_GPU=stand-in)
+  register_tests(${name} gpu. "*" LABELS gpu RESOURCE_LOCK gpu)
+  register_tests(${name} stand_in. "*-${real_only}" LABELS stand-in
+    ENVIRONMENT MEMBROKER_TEST_GPU=stand-in)
+  if(arg_ONCE)
+    return()
+  endif()
+  set_property(GLOBAL APPEND PROPERTY MEMBROKER_GPU_VMM_TESTS ${name})
+  register_tests(${name} gpu.vmm. "*" LABELS gpu RESOURCE_LOCK gpu
+    ENVIRONMENT MEMBROKER_TEST_BACKING=vmm)
+  register_tests(${name} stand_in.vmm. "*-${real_only}" LABELS stand-in
+    ENVIRONMENT MEMBROKER_TEST_GPU=stand-in ENVIRONMENT_MODIFICATION MEMBROKER_TEST_BACKING=set:vmm)
 endfunction()
 
 add_subdirectory(fake_cuda)

@@ -243,7 +243,9 @@ class CommandLine {
   void AddDemo() {
     CLI::App* demo =
         AddCommand(&program_, "demo", "Show real clients sharing a private daemon", help::kDemo,
-                   [this] { return demo_server_ ? DemoServer(socket()) : Demo(); });
+                   [this] { return demo_server_ ? DemoServer(socket()) : Demo(backing_); });
+    demo->add_option("--backing", backing_, "How its daemon shares memory (default: ipc)")
+        ->type_name("ipc|vmm");
     demo->get_option("--socket")->group("");
     demo->add_flag("--play-server", demo_server_)->group("");
   }
@@ -257,6 +259,7 @@ class CommandLine {
   Flag size_;
   bool json_ = false;
   bool demo_server_ = false;
+  std::string backing_ = "ipc";
   DomainFlags domain_;
   HoldFlags hold_;
   RunFlags run_;

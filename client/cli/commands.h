@@ -76,7 +76,7 @@ absl::Status ShowEvents(const std::string& socket, const EventsFlags& flags);
 absl::Status Why(const std::string& socket, const Flag& subject);
 absl::Status Evict(const std::string& socket, const std::string& subject);
 
-absl::Status Demo();
+absl::Status Demo(const std::string& backing);
 // The one client of the demo that `hold` cannot play: it has a failure callback.
 absl::Status DemoServer(const std::string& socket);
 

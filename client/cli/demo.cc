@@ -1,6 +1,7 @@
 #include <csignal>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "client/cli/commands.h"
 #include "client/cli/demo_stage.h"
@@ -8,6 +9,7 @@
 #include "client/cli/output.h"
 #include "common/driver.h"
 #include "common/status_macros.h"
+#include "common/text.h"
 
 namespace mb::cli {
 namespace {
@@ -24,6 +26,8 @@ absl::Status FindGpu() {
 // The scenes, in order. Each tells what is about to happen, does it, and checks the outcome.
 class Story {
  public:
+  explicit Story(std::string backing) : backing_(std::move(backing)) {}
+
   absl::Status Tell() {
     for (const auto scene : {&Story::StartDaemon, &Story::SetCaps, &Story::HitCap, &Story::Recover,
                              &Story::WaitAndKill, &Story::LookBack, &Story::Finish}) {
@@ -44,7 +48,7 @@ class Story {
                        : absl::StrCat("There is no GPU: ", gpu.message(),
                                       ".\nStarting a private membrokerd on the host backend, where "
                                       "shared memory stands in for one.\n")));
-    return stage_.Open(gpu.ok());
+    return stage_.Open(gpu.ok(), backing_);
   }
 
   absl::Status SetCaps() {
@@ -105,6 +109,7 @@ class Story {
     return Show("Their data was intact, and nothing is held any more.");
   }
 
+  const std::string backing_;
   // First, so that the clients are gone before their daemon.
   DemoStage stage_;
   std::optional<Subprocess> first_trainer_;
@@ -114,10 +119,13 @@ class Story {
 
 }  // namespace
 
-absl::Status Demo() {
+absl::Status Demo(const std::string& backing) {
+  if (!absl::EqualsIgnoreCase(backing, "ipc") && !absl::EqualsIgnoreCase(backing, "vmm")) {
+    return absl::InvalidArgumentError("--backing " + Quote(backing) + ": use ipc or vmm");
+  }
   MB_RETURN_IF_ERROR(NoteInterrupts());
   std::signal(SIGCHLD, SIG_DFL);  // If the parent ignored it, exit codes would be lost.
-  absl::Status status = Story().Tell();
+  absl::Status status = Story(backing).Tell();
   if (status.ok() || absl::IsCancelled(status)) return status;
   // Whatever the cause, it is the demo that failed, not its usage or the user's daemon.
   return absl::InternalError(absl::StrCat("the demo stopped: ", status.message()));

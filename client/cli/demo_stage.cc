@@ -49,14 +49,15 @@ absl::Status DemoStage::MakeFolder() {
   return absl::OkStatus();
 }
 
-absl::Status DemoStage::Open(bool gpu) {
+absl::Status DemoStage::Open(bool gpu, const std::string& backing) {
   MB_ASSIGN_OR_RETURN(program_, OwnProgram());
   const std::string server = DaemonBeside(program_);
 
   MB_RETURN_IF_ERROR(MakeFolder());
   // The empty configuration keeps the machine's own out of it.
   std::vector<std::string> arguments = {"--config=/dev/null", "--socket=" + socket(),
-                                        gpu ? "--backend=cuda" : "--backend=host"};
+                                        gpu ? "--backend=cuda" : "--backend=host",
+                                        "--backing=" + backing};
   if (!gpu) arguments.emplace_back("--host-devices=1GiB");
   MB_ASSIGN_OR_RETURN(Subprocess daemon, Subprocess::Start(server, arguments));
   daemon_.emplace(std::move(daemon));

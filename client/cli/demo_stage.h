@@ -22,7 +22,7 @@ class DemoStage {
   DemoStage& operator=(const DemoStage&) = delete;
   ~DemoStage();
 
-  absl::Status Open(bool gpu);
+  absl::Status Open(bool gpu, const std::string& backing);
 
   // `command` is the words after "membroker". Spawn does not show it; Start shows it with "&".
   absl::StatusOr<Subprocess> Spawn(const std::string& command) const;

@@ -39,11 +39,11 @@ std::string Summary(const v1::DeviceStatus& status) {
   const v1::Device& device = status.device();
   std::string text = absl::StrFormat(
       "Device %d: %s (%s, %s)\n  %s total = %s held + %s cached + %s unmanaged + %s free\n"
-      "  budget %s, capacity %s, %s\n",
+      "  budget %s, capacity %s, %s backing, %s\n",
       device.index(), Printable(device.name()), EnumName(device.backend()),
       Printable(device.uuid()), Size(device.total_bytes()), Size(status.held_bytes()),
       Size(status.cached_bytes()), Size(status.unmanaged_bytes()), Size(status.free_bytes()),
-      Size(device.budget_bytes()), Size(status.capacity_bytes()),
+      Size(device.budget_bytes()), Size(status.capacity_bytes()), EnumName(device.backing()),
       status.unhealthy().empty() ? "healthy" : "UNHEALTHY: " + Printable(status.unhealthy()));
   if (status.quarantined_bytes() != 0) {
     absl::StrAppend(&text, "  ", Size(status.quarantined_bytes()), " quarantined\n");

@@ -33,6 +33,7 @@ absl::StatusOr<std::shared_ptr<Attachment>> Attachment::Create(
   request.set_request_id(NewRequestId());
   v1::AttachResponse facts;
   MB_RETURN_IF_ERROR(connection->Call(request, facts));
+  connection->AllowDirectCalls(facts.direct_calls());
   return std::make_shared<Attachment>(std::move(connection), std::move(facts));
 }
 

@@ -42,11 +42,7 @@ gpr_timespec ToGrpc(Instant instant) {
 }
 
 absl::Status ToStatus(const grpc::Status& status) {
-  // We cancel no call whose status we read, so the daemon did, by shutting down.
-  const auto code = status.error_code() == grpc::StatusCode::CANCELLED
-                        ? absl::StatusCode::kUnavailable
-                        : static_cast<absl::StatusCode>(status.error_code());
-  return {code, Printable(status.error_message())};
+  return DaemonError(status.error_code(), status.error_message());
 }
 
 // One operation is outstanding at a time, with the stream itself as its tag.
@@ -136,6 +132,12 @@ grpc::CompletionQueue& StreamQueue() {
 }
 
 }  // namespace
+
+absl::Status DaemonError(uint32_t code, const std::string& message) {
+  // We cancel no call whose status we read, so the daemon did, by shutting down.
+  if (code == grpc::StatusCode::CANCELLED) return absl::UnavailableError(Printable(message));
+  return {static_cast<absl::StatusCode>(code), Printable(message)};
+}
 
 Channel::Channel(UniqueFd socket) {
   // Never undone: gRPC's shutdown joins threads, which can hang a process that is exiting.

@@ -18,6 +18,9 @@ namespace mb::connection {
 
 using Message = google::protobuf::MessageLite;
 
+// The error that a call ended with, from its gRPC status code.
+absl::Status DaemonError(uint32_t code, const std::string& message);
+
 // Both run on the process's one stream thread, so neither may block.
 struct StreamHandlers {
   // Gets a serialised message. After `false`, the next one is read only once Resume is called.

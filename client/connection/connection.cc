@@ -1,22 +1,19 @@
 #include "client/connection/connection.h"
 
-#include <poll.h>
-#include <sys/mman.h>
 #include <sys/socket.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <condition_variable>
 #include <filesystem>
 #include <optional>
 
 #include "absl/strings/str_cat.h"
 #include "client/connection/fork.h"
-#include "client/connection/rpc_count.h"
 #include "common/socket_path.h"
 #include "common/status_macros.h"
 #include "common/text.h"
 #include "common/unix_socket.h"
+#include "proto/direct.h"
 
 namespace mb::connection {
 namespace {
@@ -24,6 +21,8 @@ namespace {
 // How long the daemon may take over an answer, beyond the time that a request may queue.
 constexpr std::chrono::seconds kPatience{30};
 constexpr int kSends = 3;
+// Each takes a descriptor here and in the daemon. More calls at once than this go over gRPC.
+constexpr size_t kMaxLines = 16;
 
 absl::Status Silent(const std::string& path) {
   return absl::DeadlineExceededError(absl::StrCat("the daemon at ", Quote(path),
@@ -93,10 +92,10 @@ absl::StatusOr<std::shared_ptr<Channel>> Connection::Replace(
   return channel_;
 }
 
-absl::Status Connection::Retry(const std::function<absl::Status(const Channel&)>& send) {
+absl::Status Connection::Retry(const std::function<absl::Status(const Channel&)>& send, int sends) {
   std::shared_ptr<Channel> channel;
   absl::Status status;
-  for (int sends = 0; sends < kSends; ++sends) {
+  for (; sends < kSends; ++sends) {
     absl::StatusOr<std::shared_ptr<Channel>> next = Replace(channel);
     if (!next.ok()) {
       return absl::UnavailableError(
@@ -113,12 +112,33 @@ absl::Status Connection::Retry(const std::function<absl::Status(const Channel&)>
 
 absl::Status Connection::Call(const Message& request, Message& response, Instant queued_until,
                               const std::function<void()>& before_resend) {
-  bool sent = false;
-  return Retry([&](const Channel& channel) {
+  const auto deadline = [&] {
+    return After(std::max(queued_until, SystemClock().Now()), kPatience);
+  };
+  const absl::Status direct = CallDirectly(request, response, deadline());
+  if (absl::IsDeadlineExceeded(direct)) return Silent(path_);
+  if (!absl::IsUnimplemented(direct) && !absl::IsUnavailable(direct)) return direct;
+
+  bool sent = absl::IsUnavailable(direct);
+  const auto send = [&](const Channel& channel) {
     if (std::exchange(sent, true) && before_resend) before_resend();
-    return channel.Call(request, response,
-                        After(std::max(queued_until, SystemClock().Now()), kPatience));
-  });
+    return channel.Call(request, response, deadline());
+  };
+  return Retry(send, sent ? 1 : 0);
+}
+
+absl::Status Connection::CallDirectly(const Message& request, Message& response, Instant deadline) {
+  absl::Status status = absl::UnimplementedError("");
+  if (!direct_calls_ || !IsDirectType(request.GetTypeName())) return status;
+  if (++open_direct_calls_ <= kMaxLines) {
+    bool fresh = false;
+    if (absl::StatusOr<std::unique_ptr<Line>> line = TakeLine(fresh); line.ok()) {
+      status = (*line)->Call(request, response, deadline);
+      PutBack(*std::move(line));
+    }
+  }
+  --open_direct_calls_;
+  return status;
 }
 
 absl::StatusOr<std::shared_ptr<Stream>> Connection::Subscribe(const Message& request,
@@ -140,40 +160,32 @@ absl::StatusOr<std::shared_ptr<Stream>> Connection::Subscribe(const Message& req
   return stream;
 }
 
-absl::StatusOr<std::byte*> Connection::MapTicket(uint64_t ticket, Bytes size) {
-  const std::lock_guard lock(ticket_mutex_);
-  for (;;) {
-    const bool fresh = !ticket_socket_;
-    if (fresh) {
-      MB_ASSIGN_OR_RETURN(ticket_socket_, Dial(DescriptorSocketPath(path_), SOCK_SEQPACKET));
-    }
-    absl::StatusOr<std::byte*> base = Redeem(ticket, size);
-    // A late answer must not be taken for that to the next ticket.
-    if (!base.ok()) ticket_socket_.Reset();
-    if (fresh || !absl::IsUnavailable(base.status())) return base;
+absl::Status Connection::Redeem(std::span<const uint64_t> tickets, Line::Use use) {
+  for (size_t next = 0;;) {
+    bool fresh = false;
+    MB_ASSIGN_OR_RETURN(std::unique_ptr<Line> line, TakeLine(fresh));
+    absl::Status status = line->Redeem(tickets, next, kPatience, use);
+    PutBack(std::move(line));
+    if (absl::IsDeadlineExceeded(status)) return Silent(path_);
+    // An idle line may have closed long ago.
+    if (fresh || !absl::IsUnavailable(status)) return status;
   }
 }
 
-absl::StatusOr<std::byte*> Connection::Redeem(uint64_t ticket, Bytes size) {
-  CountRpc();
-  MB_RETURN_IF_ERROR(SendTicket(ticket_socket_.get(), ticket));
-  pollfd answer{.fd = ticket_socket_.get(), .events = POLLIN};
-  constexpr int kTimeout = std::chrono::milliseconds(kPatience).count();
-  if (TEMP_FAILURE_RETRY(poll(&answer, 1, kTimeout)) == 0) return Silent(path_);
+absl::StatusOr<std::unique_ptr<Line>> Connection::TakeLine(bool& fresh) {
+  if (const std::lock_guard lock(lines_mutex_); !idle_lines_.empty()) {
+    std::unique_ptr<Line> line = std::move(idle_lines_.back());
+    idle_lines_.pop_back();
+    return line;
+  }
+  fresh = true;
+  MB_ASSIGN_OR_RETURN(UniqueFd socket, Dial(DescriptorSocketPath(path_), SOCK_SEQPACKET));
+  return std::make_unique<Line>(std::move(socket));
+}
 
-  const auto no_fork = HoldOffFork();
-  MB_ASSIGN_OR_RETURN(const TicketMessage message, ReceiveTicket(ticket_socket_.get()));
-  if (message.ticket != ticket || !message.descriptor) {
-    return absl::InternalError("the daemon has no descriptor for the segment that it granted");
-  }
-  void* base =
-      mmap(nullptr, size.count(), PROT_READ | PROT_WRITE, MAP_SHARED, message.descriptor.get(), 0);
-  if (base != MAP_FAILED && madvise(base, size.count(), MADV_DONTFORK) == 0) {
-    return static_cast<std::byte*>(base);
-  }
-  const int error = errno;
-  if (base != MAP_FAILED) munmap(base, size.count());
-  return ErrnoError(error, "cannot map a segment of " + FormatBytes(size));
+void Connection::PutBack(std::unique_ptr<Line> line) {
+  const std::lock_guard lock(lines_mutex_);
+  if (line->usable() && idle_lines_.size() < kMaxLines) idle_lines_.push_back(std::move(line));
 }
 
 }  // namespace mb::connection

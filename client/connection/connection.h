@@ -1,16 +1,18 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "client/connection/channel.h"
-#include "common/bytes.h"
+#include "client/connection/line.h"
 #include "common/clock.h"
-#include "common/unique_fd.h"
 
 namespace mb::connection {
 
@@ -34,22 +36,32 @@ class Connection {
   absl::StatusOr<std::shared_ptr<Stream>> Subscribe(const Message& request,
                                                     const StreamHandlers& handlers);
 
-  // Maps the host memory behind `ticket`, so that no forked child inherits it.
-  absl::StatusOr<std::byte*> MapTicket(uint64_t ticket, Bytes size);
+  // Calls `use` with the descriptor behind each ticket, in order, until one fails.
+  absl::Status Redeem(std::span<const uint64_t> tickets, Line::Use use);
+
+  // Whether the calls that can go without gRPC do so, which only an attachment tells.
+  void AllowDirectCalls(bool allowed) { direct_calls_ = allowed; }
 
   const std::string& path() const { return path_; }
 
  private:
   // The present channel, or a new one if that is `broken`.
   absl::StatusOr<std::shared_ptr<Channel>> Replace(const std::shared_ptr<Channel>& broken);
-  absl::Status Retry(const std::function<absl::Status(const Channel&)>& send);
-  absl::StatusOr<std::byte*> Redeem(uint64_t ticket, Bytes size);
+  // `sends` have been made already.
+  absl::Status Retry(const std::function<absl::Status(const Channel&)>& send, int sends = 0);
+  // Unimplemented if the call was not made, or must be repeated, and should go over gRPC.
+  absl::Status CallDirectly(const Message& request, Message& response, Instant deadline);
+  // An idle line, else a new one. `fresh` tells which.
+  absl::StatusOr<std::unique_ptr<Line>> TakeLine(bool& fresh);
+  void PutBack(std::unique_ptr<Line> line);
 
   const std::string path_;
   std::mutex channel_mutex_;
   std::shared_ptr<Channel> channel_;
-  std::mutex ticket_mutex_;
-  UniqueFd ticket_socket_;
+  std::atomic<bool> direct_calls_ = false;
+  std::atomic<size_t> open_direct_calls_ = 0;
+  std::mutex lines_mutex_;
+  std::vector<std::unique_ptr<Line>> idle_lines_;
 };
 
 }  // namespace mb::connection

@@ -1,5 +1,5 @@
 add_library(mb_memory STATIC
-  allocation.cc attempts.cc buffer.cc client.cc devices.cc holdings.cc listener.cc lookout.cc
+  address_space.cc allocation.cc attempts.cc buffer.cc client.cc devices.cc holdings.cc listener.cc lookout.cc
   mapper.cc reservation.cc source.cc)
 target_include_directories(mb_memory PUBLIC "${PROJECT_SOURCE_DIR}/client/include")
 target_link_libraries(mb_memory PUBLIC mb_connection mb_stream PRIVATE absl::cleanup absl::cord)

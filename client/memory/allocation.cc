@@ -39,7 +39,7 @@ absl::Status Allocation::Acquire(Duration wait, bool lazy) {
     client_->PrepareToPark();
   }
   SegmentRequest request(*client_);
-  request.wire.set_device(client_->devices().info(next.device).uuid());
+  request.wire = AllocateOn(*client_, next.device);
   request.wire.set_size_bytes(next.size.count());
   request.wire.set_lazy(lazy);
   request.wire.set_resolve_id(Raw(next.segment.id));

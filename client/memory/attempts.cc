@@ -138,15 +138,34 @@ std::optional<FailureInfo> FailureOf(const absl::Status& status) {
   return FromWire(wire);
 }
 
+v1::AllocateRequest AllocateOn(const Client& client, DeviceIndex device) {
+  v1::AllocateRequest request;
+  request.set_device(client.devices().info(device).uuid());
+  request.set_backing(static_cast<v1::Backing>(client.devices().backing(device)));
+  return request;
+}
+
 Outcome SendAllocate(const Client& client, const v1::AllocateRequest& request,
-                     const Attempt& attempt, v1::Segment& granted) {
+                     const Attempt& attempt, v1::Grant& granted) {
   v1::AllocateResponse response;
   Outcome outcome = Send(client, request, attempt, response);
   if (!outcome.ok() || outcome->has_value()) return outcome;
-  if (response.grant().segments_size() != 1) {
+  if (response.grant().segments().empty() && !request.only_if_room()) {
+    return absl::InternalError("the daemon's answer is neither a grant nor a refusal");
+  }
+  granted = std::move(*response.mutable_grant());
+  return std::nullopt;
+}
+
+Outcome SendAllocate(const Client& client, const v1::AllocateRequest& request,
+                     const Attempt& attempt, v1::Segment& granted) {
+  v1::Grant grant;
+  Outcome outcome = SendAllocate(client, request, attempt, grant);
+  if (!outcome.ok() || outcome->has_value()) return outcome;
+  if (grant.segments_size() != 1) {
     return absl::InternalError("the daemon's answer is neither one segment nor a refusal");
   }
-  granted = response.grant().segments(0);
+  granted = grant.segments(0);
   return std::nullopt;
 }
 

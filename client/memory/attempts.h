@@ -59,7 +59,14 @@ Outcome Send(const Client& client, Wire request, const Attempt& attempt, Respons
   return Refusal{FromWire(refusal.failure()), refusal.message(), FailureId{refusal.failure_id()}};
 }
 
-// The same for a request of one segment.
+// A request for segments on `device`, of the backing that the client has there.
+v1::AllocateRequest AllocateOn(const Client& client, DeviceIndex device);
+
+// Send for a request of several segments. `granted` has none if the request was only wanted if
+// there was room, and there was not.
+Outcome SendAllocate(const Client& client, const v1::AllocateRequest& request,
+                     const Attempt& attempt, v1::Grant& granted);
+// Send for a request of one segment.
 Outcome SendAllocate(const Client& client, const v1::AllocateRequest& request,
                      const Attempt& attempt, v1::Segment& granted);
 

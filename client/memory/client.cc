@@ -89,30 +89,53 @@ absl::StatusOr<heap::Segment> Client::Map(Mapper& mapper, const v1::Segment& seg
   return base.status();
 }
 
-absl::Status Client::Release(DeviceIndex device, const std::vector<heap::Segment>& segments,
-                             bool finished) const {
+absl::StatusOr<std::vector<Chunk>> Client::Import(Mapper& mapper, const v1::Grant& grant) const {
+  absl::StatusOr<std::vector<Chunk>> chunks = mapper.Import(grant);
+  if (chunks.ok()) return chunks;
+  v1::FreeRequest request;
+  for (const v1::Segment& segment : grant.segments()) request.add_ids(segment.id());
+  attachment_->GiveBack<v1::FreeResponse>(request).IgnoreError();
+  return chunks;
+}
+
+template <typename Pieces, typename LetGo>
+absl::Status Client::Free(DeviceIndex device, const Pieces& pieces, bool finished,
+                          LetGo let_go) const {
   // The driver may have shut down already, and the process's death releases everything.
   if (stream::ExitGuard::Exiting()) return absl::OkStatus();
   absl::Status status;
   v1::FreeRequest request;
   request.set_unmapped(finished);
   Bytes bytes;
-  for (const heap::Segment& segment : segments) {
-    if (segment.base != nullptr) {
-      MB_ASSIGN_OR_RETURN(Mapper * mapper, devices_->Open(device));
-      if (const absl::Status unmapped = mapper->Unmap(segment.base, segment.size); !unmapped.ok()) {
-        Parked().Leak({.bytes = segment.size}, unmapped.ToString());
-        status.Update(unmapped);
-        continue;
-      }
+  for (const auto& piece : pieces) {
+    if (const absl::Status gone = let_go(piece); !gone.ok()) {
+      Parked().Leak({.bytes = piece.size}, gone.ToString());
+      status.Update(gone);
+      continue;
     }
-    request.add_ids(Raw(segment.id));
-    bytes += segment.size;
+    request.add_ids(Raw(piece.id));
+    bytes += piece.size;
   }
   if (request.ids().empty()) return status;
   status.Update(attachment_->GiveBack<v1::FreeResponse>(request));
   holdings().CountFreed(device, bytes);
   return status;
+}
+
+absl::Status Client::Release(DeviceIndex device, const std::vector<heap::Segment>& segments,
+                             bool finished) const {
+  return Free(device, segments, finished, [&](const heap::Segment& segment) -> absl::Status {
+    if (segment.base == nullptr) return absl::OkStatus();
+    MB_ASSIGN_OR_RETURN(Mapper * mapper, devices_->Open(device));
+    return mapper->Unmap(segment.base, segment.size, finished);
+  });
+}
+
+absl::Status Client::ReleaseChunks(DeviceIndex device, std::span<const Chunk> chunks) const {
+  return Free(device, chunks, /*finished=*/true, [&](const Chunk& chunk) -> absl::Status {
+    MB_ASSIGN_OR_RETURN(Mapper * mapper, devices_->Open(device));
+    return mapper->address_space().Drop(chunk);
+  });
 }
 
 }  // namespace mb::memory

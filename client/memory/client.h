@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -41,13 +42,21 @@ class Client {
 
   // Maps a granted segment. One that cannot be mapped is freed.
   absl::StatusOr<heap::Segment> Map(Mapper& mapper, const v1::Segment& segment) const;
+  // Imports a grant's vmm segments in one batch. If any cannot be imported, all are freed.
+  absl::StatusOr<std::vector<Chunk>> Import(Mapper& mapper, const v1::Grant& grant) const;
 
   // Unmaps and frees segments; one without a base was never mapped. Unless their work has
   // `finished`, they bypass the daemon's pool. One that cannot be unmapped stays charged.
   absl::Status Release(DeviceIndex device, const std::vector<heap::Segment>& segments,
                        bool finished) const;
+  // Drops and frees chunks that are not mapped. One that cannot be dropped stays charged.
+  absl::Status ReleaseChunks(DeviceIndex device, std::span<const Chunk> chunks) const;
 
  private:
+  // Frees what `let_go` could take out of this process, and counts the rest as leaked.
+  template <typename Pieces, typename LetGo>
+  absl::Status Free(DeviceIndex device, const Pieces& pieces, bool finished, LetGo let_go) const;
+
   const std::shared_ptr<Devices> devices_;
   const std::shared_ptr<connection::Attachment> attachment_;
   const std::shared_ptr<Listener> listener_;

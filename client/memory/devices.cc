@@ -44,11 +44,19 @@ Devices::Devices(std::shared_ptr<connection::Connection> connection,
                  const v1::AttachResponse& facts)
     : connection_(std::move(connection)),
       daemon_pid_(facts.daemon_pid()),
+      has_daemons_pid_(std::cmp_equal(getpid(), daemon_pid_)),
       slots_(facts.devices_size()) {
   for (int i = 0; i < facts.devices_size(); ++i) slots_[i].info = facts.devices(i);
 }
 
 bool Devices::on_host() const { return slots_.empty() || info(0).backend() == v1::BACKEND_HOST; }
+
+Backing Devices::backing(DeviceIndex index) const {
+  const v1::Device& device = info(index);
+  const bool needs_vmm = !on_host() && has_daemons_pid_;
+  return device.backing() == v1::BACKING_VMM || (needs_vmm && device.has_vmm()) ? Backing::kVmm
+                                                                                : Backing::kIpc;
+}
 
 absl::StatusOr<DeviceIndex> Devices::CheckIndex(int index) const {
   if (index >= 0 && std::cmp_less(index, count())) return index;
@@ -104,14 +112,11 @@ absl::StatusOr<Mapper*> Devices::Open(DeviceIndex index) {
   if (slot.mapper) return slot.mapper.get();
   if (on_host()) {
     slot.mapper = Mapper::ForHost(connection_);
-  } else if (std::cmp_equal(getpid(), daemon_pid_)) {
-    return absl::FailedPreconditionError(absl::StrFormat(
-        "this process and the daemon both have the pid %d in their namespaces, so CUDA IPC cannot "
-        "work between them; start the program from a shell, or share the host's PID namespace",
-        daemon_pid_));
+  } else if (has_daemons_pid_ && backing(index) == Backing::kIpc) {
+    return EqualPids(daemon_pid_);
   } else {
     MB_ASSIGN_OR_RETURN(const int ordinal, OrdinalOf(index));
-    MB_ASSIGN_OR_RETURN(slot.mapper, Mapper::ForCuda(ordinal));
+    MB_ASSIGN_OR_RETURN(slot.mapper, Mapper::ForCuda(connection_, ordinal, daemon_pid_));
   }
   return slot.mapper.get();
 }

@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "client/connection/connection.h"
 #include "client/memory/mapper.h"
+#include "common/backing.h"
 #include "common/ids.h"
 
 namespace mb::memory {
@@ -20,6 +21,8 @@ class Devices {
 
   size_t count() const { return slots_.size(); }
   const v1::Device& info(DeviceIndex index) const { return slots_[index].info; }
+  // The backing that this process asks for: the daemon's usual one, or vmm where ipc cannot work.
+  Backing backing(DeviceIndex index) const;
 
   // The device that the public API's `device` argument names.
   absl::StatusOr<DeviceIndex> Resolve(int device) const;
@@ -44,6 +47,7 @@ class Devices {
 
   const std::shared_ptr<connection::Connection> connection_;
   const uint32_t daemon_pid_;
+  const bool has_daemons_pid_;
   std::vector<Slot> slots_;
 };
 

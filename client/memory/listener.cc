@@ -166,8 +166,14 @@ void Listener::Watch(DeviceIndex device) {
 void Listener::Pay(DeviceIndex device) {
   const Debt& debt = debts_[device];
   const auto owed = [&] { return debt.wanted - holdings_.FreedSince(device, debt.freed_mark); };
-  if (!owed().zero()) holdings_.GiveIdle(device, owed());
+  if (!owed().zero()) GiveIdle(device, debt.wanted, debt.freed_mark);
   if (owed().zero()) OnRelief(device);
+}
+
+// One strand at a time, or an answer could overtake the memory that the other is giving back.
+void Listener::GiveIdle(DeviceIndex device, Bytes wanted, uint64_t mark) {
+  const std::lock_guard lock(giving_mutex_);
+  holdings_.GiveIdle(device, wanted - holdings_.FreedSince(device, mark));
 }
 
 void Listener::OnCallbackPressure(const v1::Pressure& pressure) {
@@ -175,7 +181,7 @@ void Listener::OnCallbackPressure(const v1::Pressure& pressure) {
   const Bytes wanted(pressure.bytes());
   const uint64_t mark = holdings_.freed(device);
   pressure_callback_.Ask(device, wanted);
-  holdings_.GiveIdle(device, wanted - holdings_.FreedSince(device, mark));
+  GiveIdle(device, wanted, mark);
   Answer(pressure);
 }
 

@@ -15,7 +15,7 @@ namespace mb::memory {
 
 // Answers the daemon's notices to one client.
 // Threads: any. Idle memory, the application's callback and reports each have a strand, so none of
-// them waits for another, nor for a thread that is allocating.
+// them waits for another's callback, nor for a thread that is allocating.
 class Listener : public std::enable_shared_from_this<Listener> {
  public:
   explicit Listener(std::shared_ptr<connection::Attachment> attachment);
@@ -63,6 +63,8 @@ class Listener : public std::enable_shared_from_this<Listener> {
   void OnReportWanted();
   void Watch(DeviceIndex device);
   void Pay(DeviceIndex device);
+  // Gives what is missing of `wanted`, counting from Holdings::freed's `mark`.
+  void GiveIdle(DeviceIndex device, Bytes wanted, uint64_t mark);
   void Answer(const v1::Pressure& pressure);
 
   const std::shared_ptr<connection::Attachment> attachment_;
@@ -75,6 +77,7 @@ class Listener : public std::enable_shared_from_this<Listener> {
   const connection::Strand callback_strand_;
   const connection::Strand report_strand_;
   std::vector<Debt> debts_;  // By device; only for the idle strand.
+  std::mutex giving_mutex_;
 
   std::atomic<bool> has_idle_ = false;
   std::atomic<bool> lost_ = false;

@@ -1,37 +1,81 @@
 #include "client/memory/mapper.h"
 
-#include <sys/mman.h>
+#include <unistd.h>
 
-#include <cerrno>
+#include <array>
+#include <mutex>
+#include <unordered_set>
 #include <utility>
 
 #include "client/stream/process.h"
+#include "common/backing.h"
 #include "common/driver.h"
 #include "common/status_macros.h"
-#include "common/text.h"
 
 namespace mb::memory {
 namespace {
 
+// The timeline owns the context, because its fences may outlive the mapper.
+std::shared_ptr<stream::Timeline> OwningTimeline(const Driver& driver, CUdevice device,
+                                                 CUcontext context) {
+  const auto release = [&driver, device](void* /*context*/) {
+    if (!stream::ExitGuard::Exiting()) driver.PrimaryCtxRelease(device);
+  };
+  return stream::Timeline::ForCuda(driver, context, std::shared_ptr<void>(context, release));
+}
+
 class CudaMapper final : public Mapper {
  public:
-  // The timeline owns the context, because its fences may outlive the mapper.
-  CudaMapper(const Driver& driver, CUdevice device, CUcontext context)
-      : Mapper(stream::Timeline::ForCuda(driver, context,
-                                         std::shared_ptr<void>(context,
-                                                               [&driver, device](void*) {
-                                                                 if (!stream::ExitGuard::Exiting())
-                                                                   driver.PrimaryCtxRelease(device);
-                                                               }))),
+  CudaMapper(std::shared_ptr<connection::Connection> connection, const Driver& driver,
+             CUdevice device, CUcontext context, uint32_t daemon_pid)
+      : Mapper(std::move(connection), OwningTimeline(driver, device, context),
+               AddressSpace::ForCuda(driver, device, context)),
         driver_(driver),
-        context_(context) {}
+        context_(context),
+        daemon_pid_(daemon_pid) {}
 
-  absl::StatusOr<std::byte*> Map(const v1::Segment& segment) override {
+  absl::StatusOr<std::byte*> Map(const v1::Segment& segment, Access access) override {
+    if (!segment.has_ticket()) return OpenIpc(segment);
+    const Bytes size(segment.size_bytes());
+    // Before the ticket, since the daemon is still exporting.
+    MB_ASSIGN_OR_RETURN(std::byte* const base, address_space().Reserve(size));
+    absl::StatusOr<std::byte*> mapped =
+        MapTicket(segment, [&](int descriptor) { return MapAt(base, descriptor, size, access); });
+    if (!mapped.ok()) {
+      address_space().Free(base, size).IgnoreError();
+      return mapped;
+    }
+    const std::lock_guard lock(mutex_);
+    ranges_.insert(base);
+    return base;
+  }
+
+  absl::Status Unmap(std::byte* base, Bytes size, bool finished) override {
+    if (!TakeRange(base)) {
+      return Call("cuIpcCloseMemHandle", driver_.IpcCloseMemHandle,
+                  reinterpret_cast<CUdeviceptr>(base));
+    }
+    if (!finished) {
+      return absl::FailedPreconditionError(
+          "a segment stays mapped and charged, because waiting for the device's work failed; "
+          "during a graph capture, free buffers behind a stream");
+    }
+    MB_RETURN_IF_ERROR(address_space().Unmap(base, size));
+    // The memory has gone, and a failure here only loses addresses.
+    address_space().Free(base, size).IgnoreError();
+    return absl::OkStatus();
+  }
+
+  absl::Status Synchronize() override { return Call("cuCtxSynchronize", driver_.CtxSynchronize); }
+
+ private:
+  absl::StatusOr<std::byte*> OpenIpc(const v1::Segment& segment) {
     CUipcMemHandle handle{};
     if (segment.ipc_handle().size() != sizeof handle.reserved) {
       return absl::FailedPreconditionError(
-          "the daemon granted a segment without an IPC handle; update libmembroker");
+          "the daemon granted a segment of an unknown backing; update libmembroker");
     }
+    if (std::cmp_equal(getpid(), daemon_pid_)) return EqualPids(daemon_pid_);
     segment.ipc_handle().copy(handle.reserved, sizeof handle.reserved);
     CUdeviceptr address = 0;
     MB_RETURN_IF_ERROR(Call("cuIpcOpenMemHandle", driver_.IpcOpenMemHandle, &address, handle,
@@ -39,14 +83,23 @@ class CudaMapper final : public Mapper {
     return reinterpret_cast<std::byte*>(address);
   }
 
-  absl::Status Unmap(std::byte* base, Bytes /*size*/) override {
-    return Call("cuIpcCloseMemHandle", driver_.IpcCloseMemHandle,
-                reinterpret_cast<CUdeviceptr>(base));
+  absl::StatusOr<std::byte*> MapAt(std::byte* base, int descriptor, Bytes size, Access access) {
+    MB_ASSIGN_OR_RETURN(const uint64_t handle, address_space().Import(descriptor, size));
+    const std::array<Chunk, 1> run = {{{.size = size, .handle = handle}}};
+    const absl::Status mapped = address_space().Map(base, run, access);
+    // The mapping alone keeps the memory from here on.
+    const absl::Status dropped = address_space().Drop(run.front());
+    MB_RETURN_IF_ERROR(mapped);
+    if (dropped.ok()) return base;
+    address_space().Unmap(base, size).IgnoreError();
+    return dropped;
   }
 
-  absl::Status Synchronize() override { return Call("cuCtxSynchronize", driver_.CtxSynchronize); }
+  bool TakeRange(std::byte* base) {
+    const std::lock_guard lock(mutex_);
+    return ranges_.erase(base) > 0;
+  }
 
- private:
   template <typename Function, typename... Arguments>
   absl::Status Call(const char* name, Function function, Arguments... arguments) {
     const ScopedContext current(driver_, context_);
@@ -56,31 +109,33 @@ class CudaMapper final : public Mapper {
 
   const Driver& driver_;
   CUcontext context_;
+  const uint32_t daemon_pid_;
+  std::mutex mutex_;
+  std::unordered_set<std::byte*> ranges_;  // Of the vmm segments that Map has mapped.
 };
 
 class HostMapper final : public Mapper {
  public:
   explicit HostMapper(std::shared_ptr<connection::Connection> connection)
-      : Mapper(stream::Timeline::ForHost()), connection_(std::move(connection)) {}
+      : Mapper(std::move(connection), stream::Timeline::ForHost(), AddressSpace::ForHost()) {}
 
-  absl::StatusOr<std::byte*> Map(const v1::Segment& segment) override {
-    return connection_->MapTicket(segment.ticket(), Bytes(segment.size_bytes()));
+  absl::StatusOr<std::byte*> Map(const v1::Segment& segment, Access access) override {
+    return MapTicket(segment, [&](int descriptor) {
+      return MapHostSegment(descriptor, Bytes(segment.size_bytes()), access);
+    });
   }
 
-  absl::Status Unmap(std::byte* base, Bytes size) override {
-    if (munmap(base, size.count()) == 0) return absl::OkStatus();
-    return ErrnoError(errno, "cannot unmap a segment of " + FormatBytes(size));
+  absl::Status Unmap(std::byte* base, Bytes size, bool /*finished*/) override {
+    return UnmapHostSegment(base, size);
   }
 
   absl::Status Synchronize() override { return absl::OkStatus(); }
-
- private:
-  const std::shared_ptr<connection::Connection> connection_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Mapper>> Mapper::ForCuda(int ordinal) {
+absl::StatusOr<std::unique_ptr<Mapper>> Mapper::ForCuda(
+    std::shared_ptr<connection::Connection> connection, int ordinal, uint32_t daemon_pid) {
   MB_ASSIGN_OR_RETURN(const Driver* driver, Driver::Load());
   CUdevice device = 0;
   MB_RETURN_IF_ERROR(driver->Check(driver->DeviceGet(&device, ordinal), "cuDeviceGet"));
@@ -88,11 +143,44 @@ absl::StatusOr<std::unique_ptr<Mapper>> Mapper::ForCuda(int ordinal) {
   const ScopedRelaxedCapture relaxed(*driver);
   MB_RETURN_IF_ERROR(
       driver->Check(driver->PrimaryCtxRetain(&context, device), "cuDevicePrimaryCtxRetain"));
-  return std::make_unique<CudaMapper>(*driver, device, context);
+  return std::make_unique<CudaMapper>(std::move(connection), *driver, device, context, daemon_pid);
 }
 
 std::unique_ptr<Mapper> Mapper::ForHost(std::shared_ptr<connection::Connection> connection) {
   return std::make_unique<HostMapper>(std::move(connection));
+}
+
+absl::StatusOr<std::vector<Chunk>> Mapper::Import(const v1::Grant& grant) {
+  std::vector<uint64_t> tickets;
+  for (const v1::Segment& segment : grant.segments()) {
+    if (!segment.has_ticket()) {
+      return absl::InternalError("the daemon granted a chunk without the vmm backing");
+    }
+    tickets.push_back(segment.ticket());
+  }
+  std::vector<Chunk> chunks;
+  chunks.reserve(tickets.size());
+  const absl::Status status = connection_->Redeem(tickets, [&](size_t index, int descriptor) {
+    const v1::Segment& segment = grant.segments(static_cast<int>(index));
+    const Bytes size(segment.size_bytes());
+    const absl::StatusOr<uint64_t> handle = address_space_->Import(descriptor, size);
+    if (handle.ok()) chunks.push_back({ChargeId{segment.id()}, size, *handle});
+    return handle.status();
+  });
+  if (status.ok()) return chunks;
+  for (const Chunk& chunk : chunks) address_space_->Drop(chunk).IgnoreError();
+  return status;
+}
+
+absl::StatusOr<std::byte*> Mapper::MapTicket(
+    const v1::Segment& segment, absl::FunctionRef<absl::StatusOr<std::byte*>(int)> map) {
+  absl::StatusOr<std::byte*> base;
+  const std::array<uint64_t, 1> tickets = {segment.ticket()};
+  MB_RETURN_IF_ERROR(connection_->Redeem(tickets, [&](size_t /*index*/, int descriptor) {
+    base = map(descriptor);
+    return base.status();
+  }));
+  return base;
 }
 
 }  // namespace mb::memory

@@ -2,9 +2,11 @@
 
 #include <cstddef>
 #include <memory>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "client/connection/connection.h"
+#include "client/memory/address_space.h"
 #include "client/stream/timeline.h"
 #include "common/bytes.h"
 #include "membroker/v1/broker.pb.h"
@@ -17,22 +19,42 @@ namespace mb::memory {
 class Mapper {
  public:
   // Retains the device's primary context.
-  static absl::StatusOr<std::unique_ptr<Mapper>> ForCuda(int ordinal);
+  static absl::StatusOr<std::unique_ptr<Mapper>> ForCuda(
+      std::shared_ptr<connection::Connection> connection, int ordinal, uint32_t daemon_pid);
   static std::unique_ptr<Mapper> ForHost(std::shared_ptr<connection::Connection> connection);
 
-  explicit Mapper(std::shared_ptr<stream::Timeline> timeline) : timeline_(std::move(timeline)) {}
+  Mapper(std::shared_ptr<connection::Connection> connection,
+         std::shared_ptr<stream::Timeline> timeline, std::unique_ptr<AddressSpace> address_space)
+      : connection_(std::move(connection)),
+        timeline_(std::move(timeline)),
+        address_space_(std::move(address_space)) {}
   virtual ~Mapper() = default;
 
-  virtual absl::StatusOr<std::byte*> Map(const v1::Segment& segment) = 0;
-  // May wait for the process's running kernels.
-  virtual absl::Status Unmap(std::byte* base, Bytes size) = 0;
+  // Maps a segment of either backing at an address of its own. An ipc segment on a GPU is writable
+  // whatever `access` says.
+  virtual absl::StatusOr<std::byte*> Map(const v1::Segment& segment,
+                                         Access access = Access::kReadWrite) = 0;
+  // Closing an ipc segment waits for the process's running kernels. Unmapping a vmm segment waits
+  // for nothing, so unless the work on it is known to have `finished`, that is an error.
+  virtual absl::Status Unmap(std::byte* base, Bytes size, bool finished) = 0;
   // Waits for all of this process's work on the device.
   virtual absl::Status Synchronize() = 0;
 
+  // Imports the vmm segments of a grant, all or none, for address_space() to map.
+  absl::StatusOr<std::vector<Chunk>> Import(const v1::Grant& grant);
+
   const std::shared_ptr<stream::Timeline>& timeline() const { return timeline_; }
+  AddressSpace& address_space() const { return *address_space_; }
+
+ protected:
+  // Trades one segment's ticket for its descriptor, and returns what `map` makes of that.
+  absl::StatusOr<std::byte*> MapTicket(const v1::Segment& segment,
+                                       absl::FunctionRef<absl::StatusOr<std::byte*>(int)> map);
 
  private:
+  const std::shared_ptr<connection::Connection> connection_;
   const std::shared_ptr<stream::Timeline> timeline_;
+  const std::unique_ptr<AddressSpace> address_space_;
 };
 
 }  // namespace mb::memory

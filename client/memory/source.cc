@@ -87,8 +87,7 @@ class DemandRequest final : public Request {
   }
 
   v1::AllocateRequest Wire(const heap::Growth& growth) const {
-    v1::AllocateRequest request;
-    request.set_device(client_.devices().info(device_).uuid());
+    v1::AllocateRequest request = AllocateOn(client_, device_);
     // The daemon rounds up by itself, and its record then shows what the application asked for.
     const bool rounds_alike =
         RoundUp(growth.requested, kSegmentUnit) == RoundUp(growth.needed, kSegmentUnit);

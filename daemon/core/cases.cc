@@ -74,7 +74,7 @@ Case Investigate(const World& world, const Reclaimer& reclaimer, const Waiter& w
   FailureInfo& failure = out.failure = {
       .device = stake.device,
       .reason = obstacle.reason,
-      .requested = binds ? waiter.total : waiter.request.size * waiter.request.count,
+      .requested = binds ? waiter.total : Requested(waiter.request),
       .callback_attempt = waiter.request.callback_attempt,
       .trim_retry_count = waiter.request.trim_retry_count,
       .pool_usage = PoolUsage{own.held + own.cached, own.peak_taken, own.held, own.peak_held}};

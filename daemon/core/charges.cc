@@ -93,7 +93,7 @@ void Charges::Unlist(Stake& stake, const Charge& charge, Fate fate, bool may_def
     return;
   }
   --stake.segments;
-  const IdleSegment segment{charge.memory, charge.size, PeerOf(*stake.client).uid};
+  const IdleSegment segment{charge.memory, charge.size, PeerOf(*stake.client).uid, charge.backing};
   if (fate == Fate::kReusable && share.pool.on_hold() && may_defer) {
     share.pool.AddDeferred(charge.size);
     return share.deferred.push_back({&stake, segment});

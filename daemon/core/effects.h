@@ -19,10 +19,10 @@ class Effects {
   // Create and Release must run in the order given, for each device: the core hands out the room
   // of a released segment at once, relying on that.
 
-  // Allocates `size` bytes under each key, all or none, then calls Broker::OnCreated. With no keys
-  // it only marks that the releases before it are done.
-  virtual void Create(DeviceIndex device, OrderId order, const std::vector<ChargeId>& keys,
-                      Bytes size) = 0;
+  // Allocates the segments, all or none, then calls Broker::OnCreated. Without any, it only marks
+  // that the releases before it are done.
+  virtual void Create(DeviceIndex device, OrderId order, const std::vector<NewSegment>& segments,
+                      Backing backing) = 0;
   // Frees the memory under `key`, then calls Broker::OnReleased. It may follow a Create that is
   // still under way; if that fails there is nothing to free, and the result is OK.
   virtual void Release(DeviceIndex device, ChargeId key) = 0;

@@ -17,6 +17,10 @@ Bytes SumOf(const std::vector<GrantedCharge>& charges) {
   return sum;
 }
 
+// Whether the driver has yet to make its memory. A segment from the pool has a new id over old
+// memory, and a reservation has none.
+bool IsNew(const GrantedCharge& charge) { return charge.memory == charge.id; }
+
 }  // namespace
 
 Grants::Grants(World& world, Recorder& recorder, Stock& stock, Reclaimer& reclaimer,
@@ -35,8 +39,6 @@ void Grants::Open(CallId call, Stake& stake, const ChargeRequest& request, Insta
   waiter.stake = &stake;
   waiter.call = call;
   waiter.request = request;
-  waiter.each =
-      request.kind == ChargeKind::kReservation ? request.size : RoundUp(request.size, kSegmentUnit);
   waiter.arrival = arrival;
   waiter.asked = world_.now;
   waiter.deadline = After(world_.now, request.wait);
@@ -48,7 +50,7 @@ void Grants::Enqueue(Waiter& waiter) {
   Stake& stake = *waiter.stake;
   waiter.account = &stake.account;
   waiter.domain = stake.account.parent;
-  waiter.total = waiter.each * waiter.request.count;
+  waiter.total = Needed(waiter.request);
   waiter.binds = UnboundOver(stake);
   if (waiter.request.bind_only) {
     if (waiter.binds == nullptr) return Close(waiter, core::Grant{stake.device});
@@ -109,20 +111,27 @@ void Grants::Grant(Waiter& waiter) {
   const bool reservation = waiter.request.kind == ChargeKind::kReservation;
   if (reservation) {
     waiter.charges = {{ChargeId{world_.NextId()}, ChooseStep(waiter)}};
-  } else {
+  } else if (waiter.request.chunks.empty()) {
     ChooseSegments(waiter);
+  } else {
+    ChooseChunks(waiter);
+  }
+  std::vector<NewSegment> missing;
+  for (const GrantedCharge& charge : waiter.charges) {
+    if (IsNew(charge)) missing.push_back({charge.memory, charge.size});
+  }
+  if (!missing.empty()) {
+    // The pool counts a lazy segment as live already.
+    const Bytes added = Raw(waiter.request.target) != 0 ? Bytes() : SumOf(waiter.charges);
+    stock_.Miss(stake, missing.size(), added);
   }
   charges_.Take(stake, SumOf(waiter.charges));
 
-  std::vector<ChargeId> keys;
-  for (size_t index = waiter.pooled; !reservation && index < waiter.charges.size(); ++index) {
-    keys.push_back(waiter.charges[index].memory);
-  }
   // A reservation's room may be that of segments which the driver has yet to take back.
-  if (keys.empty() && !(reservation && stock_.Releasing(stake.device))) return Complete(waiter);
+  if (missing.empty() && !(reservation && stock_.Releasing(stake.device))) return Complete(waiter);
   waiter.order = OrderId{world_.NextId()};
   orders_.emplace(waiter.order, &waiter);
-  world_.effects.Create(stake.device, waiter.order, keys, waiter.charges.back().size);
+  world_.effects.Create(stake.device, waiter.order, missing, waiter.request.backing);
 }
 
 Bytes Grants::ChooseStep(const Waiter& waiter) {
@@ -143,40 +152,49 @@ Bytes Grants::ChooseStep(const Waiter& waiter) {
   return excess.zero() || queue_.IsSafe(waiter, step) ? step : waiter.total;
 }
 
+Bytes Grants::SpareForMore(const Waiter& waiter) {
+  // More than was asked for takes at most half of the spare room, so it shrinks near a limit.
+  return waiter.driver_refusal ? Bytes() : Half(queue_.SpareFor(waiter));
+}
+
 void Grants::ChooseSegments(Waiter& waiter) {
   Stake& stake = *waiter.stake;
   const uint32_t count = waiter.request.count;
-  // More than was asked for takes at most half of the spare room, so it shrinks near a limit.
-  Bytes spare = waiter.driver_refusal ? Bytes() : Half(queue_.SpareFor(waiter));
-  Bytes each = count == 1 ? std::max(waiter.each, RoundUp(waiter.request.preferred, kSegmentUnit))
-                          : waiter.each;
-  while (each - waiter.each > spare) {
-    each = std::max(waiter.each, RoundDown(Half(each), kSegmentUnit));
-  }
+  const Bytes least = RoundUp(waiter.request.size, kSegmentUnit);
+  Bytes spare = SpareForMore(waiter);
+  Bytes each =
+      count == 1 ? std::max(least, RoundUp(waiter.request.preferred, kSegmentUnit)) : least;
+  while (each - least > spare) each = std::max(least, RoundDown(Half(each), kSegmentUnit));
   // A larger idle segment may stand in, if it wastes no more than it serves. A burster's peak
   // counts what it asks for, so it gets only that.
   const bool exact = ShareOf(stake).pool.empty() || BursterOver(stake.account) != nullptr;
-  spare = std::min(spare, exact ? each - waiter.each : each * count * 2 - waiter.total);
+  spare = std::min(spare, exact ? each - least : each * count * 2 - waiter.total);
   if (!spare.zero() && !queue_.IsSafe(waiter, waiter.total + spare)) {
-    each = waiter.each;
+    each = least;
     spare = Bytes();
   }
-  spare -= each - waiter.each;
+  spare -= each - least;
 
   while (waiter.charges.size() < count) {
-    const auto idle = stock_.Take(stake, each, each + std::min(each, spare));
-    if (!idle) break;
-    spare -= idle->size - each;
-    waiter.charges.push_back({ChargeId{world_.NextId()}, idle->size, idle->memory});
+    spare -= AddSegment(waiter, each, each + std::min(each, spare)) - each;
   }
-  waiter.pooled = waiter.charges.size();
-  while (waiter.charges.size() < count) {
-    const ChargeId id{world_.NextId()};
-    waiter.charges.push_back({id, each, id});
-  }
-  // The pool counts a lazy segment as live already.
-  const Bytes added = Raw(waiter.request.target) != 0 ? Bytes() : SumOf(waiter.charges);
-  if (waiter.pooled < count) stock_.Miss(stake, count - waiter.pooled, added);
+}
+
+void Grants::ChooseChunks(Waiter& waiter) {
+  const std::vector<Bytes>& chunks = waiter.request.chunks;
+  const Bytes most = waiter.total + SpareForMore(waiter);
+  size_t count = waiter.request.count;
+  Bytes total = waiter.total;
+  while (count < chunks.size() && total + chunks[count] <= most) total += chunks[count++];
+  if (total > waiter.total && !queue_.IsSafe(waiter, total)) count = waiter.request.count;
+  for (size_t index = 0; index < count; ++index) AddSegment(waiter, chunks[index], chunks[index]);
+}
+
+Bytes Grants::AddSegment(Waiter& waiter, Bytes size, Bytes most) {
+  const ChargeId id{world_.NextId()};
+  const auto idle = stock_.Take(*waiter.stake, waiter.request.backing, size, most);
+  waiter.charges.push_back({id, idle ? idle->size : size, idle ? idle->memory : id});
+  return waiter.charges.back().size;
 }
 
 void Grants::OnCreated(OrderId order, const absl::Status& result) {
@@ -210,6 +228,7 @@ void Grants::Complete(Waiter& waiter) {
   const Bytes added = SumOf(waiter.charges);
   if (Raw(request.target) != 0) {
     Charge& charge = client.charges.at(request.target);
+    charge.backing = request.backing;
     charges_.Fill(stake, charge, waiter.charges.front());
     waiter.charges = {{request.target, charge.size, charge.memory}};
     if (request.kind == ChargeKind::kReservation) {
@@ -218,13 +237,20 @@ void Grants::Complete(Waiter& waiter) {
   } else {
     for (const GrantedCharge& granted : waiter.charges) {
       // A client that prefers more means to use it, so that is no padding.
-      const Bytes requested = std::min(granted.size, std::max(request.size, request.preferred));
-      charges_.List(
-          stake, granted.id,
-          {request.kind, stake.device, granted.size, requested, granted.memory, request.id});
+      const Bytes wanted =
+          request.chunks.empty() ? std::max(request.size, request.preferred) : granted.size;
+      charges_.List(stake, granted.id,
+                    {.kind = request.kind,
+                     .device = stake.device,
+                     .size = granted.size,
+                     .requested = std::min(granted.size, wanted),
+                     .memory = granted.memory,
+                     .request = request.id,
+                     .backing = request.backing});
     }
     if (Raw(request.id) != 0) {
-      client.grants[request.id] = {waiter.charges.front().id, request.count, request.count};
+      const auto count = static_cast<uint32_t>(waiter.charges.size());
+      client.grants[request.id] = {waiter.charges.front().id, count, count};
     }
   }
   if (request.kind == ChargeKind::kReservation && added > request.size) {
@@ -239,20 +265,19 @@ void Grants::RollBack(Waiter& waiter, bool created) {
   Stake& stake = *waiter.stake;
   orders_.erase(std::exchange(waiter.order, OrderId{}));
   const std::vector<GrantedCharge> charges = std::exchange(waiter.charges, {});
-  const size_t pooled = std::exchange(waiter.pooled, 0);
   charges_.GiveBack(stake, SumOf(charges));
-  for (size_t index = 0; index < charges.size(); ++index) {
-    const GrantedCharge& charge = charges[index];
-    if (index < pooled) {
+  for (const GrantedCharge& charge : charges) {
+    if (IsNew(charge)) {
+      if (created) stock_.Release(stake.device, charge.memory, charge.size);
+    } else if (Raw(charge.memory) != 0) {
       stock_.Put(*stake.client->domain, stake.device,
-                 {charge.memory, charge.size, PeerOf(*stake.client).uid});
-    } else if (created && Raw(charge.memory) != 0) {
-      stock_.Release(stake.device, charge.memory, charge.size);
+                 {charge.memory, charge.size, PeerOf(*stake.client).uid, waiter.request.backing});
     }
   }
 }
 
 void Grants::Refuse(Waiter& waiter) {
+  if (waiter.request.only_if_room) return Close(waiter, core::Grant{waiter.stake->device});
   Case refusal = Investigate(world_, reclaimer_, waiter);
   const FailureId id =
       recorder_.Failure(*waiter.stake, refusal.failure, waiter.request.has_callback);

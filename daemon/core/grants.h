@@ -37,7 +37,11 @@ class Grants final : public WaitQueue::Outcomes {
   // Queues `waiter` for the next min that it must bind, else for its own request.
   void Enqueue(Waiter& waiter);
   Bytes ChooseStep(const Waiter& waiter);
+  Bytes SpareForMore(const Waiter& waiter);
   void ChooseSegments(Waiter& waiter);
+  void ChooseChunks(Waiter& waiter);
+  // Adds an idle segment of `size` to `most` bytes, else a new one of `size`, and returns its size.
+  Bytes AddSegment(Waiter& waiter, Bytes size, Bytes most);
   void Complete(Waiter& waiter);
   // `created` tells whether the driver has, or will have, the segments that it was asked for.
   void RollBack(Waiter& waiter, bool created);

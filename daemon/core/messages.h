@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "common/backing.h"
 #include "common/clock.h"
 #include "common/event.h"
 #include "common/size_spec.h"
@@ -84,6 +85,11 @@ struct ChargeRequest {
   std::optional<Bytes> slack;
   bool empty = false;
   bool bind_only = false;
+  // For kSegment.
+  Backing backing = Backing::kIpc;
+  bool only_if_room = false;  // Otherwise the answer is a Grant of nothing.
+  // If any, `count` says how many of them are needed, and `size` is only what a failure reports.
+  std::vector<Bytes> chunks;
 };
 
 struct FreeRequest {
@@ -105,6 +111,12 @@ struct GrantedCharge {
   ChargeId id{};
   Bytes size;
   ChargeId memory{};  // The key of Effects::Create; zero if the charge has no backing.
+};
+
+// Memory for the driver to allocate.
+struct NewSegment {
+  ChargeId key{};
+  Bytes size;
 };
 
 struct Grant {

@@ -11,14 +11,14 @@ void Pool::SetLimits(const PoolLimits& limits, Release release) {
   while (!empty() && !Fits(0, Bytes(), false)) Evict(release);
 }
 
-std::optional<IdleSegment> Pool::Take(uint32_t uid, Bytes size, Bytes most) {
+std::optional<IdleSegment> Pool::Take(uint32_t uid, Backing backing, Bytes size, Bytes most) {
   const PoolPolicy policy = report_.limits.policy;
   if (policy == PoolPolicy::kDirect) most = size;
   auto best = buckets_.end();
   Bucket::iterator best_user;
   for (auto bucket = buckets_.lower_bound(size); bucket != buckets_.end() && bucket->first <= most;
        ++bucket) {
-    const auto user = bucket->second.find(uid);
+    const auto user = bucket->second.find({uid, backing});
     if (user == bucket->second.end()) continue;
     if (best == buckets_.end() || user->second.front().age < best_user->second.front().age) {
       best = bucket;
@@ -57,8 +57,9 @@ void Pool::Put(const IdleSegment& segment, Release release) {
 
 IdleSegment Pool::TakeVictim() {
   if (report_.limits.policy != PoolPolicy::kBestFit) {
-    const auto bucket = buckets_.find(by_age_.front().size);
-    return Remove(bucket, bucket->second.find(by_age_.front().uid));
+    const IdleSegment& oldest = by_age_.front();
+    const auto bucket = buckets_.find(oldest.size);
+    return Remove(bucket, bucket->second.find({oldest.uid, oldest.backing}));
   }
   const auto largest = std::prev(buckets_.end());
   return Remove(largest, std::min_element(largest->second.begin(), largest->second.end(),
@@ -115,14 +116,15 @@ void Pool::Evict(Release release) {
 
 // Changes nothing if it throws: every node is made before any is linked in.
 void Pool::Insert(const IdleSegment& segment) {
+  const User user{segment.uid, segment.backing};
   std::list<IdleSegment> node = {segment};
   std::list<Entry> entry = {{next_age_++, node.begin()}};
   if (const auto bucket = buckets_.find(segment.size); bucket != buckets_.end()) {
-    std::list<Entry>& entries = bucket->second[segment.uid];
+    std::list<Entry>& entries = bucket->second[user];
     entries.splice(entries.end(), entry);
   } else {
     Bucket fresh;
-    fresh.emplace(segment.uid, std::move(entry));
+    fresh.emplace(user, std::move(entry));
     buckets_.emplace(segment.size, std::move(fresh));
   }
   by_age_.splice(by_age_.end(), node);

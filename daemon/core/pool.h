@@ -4,8 +4,10 @@
 #include <list>
 #include <map>
 #include <optional>
+#include <utility>
 
 #include "absl/functional/function_ref.h"
+#include "common/backing.h"
 #include "daemon/core/reports.h"
 
 namespace mb::core {
@@ -14,6 +16,7 @@ struct IdleSegment {
   ChargeId memory{};
   Bytes size;
   uint32_t uid = 0;  // Only this user may get it again, since it is not zeroed.
+  Backing backing = Backing::kIpc;
 
   bool operator==(const IdleSegment&) const = default;
 };
@@ -29,8 +32,9 @@ class Pool {
   // Evicts whatever the new limits do not allow.
   void SetLimits(const PoolLimits& limits, Release release);
 
-  // An idle segment of `uid` with `size` to `most` bytes; a direct pool only has exactly `size`.
-  std::optional<IdleSegment> Take(uint32_t uid, Bytes size, Bytes most);
+  // An idle segment of `uid` and `backing` with `size` to `most` bytes; a direct pool only has
+  // exactly `size`.
+  std::optional<IdleSegment> Take(uint32_t uid, Backing backing, Bytes size, Bytes most);
 
   // Tells that `count` segments with `size` bytes in all come from the driver. A direct pool first
   // releases just enough idle ones to stay under its watermark.
@@ -61,7 +65,8 @@ class Pool {
     uint64_t age;  // Lower is older.
     std::list<IdleSegment>::iterator segment;
   };
-  using Bucket = std::map<uint32_t, std::list<Entry>>;  // By user, oldest first.
+  using User = std::pair<uint32_t, Backing>;        // A uid, and the backing that it asks for.
+  using Bucket = std::map<User, std::list<Entry>>;  // Oldest first.
   using Buckets = std::map<Bytes, Bucket>;
 
   bool Fits(uint64_t more_buffers, Bytes more_bytes, bool adds_bucket) const;

@@ -46,6 +46,27 @@ absl::Status Spent(RequestId id) {
       "request id %d was used before, and that request is over; use a new id", Raw(id)));
 }
 
+absl::Status CheckChunks(const ChargeRequest& request) {
+  if (request.kind != ChargeKind::kSegment || Raw(request.target) != 0 ||
+      !request.preferred.zero()) {
+    return absl::InvalidArgumentError(
+        "a list of chunks cannot go with a lazy segment or a preferred size; set one of them");
+  }
+  if (request.count > request.chunks.size()) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("the request needs %d chunks and lists %d; list at least as many",
+                        request.count, request.chunks.size()));
+  }
+  for (const Bytes size : request.chunks) {
+    if (size.zero() || size != RoundDown(size, kSegmentUnit)) {
+      return absl::InvalidArgumentError(
+          absl::StrFormat("a chunk cannot have %d bytes; give a multiple of %s above 0",
+                          size.count(), FormatBytes(kSegmentUnit)));
+    }
+  }
+  return absl::OkStatus();
+}
+
 // Runs `change` unless the request has a receipt. Either way, returns what the change returned.
 template <typename Change>
 absl::StatusOr<uint64_t> Once(Client& client, RequestId id, Change change) {
@@ -81,6 +102,10 @@ absl::Status Requests::Charge(CallId call, Client& client, ChargeRequest request
   request.count = std::max(request.count, 1U);
   request.callback_attempt = std::max(request.callback_attempt, 1U);
   request.wait = std::max(request.wait, Duration::zero());
+  if (!request.chunks.empty()) {
+    MB_RETURN_IF_ERROR(CheckChunks(request));
+    if (request.size.zero()) request.size = Needed(request);
+  }
   if (Raw(request.target) != 0) {
     MB_ASSIGN_OR_RETURN(const core::Charge* target, Charges::Find(client, request.target));
     const bool growing = request.kind == ChargeKind::kReservation;
@@ -153,11 +178,12 @@ absl::Status Requests::Check(const Client& client, const ChargeRequest& request)
     return absl::InvalidArgumentError("a size of 0 asks for nothing; ask for at least 1 byte");
   }
   const size_t most = request.kind == ChargeKind::kReservation ? 1 : kMaxSegmentsPerRequest;
-  if (request.count > most) {
+  const size_t count = std::max<size_t>(request.count, request.chunks.size());
+  if (count > most) {
     return absl::OutOfRangeError(absl::StrFormat(
-        "a count of %d is above the limit of %d a request; split it up", request.count, most));
+        "a count of %d is above the limit of %d a request; split it up", count, most));
   }
-  if (Raw(request.target) == 0 && client.charges.size() + request.count > kMaxChargesPerClient) {
+  if (Raw(request.target) == 0 && client.charges.size() + count > kMaxChargesPerClient) {
     return absl::OutOfRangeError(
         absl::StrFormat("a client may have %d segments and reservations; free some, or use a heap",
                         kMaxChargesPerClient));

@@ -97,6 +97,7 @@ struct Charge {
   ChargeId memory{};
   RequestId request{};
   Bytes slack;  // The part of a reservation that its client has not allocated.
+  Backing backing = Backing::kIpc;
 };
 
 // The charges that one request made. Their ids are consecutive.

@@ -29,10 +29,11 @@ void Stock::SetLimits(Domain& domain, DeviceIndex device, const PoolLimits& limi
            [&](Pool& pool, Pool::Release release) { pool.SetLimits(limits, release); });
 }
 
-std::optional<IdleSegment> Stock::Take(const Stake& stake, Bytes size, Bytes most) {
+std::optional<IdleSegment> Stock::Take(const Stake& stake, Backing backing, Bytes size,
+                                       Bytes most) {
   std::optional<IdleSegment> segment;
   WithPool(*stake.client->domain, stake.device, [&](Pool& pool, Pool::Release) {
-    segment = pool.Take(PeerOf(*stake.client).uid, size, most);
+    segment = pool.Take(PeerOf(*stake.client).uid, backing, size, most);
   });
   return segment;
 }

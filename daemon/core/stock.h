@@ -17,7 +17,7 @@ class Stock {
 
   // Each does as the Pool method of that name, and keeps the ledger's cached bytes in step.
   void SetLimits(Domain& domain, DeviceIndex device, const PoolLimits& limits);
-  std::optional<IdleSegment> Take(const Stake& stake, Bytes size, Bytes most);
+  std::optional<IdleSegment> Take(const Stake& stake, Backing backing, Bytes size, Bytes most);
   void Miss(const Stake& stake, uint64_t count, Bytes size);
   void Put(Domain& domain, DeviceIndex device, const IdleSegment& segment);
 

@@ -119,7 +119,7 @@ bool WaitQueue::Pass(DeviceIndex device, Outcomes& outcomes) {
   size_t kept = 0;
   for (Waiter* waiter : queue.waiters) {
     const bool obstructed = Obstruct(*waiter, state, queue);
-    if (!obstructed || IsFinal(waiter->obstacle.reason)) {
+    if (!obstructed || IsFinal(waiter->obstacle.reason) || waiter->request.only_if_room) {
       if (!obstructed) contention_.AddGrant(*waiter);
       Left(*waiter);
       obstructed ? outcomes.Refuse(*waiter) : outcomes.Grant(*waiter);

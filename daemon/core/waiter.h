@@ -1,5 +1,6 @@
 #pragma once
 
+#include <numeric>
 #include <optional>
 #include <string>
 #include <vector>
@@ -29,6 +30,18 @@ struct DriverRefusal {
   std::string message;
 };
 
+// What the application asked for, before any rounding.
+inline Bytes Requested(const ChargeRequest& request) {
+  return request.chunks.empty() ? request.size * request.count : request.size;
+}
+
+// The least that a grant of `request` charges.
+inline Bytes Needed(const ChargeRequest& request) {
+  if (request.kind == ChargeKind::kReservation) return request.size;
+  if (request.chunks.empty()) return RoundUp(request.size, kSegmentUnit) * request.count;
+  return std::accumulate(request.chunks.begin(), request.chunks.begin() + request.count, Bytes());
+}
+
 // A request for memory, from its arrival to its answer. It is either in the wait queue, or charged
 // and waiting for the driver.
 struct Waiter {
@@ -56,12 +69,10 @@ struct Waiter {
   Domain* binds = nullptr;
   CallId call{};
   ChargeRequest request;
-  Bytes each;  // The rounded size of one segment.
 
-  // While it waits for the driver. The first `pooled` charges came from the pool.
+  // While it waits for the driver.
   OrderId order{};
   std::vector<GrantedCharge> charges;
-  size_t pooled = 0;
 };
 
 }  // namespace mb::core

@@ -1,10 +1,15 @@
 #include "daemon/device/cuda_device.h"
 
+#include <fcntl.h>
+
 #include <array>
+#include <atomic>
+#include <cerrno>
 #include <cstdlib>
 #include <optional>
 
 #include "common/driver.h"
+#include "common/exportable.h"
 #include "common/status_macros.h"
 #include "common/text.h"
 #include "daemon/device/nvml.h"
@@ -16,17 +21,66 @@ namespace {
 constexpr Bytes kHeadroom = MiB(768);
 constexpr Bytes kClientContext = MiB(640);
 
-class CudaIpcDevice final : public Device {
+class CudaDevice final : public Device {
  public:
-  CudaIpcDevice(DeviceInfo info, const Driver& driver, CUdevice device)
+  CudaDevice(DeviceInfo info, const Driver& driver, CUdevice device)
       : Device(std::move(info)), driver_(driver), device_(device) {}
 
-  absl::Status Start() override {
+  absl::Status Start(Backing usual) override {
     nvml_ = NvmlDevice::Find(info().uuid);
-    return driver_.Check(driver_.PrimaryCtxRetain(&context_, device_), "cuDevicePrimaryCtxRetain");
+    return usual == Backing::kIpc ? MakeContext() : absl::OkStatus();
   }
 
-  absl::StatusOr<Memory> Allocate(Bytes size) override {
+  absl::StatusOr<Memory> Allocate(Bytes size, Backing backing) override {
+    return backing == Backing::kVmm ? AllocateVmm(size) : AllocateIpc(size);
+  }
+
+  absl::StatusOr<UniqueFd> Export(uint64_t handle) override {
+    int descriptor = -1;
+    const CUresult result =
+        driver_.MemExport(&descriptor, handle, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+    if (result == CUDA_SUCCESS) return UniqueFd(descriptor);
+    // The driver has no code of its own for the likeliest cause.
+    if (!UniqueFd(open("/", O_PATH | O_CLOEXEC))) {
+      return ErrnoError(errno, "the daemon cannot export a segment");
+    }
+    return driver_.Check(result, "cuMemExportToShareableHandle");
+  }
+
+  absl::Status Release(Memory memory) override {
+    if (memory.ipc_handle.empty()) {
+      return driver_.Check(driver_.MemRelease(memory.handle), "cuMemRelease");
+    }
+    const ScopedContext current(driver_, context_);
+    return driver_.Check(driver_.MemFree(memory.handle), "cuMemFree");
+  }
+
+  absl::StatusOr<Reading> Read() override {
+    const bool has_context = context_ != nullptr;
+    if (std::optional<Reading> reading = nvml_ ? nvml_->Read() : std::nullopt) {
+      reading->has_context = has_context;
+      return *std::move(reading);
+    }
+    // Without NVML, only a context can tell how much memory is free.
+    if (!has_context) MB_RETURN_IF_ERROR(MakeContext());
+    const ScopedContext current(driver_, context_);
+    size_t free = 0;
+    size_t total = 0;
+    MB_RETURN_IF_ERROR(driver_.Check(driver_.MemGetInfo(&free, &total), "cuMemGetInfo"));
+    return Reading{.free = Bytes(free)};
+  }
+
+ private:
+  absl::Status MakeContext() {
+    CUcontext context = nullptr;
+    MB_RETURN_IF_ERROR(
+        driver_.Check(driver_.PrimaryCtxRetain(&context, device_), "cuDevicePrimaryCtxRetain"));
+    context_ = context;
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Memory> AllocateIpc(Bytes size) {
+    if (context_ == nullptr) MB_RETURN_IF_ERROR(MakeContext());
     const ScopedContext current(driver_, context_);
     CUdeviceptr address = 0;
     MB_RETURN_IF_ERROR(driver_.Check(driver_.MemAlloc(&address, size.count()), "cuMemAlloc"));
@@ -39,28 +93,31 @@ class CudaIpcDevice final : public Device {
     return Memory{.handle = address, .ipc_handle = {handle.reserved, sizeof handle.reserved}};
   }
 
-  absl::Status Release(Memory memory) override {
-    const ScopedContext current(driver_, context_);
-    return driver_.Check(driver_.MemFree(memory.handle), "cuMemFree");
+  absl::StatusOr<Memory> AllocateVmm(Bytes size) {
+    const CUmemAllocationProp properties = ExportableOn(device_);
+    CUmemGenericAllocationHandle handle = 0;
+    MB_RETURN_IF_ERROR(
+        driver_.Check(driver_.MemCreate(&handle, size.count(), &properties, 0), "cuMemCreate"));
+    return Memory{.handle = handle};
   }
 
-  absl::StatusOr<Reading> Read() override {
-    if (nvml_) {
-      if (std::optional<Reading> reading = nvml_->Read()) return *std::move(reading);
-    }
-    const ScopedContext current(driver_, context_);
-    size_t free = 0;
-    size_t total = 0;
-    MB_RETURN_IF_ERROR(driver_.Check(driver_.MemGetInfo(&free, &total), "cuMemGetInfo"));
-    return Reading{.free = Bytes(free)};
-  }
-
- private:
   const Driver& driver_;
   CUdevice device_;
-  CUcontext context_ = nullptr;  // Kept until exit: releasing it would free every segment.
+  // Null until it is needed, then kept until exit: releasing it would free every ipc segment.
+  std::atomic<CUcontext> context_ = nullptr;
   std::optional<NvmlDevice> nvml_;
 };
+
+// Whether the device makes memory in units of a segment, and shares it by descriptors.
+bool HasVmm(const Driver& driver, CUdevice device) {
+  const CUmemAllocationProp properties = ExportableOn(device);
+  int exports = 0;
+  size_t unit = 0;
+  driver.DeviceGetAttribute(
+      &exports, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, device);
+  driver.MemGetAllocationGranularity(&unit, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+  return exports != 0 && unit != 0 && kSegmentUnit.count() % unit == 0;
+}
 
 absl::StatusOr<DeviceInfo> Inspect(const Driver& driver, CUdevice device) {
   MB_ASSIGN_OR_RETURN(std::string uuid, driver.Uuid(device));
@@ -75,7 +132,8 @@ absl::StatusOr<DeviceInfo> Inspect(const Driver& driver, CUdevice device) {
                     .total = Bytes(total),
                     .default_budget = RoundDown(Bytes(total) - kHeadroom, kSegmentUnit),
                     .context = kClientContext,
-                    .sampled = true};
+                    .sampled = true,
+                    .has_vmm = HasVmm(driver, device)};
 }
 
 }  // namespace
@@ -92,7 +150,7 @@ absl::StatusOr<Devices> FindCudaDevices() {
     CUdevice device = 0;
     MB_RETURN_IF_ERROR(driver->Check(driver->DeviceGet(&device, ordinal), "cuDeviceGet"));
     MB_ASSIGN_OR_RETURN(DeviceInfo info, Inspect(*driver, device));
-    devices.push_back(std::make_unique<CudaIpcDevice>(std::move(info), *driver, device));
+    devices.push_back(std::make_unique<CudaDevice>(std::move(info), *driver, device));
   }
   return devices;
 }

@@ -4,9 +4,8 @@
 
 namespace mb::device {
 
-// Every GPU that the process can see, with the ipc backing, in the order of nvidia-smi unless
-// CUDA_VISIBLE_DEVICES gives another. It sets CUDA_DEVICE_ORDER, so call it before starting
-// threads.
+// Every GPU that the process can see, in the order of nvidia-smi unless CUDA_VISIBLE_DEVICES gives
+// another. It sets CUDA_DEVICE_ORDER, so call it before starting threads.
 absl::StatusOr<Devices> FindCudaDevices();
 
 }  // namespace mb::device

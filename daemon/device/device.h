@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/backing.h"
 #include "common/bytes.h"
 #include "common/unique_fd.h"
 #include "daemon/core/messages.h"
@@ -23,23 +24,28 @@ struct DeviceInfo {
   Bytes default_budget;
   Bytes context;         // What a process's context takes outside the broker.
   bool sampled = false;  // Others can take the device's memory, so it is worth reading.
+  bool has_vmm = true;
 };
 
-// The memory behind one segment. A client reaches it by either `ipc_handle` or `descriptor`.
+// Shared with the answers that are about to send it.
+using Descriptor = std::shared_ptr<const UniqueFd>;
+
+// The memory behind one segment. A client reaches it by `ipc_handle`, else by a descriptor.
 struct Memory {
   uint64_t handle = 0;  // The backend's own name for it.
   std::string ipc_handle;
-  UniqueFd descriptor;
+  Descriptor descriptor;  // Null if it must be exported first.
 };
 
 // What the driver says about a device, the daemon's segments included.
 struct Reading {
   Bytes free;
   std::vector<core::ProcessUse> processes;  // Empty if the driver will not tell.
+  bool has_context = true;                  // The daemon has one, so `processes` must list it.
 };
 
-// One device under one backing. Whatever is still allocated at exit goes back with the process,
-// which leaves the mappings of clients intact.
+// One device. Whatever is still allocated at exit goes back with the process, which leaves the
+// mappings of clients intact.
 // Threads: after Start(), one thread may allocate and release while another reads.
 class Device {
  public:
@@ -48,10 +54,15 @@ class Device {
 
   const DeviceInfo& info() const { return info_; }
 
-  // Takes what the daemon itself needs of the device. Until then, it is only described.
-  virtual absl::Status Start() = 0;
+  // Takes what the daemon itself needs of the device to serve its `usual` backing. Until then, it
+  // is only described.
+  virtual absl::Status Start(Backing usual) = 0;
   // Zeroed memory. ResourceExhausted means that the driver has no more.
-  virtual absl::StatusOr<Memory> Allocate(Bytes size) = 0;
+  virtual absl::StatusOr<Memory> Allocate(Bytes size, Backing backing) = 0;
+  // A new descriptor for memory that came with neither an IPC handle nor a descriptor.
+  virtual absl::StatusOr<UniqueFd> Export(uint64_t /*handle*/) {
+    return absl::FailedPreconditionError("this device has nothing to export");
+  }
   virtual absl::Status Release(Memory memory) = 0;
   virtual absl::StatusOr<Reading> Read() = 0;
 

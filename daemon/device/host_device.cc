@@ -14,9 +14,10 @@ class HostDevice final : public Device {
  public:
   using Device::Device;
 
-  absl::Status Start() override { return absl::OkStatus(); }
+  absl::Status Start(Backing /*usual*/) override { return absl::OkStatus(); }
 
-  absl::StatusOr<Memory> Allocate(Bytes size) override {
+  // Both backings are a memfd here. They differ in what clients do with one.
+  absl::StatusOr<Memory> Allocate(Bytes size, Backing /*backing*/) override {
     UniqueFd file(memfd_create("membroker-segment", MFD_CLOEXEC | MFD_ALLOW_SEALING));
     // Without the seals a client could grow its segment past its charge, or shrink it under the
     // next client that gets it from the pool.
@@ -24,7 +25,7 @@ class HostDevice final : public Device {
         fcntl(file.get(), F_ADD_SEALS, F_SEAL_GROW | F_SEAL_SHRINK | F_SEAL_SEAL) != 0) {
       return ErrnoError(errno, "the daemon cannot create a host segment");
     }
-    return Memory{.descriptor = std::move(file)};
+    return Memory{.descriptor = std::make_shared<UniqueFd>(std::move(file))};
   }
 
   // The pages go back once the last descriptor and mapping of them are gone.

@@ -1,5 +1,7 @@
 #include "daemon/device/worker.h"
 
+#include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -7,32 +9,58 @@
 #include "common/status_macros.h"
 
 namespace mb::device {
+namespace {
 
-void Worker::Create(std::vector<ChargeId> keys, Bytes size, Done done) {
-  queue_.Push([this, keys = std::move(keys), size, done = std::move(done)] {
+// Enough for what pools hand on and for shared buffers, which would each need another export.
+size_t DescriptorsToKeep() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return std::clamp<size_t>(limit.rlim_cur / 64, 1, 256);
+}
+
+// The driver names processes by their pids in the kernel's first namespace.
+bool InFirstPidNamespace() {
+  constexpr ino_t kFirst = 0xeffffffc;  // PROC_PID_INIT_INO
+  struct stat own {};
+  return stat("/proc/self/ns/pid", &own) == 0 && own.st_ino == kFirst;
+}
+
+}  // namespace
+
+void Worker::Create(std::vector<core::NewSegment> segments, Backing backing, Done done) {
+  queue_.Push([this, segments = std::move(segments), backing, done = std::move(done)] {
     absl::Status result;
-    for (const ChargeId key : keys) {
-      result = CreateOne(key, size);
+    for (const auto& [key, size] : segments) {
+      result = CreateOne(key, size, backing);
       if (!result.ok()) break;
     }
     if (!result.ok()) {
       // What the driver fails to take back here shows as unmanaged from the next sample on.
-      for (const ChargeId key : keys) ReleaseOne(key).IgnoreError();
+      for (const auto& [key, size] : segments) ReleaseOne(key).IgnoreError();
     }
     done(result);
+    // The first export overlaps the grant's way to the client and the ticket's way back. If it
+    // fails, the ticket tries again.
+    if (result.ok() && backing == Backing::kVmm && !segments.empty()) {
+      ExportOne(segments.front().key).IgnoreError();
+    }
   });
+}
+
+void Worker::Export(ChargeId key, std::function<void(absl::StatusOr<Descriptor>)> done) {
+  queue_.Push([this, key, done = std::move(done)] { done(ExportOne(key)); });
 }
 
 void Worker::Release(ChargeId key, Done done) {
   queue_.Push([this, key, done = std::move(done)] { done(ReleaseOne(key)); });
 }
 
-std::optional<Export> Worker::Find(ChargeId key) const {
+std::optional<Access> Worker::Find(ChargeId key) const {
   const std::lock_guard lock(mutex_);
   const auto found = segments_.find(key);
   if (found == segments_.end()) return std::nullopt;
   const Memory& memory = found->second.memory;
-  return Export{memory.ipc_handle, memory.descriptor.get()};
+  return Access{memory.ipc_handle, memory.descriptor};
 }
 
 absl::StatusOr<core::DeviceSample> Worker::Sample() const {
@@ -42,18 +70,18 @@ absl::StatusOr<core::DeviceSample> Worker::Sample() const {
   const Bytes own(bytes_begun_ - ended_before);
   const bool calm = steps_before % 2 == 0 && steps_ == steps_before;
 
-  // The daemon has a context, so a list without it has the pids of another namespace.
-  const auto self = std::find_if(
-      reading.processes.begin(), reading.processes.end(),
-      [pid = static_cast<uint32_t>(getpid())](core::ProcessUse use) { return use.pid == pid; });
+  const auto pid = static_cast<uint32_t>(getpid());
+  const bool listed = std::any_of(reading.processes.begin(), reading.processes.end(),
+                                  [pid](core::ProcessUse use) { return use.pid == pid; });
+  // A list that lacks a daemon with a context has the pids of another namespace.
+  if (!listed && (reading.has_context || !InFirstPidNamespace())) reading.processes.clear();
   Bytes others;
-  if (self == reading.processes.end()) {
-    reading.processes.clear();
-  } else {
-    for (const core::ProcessUse& use : reading.processes) {
-      if (use.pid != self->pid) others += use.bytes;
+  for (core::ProcessUse& use : reading.processes) {
+    if (use.pid == pid) {
+      use.bytes -= own;
+    } else {
+      others += use.bytes;
     }
-    self->bytes -= own;
   }
   std::erase_if(reading.processes, [](const core::ProcessUse& use) { return use.bytes.zero(); });
 
@@ -64,16 +92,36 @@ absl::StatusOr<core::DeviceSample> Worker::Sample() const {
   return core::DeviceSample{used, std::move(reading.processes)};
 }
 
-absl::Status Worker::CreateOne(ChargeId key, Bytes size) {
+absl::Status Worker::CreateOne(ChargeId key, Bytes size, Backing backing) {
   ++steps_;
   bytes_begun_ += size.count();
-  absl::StatusOr<Memory> memory = device_.Allocate(size);
+  absl::StatusOr<Memory> memory = device_.Allocate(size, backing);
   if (!memory.ok()) bytes_ended_ += size.count();
   ++steps_;
   if (!memory.ok()) return memory.status();
   const std::lock_guard lock(mutex_);
   segments_.emplace(key, Segment{*std::move(memory), size});
   return absl::OkStatus();
+}
+
+absl::StatusOr<Descriptor> Worker::ExportOne(ChargeId key) {
+  // Only this thread changes the segments, so it reads them without the lock.
+  const auto found = segments_.find(key);
+  if (found == segments_.end()) return absl::NotFoundError("the segment has been freed");
+  Memory& memory = found->second.memory;
+  if (memory.descriptor) return memory.descriptor;
+  MB_ASSIGN_OR_RETURN(UniqueFd descriptor, device_.Export(memory.handle));
+
+  static const size_t most = DescriptorsToKeep();
+  Descriptor dropped;  // Closing one calls into the driver, so it outlives the lock.
+  const std::lock_guard lock(mutex_);
+  if (exported_.size() == most) {
+    const auto oldest = segments_.find(exported_.front());
+    if (oldest != segments_.end()) dropped = std::move(oldest->second.memory.descriptor);
+    exported_.pop_front();
+  }
+  exported_.push_back(key);
+  return memory.descriptor = std::make_shared<UniqueFd>(std::move(descriptor));
 }
 
 absl::Status Worker::ReleaseOne(ChargeId key) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <functional>
 #include <mutex>
 #include <optional>
@@ -13,13 +14,14 @@
 
 namespace mb::device {
 
-// How a client reaches a segment's memory: one of the two is set.
-struct Export {
+// How a client reaches a segment's memory. If neither is set, it takes Worker::Export.
+struct Access {
   std::string ipc_handle;
-  int descriptor = -1;  // Borrowed, until the memory's release is ordered.
+  Descriptor descriptor;
 };
 
 // Owns one device's segments, and creates and releases them on a thread of its own, in order.
+// It keeps the descriptors of only its latest exports, so thousands of segments take few.
 // Ownership: borrows the device.
 // Threads: any. Callbacks run on the worker's thread.
 class Worker {
@@ -28,15 +30,17 @@ class Worker {
 
   explicit Worker(Device& device) : device_(device) {}
 
-  // Allocates `size` bytes under each key, all or none.
-  void Create(std::vector<ChargeId> keys, Bytes size, Done done);
+  // Allocates the segments, all or none.
+  void Create(std::vector<core::NewSegment> segments, Backing backing, Done done);
   // A key whose creation failed has nothing to release, which is no error.
   void Release(ChargeId key, Done done);
+  // NotFound if the memory has been released by then.
+  void Export(ChargeId key, std::function<void(absl::StatusOr<Descriptor>)> done);
 
   // An order is about to come.
   void Expect() { queue_.Expect(); }
 
-  std::optional<Export> Find(ChargeId key) const;
+  std::optional<Access> Find(ChargeId key) const;
 
   // Reads the device, on the caller's thread, and leaves the daemon's segments out. One that is
   // created or released meanwhile counts as the daemon's, and one that the driver failed to release
@@ -49,12 +53,14 @@ class Worker {
     Bytes size;
   };
 
-  absl::Status CreateOne(ChargeId key, Bytes size);
+  absl::Status CreateOne(ChargeId key, Bytes size, Backing backing);
+  absl::StatusOr<Descriptor> ExportOne(ChargeId key);
   absl::Status ReleaseOne(ChargeId key);
 
   Device& device_;
   mutable std::mutex mutex_;  // Never held across a driver call.
   std::unordered_map<ChargeId, Segment> segments_;
+  std::deque<ChargeId> exported_;  // Oldest first. Some may have been released.
   // Running totals, which may wrap: raised before an allocation, and after a release.
   std::atomic<uint64_t> bytes_begun_ = 0;
   std::atomic<uint64_t> bytes_ended_ = 0;

@@ -122,6 +122,7 @@ absl::Status BrokerService::Attach(const Identity& identity, const v1::AttachReq
     *response.add_devices() = devices_.description(i);
   response.set_daemon_version(MEMBROKER_VERSION);
   response.set_daemon_pid(getpid());
+  response.set_direct_calls(true);
   return absl::OkStatus();
 }
 
@@ -154,12 +155,35 @@ absl::Status BrokerService::Allocate(const CallPtr& call, const v1::AllocateRequ
   if (wire.lazy() && wire.resolve_id() != 0) {
     return absl::InvalidArgumentError("a request cannot have both lazy and resolve_id; set one");
   }
+  MB_ASSIGN_OR_RETURN(const Backing backing, ChooseBacking(call->identity(), wire));
   return Charge(call, wire, Asked::kSegments,
                 {.kind = wire.lazy() ? core::ChargeKind::kLazySegment : core::ChargeKind::kSegment,
                  .size = Bytes(wire.size_bytes()),
                  .preferred = Bytes(wire.preferred_bytes()),
                  .count = std::max(wire.count(), 1U),
-                 .target = ChargeId{wire.resolve_id()}});
+                 .target = ChargeId{wire.resolve_id()},
+                 .backing = backing,
+                 .only_if_room = wire.only_if_room(),
+                 .chunks = {wire.chunk_bytes().begin(), wire.chunk_bytes().end()}});
+}
+
+absl::StatusOr<Backing> BrokerService::ChooseBacking(const Identity& identity,
+                                                     const v1::AllocateRequest& wire) const {
+  if (!v1::Backing_IsValid(wire.backing())) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "this daemon does not know the backing %d; ask for ipc or vmm", wire.backing()));
+  }
+  MB_ASSIGN_OR_RETURN(const DeviceIndex index, broker_.FindDevice(wire.device()));
+  const v1::Device& device = devices_.description(index);
+  if (wire.backing() == v1::BACKING_VMM) {
+    if (device.has_vmm()) return Backing::kVmm;
+    return absl::FailedPreconditionError(
+        absl::StrFormat("device %d does not support the vmm backing; ask for ipc", index));
+  }
+  if (device.backend() == v1::BACKEND_CUDA && processes_.HasOurPid(identity.peer.process)) {
+    return EqualPids(getpid());
+  }
+  return Backing::kIpc;
 }
 
 absl::Status BrokerService::Reserve(const CallPtr& call, const v1::ReserveRequest& wire) {
@@ -313,12 +337,13 @@ v1::AllocateResponse BrokerService::SegmentsResponse(const core::Answer& answer)
     return response;
   }
   const auto& grant = std::get<core::Grant>(answer);
+  if (grant.charges.empty()) return response;  // It was only wanted if there was room.
   response.mutable_grant()->set_device(grant.device);
   for (const core::GrantedCharge& charge : grant.charges) {
     v1::Segment& segment = *response.mutable_grant()->add_segments();
     segment.set_id(Raw(charge.id));
     segment.set_size_bytes(charge.size.count());
-    const std::optional<device::Export> memory = devices_.Find(charge.memory);
+    const std::optional<device::Access> memory = devices_.Find(charge.memory);
     if (!memory) continue;  // It is lazy.
     if (memory->ipc_handle.empty()) {
       segment.set_ticket(Raw(charge.id));

@@ -67,6 +67,9 @@ class BrokerService {
   template <typename Request>
   absl::Status Charge(const CallPtr& call, const Request& wire, Asked asked,
                       core::ChargeRequest request);
+  // The one that the request asks for, unless that cannot work for its caller.
+  absl::StatusOr<Backing> ChooseBacking(const Identity& identity,
+                                        const v1::AllocateRequest& wire) const;
   absl::StatusOr<core::Caller> KnownCaller(const Identity& identity, uint64_t client) const;
   core::CallId Keep(const CallPtr& call, Asked asked);
   v1::AllocateResponse SegmentsResponse(const core::Answer& answer) const;

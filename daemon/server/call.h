@@ -4,6 +4,7 @@
 #include <memory>
 #include <unordered_map>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "daemon/core/messages.h"
 #include "google/protobuf/message.h"
@@ -13,6 +14,9 @@
 namespace mb::server {
 
 using Message = google::protobuf::Message;
+
+// gRPC's clients drop a call whose trailers pass 8 KiB, encoded.
+inline constexpr size_t kMaxErrorText = 2000;
 
 // Who is behind a connection.
 struct Identity {
@@ -71,10 +75,17 @@ class Routes {
     };
   }
 
-  absl::Status Dispatch(const CallPtr& call, const Message& request) const {
-    const auto found = handlers_.find(request.GetDescriptor());
+  // `parse` fills in an empty request of `type`, and returns whether it could.
+  absl::Status Dispatch(const CallPtr& call, const google::protobuf::Descriptor& type,
+                        absl::FunctionRef<bool(Message&)> parse) const {
+    const auto found = handlers_.find(&type);
     if (found == handlers_.end()) return absl::UnimplementedError("this daemon lacks the method");
-    return found->second(call, request);
+    const std::unique_ptr<Message> request(
+        google::protobuf::MessageFactory::generated_factory()->GetPrototype(&type)->New());
+    if (!parse(*request)) {
+      return absl::InvalidArgumentError("the request is not a valid " + type.full_name());
+    }
+    return found->second(call, *request);
   }
 
  private:

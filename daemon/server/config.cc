@@ -181,7 +181,7 @@ absl::Status ReadDaemon(const ConfigValue& table, Config& config) {
   return ReadTable(
       table, {Into("socket", config.socket, socket),
               Into("backend", config.backend, [](const auto& v) { return ParseBackend(v.text); }),
-              {"backing", [](const ConfigValue& value) { return CheckBacking(value.text); }},
+              Into("backing", config.backing, [](const auto& v) { return ParseBacking(v.text); }),
               {"metrics", [](const ConfigValue& /*value*/) { return RefuseMetrics(); }},
               Into("admin_group", config.admin_group, Group),
               Into("failure_ring", config.failure_ring, ring),
@@ -280,11 +280,8 @@ absl::StatusOr<device::Backend> ParseBackend(const std::string& text) {
   return Choice<device::Backend>(text, {"cuda", "host"});
 }
 
-absl::Status CheckBacking(const std::string& text) {
-  enum class Backing { kIpc = 1, kVmm };
-  MB_ASSIGN_OR_RETURN(const Backing backing, Choice<Backing>(text, {"ipc", "vmm"}));
-  if (backing == Backing::kIpc) return absl::OkStatus();
-  return absl::InvalidArgumentError("this version does not have the vmm backing; use ipc");
+absl::StatusOr<Backing> ParseBacking(const std::string& text) {
+  return Choice<Backing>(text, {"ipc", "vmm"});
 }
 
 absl::Status RefuseMetrics() {

@@ -41,6 +41,7 @@ struct DomainConfig {
 struct Config {
   std::string socket;  // Empty if none is named.
   device::Backend backend = device::Backend::kCuda;
+  Backing backing = Backing::kIpc;
   std::optional<gid_t> admin_group;
   uint64_t failure_ring = 4096;
   uint64_t activity_ring = 65536;
@@ -59,7 +60,7 @@ absl::StatusOr<Config> ParseConfig(const std::string& text, const std::string& p
 
 // For the settings that are flags too.
 absl::StatusOr<device::Backend> ParseBackend(const std::string& text);
-absl::Status CheckBacking(const std::string& text);
+absl::StatusOr<Backing> ParseBacking(const std::string& text);
 absl::Status RefuseMetrics();
 absl::Status CheckSocket(const std::string& path);
 

@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <csignal>
 #include <cstdlib>
+#include <functional>
 #include <thread>
 #include <utility>
 
@@ -74,7 +75,8 @@ class Daemon final : public core::Effects {
     MB_RETURN_IF_ERROR(ApplyDomains(config_, broker_));
     for (DeviceIndex i = 0; i < devices.size(); ++i) {
       MB_RETURN_IF_ERROR(OpenRings(FolderOf(socket), i));
-      MB_RETURN_IF_ERROR(devices_.Start(std::move(devices[i]), settings_.devices[i].budget));
+      MB_RETURN_IF_ERROR(
+          devices_.Start(std::move(devices[i]), settings_.devices[i].budget, config_.backing));
     }
     MB_RETURN_IF_ERROR(Listen(socket));
     broker_service_.AddTo(routes_);
@@ -108,9 +110,9 @@ class Daemon final : public core::Effects {
     if (const auto* ask = std::get_if<core::Pressure>(&notice))
       devices_.ExpectHandover(ask->device);
   }
-  void Create(DeviceIndex device, core::OrderId order, const std::vector<ChargeId>& keys,
-              Bytes size) override {
-    devices_.Create(device, order, keys, size);
+  void Create(DeviceIndex device, core::OrderId order,
+              const std::vector<core::NewSegment>& segments, Backing backing) override {
+    devices_.Create(device, order, segments, backing);
   }
   void Release(DeviceIndex device, ChargeId key) override { devices_.Release(device, key); }
   void Sample(DeviceIndex device) override { devices_.Sample(device); }
@@ -138,10 +140,8 @@ class Daemon final : public core::Effects {
     return connections_.Start(std::move(calls));
   }
 
-  int DescriptorOf(core::ProcessId process, ChargeId segment) const {
-    const std::optional<ChargeId> key = broker_.MemoryOf(process, segment);
-    const std::optional<device::Export> memory = key ? devices_.Find(*key) : std::nullopt;
-    return memory ? memory->descriptor : -1;
+  void Redeem(core::ProcessId process, ChargeId segment, const DescriptorServer::Found& found) {
+    devices_.Export(broker_.MemoryOf(process, segment).value_or(ChargeId{}), found);
   }
 
   void OnDeath(core::ProcessId process) {
@@ -183,14 +183,12 @@ class Daemon final : public core::Effects {
   Evictor evictor_{loop_, processes_};
   Connections connections_{loop_, processes_, broker_, config_.admin_group,
                            [this](UniqueFd socket) { transport_->Serve(std::move(socket)); }};
-  DescriptorServer descriptors_{loop_, processes_, [this](core::ProcessId process, ChargeId id) {
-                                  return DescriptorOf(process, id);
-                                }};
+  Routes routes_;
+  DescriptorServer descriptors_{loop_, processes_, routes_, std::bind_front(&Daemon::Redeem, this)};
   BrokerService broker_service_{
       broker_, devices_, processes_,
       links_,  events_,  [this](core::ProcessId id) { return connections_.IsConnected(id); }};
   AdminService admin_service_{broker_, devices_, links_, events_, evictor_};
-  Routes routes_;
   std::unique_ptr<Transport> transport_;
   std::unique_ptr<EventLoop::Watch> signals_;
   std::optional<IdleWatch> idle_watch_;

@@ -1,46 +1,68 @@
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 #include <unordered_map>
+#include <vector>
 
 #include "common/ids.h"
+#include "daemon/device/device.h"
 #include "daemon/server/acceptor.h"
+#include "daemon/server/direct_call.h"
 #include "daemon/server/process_table.h"
 
 namespace mb::server {
 
-// Serves the descriptor socket, where a client trades a ticket for its segment's descriptor. It
-// never waits for a peer, and hangs up on one that sends anything but tickets.
+// Serves the descriptor socket, where a client trades tickets for its segments' descriptors and
+// makes direct calls. It answers each connection in order, never waits for a peer, and hangs up on
+// one that sends anything else.
 // Ownership: borrows its constructor's arguments, and must live for as long as the loop runs.
 // Threads: the loop's.
 class DescriptorServer {
  public:
-  // The descriptor behind a segment that the process holds, else a negative number.
-  using Lookup = std::function<int(core::ProcessId process, ChargeId segment)>;
+  // Takes the descriptor behind a ticket, at once or later. NotFound if the process has none.
+  using Found = std::function<void(absl::StatusOr<device::Descriptor>)>;
+  using Lookup = std::function<void(core::ProcessId process, ChargeId ticket, const Found& found)>;
 
-  DescriptorServer(EventLoop& loop, ProcessTable& processes, Lookup lookup);
+  DescriptorServer(EventLoop& loop, ProcessTable& processes, const Routes& routes, Lookup lookup);
 
   absl::Status Start(UniqueFd listener) { return acceptor_.Start(std::move(listener)); }
   void Stop() { acceptor_.Stop(); }
 
  private:
+  struct Answer {
+    std::string packet;
+    device::Descriptor descriptor;
+  };
+  using Fill = std::function<void(Answer)>;
+
   struct Peer {
     core::ProcessId process{};
     std::unique_ptr<EventLoop::Watch> watch;
-    std::optional<uint64_t> unanswered;  // A ticket whose answer found the socket full.
+    uint32_t awaited = 0;                       // The watch's epoll events.
+    std::deque<std::optional<Answer>> answers;  // Those not sent yet; absent until it is ready.
+    std::weak_ptr<DirectCall> call;             // The latest, while a service keeps it.
   };
 
   void Admit(UniqueFd socket);
-  bool Serve(Peer& peer);
-  bool Answer(const Peer& peer, uint64_t ticket);
+  // Returns whether to keep the connection.
+  bool Serve(const std::shared_ptr<Peer>& peer);
+  void HangUp(int fd);
+  // Keeps the next place among the peer's answers for the result.
+  static Fill Promise(const std::shared_ptr<Peer>& peer);
+  // Sends what is ready. Returns whether that was anything.
+  static bool Flush(Peer& peer);
 
   EventLoop& loop_;
   ProcessTable& processes_;
+  const Routes& routes_;
   Lookup lookup_;
   Acceptor acceptor_;
-  std::unordered_map<int, Peer> peers_;
+  std::unordered_map<int, std::shared_ptr<Peer>> peers_;
+  std::vector<char> buffer_;
 };
 
 }  // namespace mb::server

@@ -8,10 +8,14 @@
 
 namespace mb::server {
 
-absl::Status DeviceSet::Start(std::unique_ptr<device::Device> device, Bytes budget) {
+absl::Status DeviceSet::Start(std::unique_ptr<device::Device> device, Bytes budget, Backing usual) {
   const auto index = static_cast<DeviceIndex>(running_.size());
   const device::DeviceInfo& info = device->info();
-  if (const absl::Status started = device->Start(); !started.ok()) {
+  if (usual == Backing::kVmm && !info.has_vmm) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "device %d (%s) does not support the vmm backing; use --backing ipc", index, info.uuid));
+  }
+  if (const absl::Status started = device->Start(usual); !started.ok()) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "cannot use device %d (%s): %s; make room on it, or leave it out with CUDA_VISIBLE_DEVICES",
         index, info.uuid, started.message()));
@@ -20,7 +24,7 @@ absl::Status DeviceSet::Start(std::unique_ptr<device::Device> device, Bytes budg
                           info.name, FormatBytes(budget), FormatBytes(info.total)));
 
   Running& running = *running_.emplace_back(std::make_unique<Running>(std::move(device)));
-  running.description = ToWire(index, info, budget);
+  running.description = ToWire(index, info, budget, usual);
   if (info.sampled) {
     OnSample(index, running.worker.Sample(), /*asked=*/false);
     running.sampler.emplace(running.worker, [this, index](const auto& sample, bool asked) {
@@ -30,14 +34,15 @@ absl::Status DeviceSet::Start(std::unique_ptr<device::Device> device, Bytes budg
   return absl::OkStatus();
 }
 
-void DeviceSet::Create(DeviceIndex device, core::OrderId order, const std::vector<ChargeId>& keys,
-                       Bytes size) {
-  running_[device]->worker.Create(keys, size, [this, device, order](const absl::Status& result) {
-    if (!result.ok() && !absl::IsResourceExhausted(result)) {
-      LogError(absl::StrFormat("device %d: %s", device, result.message()));
-    }
-    loop_.Post([this, order, result] { broker_.OnCreated(order, result); });
-  });
+void DeviceSet::Create(DeviceIndex device, core::OrderId order,
+                       const std::vector<core::NewSegment>& segments, Backing backing) {
+  running_[device]->worker.Create(
+      segments, backing, [this, device, order](const absl::Status& result) {
+        if (!result.ok() && !absl::IsResourceExhausted(result)) {
+          LogError(absl::StrFormat("device %d: %s", device, result.message()));
+        }
+        loop_.Post([this, order, result] { broker_.OnCreated(order, result); });
+      });
 }
 
 void DeviceSet::Release(DeviceIndex device, ChargeId key) {
@@ -60,11 +65,24 @@ void DeviceSet::ExpectHandover(DeviceIndex device) {
   running_[device]->worker.Expect();
 }
 
-std::optional<device::Export> DeviceSet::Find(ChargeId key) const {
+std::optional<device::Access> DeviceSet::Find(ChargeId key) const {
   for (const auto& running : running_) {
-    if (std::optional<device::Export> found = running->worker.Find(key)) return found;
+    if (std::optional<device::Access> found = running->worker.Find(key)) return found;
   }
   return std::nullopt;
+}
+
+void DeviceSet::Export(ChargeId key,
+                       const std::function<void(absl::StatusOr<device::Descriptor>)>& done) {
+  for (const auto& running : running_) {
+    const std::optional<device::Access> found = running->worker.Find(key);
+    if (!found || !found->ipc_handle.empty()) continue;
+    if (found->descriptor) return done(found->descriptor);
+    return running->worker.Export(key, [this, done](absl::StatusOr<device::Descriptor> result) {
+      loop_.Post([done, result = std::move(result)] { done(result); });
+    });
+  }
+  done(absl::NotFoundError("the segment has no descriptor"));
 }
 
 void DeviceSet::OnSample(DeviceIndex device, const absl::StatusOr<core::DeviceSample>& sample,

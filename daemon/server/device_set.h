@@ -19,7 +19,7 @@ class DeviceSet {
   DeviceSet(EventLoop& loop, core::Broker& broker) : loop_(loop), broker_(broker) {}
 
   // Adds the next device, and gives the core a first reading of it.
-  absl::Status Start(std::unique_ptr<device::Device> device, Bytes budget);
+  absl::Status Start(std::unique_ptr<device::Device> device, Bytes budget, Backing usual);
 
   size_t size() const { return running_.size(); }
   const membroker::v1::Device& description(DeviceIndex device) const {
@@ -27,8 +27,8 @@ class DeviceSet {
   }
 
   // As in core::Effects.
-  void Create(DeviceIndex device, core::OrderId order, const std::vector<ChargeId>& keys,
-              Bytes size);
+  void Create(DeviceIndex device, core::OrderId order,
+              const std::vector<core::NewSegment>& segments, Backing backing);
   void Release(DeviceIndex device, ChargeId key);
   void Sample(DeviceIndex device);
 
@@ -36,7 +36,9 @@ class DeviceSet {
   void ExpectHandover(DeviceIndex device);
 
   // How a client reaches the memory under `key`, on whichever device that is.
-  std::optional<device::Export> Find(ChargeId key) const;
+  std::optional<device::Access> Find(ChargeId key) const;
+  // Gives `done` a descriptor of that memory, at once or later. NotFound if it can have none.
+  void Export(ChargeId key, const std::function<void(absl::StatusOr<device::Descriptor>)>& done);
 
  private:
   struct Running {

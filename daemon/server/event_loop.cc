@@ -9,6 +9,7 @@
 #include <thread>
 #include <utility>
 
+#include "common/poll_timeout.h"
 #include "common/text.h"
 
 namespace mb::server {
@@ -19,13 +20,6 @@ constexpr uint64_t kWakeupId = 0;
 bool Control(int epoll, int operation, int fd, uint32_t events, uint64_t id) {
   epoll_event event{.events = events, .data = {.u64 = id}};
   return epoll_ctl(epoll, operation, fd, &event) == 0;
-}
-
-int MillisecondsUntil(Instant until) {
-  const Instant now = SystemClock().Now();
-  if (until <= now) return 0;
-  const Duration span = std::min<Duration>(until - now, std::chrono::hours(1));
-  return static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(span).count());
 }
 
 }  // namespace
@@ -84,7 +78,7 @@ void EventLoop::WaitAndDispatch(Instant until) {
   std::unique_lock lock(mutex_);
   const bool keeps_vigil = posted_.empty() && vigil_.lasts();
   asleep_ = posted_.empty() && !keeps_vigil;
-  const int timeout = asleep_ ? MillisecondsUntil(until) : 0;
+  const int timeout = asleep_ ? PollTimeout(until) : 0;
   lock.unlock();
   if (keeps_vigil) std::this_thread::yield();
   std::array<epoll_event, 64> events{};

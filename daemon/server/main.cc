@@ -67,7 +67,9 @@ absl::StatusOr<Config> Configure(const Flags& flags) {
     config.backend = *backend;
   }
   if (flags.backing) {
-    MB_RETURN_IF_ERROR(About("--backing", *flags.backing, CheckBacking(*flags.backing)));
+    const absl::StatusOr<Backing> backing = ParseBacking(*flags.backing);
+    MB_RETURN_IF_ERROR(About("--backing", *flags.backing, backing.status()));
+    config.backing = *backing;
   }
   if (flags.exit_when_idle) {
     const std::string& text = *flags.exit_when_idle;
@@ -178,7 +180,7 @@ int Main(int argc, char** argv) {
   add("--socket", flags.socket, "PATH",
       "Default: $MEMBROKER_SOCKET, else /run/membroker/broker.sock, else the user's own");
   add("--backend", flags.backend, "cuda|host", "Where memory comes from; default cuda");
-  add("--backing", flags.backing, "ipc|vmm", "How GPU memory is shared; this version has only ipc");
+  add("--backing", flags.backing, "ipc|vmm", "How memory is shared with clients (default: ipc)");
   add("--host-devices", flags.host_devices, "SIZE[,SIZE...]",
       "The host backend's devices; default 8GiB");
   add("--metrics", flags.metrics, "HOST:PORT", "Not in this version");

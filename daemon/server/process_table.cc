@@ -4,6 +4,7 @@
 #include <sys/epoll.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <csignal>
@@ -59,6 +60,15 @@ absl::StatusOr<uint64_t> StartTime(pid_t pid) {
   return start_time;
 }
 
+// The end of the line "NSpid:", which lists a pid for each namespace. Empty if there is none.
+std::string InnermostPid(const std::string& text) {
+  const size_t line = text.find("\nNSpid:");
+  if (line == std::string::npos) return "";
+  const size_t end = text.find('\n', line + 1);
+  const size_t start = text.rfind('\t', end) + 1;
+  return text.substr(start, end - start);
+}
+
 }  // namespace
 
 absl::StatusOr<core::ProcessId> ProcessTable::Identify(int socket) {
@@ -86,6 +96,21 @@ absl::StatusOr<core::ProcessId> ProcessTable::Identify(int socket) {
 pid_t ProcessTable::PidOf(core::ProcessId process) const {
   const auto found = processes_.find(process);
   return found == processes_.end() ? 0 : found->second.pid;
+}
+
+bool ProcessTable::HasOurPid(core::ProcessId process) const {
+  const auto found = processes_.find(process);
+  if (found == processes_.end()) return false;
+  const Process& known = found->second;
+  if (!known.has_our_pid) {
+    // A pidfd's own entry is right even where /proc is that of another namespace.
+    const absl::StatusOr<std::string> text =
+        ReadFileStart(known.pidfd ? absl::StrFormat("/proc/self/fdinfo/%d", known.pidfd->fd())
+                                  : absl::StrFormat("/proc/%d/status", known.pid),
+                      16384);
+    if (text.ok()) known.has_our_pid = InnermostPid(*text) == std::to_string(getpid());
+  }
+  return known.has_our_pid.value_or(false);
 }
 
 absl::Status ProcessTable::Signal(core::ProcessId process, int signal) const {

@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <unordered_map>
 
 #include "daemon/core/messages.h"
@@ -34,6 +35,9 @@ class ProcessTable {
   // Zero once its death has been reported.
   pid_t PidOf(core::ProcessId process) const;
 
+  // Whether its pid in its own namespace is the same number as the daemon's.
+  bool HasOurPid(core::ProcessId process) const;
+
   // Never reaches a later process with the same pid. Signalling a dead process is no error.
   absl::Status Signal(core::ProcessId process, int signal) const;
 
@@ -42,6 +46,7 @@ class ProcessTable {
     pid_t pid = 0;
     std::unique_ptr<EventLoop::Watch> pidfd;  // Null if it is polled.
     uint64_t start_time = 0;                  // Only if it is polled.
+    mutable std::optional<bool> has_our_pid;  // Absent until it has been read.
   };
 
   static bool HasDied(const Process& process);

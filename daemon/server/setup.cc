@@ -22,7 +22,7 @@ class NoEffects final : public core::Effects {
   void Record(RingKind /*ring*/, const Event& /*event*/) override {}
   void Notify(ClientId /*client*/, const core::Notice& /*notice*/) override {}
   void Create(DeviceIndex /*device*/, core::OrderId /*order*/,
-              const std::vector<ChargeId>& /*keys*/, Bytes /*size*/) override {}
+              const std::vector<core::NewSegment>& /*segments*/, Backing /*backing*/) override {}
   void Release(DeviceIndex /*device*/, ChargeId /*key*/) override {}
   void Sample(DeviceIndex /*device*/) override {}
 };

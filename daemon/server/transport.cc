@@ -25,7 +25,6 @@ namespace mb::server {
 namespace {
 
 constexpr int kMaxRequestBytes = 4 << 20;
-constexpr size_t kMaxErrorText = 2000;  // Clients drop a call whose trailers pass 8 KiB, encoded.
 constexpr Duration kFlushTime = std::chrono::milliseconds(500);
 
 absl::Status ShuttingDown() { return absl::UnavailableError("the daemon is shutting down"); }
@@ -273,14 +272,8 @@ class GrpcTransport final : public Transport {
     std::shared_ptr<const Identity> identity = find_identity_(call->socket());
     if (!identity) return absl::InternalError("the daemon cannot identify this connection");
     call->set_identity(std::move(identity));
-
-    const auto* type = method.descriptor->input_type();
-    const std::unique_ptr<Message> request(
-        google::protobuf::MessageFactory::generated_factory()->GetPrototype(type)->New());
-    if (!call->Parse(*request)) {
-      return absl::InvalidArgumentError("the request is not a valid " + type->full_name());
-    }
-    return routes_.Dispatch(call, *request);
+    return routes_.Dispatch(call, *method.descriptor->input_type(),
+                            [&](Message& request) { return call->Parse(request); });
   }
 
   // The server's shutdown blocks until every call is over, which takes the loop.

@@ -155,7 +155,8 @@ class FullPool {
 
   void Step() {
     const Bytes size = kSegmentUnit * random_.Between(1, 32);
-    const auto taken = random_.OneIn(4) ? std::nullopt : pool_.Take(0, size, size * 2);
+    const auto taken =
+        random_.OneIn(4) ? std::nullopt : pool_.Take(0, Backing::kIpc, size, size * 2);
     Admit(taken ? taken->size : pool_.TakeVictim().size);
   }
 

@@ -117,7 +117,7 @@ TEST_F(TicketTest, ATicketTravelsAlone) {
 TEST_F(TicketTest, ADescriptorArrivesOpenAndClosesOnExec) {
   const test::TempDir folder;
   const UniqueFd file(open(folder.Write("segment", "data").c_str(), O_RDONLY));
-  ASSERT_TRUE(SendTicket(daemon_.get(), 7, file.get()).ok());
+  ASSERT_TRUE(SendPacket(daemon_.get(), TicketBytes(7), file.get()).ok());
 
   const TicketMessage message = ReceiveTicket(client_.get()).value();
   EXPECT_EQ(message.ticket, 7U);
@@ -127,9 +127,9 @@ TEST_F(TicketTest, ADescriptorArrivesOpenAndClosesOnExec) {
   EXPECT_EQ(fcntl(message.descriptor.get(), F_GETFD), FD_CLOEXEC);
 }
 
-TEST_F(TicketTest, AMessageOfAnotherLengthIsRefusedAndTheNextOneIsRead) {
-  for (const size_t length : {7, 9}) {
-    ASSERT_GT(send(client_.get(), "123456789", length, 0), 0);
+TEST_F(TicketTest, AMessageThatIsTooShortOrTooLongIsRefusedAndTheNextOneIsRead) {
+  for (const size_t length : {7, 1025}) {
+    ASSERT_TRUE(SendPacket(client_.get(), std::string(length, 'x')).ok());
     EXPECT_TRUE(absl::IsInvalidArgument(ReceiveTicket(daemon_.get()).status())) << length;
   }
   ASSERT_TRUE(SendTicket(client_.get(), 5).ok());

@@ -63,6 +63,7 @@ const char* ErrorName(CUresult result) {
     FAKE_NAME(CUDA_ERROR_MAP_FAILED);
     FAKE_NAME(CUDA_ERROR_ECC_UNCORRECTABLE);
     FAKE_NAME(CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
+    FAKE_NAME(CUDA_ERROR_OPERATING_SYSTEM);
     FAKE_NAME(CUDA_ERROR_INVALID_HANDLE);
     FAKE_NAME(CUDA_ERROR_ILLEGAL_STATE);
     FAKE_NAME(CUDA_ERROR_NOT_FOUND);
@@ -125,6 +126,17 @@ FAKE_EXPORT CUresult cuDeviceGet(CUdevice* device, int ordinal) {
 FAKE_EXPORT CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
   return DeviceCall(__func__, device, [&](CUctx_st&, Machine&) {
     std::snprintf(name, size, "Stand-in GPU");
+    return CUDA_SUCCESS;
+  });
+}
+
+FAKE_EXPORT CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute,
+                                          CUdevice device) {
+  return DeviceCall(__func__, device, [&](CUctx_st&, Machine&) {
+    if (attribute != CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED) {
+      return CUDA_ERROR_NOT_SUPPORTED;
+    }
+    *value = 1;
     return CUDA_SUCCESS;
   });
 }

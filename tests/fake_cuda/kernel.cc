@@ -21,18 +21,21 @@ struct Parameters {
   uint32_t seed = 0;
   uint64_t extra = 0;
 
-  bool mapped() const { return words == 0 || IsMapped(address, words * sizeof(uint32_t)); }
+  bool mapped(Use use) const {
+    return words == 0 || IsMapped(address, words * sizeof(uint32_t), use);
+  }
   std::span<uint32_t> span() const { return {HostPointer<uint32_t>(address), words}; }
 };
 
 CUresult Fill(const Parameters& parameters) {
-  if (!parameters.mapped()) return CUDA_ERROR_ILLEGAL_ADDRESS;
+  if (!parameters.mapped(Use::kWrite)) return CUDA_ERROR_ILLEGAL_ADDRESS;
   cli::FillPattern(parameters.span(), parameters.seed);
   return CUDA_SUCCESS;
 }
 
 CUresult Verify(const Parameters& parameters) {
-  if (!parameters.mapped() || !IsMapped(parameters.extra, sizeof(uint32_t))) {
+  if (!parameters.mapped(Use::kRead) ||
+      !IsMapped(parameters.extra, sizeof(uint32_t), Use::kWrite)) {
     return CUDA_ERROR_ILLEGAL_ADDRESS;
   }
   std::atomic_ref(*HostPointer<uint32_t>(parameters.extra)) +=

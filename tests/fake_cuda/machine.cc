@@ -89,7 +89,41 @@ Bytes Machine::Total(int device) const { return tables_->devices.rows.at(device)
 
 std::string Machine::PathOf(uint64_t id) const { return folder_ + "/" + std::to_string(id); }
 
+UniqueFd Machine::OpenFile(uint64_t id) const {
+  return UniqueFd(open(PathOf(id).c_str(), O_RDWR | O_CLOEXEC));
+}
+
+// An exported descriptor holds a lock on the file, and its offset is the allocation's id.
+UniqueFd Machine::Export(uint64_t id) {
+  UniqueFd file = OpenFile(id);
+  flock byte = ByteLock(0);
+  byte.l_type = F_RDLCK;
+  if (fcntl(file.get(), F_OFD_SETLK, &byte) != 0) return {};
+  lseek(file.get(), static_cast<off_t>(id), SEEK_SET);
+  return file;
+}
+
+bool Machine::HasDescriptor(uint64_t id) const {
+  flock byte = ByteLock(0);
+  return fcntl(OpenFile(id).get(), F_OFD_GETLK, &byte) == 0 && byte.l_type != F_UNLCK;
+}
+
+std::optional<Allocation> Machine::ImportExported(int descriptor) {
+  const auto id = static_cast<uint64_t>(lseek(descriptor, 0, SEEK_CUR));
+  const Lock lock(tables_);
+  for (const Tables::Hold& hold : tables_->holds) {
+    if (hold.allocation.id != id) continue;
+    tables_->holds.Add() = {hold.allocation, self_, /*owner=*/false, /*counted=*/false};
+    return hold.allocation;
+  }
+  return std::nullopt;
+}
+
 void Machine::Sweep() {
+  for (size_t index = tables_->holds.size; index-- > 0;) {
+    const Tables::Hold& hold = tables_->holds.rows[index];
+    if (hold.process == Tables::kDescriptors && !HasDescriptor(hold.allocation.id)) DropHold(index);
+  }
   for (size_t row = 0; row < tables_->processes.size; ++row) {
     Tables::Process& process = tables_->processes.rows[row];
     if (!process.alive) continue;
@@ -114,7 +148,12 @@ void Machine::DropHold(size_t index) {
     hold.counted = true;
     return;
   }
-  unlink(PathOf(dropped.allocation.id).c_str());
+  if (HasDescriptor(dropped.allocation.id)) {
+    tables_->holds.Add() = {dropped.allocation, Tables::kDescriptors, /*owner=*/false,
+                            /*counted=*/true};
+  } else {
+    unlink(PathOf(dropped.allocation.id).c_str());
+  }
 }
 
 Bytes Machine::UsedLocked(int device) const {

@@ -64,7 +64,11 @@ class Machine {
   std::optional<Allocation> Import(uint64_t id);
   // Undoes Allocate or Import. The memory returns once nobody has it.
   void Release(uint64_t id);
-  std::string PathOf(uint64_t id) const;
+  // The file that holds an allocation's data.
+  UniqueFd OpenFile(uint64_t id) const;
+  // A descriptor that keeps the memory, and can be imported, for as long as any copy of it is open.
+  UniqueFd Export(uint64_t id);
+  std::optional<Allocation> ImportExported(int descriptor);
 
   int FunctionId(std::string_view name);
   // Counts a call by this process, and returns the result injected for it, else 0.
@@ -78,6 +82,8 @@ class Machine {
   class Lock;
 
   Machine(std::string folder, UniqueFd file);
+  std::string PathOf(uint64_t id) const;
+  bool HasDescriptor(uint64_t id) const;
   // These need the lock.
   void Sweep();
   Bytes UsedLocked(int device) const;

@@ -44,6 +44,8 @@ struct Machine::Tables {
     // Exactly one hold of each allocation counts towards the device's use.
     bool counted;
   };
+  // In place of a process, for an allocation that only descriptors keep.
+  static constexpr size_t kDescriptors = SIZE_MAX;
   struct PlannedFault {
     pid_t pid;
     int function;

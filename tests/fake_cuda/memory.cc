@@ -2,7 +2,6 @@
 
 #include "tests/fake_cuda/memory.h"
 
-#include <fcntl.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -30,7 +29,7 @@ struct Handle {
 };
 
 CUresult Map(const Allocation& allocation, bool imported, CUdeviceptr* address) {
-  const UniqueFd file(open(TheMachine().PathOf(allocation.id).c_str(), O_RDWR | O_CLOEXEC));
+  const UniqueFd file = TheMachine().OpenFile(allocation.id);
   const size_t size = allocation.size.count();
   void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
   if (memory == MAP_FAILED) {
@@ -61,7 +60,8 @@ CUresult WaitAndUnmap(Lock& lock, CUdeviceptr address, bool imported) {
   return CUDA_SUCCESS;
 }
 
-bool Contains(CUdeviceptr address, size_t size) {
+bool Contains(CUdeviceptr address, size_t size, Use use) {
+  if (HasVirtualAccess(address, size, use)) return true;
   auto after = Global<Mappings>().upper_bound(address);
   if (after == Global<Mappings>().begin()) return false;
   const auto& [start, mapping] = *--after;
@@ -69,32 +69,34 @@ bool Contains(CUdeviceptr address, size_t size) {
 }
 
 // Queues `touch` on a range that must be mapped both now and when its turn comes.
-CUresult SubmitAccess(CUstream stream, CUdeviceptr address, size_t size,
+CUresult SubmitAccess(CUstream stream, CUdeviceptr address, size_t size, Use use,
                       const std::function<void()>& touch) {
-  if (!Contains(address, size)) return CUDA_ERROR_INVALID_VALUE;
+  if (!Contains(address, size, use)) return CUDA_ERROR_INVALID_VALUE;
   return Submit(stream, [=] {
-    if (!IsMapped(address, size)) return CUDA_ERROR_ILLEGAL_ADDRESS;
+    if (!IsMapped(address, size, use)) return CUDA_ERROR_ILLEGAL_ADDRESS;
     touch();
     return CUDA_SUCCESS;
   });
 }
 
 CUresult Copy(Lock& lock, void* to, const void* from, size_t size, CUdeviceptr address) {
-  FAKE_TRY(SubmitAccess(CU_STREAM_LEGACY, address, size, [=] { std::memcpy(to, from, size); }));
+  const Use use = to == HostPointer<void>(address) ? Use::kWrite : Use::kRead;
+  FAKE_TRY(
+      SubmitAccess(CU_STREAM_LEGACY, address, size, use, [=] { std::memcpy(to, from, size); }));
   return Await(lock, {FindStream(CU_STREAM_LEGACY)->queue->Tail()});
 }
 
 template <typename Word>
 CUresult Fill(CUdeviceptr address, Word value, size_t count, CUstream stream) {
-  return SubmitAccess(stream, address, count * sizeof(Word),
+  return SubmitAccess(stream, address, count * sizeof(Word), Use::kWrite,
                       [=] { std::fill_n(HostPointer<Word>(address), count, value); });
 }
 
 }  // namespace
 
-bool IsMapped(CUdeviceptr address, size_t size) {
+bool IsMapped(CUdeviceptr address, size_t size, Use use) {
   const Lock lock(Global<Process>().mutex);
-  return Contains(address, size);
+  return Contains(address, size, use);
 }
 
 void UnmapAll(CUcontext context) {

@@ -14,8 +14,12 @@ T* HostPointer(CUdeviceptr address) {
   return reinterpret_cast<T*>(address);
 }
 
-// Whether the range lies within one mapping. For queued work: it takes the lock itself.
-bool IsMapped(CUdeviceptr address, size_t size);
+enum class Use { kRead, kWrite };
+
+// Whether the range is mapped for this use. For queued work: it takes the lock itself.
+bool IsMapped(CUdeviceptr address, size_t size, Use use);
+// The same for what cuMemMap has mapped. Takes the lock as held.
+bool HasVirtualAccess(CUdeviceptr address, size_t size, Use use);
 
 // What cuMemAlloc and cuMemFree do. These take the lock as held.
 CUresult AllocateMemory(CUdeviceptr* address, size_t size);

@@ -230,7 +230,7 @@ TEST_F(Startup, BadUsageNamesTheValueAndTouchesNothing) {
   const std::vector<std::pair<Arguments, std::string>> cases = {
       {{"--bogus"}, "--bogus"},
       {{"--backend", "rocm"}, "'rocm': this must be one of cuda, host"},
-      {{"--backing", "vmm"}, "this version does not have"},
+      {{"--backing", "uvm"}, "vmm"},
       {{"--metrics", "localhost:0"}, "this version does not have"},
       {{"--host-devices", "8G"}, "add --backend host"},
       {{"--backend", "host", "--host-devices", "8G,"}, "'' is not a size"},

@@ -28,10 +28,11 @@ void GpuTest::SetUp() {
   gpu();
 }
 
-TestDaemon& GpuTest::StartDaemon(const std::string& config) {
+TestDaemon& GpuTest::StartDaemon(const std::string& config, Backing backing) {
   return daemon_.emplace(DaemonOptions{.backend = TestBackend::kCuda,
                                        .config = config,
-                                       .environment = {{"CUDA_VISIBLE_DEVICES", gpu().uuid()}}});
+                                       .environment = {{"CUDA_VISIBLE_DEVICES", gpu().uuid()}},
+                                       .backing = backing});
 }
 
 }  // namespace mb::test

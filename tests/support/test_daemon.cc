@@ -13,6 +13,13 @@
 
 namespace mb::test {
 
+Backing TestBacking() {
+  const char* variable = std::getenv("MEMBROKER_TEST_BACKING");
+  const std::string name = variable == nullptr ? "ipc" : variable;
+  if (name == "ipc" || name == "vmm") return name == "vmm" ? Backing::kVmm : Backing::kIpc;
+  throw std::invalid_argument("MEMBROKER_TEST_BACKING is '" + name + "'; use 'ipc' or 'vmm'");
+}
+
 TestDaemon::TestDaemon(DaemonOptions options) : options_(std::move(options)) {
   if (options_.backend == TestBackend::kFakeCuda) {
     fake_cuda_ = std::make_unique<FakeCuda>(options_.devices);
@@ -35,6 +42,7 @@ Arguments TestDaemon::CommandLine() const {
     const auto count = [](std::string* out, Bytes size) { absl::StrAppend(out, size.count()); };
     line.insert(line.end(), {"--host-devices", absl::StrJoin(options_.devices, ",", count)});
   }
+  if (options_.backing == Backing::kVmm) line.insert(line.end(), {"--backing", "vmm"});
   if (!options_.config.empty()) {
     line.insert(line.end(), {"--config", folder_.Write("membroker.toml", options_.config)});
   }

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "common/backing.h"
 #include "common/bytes.h"
 #include "tests/support/child.h"
 #include "tests/support/fake_cuda.h"
@@ -24,6 +25,11 @@ enum class TestBackend {
   kCuda,
 };
 
+// What $MEMBROKER_TEST_BACKING says: ipc, the default, or vmm. CMake registers the tests that
+// depend on the backing a second time with it set.
+Backing TestBacking();
+inline std::string NameOf(Backing backing) { return backing == Backing::kVmm ? "vmm" : "ipc"; }
+
 struct DaemonOptions {
   TestBackend backend = TestBackend::kHost;
   // For kHost and kFakeCuda.
@@ -32,6 +38,7 @@ struct DaemonOptions {
   std::string config;
   Arguments arguments;
   Environment environment;
+  Backing backing = TestBacking();
 };
 
 // The real membrokerd on a private socket, killed at the end of the scope. Whatever goes wrong

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "tests/client/library/fixture.h"
+#include "tests/support/backing_calls.h"
 #include "tests/support/gpu.h"
 
 namespace mb::test {
@@ -35,7 +36,8 @@ TEST_P(BufferTest, IsChargedAsAWholeSegmentUntilItsLastReferenceEnds) {
   Buffer buffer = client.Allocate(3_MiB);
   EXPECT_EQ(buffer.size(), 3_MiB);
   EXPECT_EQ(buffer.charged_size(), 4_MiB);
-  EXPECT_EQ(buffer.ipc_handle().has_value(), GetParam() == TestBackend::kCuda);
+  EXPECT_EQ(buffer.ipc_handle().has_value(),
+            GetParam() == TestBackend::kCuda && TestBacking() == Backing::kIpc);
 
   Buffer copy = buffer.Share();
   EXPECT_EQ(copy.id(), buffer.id());
@@ -283,20 +285,26 @@ TEST_F(CudaBufferTest, ABufferParkedAsAPayloadNeverWaitsForTheDevice) {
   EXPECT_EQ(machine_.Calls(getpid(), "cuCtxSynchronize"), waits) << "that would break a capture";
 }
 
-TEST_F(CudaBufferTest, MemoryWhoseWorkIsUnprovedBypassesThePool) {
+TEST_F(CudaBufferTest, MemoryWhoseWorkIsUnprovedIsNeverReused) {
   const Client client = Connect("pooled");
   Buffer buffer = client.Allocate(2_MiB);
   machine_.Fail(getpid(), "cuCtxSynchronize", CUDA_ERROR_ILLEGAL_ADDRESS);
-  buffer.Free();
-  EXPECT_EQ(client.GetPoolReport().reserved_bytes, 0);
+  if (TestBacking() == Backing::kIpc) {
+    buffer.Free();
+    EXPECT_EQ(client.GetPoolReport().reserved_bytes, 0);
+  } else {
+    // Unmapping would not wait for the work either.
+    EXPECT_TRUE(Mentions(Thrown([&] { buffer.Free(); }).what(), "stays mapped and charged"));
+    EXPECT_EQ(Held("pooled"), 2_MiB);
+  }
 }
 
 TEST_F(CudaBufferTest, AGrantThatCannotBeMappedIsFreed) {
   const Client client = Connect();
   const Buffer lazy = client.Allocate(2_MiB, {.lazy = true});
-  machine_.Fail(getpid(), "cuIpcOpenMemHandle", CUDA_ERROR_MAP_FAILED, 1, 2);
-  EXPECT_TRUE(Mentions(Thrown([&] { client.Allocate(2_MiB); }).what(), "cuIpcOpenMemHandle"));
-  EXPECT_TRUE(Mentions(Thrown([&] { lazy.Resolve(); }).what(), "cuIpcOpenMemHandle"));
+  machine_.Fail(getpid(), DriverCalls().open, CUDA_ERROR_MAP_FAILED, 1, 2);
+  EXPECT_TRUE(Mentions(Thrown([&] { client.Allocate(2_MiB); }).what(), DriverCalls().open));
+  EXPECT_TRUE(Mentions(Thrown([&] { lazy.Resolve(); }).what(), DriverCalls().open));
   EXPECT_EQ(Held(), 0);
   EXPECT_NE(lazy.Resolve(), nullptr);
 }
@@ -304,7 +312,7 @@ TEST_F(CudaBufferTest, AGrantThatCannotBeMappedIsFreed) {
 TEST_F(CudaBufferTest, ASegmentThatCannotBeUnmappedStaysCharged) {
   const Client client = Connect();
   Buffer buffer = client.Allocate(2_MiB);
-  machine_.Fail(getpid(), "cuIpcCloseMemHandle", CUDA_ERROR_ILLEGAL_ADDRESS);
+  machine_.Fail(getpid(), DriverCalls().close, CUDA_ERROR_ILLEGAL_ADDRESS);
   EXPECT_EQ(Thrown([&] { buffer.Free(); }).code(), MEMBROKER_ERROR_INTERNAL);
   EXPECT_EQ(Held(), 2_MiB);
   EXPECT_TRUE(Eventually([&] { return Reported("leaked_bytes") == std::to_string(2_MiB); }));

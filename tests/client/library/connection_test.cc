@@ -86,12 +86,11 @@ TEST_F(RelayTest, ARequestThatIsNeverAnsweredIsUndone) {
 TEST_F(RelayTest, AFreeThatCannotBeDeliveredIsSentBeforeTheNextCall) {
   const Client client = Connect();
   Buffer buffer = client.Allocate(2_MiB);
-  const std::string hidden = relay_.folder().Path("hidden");
-  ASSERT_EQ(std::rename(relay_.socket().c_str(), hidden.c_str()), 0);
+  relay_.Hide(true);
   relay_.Cut();
   EXPECT_EQ(Thrown([&] { buffer.Free(); }).code(), MEMBROKER_ERROR_NO_DAEMON);
   EXPECT_EQ(Held(), 2_MiB);
-  ASSERT_EQ(std::rename(hidden.c_str(), relay_.socket().c_str()), 0);
+  relay_.Hide(false);
   EXPECT_EQ(client.GetUsage().held_bytes, 0);
 }
 
@@ -137,7 +136,7 @@ TEST_F(RelayTest, ReadingARingGivesOneOfFourResults) {
   EXPECT_EQ(event.held_bytes, std::nullopt);
 }
 
-// The last two fields of an AttachResponse: a version and the daemon's pid.
+// Two fields of an AttachResponse: a version and the daemon's pid.
 std::string VersionAndPid(const std::string& version, uint32_t pid) {
   std::string bytes = std::string{0x3a, static_cast<char>(version.size())} + version + '\x40';
   for (; pid >= 0x80; pid >>= 7U) bytes += static_cast<char>(pid | 0x80U);
@@ -149,13 +148,34 @@ class CudaRelayTest : public RelayTest {
   CudaRelayTest() : RelayTest(TestBackend::kCuda) {}
 };
 
-TEST_F(CudaRelayTest, TheSamePidAsTheDaemonsIsNamedAsTheCause) {
+TEST_F(CudaRelayTest, TheSamePidAsADaemonWithoutVmmIsNamedAsTheCause) {
   const std::string theirs = VersionAndPid(MEMBROKER_VERSION, daemon_.pid());
   const std::string padding(theirs.size() - VersionAndPid("", getpid()).size(), '0');
-  relay_.Rewrite(theirs, VersionAndPid(padding, getpid()));
+  // The last device's `backing` and `has_vmm` come just before.
+  const std::string backing = {0x38, static_cast<char>(TestBacking())};
+  relay_.Rewrite(backing + "\x40\x01" + theirs,
+                 std::string{0x38, 0, 0x40, 0} + VersionAndPid(padding, getpid()));
   const Client client = Connect();
-  EXPECT_TRUE(Mentions(Thrown([&] { client.Allocate(2_MiB); }).what(), "PID namespace"));
-  EXPECT_EQ(client.GetUsage().peak_bytes, 0);
+  EXPECT_TRUE(
+      Mentions(Thrown([&] { client.Allocate(2_MiB, {.device = 3}); }).what(), "PID namespace"));
+  EXPECT_EQ(client.GetUsage(3).peak_bytes, 0);
+}
+
+TEST_F(RelayTest, CallsGoOverGrpcOnlyIfTheDaemonTakesNoDirectOnes) {
+  const auto work = [&] {
+    const Client client = Connect();
+    const Buffer buffer = client.Allocate(2_MiB);
+    const membroker::Reservation reservation = client.Reserve(100);
+    reservation.Shrink(3);
+    EXPECT_EQ(Held(), 2_MiB + 97);
+  };
+  work();
+  EXPECT_EQ(relay_.direct_calls(), 5);
+  const std::string before = VersionAndPid(MEMBROKER_VERSION, daemon_.pid()) + '\x48';
+  relay_.Rewrite(before + '\1', before + '\0');
+  work();
+  EXPECT_EQ(relay_.direct_calls(), 5);
+  EXPECT_EQ(Held(), 0);
 }
 
 class SubscriptionTest : public LibraryTest {

@@ -2,6 +2,7 @@
 #include <vector>
 
 #include "tests/client/library/fixture.h"
+#include "tests/support/backing_calls.h"
 
 namespace mb::test {
 namespace {
@@ -123,9 +124,9 @@ TEST_F(FourGpusTest, ADryRunMakesNoDriverCall) {
   // An ordinal has to be looked up, but that takes no context.
   ASSERT_EQ(actor_.Do("lazy", 2_MiB, 0), "ok");
   EXPECT_EQ(machine.Calls(actor_.pid(), "cuDevicePrimaryCtxRetain"), 0);
-  EXPECT_EQ(machine.Calls(daemon_.pid(), "cuMemAlloc"), 0);
+  EXPECT_EQ(machine.Calls(daemon_.pid(), DriverCalls().create), 0);
   ASSERT_EQ(actor_.Do("resolve"), "ok");
-  EXPECT_EQ(machine.Calls(daemon_.pid(), "cuMemAlloc"), 1);
+  EXPECT_EQ(machine.Calls(daemon_.pid(), DriverCalls().create), 1);
 }
 
 TEST(AbiTest, TheLibraryExportsOnlyItsCApi) {

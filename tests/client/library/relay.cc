@@ -26,20 +26,30 @@ bool HasMessage(const std::string& bytes) {
 }  // namespace
 
 Relay::Relay(const TestDaemon& daemon)
-    : daemon_socket_(daemon.socket()), listener_(ListenUnix(socket(), SOCK_STREAM).value()) {
-  std::filesystem::create_symlink(DescriptorSocketPath(daemon_socket_),
-                                  DescriptorSocketPath(socket()));
-  thread_ = std::thread(&Relay::Run, this);
-}
+    : daemon_socket_(daemon.socket()),
+      listener_(ListenUnix(socket(), SOCK_STREAM).value()),
+      line_listener_(ListenUnix(DescriptorSocketPath(socket()), SOCK_SEQPACKET).value()),
+      thread_(&Relay::Run, this),
+      line_thread_(&Relay::RunLines, this) {}
 
 Relay::~Relay() {
   shutdown(listener_.get(), SHUT_RDWR);
+  shutdown(line_listener_.get(), SHUT_RDWR);
   thread_.join();
+  line_thread_.join();
 }
 
 void Relay::Cut() {
   const std::lock_guard lock(mutex_);
   shutdown(client_.get(), SHUT_RDWR);
+  for (const UniqueFd& end : lines_) shutdown(end.get(), SHUT_RDWR);
+}
+
+void Relay::Hide(bool hidden) const {
+  for (const std::string& path : {socket(), DescriptorSocketPath(socket())}) {
+    const std::string elsewhere = path + ".hidden";
+    std::filesystem::rename(hidden ? path : elsewhere, hidden ? elsewhere : path);
+  }
 }
 
 void Relay::Rewrite(std::string from, std::string to) {
@@ -69,14 +79,50 @@ bool Relay::Pass(int from, int to, bool reply) {
   const ssize_t size = read(from, bytes.data(), bytes.size());
   if (size <= 0) return false;
   bytes.resize(size);
-  if (reply && losses_ > 0 && HasMessage(bytes)) {
+  if (reply && !Alter(bytes, HasMessage(bytes))) return false;
+  return send(to, bytes.data(), bytes.size(), MSG_NOSIGNAL) == size;
+}
+
+void Relay::RunLines() {
+  while (true) {
+    std::vector<pollfd> ends;
+    for (const UniqueFd& end : lines_) ends.push_back({end.get(), POLLIN});
+    ends.push_back({line_listener_.get(), POLLIN});
+    poll(ends.data(), ends.size(), -1);
+    const std::lock_guard lock(mutex_);
+    for (size_t at = 0; at < lines_.size(); ++at) {
+      if (ends[at].revents == 0 || PassPacket(ends[at].fd, ends[at ^ 1U].fd, at % 2 == 1)) continue;
+      const auto pair = lines_.begin() + static_cast<ptrdiff_t>(at - at % 2);
+      lines_.erase(pair, pair + 2);
+      break;
+    }
+    if (ends.back().revents == 0) continue;
+    UniqueFd client(accept4(line_listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
+    if (!client) return;
+    lines_.push_back(std::move(client));
+    lines_.push_back(ConnectUnix(DescriptorSocketPath(daemon_socket_), SOCK_SEQPACKET).value());
+  }
+}
+
+bool Relay::PassPacket(int from, int to, bool reply) {
+  std::vector<char> buffer(kMaxPacketBytes);
+  const absl::StatusOr<Packet> packet = ReceivePacket(from, buffer);
+  if (!packet.ok()) return false;
+  std::string bytes(packet->bytes);
+  if (!reply && bytes.size() != sizeof(uint64_t)) ++direct_calls_;
+  if (reply && !packet->descriptor && !Alter(bytes, /*has_message=*/true)) return false;
+  return SendPacket(to, bytes, packet->descriptor.get()).ok();
+}
+
+bool Relay::Alter(std::string& reply, bool has_message) {
+  if (losses_ > 0 && has_message) {
     --losses_;
     return false;
   }
-  if (const size_t at = bytes.find(from_); reply && at != std::string::npos) {
-    bytes.replace(at, from_.size(), to_);
+  if (const size_t at = reply.find(from_); at != std::string::npos) {
+    reply.replace(at, from_.size(), to_);
   }
-  return send(to, bytes.data(), bytes.size(), MSG_NOSIGNAL) == size;
+  return true;
 }
 
 }  // namespace mb::test

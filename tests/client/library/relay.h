@@ -4,13 +4,15 @@
 #include <mutex>
 #include <string>
 #include <thread>
+#include <vector>
 
 #include "common/unique_fd.h"
 #include "tests/support/test_daemon.h"
 
 namespace mb::test {
 
-// Stands between this process and a daemon, one connection at a time, to lose or alter replies.
+// Stands between this process and a daemon, to lose or alter replies. It takes one connection at a
+// time on the main socket, and any number on the descriptor socket.
 class Relay {
  public:
   explicit Relay(const TestDaemon& daemon);
@@ -22,25 +24,36 @@ class Relay {
   // Closes the connection in place of delivering each of the next `count` replies.
   void LoseReplies(int count) { losses_ = count; }
   int losses_left() const { return losses_; }
-  // Closes the present connection.
+  // Closes the present connections.
   void Cut();
+  // Makes the sockets vanish, or come back.
+  void Hide(bool hidden) const;
+  // The direct calls that have passed.
+  int direct_calls() const { return direct_calls_; }
   // From now on replaces `from` in replies by `to`, which has the same length.
   void Rewrite(std::string from, std::string to);
 
  private:
   void Run();
-  // Returns whether the connection stays open.
+  void RunLines();
+  // These return whether the connection stays open.
   bool Pass(int from, int to, bool reply);
+  bool PassPacket(int from, int to, bool reply);
+  bool Alter(std::string& reply, bool has_message);
 
   const std::string daemon_socket_;
   TempDir folder_;
   UniqueFd listener_;
+  UniqueFd line_listener_;
+  std::atomic<int> direct_calls_ = 0;
   std::atomic<int> losses_ = 0;
   std::mutex mutex_;
   UniqueFd client_;
+  std::vector<UniqueFd> lines_;  // In pairs: the client's end, then the daemon's.
   std::string from_;
   std::string to_;
   std::thread thread_;
+  std::thread line_thread_;
 };
 
 }  // namespace mb::test

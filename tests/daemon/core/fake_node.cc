@@ -9,13 +9,13 @@ FakeNode::FakeNode(const Settings& settings) : broker(settings, *this, *this) {
   for (const DeviceSpec& spec : settings.devices) devices.push_back({.total = spec.total});
 }
 
-void FakeNode::Create(DeviceIndex device, OrderId order, const std::vector<ChargeId>& keys,
-                      Bytes size) {
-  devices[device].orders.push_back({order, keys, size});
+void FakeNode::Create(DeviceIndex device, OrderId order, const std::vector<NewSegment>& segments,
+                      Backing backing) {
+  devices[device].orders.push_back({order, segments, backing});
 }
 
 void FakeNode::Release(DeviceIndex device, ChargeId key) {
-  devices[device].orders.push_back({.keys = {key}});
+  devices[device].orders.push_back({.segments = {{key}}});
 }
 
 bool FakeNode::StepDevice(DeviceIndex index) {
@@ -27,23 +27,24 @@ bool FakeNode::StepDevice(DeviceIndex index) {
   }
   const FakeDevice::Order order = std::move(device.orders.front());
   device.orders.pop_front();
-  device.calls += order.keys.size();
+  device.calls += order.segments.size();
   absl::Status result;
   if (Raw(order.id) == 0) {
-    if (const auto node = device.memory.extract(order.keys.front()); !node.empty()) {
+    if (const auto node = device.memory.extract(order.segments.front().key); !node.empty()) {
       result = std::exchange(device.fail_next_release, absl::OkStatus());
       if (result.ok()) device.backed -= node.mapped();
     }
-    broker.OnReleased(order.keys.front(), result);
+    broker.OnReleased(order.segments.front().key, result);
     return true;
   }
-  const Bytes size = order.size * order.keys.size();
+  Bytes size;
+  for (const NewSegment& segment : order.segments) size += segment.size;
   if (!size.zero()) result = std::exchange(device.fail_next_create, absl::OkStatus());
   if (!size.zero() && device.backed + device.outside.used + size > device.total) {
     result = absl::ResourceExhaustedError("the fake device is full");
   }
   if (result.ok()) {
-    for (const ChargeId key : order.keys) device.memory.emplace(key, order.size);
+    for (const auto& [key, each] : order.segments) device.memory.emplace(key, each);
     device.backed += size;
   }
   broker.OnCreated(order.id, result);

@@ -13,8 +13,8 @@ namespace mb::core {
 struct FakeDevice {
   struct Order {
     OrderId id{};  // Zero for a release.
-    std::vector<ChargeId> keys;
-    Bytes size;
+    std::vector<NewSegment> segments;
+    Backing backing = Backing::kIpc;
   };
 
   Bytes total;
@@ -36,8 +36,8 @@ class FakeNode : public Clock, public Effects {
   Instant Now() const override { return now_; }
   uint64_t WallNanos() const override { return Duration(now_.time_since_epoch()).count(); }
 
-  void Create(DeviceIndex device, OrderId order, const std::vector<ChargeId>& keys,
-              Bytes size) override;
+  void Create(DeviceIndex device, OrderId order, const std::vector<NewSegment>& segments,
+              Backing backing) override;
   void Release(DeviceIndex device, ChargeId key) override;
   void Sample(DeviceIndex device) override { devices[device].sample_wanted = true; }
 

@@ -70,11 +70,11 @@ struct ModelPool {
     while (Over()) Evict(idle.size() - 1);
   }
 
-  std::optional<IdleSegment> Take(uint32_t uid, Bytes size, Bytes most) {
+  std::optional<IdleSegment> Take(uint32_t uid, Backing backing, Bytes size, Bytes most) {
     if (limits.policy == PoolPolicy::kDirect) most = size;
     auto pick = idle.end();
     for (auto at = idle.begin(); at != idle.end(); ++at) {
-      if (at->uid != uid || at->size < size || at->size > most) continue;
+      if (at->uid != uid || at->backing != backing || at->size < size || at->size > most) continue;
       if (pick == idle.end() || (limits.policy == PoolPolicy::kBestFit && at->size < pick->size)) {
         pick = at;
       }
@@ -120,10 +120,12 @@ TEST_P(PolicyTest, MatchesTheModel) {
         while (model.Over()) model.Evict(model.idle.size());
       } else if (live.empty() || random.OneIn(2)) {
         IdleSegment wanted{ChargeId{step}, kSegmentUnit * random.Between(1, 10),
-                           static_cast<uint32_t>(random.Below(2))};
+                           static_cast<uint32_t>(random.Below(2)),
+                           random.OneIn(3) ? Backing::kVmm : Backing::kIpc};
         const Bytes most = wanted.size + MiB(random.Below(12));
-        const std::optional<IdleSegment> taken = pool.Take(wanted.uid, wanted.size, most);
-        ASSERT_EQ(taken, model.Take(wanted.uid, wanted.size, most));
+        const std::optional<IdleSegment> taken =
+            pool.Take(wanted.uid, wanted.backing, wanted.size, most);
+        ASSERT_EQ(taken, model.Take(wanted.uid, wanted.backing, wanted.size, most));
         if (!taken) pool.Miss(1, wanted.size, release);
         if (!taken) model.Miss(live_bytes + wanted.size);
         live.push_back(taken.value_or(wanted));
@@ -172,7 +174,7 @@ TEST_P(PolicyTest, ASegmentThatCannotBeListedIsReleasedAndCounted) {
     }
     EXPECT_EQ(released, 1);
     EXPECT_EQ(pool.report().metadata_failures, 1);
-    EXPECT_EQ(pool.Take(0, MiB(2), MiB(2)), std::nullopt);
+    EXPECT_EQ(pool.Take(0, Backing::kIpc, MiB(2), MiB(2)), std::nullopt);
   }
 }
 

@@ -96,7 +96,7 @@ TEST(Config, ReadsEveryKey) {
 [daemon]
 socket = "/srv/b.sock"
 backend = "HOST"
-backing = "Ipc"
+backing = "Vmm"
 admin_group = 4242
 failure_ring = 5
 activity_ring = 6
@@ -122,6 +122,7 @@ reclaim_at = "2G"
 )");
   EXPECT_EQ(config.socket, "/srv/b.sock");
   EXPECT_EQ(config.backend, device::Backend::kHost);
+  EXPECT_EQ(config.backing, Backing::kVmm);
   EXPECT_EQ(config.admin_group, 4242U);
   EXPECT_EQ(config.failure_ring, 5U);
   EXPECT_EQ(config.activity_ring, 6U);
@@ -197,7 +198,7 @@ TEST(Config, D6_ABadValueNamesFileLineAndValue) {
       {Domain("users = 'a, b'"), "3: users = \"a, b\"", "by itself"},
       {Domain("devices = [-1]"), "3: devices = [-1]", "from 0"},
       {"[daemon]\nbackend = 'rocm'", "2: backend = \"rocm\"", "cuda, host"},
-      {"[daemon]\nbacking = 'vmm'", "2: backing = \"vmm\"", "this version does not have"},
+      {"[daemon]\nbacking = 'uvm'", "2: backing = \"uvm\"", "vmm"},
       {"[daemon]\nmetrics = ':9'", "2: metrics = \":9\"", "this version does not have"},
       {"[daemon]\nfailure_ring = 0", "2: failure_ring = 0", "1 to 4194304"},
       {"[daemon]\nstall_time = 10", "2: stall_time = 10", "\"30s\""},

@@ -103,8 +103,8 @@ class ScriptedDevice final : public device::Device {
  public:
   ScriptedDevice() : Device({.total = GiB(8)}) {}
 
-  absl::Status Start() override { return absl::OkStatus(); }
-  absl::StatusOr<device::Memory> Allocate(Bytes size) override {
+  absl::Status Start(Backing /*usual*/) override { return absl::OkStatus(); }
+  absl::StatusOr<device::Memory> Allocate(Bytes size, Backing /*backing*/) override {
     own_ += size;
     return device::Memory{.handle = size.count()};
   }
@@ -130,7 +130,8 @@ class ScriptedDevice final : public device::Device {
 class Sampling : public testing::Test {
  protected:
   void Create(uint64_t key, Bytes size) {
-    worker_.Create({ChargeId{key}}, size, [this](const absl::Status&) { ++done_; });
+    worker_.Create({{ChargeId{key}, size}}, Backing::kIpc,
+                   [this](const absl::Status&) { ++done_; });
     AwaitWorker();
   }
   void Release(uint64_t key) {

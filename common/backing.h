@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/status.h"
+
+namespace mb {
+
+// How a segment's memory is made and shared. The numbers equal those of the wire API.
+enum class Backing : uint32_t { kIpc = 1, kVmm };
+
+// Why an ipc segment cannot be opened, where the driver would say CUDA_ERROR_INVALID_CONTEXT.
+inline absl::Status EqualPids(int64_t pid) {
+  return absl::FailedPreconditionError(
+      "this process and the daemon both have the pid " + std::to_string(pid) +
+      " in their namespaces, so CUDA IPC cannot work between them; use the vmm backing, start the "
+      "program from a shell, or share the host's PID namespace");
+}
+
+}  // namespace mb
