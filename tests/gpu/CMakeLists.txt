@@ -1,7 +1,11 @@
 add_executable(gpu_client client_main.cc)
 target_link_libraries(gpu_client PRIVATE membroker::membroker mb_test_gpu)
 
-membroker_gpu_test(gpu_driver_test SOURCES driver_test.cc DEPENDS gpu_client)
+add_executable(with_pid with_pid.cc)
+
+membroker_gpu_test(gpu_driver_test SOURCES driver_test.cc DEPENDS gpu_client ONCE)
+membroker_gpu_test(gpu_vmm_test SOURCES vmm_test.cc LIBRARIES mb_memory
+  DEPENDS gpu_client membroker_cli membrokerd python_examples with_pid ONCE)
 membroker_gpu_test(gpu_broker_test SOURCES broker_test.cc
   DEPENDS gpu_client membroker_cli membrokerd python_examples)
 

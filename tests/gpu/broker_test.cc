@@ -224,11 +224,7 @@ TEST_F(BrokerTest, HeapsWithPeaksOfTwiceTheCardAllFinishAndAGuaranteeNeverQueues
 }
 
 TEST_F(BrokerTest, PythonExampleNeedsOnlyTheProtoFiles) {
-  // The distribution's grpcio serves only the distribution's interpreter.
-  const bool has_grpc =
-      RunProgram({"python3", "-c", "import grpc, google.protobuf"}).exit_code == 0;
-  Child example = daemon().Spawn(
-      {has_grpc ? "python3" : "/usr/bin/python3", "-B", BuildPath("examples/raw_client.py")});
+  Child example = daemon().Spawn(RawClientExample());
 
   ASSERT_EQ(example.Wait(), 0) << example.err();
   EXPECT_TRUE(absl::StartsWith(example.out(), "wrote and verified 4194304 bytes")) << example.out();
@@ -237,7 +233,7 @@ TEST_F(BrokerTest, PythonExampleNeedsOnlyTheProtoFiles) {
 }
 
 TEST_F(BrokerTest, DemoUsesTheGpu) {
-  const RunResult demo = RunProgram({CliProgram(), "demo"});
+  const RunResult demo = RunProgram({CliProgram(), "demo", "--backing", NameOf(TestBacking())});
 
   EXPECT_EQ(demo.exit_code, 0) << demo;
   EXPECT_TRUE(absl::StrContains(demo.out, gpu().uuid())) << demo;

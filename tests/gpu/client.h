@@ -6,6 +6,7 @@
 #include <sstream>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "absl/strings/escaping.h"
 #include "common/bytes.h"
@@ -19,6 +20,8 @@ class GpuClient : public Child {
  public:
   explicit GpuClient(const Environment& environment = {})
       : Child({TestProgram("gpu_client")}, {.environment = environment}) {}
+  // For a gpu_client that was started in some other way.
+  explicit GpuClient(Child process) : Child(std::move(process)) {}
 
   template <typename... Words>
   void Send(const Words&... words) {
@@ -52,5 +55,13 @@ class GpuClient : public Child {
     return word;
   }
 };
+
+// The command line of examples/raw_client.py.
+inline Arguments RawClientExample() {
+  // The distribution's grpcio serves only the distribution's interpreter.
+  const bool has_grpc =
+      RunProgram({"python3", "-c", "import grpc, google.protobuf"}).exit_code == 0;
+  return {has_grpc ? "python3" : "/usr/bin/python3", "-B", BuildPath("examples/raw_client.py")};
+}
 
 }  // namespace mb::test

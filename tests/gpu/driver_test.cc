@@ -7,6 +7,7 @@
 #include <csignal>
 #include <thread>
 
+#include "common/exportable.h"
 #include "tests/gpu/client.h"
 #include "tests/support/gpu_test.h"
 
@@ -100,6 +101,39 @@ TEST_F(DriverTest, ImporterSharesTheMemoryAndKeepsItAlive) {
   importer.Ask("open", handle, kSize);
   gpu().Check(driver().MemFree(std::exchange(address_, 0)));
   EXPECT_EQ(importer.Ask("verify", 2), "0");
+}
+
+TEST_F(DriverTest, ADescriptorAloneKeepsMemoryAndUnmappingWaitsForNoKernel) {
+  const CUmemAllocationProp properties = ExportableOn(0);
+  const CUmemAccessDesc rights{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  const size_t size = MiB(4).count();
+  CUdeviceptr base = 0;
+  gpu().Check(driver().MemAddressReserve(&base, size, 0, 0, 0));
+  CUmemGenericAllocationHandle handle = 0;
+  const auto map = [&] {
+    gpu().Check(driver().MemMap(base, size, 0, handle, 0));
+    gpu().Check(driver().MemSetAccess(base, size, &rights, 1));
+    return reinterpret_cast<void*>(base);
+  };
+  gpu().Check(driver().MemCreate(&handle, size, &properties, 0));
+  EXPECT_EQ(driver().MemMap(base, size / 2, size / 2, handle, 0), CUDA_ERROR_NOT_SUPPORTED);
+  gpu().Fill(map(), Bytes(size), 1);
+  gpu().Check(driver().CtxSynchronize());
+  int exported = -1;
+  gpu().Check(driver().MemExport(&exported, handle, properties.requestedHandleTypes, 0));
+  const UniqueFd descriptor(exported);
+  gpu().Check(driver().MemUnmap(base, size));
+  gpu().Check(driver().MemRelease(handle));
+
+  gpu().Check(driver().MemImport(&handle, reinterpret_cast<void*>(intptr_t{exported}),
+                                 properties.requestedHandleTypes));
+  EXPECT_EQ(gpu().Mismatches(map(), Bytes(size), 1), 0);
+  const GpuStream stream;
+  gpu().SpinFill(memory(), KiB(4), 2, std::chrono::milliseconds(500), stream.get());
+  gpu().Check(driver().MemUnmap(base, size));
+  EXPECT_EQ(driver().StreamQuery(stream.get()), CUDA_ERROR_NOT_READY);
+  gpu().Check(driver().MemRelease(handle));
+  gpu().Check(driver().MemAddressFree(base, size));
 }
 
 TEST_F(DriverTest, KilledProcessGivesItsMemoryBack) {

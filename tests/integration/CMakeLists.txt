@@ -3,7 +3,8 @@ target_compile_options(raw_client PRIVATE -O0)
 target_link_libraries(raw_client PRIVATE mb_common PkgConfig::GRPC)
 
 membroker_test(daemon_integration_test LABEL integration
-  SOURCES accounting_test.cc driver_test.cc lifecycle_test.cc operator_test.cc ownership_test.cc
-          raw_client.cc
+  SOURCES accounting_test.cc backing_test.cc driver_test.cc lifecycle_test.cc operator_test.cc
+          ownership_test.cc raw_client.cc
   LIBRARIES mb_proto mb_test_support
-  DEPENDS fake_cuda membrokerd raw_client)
+  DEPENDS fake_cuda membrokerd raw_client
+  VMM "Accounting.*" "CudaBackend.*" "Ownership.*")

@@ -3,18 +3,21 @@
 #include "absl/strings/str_cat.h"
 #include "tests/integration/expect.h"
 #include "tests/integration/raw_client.h"
+#include "tests/support/backing_calls.h"
 
 namespace mb::test {
 namespace {
 
 using absl::StatusCode;
 
+const BackingCalls kCalls = DriverCalls();
+
 class CudaBackend : public testing::Test {
  protected:
   FakeCuda& cuda() { return daemon_.fake_cuda(); }
   uint64_t Calls(const std::string& function) { return cuda().Calls(daemon_.pid(), function); }
   uint64_t MemoryCalls() {
-    return Calls("cuMemAlloc") + Calls("cuIpcGetMemHandle") + Calls("cuMemFree");
+    return Calls(kCalls.create) + Calls(kCalls.share) + Calls(kCalls.release);
   }
   bool UnmanagedBecomes(Bytes size) {
     return Eventually([&] { return Bytes(client_.Device().unmanaged_bytes()) == size; });
@@ -26,7 +29,7 @@ class CudaBackend : public testing::Test {
   RawClient client_{daemon_, "team"};
 };
 
-TEST_F(CudaBackend, ServesEveryGpuByUuidWithIpcHandles) {
+TEST_F(CudaBackend, ServesEveryGpuByUuid) {
   const v1::Device second = client_.Device(1).device();
   EXPECT_EQ(second.uuid(), FakeCuda::Uuid(1));
   EXPECT_EQ(second.backend(), v1::BACKEND_CUDA);
@@ -35,13 +38,14 @@ TEST_F(CudaBackend, ServesEveryGpuByUuidWithIpcHandles) {
 
   const v1::Grant grant = client_.Allocate(MiB(6), "device: '" + second.uuid() + "'").grant();
   EXPECT_EQ(grant.device(), 1U);
-  EXPECT_EQ(grant.segments(0).ipc_handle().size(), 64U);
+  EXPECT_EQ(grant.segments(0).ipc_handle().size(), TestBacking() == Backing::kIpc ? 64U : 0U);
   EXPECT_EQ(cuda().Used(0), Bytes());
   EXPECT_EQ(cuda().Used(1), MiB(6));
 }
 
 TEST_F(CudaBackend, A2_AFailureAtTheThirdOfFourSegmentsLeavesNothing) {
-  for (const std::string function : {"cuMemAlloc", "cuIpcGetMemHandle"}) {
+  for (const std::string function : {kCalls.create, kCalls.share}) {
+    if (function == "cuMemExportToShareableHandle") continue;  // It comes after the grant.
     cuda().Fail(daemon_.pid(), function, CUDA_ERROR_UNKNOWN, /*nth=*/3);
     EXPECT_TRUE(FailsWith(client_.Try("Allocate", "size_bytes: 0x400000 count: 4"),
                           StatusCode::kInternal, {function, "CUDA_ERROR_UNKNOWN"}));
@@ -52,7 +56,8 @@ TEST_F(CudaBackend, A2_AFailureAtTheThirdOfFourSegmentsLeavesNothing) {
 }
 
 TEST_F(CudaBackend, A2_ADriverThatRunsOutAtTheThirdOfFourSegmentsMeansOneRefusal) {
-  cuda().Fail(daemon_.pid(), "cuMemAlloc", CUDA_ERROR_OUT_OF_MEMORY, /*nth=*/3, FakeCuda::kForever);
+  cuda().Fail(daemon_.pid(), kCalls.create, CUDA_ERROR_OUT_OF_MEMORY, /*nth=*/3,
+              FakeCuda::kForever);
   const v1::FailureInfo failure = client_.Allocate(MiB(4), "count: 4").refusal().failure();
   EXPECT_EQ(failure.source(), v1::FAILURE_SOURCE_PHYSICAL);
   EXPECT_EQ(failure.reason(), v1::FAILURE_REASON_DRIVER);
@@ -98,8 +103,8 @@ TEST_F(CudaBackend, TheFirstRequestAlreadyMeetsAReading) {
 
 TEST_F(CudaBackend, AFailedReleaseQuarantinesTheMemoryAndStopsThatDeviceOnly) {
   const uint64_t segment = client_.Hold(MiB(64));
-  cuda().Fail(daemon_.pid(), "cuMemFree", CUDA_ERROR_ILLEGAL_ADDRESS);
-  EXPECT_TRUE(FailsWith(client_.Free(segment), StatusCode::kInternal, {"cuMemFree"}));
+  cuda().Fail(daemon_.pid(), kCalls.release, CUDA_ERROR_ILLEGAL_ADDRESS);
+  EXPECT_TRUE(FailsWith(client_.Free(segment), StatusCode::kInternal, {kCalls.release}));
 
   const uint64_t readings = Calls("nvmlDeviceGetMemoryInfo");
   ASSERT_TRUE(Eventually([&] { return Calls("nvmlDeviceGetMemoryInfo") >= readings + 2; }));
@@ -115,14 +120,13 @@ TEST_F(CudaBackend, AFailedReleaseQuarantinesTheMemoryAndStopsThatDeviceOnly) {
 
 TEST_F(CudaBackend, ReusingAPooledSegmentMakesNoDriverCall) {
   const v1::Segment first = client_.Allocate(MiB(64)).grant().segments(0);
-  const uint64_t calls = MemoryCalls();
-  ASSERT_EQ(calls, 2U);
+  ASSERT_TRUE(Eventually([&] { return MemoryCalls() == 2; }));
   ASSERT_TRUE(client_.Free(first.id(), "unmapped: true").ok());
 
   const v1::Segment second = client_.Allocate(MiB(64)).grant().segments(0);
   EXPECT_NE(second.id(), first.id());
   EXPECT_EQ(second.ipc_handle(), first.ipc_handle());
-  EXPECT_EQ(MemoryCalls(), calls);
+  EXPECT_EQ(MemoryCalls(), 2U);
   EXPECT_EQ(client_.Domain("team").pool().hits(), 1U);
 
   const uint64_t hold = client_.Get<v1::BeginHoldResponse>("BeginHold").hold_id();
@@ -135,22 +139,22 @@ TEST_F(CudaBackend, ReusingAPooledSegmentMakesNoDriverCall) {
 
 TEST_F(CudaBackend, AStuckDriverCallHoldsUpNeitherTheDaemonNorAnotherDevice) {
   cuda().Stall(daemon_.pid(), "nvmlDeviceGetMemoryInfo");
-  cuda().Stall(daemon_.pid(), "cuMemFree");
+  cuda().Stall(daemon_.pid(), kCalls.release);
   const auto free = client_.Start("Free", absl::StrCat("ids: ", client_.Hold(MiB(2))));
-  ASSERT_TRUE(Eventually([&] { return Calls("cuMemFree") == 1; }));
+  ASSERT_TRUE(Eventually([&] { return Calls(kCalls.release) == 1; }));
   const auto behind = client_.StartAllocate(MiB(4));
 
   EXPECT_TRUE(client_.Allocate(MiB(2), "device: '1'").has_grant());
-  EXPECT_EQ(Calls("cuMemAlloc"), 2U) << "a device's driver calls run in order";
+  EXPECT_EQ(Calls(kCalls.create), 2U) << "a device's driver calls run in order";
   cuda().ClearFaults();
   EXPECT_TRUE(client_.NextBytes(free).ok());
   EXPECT_TRUE(client_.Next<v1::AllocateResponse>(behind).value().has_grant());
 }
 
 TEST_F(CudaBackend, D2_AStuckDriverCallDoesNotHoldUpTheShutdown) {
-  cuda().Stall(daemon_.pid(), "cuMemAlloc");
+  cuda().Stall(daemon_.pid(), kCalls.create);
   const auto request = client_.StartAllocate(MiB(2));
-  ASSERT_TRUE(Eventually([&] { return Calls("cuMemAlloc") == 1; }));
+  ASSERT_TRUE(Eventually([&] { return Calls(kCalls.create) == 1; }));
   EXPECT_EQ(daemon_.Stop(), 0);
   EXPECT_TRUE(FailsWith(client_.NextBytes(request).status(), StatusCode::kUnavailable));
 }

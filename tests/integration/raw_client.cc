@@ -38,6 +38,9 @@ RawClient::Call RawClient::Start(const std::string& method, const std::string& r
   if (const auto* field = found.input_type()->FindFieldByName("client_id")) {
     message->GetReflection()->SetUInt64(message.get(), field, id_);
   }
+  if (method == "Allocate" && TestBacking() == Backing::kVmm) {
+    static_cast<v1::AllocateRequest&>(*message).set_backing(v1::BACKING_VMM);
+  }
   if (!pb::TextFormat::MergeFromString(request, message.get())) {
     throw std::logic_error("bad request: " + request);
   }

@@ -16,7 +16,8 @@ namespace v1 = ::membroker::v1;
 
 // A process of its own that speaks the wire API without the client library.
 //
-// Requests are written in protobuf's text format, and `client_id` is filled in unless it is given.
+// Requests are written in protobuf's text format, and `client_id` and `backing` are filled in
+// unless they are given.
 // A method that returns a plain value throws if the daemon answers with an error.
 // Threads: one at a time.
 class RawClient {

@@ -13,6 +13,7 @@
 #include <memory>
 #include <span>
 #include <sstream>
+#include <vector>
 
 #include "absl/strings/escaping.h"
 #include "common/driver.h"
@@ -96,6 +97,14 @@ class Script {
       return Flood(number);
     } else if (command == "drain") {
       return Drain(number);
+    } else if (command == "redeem") {
+      return Redeem(number);
+    } else if (command == "send") {
+      SendPacket(Tickets(), absl::HexStringToBytes(first)).IgnoreError();
+    } else if (command == "receive") {
+      return Receive();
+    } else if (command == "hang_up") {
+      tickets_.Reset();
     } else if (command == "take") {
       return TakeFromDriver(number);
     } else {
@@ -133,6 +142,19 @@ class Script {
     if (address == MAP_FAILED) return "unmappable";
     mappings_[ticket] = {static_cast<char*>(address), size};
     return "ok";
+  }
+
+  std::string Redeem(uint64_t ticket) {
+    SendTicket(Tickets(), ticket).IgnoreError();
+    const TicketMessage answer = ReceiveTicket(Tickets()).value();
+    return answer.descriptor ? "ok" : "denied " + answer.problem;
+  }
+
+  // The next packet of the descriptor socket, in hex.
+  std::string Receive() {
+    std::vector<char> buffer(kMaxPacketBytes);
+    const absl::StatusOr<Packet> packet = ReceivePacket(Tickets(), buffer);
+    return packet.ok() ? absl::BytesToHexString(std::string(packet->bytes)) : "closed";
   }
 
   static std::string Contents(std::span<const char> memory) {
