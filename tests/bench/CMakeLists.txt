@@ -11,6 +11,18 @@ add_dependencies(heap_bench fake_cuda membrokerd)
 add_test(NAME stand_in.heap_bench COMMAND heap_bench --stand-in)
 set_tests_properties(stand_in.heap_bench PROPERTIES LABELS stand-in TIMEOUT 180)
 
+add_executable(cold_bench cold_bench.cc)
+target_link_libraries(cold_bench PRIVATE membroker::membroker mb_test_gpu)
+add_dependencies(cold_bench fake_cuda membrokerd)
+add_test(NAME stand_in.cold_bench COMMAND cold_bench --stand-in)
+set_tests_properties(stand_in.cold_bench PROPERTIES LABELS stand-in TIMEOUT 180)
+
+add_executable(scale_bench scale_bench.cc)
+target_link_libraries(scale_bench PRIVATE membroker::membroker mb_test_gpu)
+add_dependencies(scale_bench membroker_cli membrokerd)
+add_test(NAME scale_bench COMMAND scale_bench --small)
+set_tests_properties(scale_bench PROPERTIES LABELS integration TIMEOUT 180)
+
 add_executable(core_bench core_bench.cc)
 target_link_libraries(core_bench PRIVATE mb_fake_node)
 

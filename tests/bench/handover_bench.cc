@@ -4,11 +4,12 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <string_view>
 #include <thread>
 #include <vector>
 
 #include "membroker/membroker.hpp"
+#include "tests/bench/bench_main.h"
+#include "tests/bench/samples.h"
 #include "tests/gpu/client.h"
 #include "tests/support/gpu.h"
 #include "tests/support/test_daemon.h"
@@ -26,17 +27,7 @@ struct Span {
   Instant end;
 };
 
-template <typename Action>
-Duration Time(Action action) {
-  const Instant start = SystemClock().Now();
-  action();
-  return SystemClock().Now() - start;
-}
-
-double MedianMillis(std::vector<Duration> samples) {
-  std::sort(samples.begin(), samples.end());
-  return std::chrono::duration<double, std::milli>(samples[samples.size() / 2]).count();
-}
+double MedianMillis(const std::vector<Duration>& samples) { return Micros(Median(samples)) / 1000; }
 
 // The calls of a handover, in the same order. This process stands for the owner, and the peer times
 // its own calls, so no messages are counted.
@@ -117,7 +108,8 @@ void PrintLegs(const std::vector<Span>& spans, const std::vector<EventRecord>& e
 
 void Measure(Bytes size) {
   const TestDaemon daemon({.backend = TestBackend::kCuda,
-                           .environment = {{"CUDA_VISIBLE_DEVICES", Gpu::Get().uuid()}}});
+                           .environment = {{"CUDA_VISIBLE_DEVICES", Gpu::Get().uuid()}},
+                           .backing = Backing::kIpc});
   daemon.CliOutput({"domain", "set", "pair", "--max", std::to_string(size.count())});
   daemon.CliOutput({"domain", "set", "pair/holder"});
   daemon.CliOutput({"domain", "set", "pair/waiter"});
@@ -139,39 +131,21 @@ void Measure(Bytes size) {
   const double handover = MedianMillis(handovers);
   const double target = 1.5 * alone + 1;
   std::printf("%8s %12.3f %12.3f %12.3f   %-6s", FormatBytes(size).c_str(), alone, handover, target,
-              handover <= target ? "met" : "MISSED");
+              Verdict(handover <= target));
   PrintLegs(spans, daemon.Activity());
 }
 
-int Main(bool stand_in) {
-  if (stand_in) {
-    FakeCuda::ForThisProcess();
-  } else if (const std::string why = Gpu::WhyNotReal(); !why.empty()) {
-    std::fprintf(stderr, "this benchmark needs a GPU: %s\n", why.c_str());
-    return 1;
-  }
+void MeasureAll(const std::string& gpu) {
   std::printf("Medians of %d rounds on %s, in ms. The target is 1.5 x the driver's + 1.\n", kRounds,
-              stand_in ? "the stand-in, which is no GPU" : Gpu::Get().uuid().c_str());
+              gpu.c_str());
   std::printf("%8s %12s %12s %12s %17s %8s %8s %8s\n", "size", "driver", "handover", "target",
               "ask", "free", "grant", "open");
   for (const Bytes size : {MiB(2), MiB(64), GiB(1), GiB(8)}) {
     if (size * 3 <= Gpu::Get().total()) Measure(size);
   }
-  return 0;
 }
 
 }  // namespace
 }  // namespace mb::test
 
-int main(int argc, char** argv) {
-  if (argc > 2 || (argc == 2 && std::string_view(argv[1]) != "--stand-in")) {
-    std::fputs("usage: handover_bench [--stand-in]\n", stderr);
-    return 2;
-  }
-  try {
-    return mb::test::Main(argc == 2);
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "%s\n", error.what());
-    return 1;
-  }
-}
+int main(int argc, char** argv) { return mb::test::GpuBenchMain(argc, argv, mb::test::MeasureAll); }
