@@ -81,6 +81,8 @@ void ClientLinks::Drop(ClientId client) {
 void ClientLinks::DropEnded(core::ProcessId process) {
   const auto found = by_process_.find(process);
   if (found == by_process_.end()) return;
+  // A death or an exec ends all of a process's clients, so the oldest speaks for them.
+  if (broker_.CheckCaller({process, *found->second.begin()}).ok()) return;
   const std::set<ClientId> clients = found->second;
   for (const ClientId client : clients) {
     if (!broker_.CheckCaller({process, client}).ok()) Drop(client);

@@ -210,6 +210,9 @@ class GrpcTransport final : public Transport {
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
     builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
+    // Neither helps on a local socket, and each costs memory or pings for every connection.
+    builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
     queue_ = builder.AddCompletionQueue();
     broker_service_.AddMethodsTo(methods_, queue_.get());
     admin_service_.AddMethodsTo(methods_, queue_.get());

@@ -110,9 +110,10 @@ void Measure(const std::string& name, const DaemonOptions& options, const Plan& 
   std::vector<double> rates(kLoadRounds);
   for (double& rate : rates) rate = ReservationsPerSecond(crowd, plan.load);
 
-  std::printf("| %s | %zu | %.0f | %.0f, %s | %.2f, %s | %s, %s |\n", name.c_str(),
+  std::printf("| %s | %zu | %.0f | %.0f, %s | %.2f, %s | %s, %s | %.0f |\n", name.c_str(),
               daemon.Device().clients.size(), alone, resident, Verdict(resident < 100), share,
-              Verdict(share < 1), Spread(rates).c_str(), Verdict(Median(rates) >= 20'000));
+              Verdict(share < 1), Spread(rates).c_str(), Verdict(Median(rates) >= 20'000),
+              ResidentMebibytes(daemon.pid()));
 }
 
 void MeasureAll(const Plan& plan) {
@@ -121,7 +122,7 @@ void MeasureAll(const Plan& plan) {
       "is\nthe median of %d rounds, with the quartiles.\n\n"
       "| Daemon | Clients | MiB without them | MiB resident (under 100) | %% of a core, idle "
       "(under "
-      "1) | Reservations a second (20,000) |\n|---|---|---|---|---|---|\n",
+      "1) | Reservations a second (20,000) | MiB after them |\n|---|---|---|---|---|---|---|\n",
       kProcesses, KeepToCores(kCores), kLoadRounds);
   if (!Gpu::WhyNotReal().empty()) return Measure("host", {}, plan);
   for (const Backing backing : {Backing::kIpc, Backing::kVmm}) {
