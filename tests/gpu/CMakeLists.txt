@@ -20,11 +20,6 @@ set_tests_properties(gpu.run_checks PROPERTIES LABELS gpu TIMEOUT 300 RESOURCE_L
   SKIP_RETURN_CODE 77 ENVIRONMENT "MEMBROKER_BIN=${PROJECT_BINARY_DIR}/bin")
 
 # Thrust's kernels need nvcc 13 and a real GPU, so without one only the bundle has this test.
-if(TARGET rmm)
-  add_library(gpu_adapters_cases OBJECT EXCLUDE_FROM_ALL adapters_test.cc)
-  target_compile_options(gpu_adapters_cases PRIVATE -O0)
-  target_link_libraries(gpu_adapters_cases PUBLIC membroker::adapters rmm mb_gpu_fixture)
-endif()
 find_program(NVCC nvcc HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES bin)
 if(NVCC)
   execute_process(COMMAND "${NVCC}" --version OUTPUT_VARIABLE nvcc_version)
@@ -38,8 +33,10 @@ if(TARGET rmm AND nvcc_version MATCHES "release 13")
             "-I$<JOIN:${folders},;-I>" -c "${CMAKE_CURRENT_SOURCE_DIR}/adapters_kernels.cu"
             -o adapters_kernels.o
     COMMAND_EXPAND_LISTS VERBATIM)
-  add_executable(gpu_adapters_test adapters_kernels.o)
-  target_link_libraries(gpu_adapters_test PRIVATE gpu_adapters_cases GTest::gtest_main)
+  add_executable(gpu_adapters_test adapters_test.cpp adapters_kernels.o)
+  target_compile_options(gpu_adapters_test PRIVATE -O0)
+  target_link_libraries(gpu_adapters_test PRIVATE
+    membroker::adapters rmm mb_gpu_fixture GTest::gtest_main)
   add_dependencies(gpu_adapters_test membroker_cli membrokerd)
   set_property(GLOBAL APPEND PROPERTY MEMBROKER_GPU_TESTS gpu_adapters_test)
   if(EXISTS /dev/nvidiactl)

@@ -5,7 +5,7 @@
 
 #include "membroker/heap.hpp"
 
-// The part of adapters_test.cc that needs nvcc. Each adds `count` numbers up on the GPU.
+// The part of adapters_test.cpp that needs nvcc. Each adds `count` numbers up on the GPU.
 namespace mb::test {
 
 inline cuda::stream_ref Ref(void* stream) { return {static_cast<cudaStream_t>(stream)}; }

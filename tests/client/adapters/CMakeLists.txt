@@ -2,7 +2,7 @@ membroker_test(adapters_test LABEL integration SOURCES router_test.cc
   LIBRARIES membroker::adapters mb_test_gpu DEPENDS fake_cuda membroker_cli membrokerd)
 
 if(TARGET rmm)
-  target_sources(adapters_test PRIVATE containers_test.cc)
+  target_sources(adapters_test PRIVATE containers_test.cpp)
   target_link_libraries(adapters_test PRIVATE rmm)
   # The host backend's blocks are host memory, so Thrust's algorithms run on the CPU.
   target_compile_definitions(adapters_test PRIVATE THRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP)

@@ -1,4 +1,4 @@
-// RMM's and Thrust's own containers on the host backend. tests/gpu/adapters_test.cc adds the calls
+// RMM's and Thrust's own containers on the host backend. tests/gpu/adapters_test.cpp adds the calls
 // that need a GPU.
 
 #include <thrust/device_vector.h>
