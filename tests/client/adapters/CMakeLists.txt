@@ -1,5 +1,5 @@
 membroker_test(adapters_test LABEL integration SOURCES router_test.cc
-  LIBRARIES membroker::adapters mb_test_gpu DEPENDS fake_cuda membroker_cli membrokerd)
+  LIBRARIES membroker::adapters mb_test_gpu DEPENDS fake_cuda membroker_cli membrokerd VMM "*")
 
 if(TARGET rmm)
   target_sources(adapters_test PRIVATE containers_test.cpp)
