@@ -132,6 +132,8 @@ TEST_F(VmmTest, TheDaemonTakesNoContextAndCountsItsSegmentsOnce) {
   Connect(StartDaemon("", Backing::kVmm));
   const Bytes unmanaged_before = daemon().Device().unmanaged;
   const std::vector<Chunk> chunks = Grow({GiB(2)});
+  std::byte* const base = space().Reserve(GiB(2)).value();
+  ASSERT_EQ(space().Map(base, chunks, Access::kReadWrite), absl::OkStatus());
   EXPECT_LT(free_before - free_on_device(), GiB(2) + MiB(64));
 
   // Its arrival shows that the daemon has taken another reading.
@@ -140,10 +142,10 @@ TEST_F(VmmTest, TheDaemonTakesNoContextAndCountsItsSegmentsOnce) {
   ASSERT_TRUE(Eventually([&] { return daemon().Device().unmanaged >= unmanaged_before + GiB(1); }));
   EXPECT_LT(daemon().Device().unmanaged, unmanaged_before + GiB(2));
   const std::string status = daemon().CliOutput({"status", "--json"});
-  EXPECT_FALSE(absl::StrContains(JsonAt(status, "/devices/0/unmanaged").value_or(""),
-                                 "\"pid\":" + std::to_string(daemon().pid())))
-      << status;
+  // The largest comes first. Neither the daemon nor this process is blamed for the chunk.
+  EXPECT_EQ(JsonAt(status, "/devices/0/unmanaged/0/pid"), std::to_string(rogue.pid())) << status;
 
+  ASSERT_EQ(space().Unmap(base, GiB(2)), absl::OkStatus());
   ASSERT_EQ(client_->ReleaseChunks(0, chunks), absl::OkStatus());
   rogue.Signal(SIGKILL);
   EXPECT_TRUE(Eventually([&] { return free_on_device() + MiB(64) > free_before; }));
