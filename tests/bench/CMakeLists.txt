@@ -34,9 +34,4 @@ set_tests_properties(sharing_report_test PROPERTIES LABELS integration TIMEOUT 1
 # What `./dev bench` runs.
 add_subdirectory(allocators)
 add_custom_target(benchmarks)
-add_dependencies(benchmarks allocator_bench)
-foreach(program cold_bench scale_bench)
-  if(TARGET ${program})
-    add_dependencies(benchmarks ${program})
-  endif()
-endforeach()
+add_dependencies(benchmarks allocator_bench cold_bench scale_bench)

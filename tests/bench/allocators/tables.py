@@ -204,4 +204,4 @@ def render(results: Results) -> list[str]:
         cap_table,
         traffic_table,
     )
-    return [text for make in makers if (text := make(results))]
+    return [text for make in makers if results.figures and (text := make(results))]
