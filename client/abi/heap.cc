@@ -1,7 +1,9 @@
 #include "membroker/heap.h"
 
+#include <cstddef>
 #include <memory>
 #include <optional>
+#include <string>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -9,6 +11,7 @@
 #include "client/abi/handles.h"
 #include "client/heap/heap.h"
 #include "client/heap/member.h"
+#include "client/heap/recording.h"
 #include "common/size_spec.h"
 #include "membroker/client.h"
 
@@ -110,7 +113,14 @@ membroker_status membroker_heap_create(membroker_client* client, int device,
     MB_ASSIGN_OR_RETURN(const mb::abi::DeviceAccess access, mb::abi::OpenDevice(client, device));
     auto made = std::make_shared<mb::heap::Heap>(
         mb::heap::HeapSettings{access.source, access.timeline, access.parked, access.kind,
-                               /*release_blocks=*/info.backend != MEMBROKER_BACKEND_HOST});
+                               /*release_blocks=*/info.backend != MEMBROKER_BACKEND_HOST,
+                               /*address_range=*/Bytes(info.total_bytes) * 2});
+    if (const std::optional<std::string> path = mb::heap::Recording::NextPathFromEnvironment()) {
+      if (const absl::Status started = made->StartRecording(*path); !started.ok()) {
+        return absl::Status(started.code(),
+                            absl::StrFormat("MEMBROKER_TRACE: %s", started.message()));
+      }
+    }
     MB_RETURN_IF_ERROR(mb::abi::RegisterHeap(client, access.index, made));
     *heap = new membroker_heap{std::move(made), Bytes(info.total_bytes)};
     return absl::OkStatus();
@@ -170,8 +180,24 @@ membroker_status membroker_heap_get_report(membroker_heap* heap, membroker_heap_
                         .quarantined_bytes = now.quarantined.count(),
                         .growth_requests = traffic.growth_requests,
                         .growths = traffic.growths,
-                        .releases = traffic.releases},
-                       report);
+                        .releases = traffic.releases,
+                        .moves = traffic.moves},
+                       report, /*least=*/offsetof(membroker_heap_report, moves));
+  });
+}
+
+membroker_status membroker_heap_start_recording(membroker_heap* heap, const char* path) {
+  return Guard([&]() -> absl::Status {
+    MB_REQUIRE(heap);
+    MB_REQUIRE(path);
+    return heap->heap->StartRecording(path);
+  });
+}
+
+membroker_status membroker_heap_stop_recording(membroker_heap* heap) {
+  return Guard([&]() -> absl::Status {
+    MB_REQUIRE(heap);
+    return heap->heap->StopRecording();
   });
 }
 

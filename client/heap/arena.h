@@ -1,9 +1,13 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <map>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "client/heap/free_lists.h"
@@ -11,12 +15,25 @@
 namespace mb::heap {
 
 struct Range {
+  uintptr_t end() const { return address + size; }
+
   uintptr_t address = 0;
   uint64_t size = 0;
 };
 
-// A best-fit, coalescing allocator over spans: ranges of addresses, each within one segment. Blocks
-// merge within a span and never across two. A span is idle when it is one free block.
+// What two ranges have in common. They must have something.
+inline Range Overlap(Range a, Range b) {
+  const uintptr_t start = std::max(a.address, b.address);
+  return {start, std::min(a.end(), b.end()) - start};
+}
+
+// A best-fit, coalescing allocator over spans: ranges of addresses that a block may lie anywhere
+// in. Blocks merge within a span and never across two. A span is idle when it is one free block.
+//
+// The free bytes at a kind's frontier, its top, serve only what no other free block can. So a block
+// lands in the same place however far the arena has grown, and a workload that has run once fits
+// when it is repeated.
+//
 // Threads: one at a time. The inline methods are the warm path and never allocate host memory.
 class Arena {
  public:
@@ -29,15 +46,16 @@ class Arena {
     if (spare_ == nullptr) [[unlikely]] {
       return nullptr;
     }
-    return Lists(KindOf(size)).Find(size);
+    return ShelfOf(KindOf(size)).Find(size);
   }
 
   // Makes the first `size` bytes of the free block `from` a live block.
   Node* Carve(Node* from, uint64_t size) {
+    FreeLists& lists = ShelfOf(from->kind).lists;
+    const bool listed = from->role == Role::kFree;
+    if (listed) lists.Remove(from);
     Node* block = from;
-    if (from->size == size) {
-      Lists(from->kind).Remove(from);
-    } else {
+    if (!listed || from->size != size) {
       block = TakeNode();
       block->address = from->address;
       block->size = size;
@@ -45,9 +63,10 @@ class Arena {
       Join(from->before, block);
       Join(block, from);
       from->address += size;
-      Lists(from->kind).Resize(from, from->size - size);
+      from->size -= size;
+      if (listed) lists.Insert(from);
     }
-    block->free = false;
+    block->role = Role::kLive;
     Node*& bucket = Bucket(block->address);
     block->next = bucket;
     bucket = block;
@@ -65,60 +84,82 @@ class Arena {
   Node* Free(Node** link) {
     Node* block = *link;
     *link = block->next;
-    FreeLists& lists = Lists(block->kind);
-    Node* before = block->before;
-    Node* after = block->after;
-    if (after->free) {
-      uint64_t size = after->size + Discard(block);
-      if (before->free) {
-        lists.Remove(before);
-        size += Discard(before);
-      }
-      after->address -= size - after->size;
-      lists.Resize(after, size);
-      return after;
-    }
-    if (before->free) {
-      lists.Resize(before, before->size + Discard(block));
-      return before;
-    }
-    block->free = true;
-    lists.Insert(block);
-    return block;
+    return Merge(block);
   }
 
-  bool IsWholeSpan(const Node* node) const { return node->after == &end_ && IsHead(node->before); }
+  static bool StartsSpan(const Node* free) { return free->before->role == Role::kEdge; }
+  static bool EndsSpan(const Node* free) {
+    return free->role == Role::kTop || free->after->role == Role::kEdge;
+  }
 
-  // Whether Find would succeed if the two kinds were not kept apart.
+  // Whether Find would succeed, for a kind or if the two were not kept apart.
+  bool HasRoom(Kind kind, uint64_t size) const { return ShelfOf(kind).Find(size) != nullptr; }
   bool HasRoom(uint64_t size) const {
-    return lists_[0].Find(size) != nullptr || lists_[1].Find(size) != nullptr;
+    return HasRoom(Kind::kSmall, size) || HasRoom(Kind::kLarge, size);
   }
 
-  // Makes sure of the host memory for one AddSpan and one Carve.
+  // Makes sure of the host memory for one change of spans and one Carve.
   void Reserve();
 
-  // Adds an idle span for blocks of `kind`, and returns its one block.
-  Node* AddSpan(Range range, Kind kind);
+  // Adds free bytes for blocks of `kind`, and returns the free block that they are part of. With
+  // `join`, they become one span with the spans of that kind that they touch.
+  Node* AddSpan(Range range, Kind kind, bool join);
+  // The span of `kind` that ends at `end`, now or later, has the top.
+  void SetFrontier(Kind kind, uintptr_t end);
+  uintptr_t frontier(Kind kind) const { return ShelfOf(kind).frontier; }
 
-  // These take addresses out of the arena: a live block; the idle spans; every free block.
+  // The free bytes at the end of the span of `kind` that ends at `end`, if there is such a span.
+  std::optional<uint64_t> FreeBefore(uintptr_t end, Kind kind) const;
+  bool Touches(Range range, Kind kind) const;
+
+  // These take addresses out of the arena: a live block; the idle spans; every free block; the free
+  // blocks at the edges of spans, and those of `least` bytes or more that are `wanted`; and the
+  // first `most` bytes of the best fit for `size`.
   Range Cut(Node** link);
   void TakeIdleSpans(Kind kind, std::vector<Range>& taken);
   void TakeFreeBlocks(std::vector<Range>& taken);
+  void TakeLoose(uint64_t least, const std::function<bool(Range)>& wanted,
+                 std::vector<Range>& taken);
+  void TakeFit(uint64_t size, uint64_t most, std::vector<Range>& taken);
 
   std::vector<uintptr_t> LiveAddresses() const;
-  bool empty() const { return spans_.next == &spans_; }
+  bool empty() const { return spans_.empty(); }
 
  private:
-  FreeLists& Lists(Kind kind) { return lists_[static_cast<size_t>(kind)]; }
-  const FreeLists& Lists(Kind kind) const { return lists_[static_cast<size_t>(kind)]; }
+  using Role = Node::Role;
+
+  // The free blocks of one kind.
+  struct Shelf {
+    Node* Find(uint64_t size) const {
+      if (Node* listed = lists.Find(size)) return listed;
+      return top != nullptr && top->size >= size ? top : nullptr;
+    }
+
+    Node* top = nullptr;
+    uintptr_t frontier = 0;
+    FreeLists lists;
+  };
+
+  // Its edges are never merged away, so merging needs no other check.
+  struct Span {
+    uintptr_t end() const { return last->address + last->size; }
+
+    Node* first = nullptr;
+    Node* last = nullptr;
+  };
+  using Spans = std::map<uintptr_t, Span>;
+
+  class WithoutTops;
+
+  Shelf& ShelfOf(Kind kind) { return shelves_[static_cast<size_t>(kind)]; }
+  const Shelf& ShelfOf(Kind kind) const { return shelves_[static_cast<size_t>(kind)]; }
 
   // Blocks within the same 64 KiB get neighbouring buckets, so a run of them shares cache lines.
   Node*& Bucket(uintptr_t address) {
-    const uint64_t scatter = ((address >> 16) * 0x9e3779b97f4a7c15) >> bucket_shift_;
+    const uint64_t scatter = ((address >> 16) * 0x9e3779b97f4a7c15) >> 32;
     return buckets_[((address >> kGranuleBits) + scatter) & bucket_mask_];
   }
 
-  static bool IsHead(const Node* node) { return node->size == 0; }
   static void Join(Node* before, Node* after) {
     before->after = after;
     after->before = before;
@@ -140,20 +181,44 @@ class Arena {
     return node->size;
   }
 
+  // Makes `block`, which is in no list or bucket, free.
+  Node* Merge(Node* block) {
+    FreeLists& lists = ShelfOf(block->kind).lists;
+    if (Node* before = block->before; before->role == Role::kFree) {
+      lists.Remove(before);
+      block->address = before->address;
+      block->size += Discard(before);
+    }
+    Node* after = block->after;
+    if (after->role == Role::kTop) {
+      after->address = block->address;
+      after->size += Discard(block);
+      return after;
+    }
+    if (after->role == Role::kFree) {
+      lists.Remove(after);
+      block->size += Discard(after);
+    }
+    block->role = Role::kFree;
+    lists.Insert(block);
+    return block;
+  }
+
   void AddNodes();
-  void StartSpan(Node* first);
+  Node* NewNode(Range range, Kind kind);
+  Spans::const_iterator SpanEndingAt(uintptr_t end, Kind kind) const;
+  Spans::const_iterator SpanStartingAt(uintptr_t start, Kind kind) const;
+  void ListTop(Shelf& shelf);
+  void RaiseTop(Kind kind);
   Range Excise(Node* node);
+  void TakeEach(const std::vector<Node*>& free, std::vector<Range>& taken);
 
   Node* spare_ = nullptr;
-  std::vector<Node*> buckets_;  // Live blocks by address. There are twice as many as nodes.
+  std::vector<Node*> buckets_;  // Live blocks by address. There are several for each node.
   uint64_t bucket_mask_ = 0;
-  unsigned bucket_shift_ = 0;
-  // Every span starts with a head, a node without bytes that is linked into `spans_`, and ends with
-  // `end_`. Neither is ever free, so merging needs no other check.
-  Node spans_;
-  Node end_;
-  std::array<FreeLists, 2> lists_;
-  std::vector<std::unique_ptr<Node[]>> chunks_;
+  std::array<Shelf, 2> shelves_;
+  Spans spans_;  // By their first address.
+  std::vector<std::unique_ptr<Node[]>> slabs_;
   size_t nodes_ = 0;
 };
 

@@ -1,9 +1,11 @@
 // Frees that miss the warm path: on another stream, on an unattached one, or of a graph's memory.
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_format.h"
 #include "client/heap/heap.h"
+#include "client/heap/recording.h"
 #include "common/status_macros.h"
 
 namespace mb::heap {
@@ -23,7 +25,10 @@ absl::Status Heap::Free(void* block, std::optional<stream::Stream> stream) {
     return absl::OkStatus();
   }
   MB_ASSIGN_OR_RETURN(const Lock lock, Enter());
-  return FreeSlow(reinterpret_cast<uintptr_t>(block), stream);
+  if (stream) stream = Canonical(*stream);
+  MB_RETURN_IF_ERROR(FreeSlow(reinterpret_cast<uintptr_t>(block), stream));
+  if (recording_ != nullptr) recording_->Freed(block, stream);
+  return absl::OkStatus();
 }
 
 absl::Status Heap::FreeSlow(uintptr_t address, std::optional<stream::Stream> stream) {
@@ -34,7 +39,7 @@ absl::Status Heap::FreeSlow(uintptr_t address, std::optional<stream::Stream> str
         "the stream of block %#x is not attached and may be gone; name the stream to free it on",
         address));
   }
-  const absl::StatusOr<Target> target = Resolve(stream ? Canonical(*stream) : owner->stream);
+  const absl::StatusOr<Target> target = Resolve(stream.value_or(owner->stream));
   if (target.ok())
     return FreeFrom(*owner, address, *target) ? absl::OkStatus() : NotLiveError(address);
   // The driver can tell nothing about the stream, so nothing can be proved about the block.
@@ -61,7 +66,7 @@ bool Heap::FreeFrom(Lane& owner, uintptr_t address, const Target& target) {
     const std::optional<Range> range = owner.Cut(address);
     if (!range) return false;
     if (!ordinary) {
-      Keep({*range, &HoldingOf(address)}, birth, target);
+      Keep(PieceOf(*range), birth, target);
       return true;
     }
     Receive(*target.lane, *range);
@@ -75,7 +80,7 @@ bool Heap::FreeFrom(Lane& owner, uintptr_t address, const Target& target) {
 void Heap::Receive(Lane& lane, Range range) {
   if (!lane.fault.ok()) return Quarantine(range);
   std::unique_lock guard(lane.lock);
-  lane.arena.AddSpan(range, KindOf(range.size));
+  lane.arena.AddSpan(range, KindOf(range.size), lane.chunked);
   lane.dirty = true;
   const bool announce = std::exchange(lane.watched, false);
   guard.unlock();
@@ -95,16 +100,21 @@ void Heap::Evacuate(Lane& lane) {
     const Range range = *lane.Cut(address);
     const std::shared_ptr<GraphHold> birth = TakeBirth(address);
     if (birth != nullptr || target.capture != nullptr) {
-      Keep({range, &HoldingOf(address)}, birth, target);
+      Keep(PieceOf(range), birth, target);
     } else {
       ranges.push_back(range);
     }
   }
   if (lane.capture != nullptr) AbandonCapture(lane);
-  if (CanFence(lane)) RecordFence(lane);
+  const bool fenced = CanFence(lane);
+  if (fenced) RecordFence(lane);
+  // The last fence of a stream that may be gone covers its free blocks unless it is dirty, and its
+  // live ones never.
+  const size_t uncovered = fenced ? 0 : lane.IsDirty() ? SIZE_MAX : ranges.size();
   for (const Range& range : lane.TakeFreeBlocks()) ranges.push_back(range);
-  // The last fence of a stream that may be gone need not cover these blocks, but they are never
-  // reused, and unmapping waits for running kernels.
+  for (size_t i = 0; i < std::min(uncovered, ranges.size()); ++i) {
+    for (Holding* holding : HoldingsOf(ranges[i])) holding->unfenced = true;
+  }
   ToPool(lane, ranges);
 }
 

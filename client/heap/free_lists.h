@@ -22,41 +22,52 @@ constexpr Kind KindOf(uint64_t size) { return size <= kLargestSmall ? Kind::kSma
 
 // The host's record of one block. Nothing of ours is stored in device memory.
 struct alignas(64) Node {
+  enum class Role : uint8_t {
+    kEdge,  // Has no bytes, and marks the start or the end of a span.
+    kLive,
+    kFree,  // In a free list.
+    kTop,   // The end of a span together with the free bytes before it, if any.
+  };
+
   uintptr_t address = 0;
   uint64_t size = 0;
   Node* before = nullptr;  // The neighbours in its span.
   Node* after = nullptr;
-  Node* next = nullptr;  // In a free list, a bucket of live blocks, or the spare nodes.
-  Node* previous = nullptr;
+  Node* next = nullptr;        // In a free list, a bucket of live blocks, or the spare nodes.
+  Node** link = nullptr;       // What points to it in its free list.
   Account* account = nullptr;  // While it is live.
-  uint16_t bin = 0;
+  uint32_t bin = 0;
   Kind kind = Kind::kSmall;
-  bool free = false;
+  Role role = Role::kEdge;
   bool slow = false;  // Freeing it needs the heap's lock.
 };
 
-// Free blocks by size class: 32 classes to each doubling, found by two bit scans.
+// Free blocks by size class: 32 classes to each doubling, found by two bit scans. A real workload's
+// sizes defeat the branch predictor, so lists end in a writable sentinel and change without
+// branches.
 class FreeLists {
  public:
-  void Insert(Node* node) { Link(node, BinOf(node->size)); }
+  FreeLists() { heads_.fill(&end_); }
+  FreeLists(const FreeLists&) = delete;
+  FreeLists& operator=(const FreeLists&) = delete;
 
-  void Remove(Node* node) {
-    if (node->next != nullptr) node->next->previous = node->previous;
-    if (node->previous != nullptr) {
-      node->previous->next = node->next;
-    } else if ((heads_[node->bin] = node->next) == nullptr) {
-      const unsigned word = node->bin / 64;
-      if ((bins_[word] &= ~Bit(node->bin % 64)) == 0) words_ &= ~Bit(word);
-    }
+  void Insert(Node* node) {
+    const unsigned bin = node->bin = BinOf(node->size);
+    Node* first = heads_[bin];
+    node->next = first;
+    node->link = &heads_[bin];
+    first->link = &node->next;
+    heads_[bin] = node;
+    bins_[bin / 64] |= Bit(bin % 64);
+    words_ |= Bit(bin / 64);
   }
 
-  // Carving from a large block, or freeing next to one, seldom changes its class.
-  void Resize(Node* node, uint64_t size) {
-    node->size = size;
-    if (const unsigned bin = BinOf(size); bin != node->bin) {
-      Remove(node);
-      Link(node, bin);
-    }
+  void Remove(Node* node) {
+    const unsigned bin = node->bin;
+    *node->link = node->next;
+    node->next->link = node->link;
+    const uint64_t left = bins_[bin / 64] ^= uint64_t{heads_[bin] == &end_} << bin % 64;
+    words_ ^= uint64_t{left == 0} << bin / 64;
   }
 
   // The best fit to within a class, or null. Only the request's own class can hold blocks that are
@@ -65,7 +76,7 @@ class FreeLists {
     const unsigned bin = BinOf(size);
     Node* best = nullptr;
     int looks = kLooks;
-    for (Node* node = heads_[bin]; node != nullptr && looks-- > 0; node = node->next) {
+    for (Node* node = heads_[bin]; node != &end_ && looks-- > 0; node = node->next) {
       if (node->size == size) return node;
       if (node->size > size && (best == nullptr || node->size < best->size)) best = node;
     }
@@ -81,11 +92,17 @@ class FreeLists {
     return heads_[word * 64 + std::countr_zero(above)];
   }
 
-  // Any one, or null.
-  Node* First() const {
-    if (words_ == 0) return nullptr;
-    const unsigned word = std::countr_zero(words_);
-    return heads_[word * 64 + std::countr_zero(bins_[word])];
+  // Visits the blocks of the class of `size` and of those above it. `visit` must change no list.
+  template <typename Visit>
+  void ForEachFrom(uint64_t size, const Visit& visit) const {
+    const unsigned first = BinOf(size);
+    for (unsigned word = first / 64; word < bins_.size(); ++word) {
+      for (uint64_t bits = bins_[word]; bits != 0; bits &= bits - 1) {
+        const unsigned bin = word * 64 + std::countr_zero(bits);
+        if (bin < first) continue;
+        for (Node* node = heads_[bin]; node != &end_; node = node->next) visit(node);
+      }
+    }
   }
 
  private:
@@ -102,19 +119,10 @@ class FreeLists {
     return (shift << kStepBits) + (granules >> shift);
   }
 
-  void Link(Node* node, unsigned bin) {
-    node->bin = bin;
-    node->previous = nullptr;
-    node->next = heads_[bin];
-    if (node->next != nullptr) node->next->previous = node;
-    heads_[bin] = node;
-    bins_[bin / 64] |= Bit(bin % 64);
-    words_ |= Bit(bin / 64);
-  }
-
+  Node end_;
   uint64_t words_ = 0;                              // Which of `bins_` are not zero.
-  std::array<uint64_t, (kBins + 63) / 64> bins_{};  // Which of `heads_` are not null.
-  std::array<Node*, kBins> heads_{};
+  std::array<uint64_t, (kBins + 63) / 64> bins_{};  // Which lists are not empty.
+  std::array<Node*, kBins> heads_;
 };
 
 }  // namespace mb::heap

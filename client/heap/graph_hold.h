@@ -32,6 +32,7 @@ struct GraphHold {
   // Covers what an attached stream really ran before the capture ended.
   Marks settled;
   bool unsettled = false;  // No such fence could be recorded.
+  bool abandoned = false;  // Its stream was detached in mid-capture.
   bool used = false;
   bool released = false;
 };

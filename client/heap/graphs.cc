@@ -1,6 +1,7 @@
 // Memory that captured graphs use. A replay writes to the addresses that were captured, so those
 // stay out of everyone's reach until the driver says that the graph is gone.
 
+#include <algorithm>
 #include <utility>
 
 #include "client/heap/heap.h"
@@ -47,6 +48,8 @@ void Heap::AbandonCapture(Lane& lane) {
   hold->unsettled = true;
   const absl::StatusOr<stream::Capture> now = settings_.timeline->CaptureOf(lane.stream);
   if (now.ok() && now->state == CaptureState::kActive) {
+    hold->abandoned = true;
+    ++abandoned_captures_;
     settings_.parked.GiveToGraph(*settings_.timeline, now->graph, ClaimOf(hold)).IgnoreError();
   } else if (hold->used) {
     settings_.parked.Leak(ClaimOf(hold),
@@ -73,9 +76,10 @@ stream::Payload Heap::ClaimOf(std::shared_ptr<GraphHold> hold) {
 
 void Heap::ReleaseGraph(GraphHold& hold) {
   hold.released = true;
+  if (hold.abandoned) --abandoned_captures_;
   std::erase_if(captures_, [&](const auto& entry) { return entry.second.get() == &hold; });
   for (auto& [stream, pool] : hold.reusable) {
-    for (Piece& piece : pool.TakeAll()) {
+    for (Piece& piece : pool.TakeIf([](Piece&) { return true; })) {
       hold.kept.push_back(std::make_shared<KeptPiece>(KeptPiece{std::move(piece)}));
     }
   }
@@ -98,6 +102,13 @@ void Heap::ReleaseGraph(GraphHold& hold) {
 std::shared_ptr<GraphHold> Heap::TakeBirth(uintptr_t address) {
   const auto birth = births_.extract(address);
   return birth.empty() || birth.mapped()->released ? nullptr : birth.mapped();
+}
+
+// An unattached stream tells nobody when its capture ends, so that counts until its graph is gone.
+bool Heap::MayBeCapturing() const {
+  return !captures_.empty() || abandoned_captures_ > 0 ||
+         std::any_of(lanes_.all().begin(), lanes_.all().end(),
+                     [](const auto& lane) { return lane->capture != nullptr; });
 }
 
 // Takes a block that was allocated in the capture `birth`, or is being freed in one, or both.

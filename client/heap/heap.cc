@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "client/heap/recording.h"
 #include "common/status_macros.h"
 
 namespace mb::heap {
@@ -14,6 +15,13 @@ using CaptureState = stream::Capture::State;
 constexpr uint64_t kLegacyId = uint64_t{1} << 63;
 
 }  // namespace
+
+Heap::Heap(HeapSettings settings)
+    : settings_(std::move(settings)),
+      space_(settings_.source->chunk_space()),
+      lanes_(space_ != nullptr) {
+  BiasedLock::CanFavour();  // So that no allocation pays for finding out.
+}
 
 absl::StatusOr<Heap::Lock> Heap::Enter() const {
   if (origin_.inherited()) return stream::InheritedError();
@@ -88,6 +96,7 @@ absl::Status Heap::Attach(const std::shared_ptr<Account>& account,
     }
     account->lane = lane;
     lane->members.push_back(account.get());
+    lane->recorded = recording_ != nullptr;
     lane->Refresh();
     if (lane->members.size() == 1) lanes_.NoteAttachment(*lane);
   }
@@ -117,6 +126,31 @@ void Heap::Detach(Account& account) {
   Announce();
 }
 
+absl::Status Heap::StartRecording(const std::string& path) {
+  MB_ASSIGN_OR_RETURN(const Lock lock, Enter());
+  if (recording_ != nullptr) {
+    return absl::FailedPreconditionError("the heap is recording already; stop that first");
+  }
+  MB_ASSIGN_OR_RETURN(recording_, Recording::Start(path));
+  RouteCalls();
+  return absl::OkStatus();
+}
+
+absl::Status Heap::StopRecording() {
+  MB_ASSIGN_OR_RETURN(const Lock lock, Enter());
+  const std::shared_ptr<Recording> recording = std::exchange(recording_, nullptr);
+  RouteCalls();
+  return recording != nullptr ? recording->Flush() : absl::OkStatus();
+}
+
+// The warm path knows nothing of recordings, so it is closed while there is one.
+void Heap::RouteCalls() {
+  for (const std::unique_ptr<Lane>& lane : lanes_.all()) {
+    lane->recorded = recording_ != nullptr;
+    lane->Refresh();
+  }
+}
+
 void Heap::Close() {
   // The streams and the driver may be gone, and the process's death releases everything.
   if (stream::ExitGuard::Exiting()) return;
@@ -124,8 +158,10 @@ void Heap::Close() {
   if (!lock.ok()) return;
   closed_ = true;
   wake_ = nullptr;
+  if (recording_ != nullptr) std::exchange(recording_, nullptr)->FlushOrWarn();
   for (const std::unique_ptr<Lane>& lane : lanes_.all()) Evacuate(*lane);
   Dismiss(*lock, [](const Holding&) { return true; });
+  UnreserveEmptyRanges();
 }
 
 MemberReport Heap::ReportOn(const Account& account) {

@@ -1,21 +1,6 @@
 #include "client/heap/lane.h"
 
-#include <chrono>
-#include <thread>
-
 namespace mb::heap {
-
-void SpinLock::LockSlow() {
-  constexpr int kSpins = 2000;
-  for (int tries = 0;; tries = std::min(tries + 1, kSpins)) {
-    if (!held_.load(std::memory_order_relaxed) &&
-        !held_.exchange(true, std::memory_order_acquire)) {
-      return;
-    }
-    // Sleeping, unlike yielding, lets a holder of lower priority run.
-    if (tries == kSpins) std::this_thread::sleep_for(std::chrono::microseconds(20));
-  }
-}
 
 void Lane::Cool() {
   const std::lock_guard guard(lock);
@@ -49,7 +34,7 @@ std::vector<Range> Lane::TakeFreeBlocks() {
 
 void Lane::Refresh() {
   const std::lock_guard guard(lock);
-  warm = attached() && capture == nullptr && fault.ok();
+  warm = attached() && capture == nullptr && fault.ok() && !recorded;
   oldest = attached() ? members.front() : nullptr;
 }
 

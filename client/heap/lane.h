@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -11,6 +10,7 @@
 #include <vector>
 
 #include "client/heap/arena.h"
+#include "client/heap/biased_lock.h"
 #include "client/heap/pool.h"
 #include "client/stream/timeline.h"
 
@@ -21,22 +21,6 @@ inline constexpr std::nullptr_t kLegacyStream = nullptr;
 inline stream::Stream Canonical(stream::Stream stream) {
   return stream == CU_STREAM_LEGACY ? kLegacyStream : stream;
 }
-
-// Costs one atomic instruction where a mutex costs two. It is all but never contended.
-class SpinLock {
- public:
-  void lock() {
-    if (held_.exchange(true, std::memory_order_acquire)) [[unlikely]] {
-      LockSlow();
-    }
-  }
-  void unlock() { held_.store(false, std::memory_order_release); }
-
- private:
-  void LockSlow();
-
-  std::atomic<bool> held_ = false;
-};
 
 struct Meter {
   void Add(uint64_t size) { peak = std::max(peak, used += size); }
@@ -69,7 +53,7 @@ struct alignas(64) Lane {
   void* TryAllocate(uint64_t bytes, stream::Stream on, Account* account) {
     if (bytes - 1 >= kMaxBlock) return nullptr;
     const uint64_t size = (bytes + kGranule - 1) & ~(kGranule - 1);
-    const std::lock_guard guard(lock);
+    const BiasedLock::Guard guard(lock);
     if (!warm || stream != on) return nullptr;
     if (account == nullptr) account = oldest;
     Node* from = arena.Find(size);
@@ -80,7 +64,7 @@ struct alignas(64) Lane {
   enum class Freed { kNo, kYes, kAnnounce };
   // The warm path. Without `on`, it frees on this lane's stream, whichever that is.
   Freed TryFree(uintptr_t address, std::optional<stream::Stream> on) {
-    const std::lock_guard guard(lock);
+    const BiasedLock::Guard guard(lock);
     Node** link = arena.Lookup(address);
     if (!warm || (on && stream != *on) || *link == nullptr || (*link)->slow) return Freed::kNo;
     dirty = true;
@@ -99,12 +83,19 @@ struct alignas(64) Lane {
   void Uncount(const Node& block) {
     block.account->meter.used -= block.size;
     meter.used -= block.size;
+    emptied |= meter.used == 0;
   }
-  // Tells whether that made a span idle while the lane was watched, which it then no longer is.
+  // Tells whether that may have made a segment idle while the lane was watched, which it then no
+  // longer is.
   bool FreeInPlace(Node** link) {
     Uncount(**link);
     const Node* merged = arena.Free(link);
-    return watched && arena.IsWholeSpan(merged) && std::exchange(watched, false);
+    return watched && MayIdleASegment(merged) && std::exchange(watched, false);
+  }
+
+  bool MayIdleASegment(const Node* free) const {
+    if (!chunked) return Arena::StartsSpan(free) && Arena::EndsSpan(free);
+    return Arena::StartsSpan(free) || Arena::EndsSpan(free) || free->size >= kSegmentUnit.count();
   }
 
   bool attached() const { return !members.empty(); }
@@ -121,20 +112,23 @@ struct alignas(64) Lane {
   std::vector<Range> TakeFreeBlocks();
 
   // Taken after the heap's lock, and never held across a driver call.
-  SpinLock lock;
+  BiasedLock lock;
 
   // Written under both locks.
-  bool warm = false;                             // Attached, and neither capturing nor faulted.
+  bool warm = false;  // Attached, and not capturing, faulted or recorded.
   stream::Stream stream = CU_STREAM_PER_THREAD;  // It may be gone, unless the lane is lasting.
   Account* oldest = nullptr;
+  bool chunked = false;  // Its spans lie in chunks, and merge where they touch.
 
   // Guarded by `lock`.
   bool dirty = false;  // Some free block is not covered by `mark`.
   bool watched = false;
+  bool emptied = false;  // It has been without a live block since it last grew.
   Meter meter;
   Arena arena;
 
   // Guarded by the heap's lock.
+  bool recorded = false;  // The heap records a trace, so every call must reach it.
   Mark mark;
   std::vector<Account*> members;
   std::shared_ptr<GraphHold> capture;  // Between BeginCapture and EndCapture.

@@ -42,7 +42,8 @@ Lane& LaneTable::Open(uint64_t id, stream::Stream stream) {
   by_id_[id] = &lane;
   const std::lock_guard guard(lane.lock);
   lane.stream = stream;
-  lane.dirty = false;
+  lane.chunked = chunked_;
+  lane.dirty = lane.emptied = false;
   return lane;
 }
 

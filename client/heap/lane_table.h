@@ -16,6 +16,8 @@ namespace mb::heap {
 // Threads: the two guesses need no lock and write nothing; the rest needs the heap's lock.
 class LaneTable {
  public:
+  explicit LaneTable(bool chunked) : chunked_(chunked) {}
+
   // These may be null or wrong, which shows under the lane's lock.
   Lane* GuessAttached(stream::Stream stream) const {
     for (size_t slot = SlotOf(stream);; slot = (slot + 1) % kSlots) {
@@ -60,6 +62,7 @@ class LaneTable {
 
   void AddSlot(stream::Stream stream, Lane* lane);
 
+  const bool chunked_;
   std::vector<std::unique_ptr<Lane>> lanes_;
   std::unordered_map<uint64_t, Lane*> by_id_;
   std::unordered_map<stream::Stream, Lane*> attached_;

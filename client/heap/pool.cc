@@ -38,18 +38,16 @@ void Marks::Wait() const {
 void Pool::Add(Piece piece) {
   const auto absorb = [&](Pieces::iterator at) {
     const Piece neighbour = Remove(at);
+    if (neighbour.range.size > piece.range.size) piece.kind = neighbour.kind;
     piece.range.address = std::min(piece.range.address, neighbour.range.address);
     piece.range.size += neighbour.range.size;
     piece.marks.Add(neighbour.marks);
   };
-  const auto after = by_address_.find(piece.range.address + piece.range.size);
-  if (after != by_address_.end() && after->second.holding == piece.holding) absorb(after);
+  const auto after = by_address_.find(piece.range.end());
+  if (after != by_address_.end() && after->second.segment == piece.segment) absorb(after);
   if (auto before = by_address_.lower_bound(piece.range.address); before != by_address_.begin()) {
     const Piece& other = (--before)->second;
-    if (other.holding == piece.holding &&
-        other.range.address + other.range.size == piece.range.address) {
-      absorb(before);
-    }
+    if (other.segment == piece.segment && other.range.end() == piece.range.address) absorb(before);
   }
   by_size_.insert(KeyOf(piece));
   const uintptr_t address = piece.range.address;
@@ -72,6 +70,26 @@ std::optional<Piece> Pool::Take(Kind kind, uint64_t size,
   return std::nullopt;
 }
 
+std::vector<Piece> Pool::TakeIf(const std::function<bool(Piece&)>& accept) {
+  std::vector<Piece> pieces;
+  for (auto next = by_address_.begin(); next != by_address_.end();) {
+    if (const auto at = next++; accept(at->second)) pieces.push_back(Remove(at));
+  }
+  return pieces;
+}
+
+Pool::Pieces::iterator Pool::From(uintptr_t address) {
+  const auto above = by_address_.upper_bound(address);
+  const bool within =
+      above != by_address_.begin() && std::prev(above)->second.range.end() > address;
+  return within ? std::prev(above) : above;
+}
+
+Piece* Pool::At(uintptr_t address) {
+  const auto at = From(address);
+  return at != by_address_.end() && at->first <= address ? &at->second : nullptr;
+}
+
 bool Pool::HasRoom(uint64_t size) const {
   const auto of_kind = [&](Kind kind) {
     const auto key = by_size_.lower_bound({kind, size, 0});
@@ -82,29 +100,33 @@ bool Pool::HasRoom(uint64_t size) const {
 
 void Pool::KeepRest(Piece& piece, uint64_t size) {
   if (piece.range.size <= size) return;
-  Add({{piece.range.address + size, piece.range.size - size}, piece.holding, piece.marks});
+  Add({{piece.range.address + size, piece.range.size - size},
+       piece.kind,
+       piece.segment,
+       piece.marks});
   piece.range.size = size;
 }
 
-std::vector<Piece> Pool::TakeAll() {
-  std::vector<Piece> pieces;
-  while (!by_address_.empty()) pieces.push_back(Remove(by_address_.begin()));
-  return pieces;
+std::vector<Range> Pool::TakeAllOf(const Holding& holding) {
+  const Range whole = holding.range();
+  std::vector<Range> taken;
+  for (auto at = From(whole.address); at != by_address_.end() && at->first < whole.end();
+       at = From(whole.address)) {
+    Piece piece = Remove(at);
+    taken.push_back(Overlap(piece.range, whole));
+    KeepRest(piece, whole.end() - piece.range.address);
+    piece.range.size = taken.back().address - piece.range.address;
+    if (piece.range.size != 0) Add(std::move(piece));
+  }
+  return taken;
 }
 
-std::vector<Piece> Pool::TakeAllOf(const Holding& holding) {
-  std::vector<Piece> pieces;
-  auto at = by_address_.lower_bound(holding.base());
-  while (at != by_address_.end() && at->second.holding == &holding) pieces.push_back(Remove(at++));
-  return pieces;
-}
-
-std::optional<Marks> Pool::IdleBehind(const Holding& holding) const {
+std::optional<Marks> Pool::IdleBehind(const Holding& holding) {
+  const Range whole = holding.range();
   Marks marks;
   uint64_t idle = holding.stranded;
-  for (auto at = by_address_.lower_bound(holding.base());
-       at != by_address_.end() && at->second.holding == &holding; ++at) {
-    idle += at->second.range.size;
+  for (auto at = From(whole.address); at != by_address_.end() && at->first < whole.end(); ++at) {
+    idle += Overlap(at->second.range, whole).size;
     marks.Add(at->second.marks);
   }
   return idle == holding.size() ? std::optional(std::move(marks)) : std::nullopt;

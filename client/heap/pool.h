@@ -19,15 +19,17 @@ namespace mb::heap {
 struct Holding {
   Segment segment;
   Kind kind = Kind::kLarge;
-  // Bytes that nobody may reuse, but that do not keep the segment from going back, since unmapping
-  // waits for running kernels.
+  // Bytes that nobody may reuse, but that do not keep the segment from going back.
   uint64_t stranded = 0;
+  // No fence covers some of its work, so it must not be unmapped while any kernel runs.
+  bool unfenced = false;
   bool leaving = false;   // It goes back when its fences pass, unless it is put to use before.
   bool followed = false;  // A parked payload is waiting for those fences.
   bool tainted = false;   // Some of it is quarantined, so it never goes back.
 
   uintptr_t base() const { return reinterpret_cast<uintptr_t>(segment.base); }
   uint64_t size() const { return segment.size.count(); }
+  Range range() const { return {base(), size()}; }
 };
 
 // A fence of one stream. A later one of the same stream covers it.
@@ -57,10 +59,11 @@ class Marks {
   std::vector<Mark> marks_;
 };
 
-// Free memory outside any arena, within one segment.
+// Free memory outside any arena: a part of one segment, or of chunks that lie back to back.
 struct Piece {
   Range range;
-  Holding* holding = nullptr;
+  Kind kind = Kind::kLarge;
+  uintptr_t segment = 0;  // Its segment's base; zero for chunks.
   Marks marks;
 };
 
@@ -71,28 +74,35 @@ class Pool {
  public:
   void Add(Piece piece);
 
-  // Removes the smallest piece of a segment of `kind` that holds `size` and that `accept` takes.
+  // Removes the smallest piece of `kind` that holds `size` and that `accept` takes.
   std::optional<Piece> Take(Kind kind, uint64_t size, const std::function<bool(Piece&)>& accept);
 
+  // Removes every piece that `accept` takes.
+  std::vector<Piece> TakeIf(const std::function<bool(Piece&)>& accept);
+
   bool HasRoom(uint64_t size) const;
+  // The piece that holds `address`, or null. Only its marks may be changed.
+  Piece* At(uintptr_t address);
 
   // Leaves `piece` its first `size` bytes, and keeps the rest.
   void KeepRest(Piece& piece, uint64_t size);
 
-  std::vector<Piece> TakeAll();
-  std::vector<Piece> TakeAllOf(const Holding& holding);
+  // Removes the free bytes of a segment, splitting the pieces that reach beyond it.
+  std::vector<Range> TakeAllOf(const Holding& holding);
 
   // If none of the segment is in use, the fences that it waits for.
-  std::optional<Marks> IdleBehind(const Holding& holding) const;
+  std::optional<Marks> IdleBehind(const Holding& holding);
 
  private:
   using Pieces = std::map<uintptr_t, Piece>;
   using SizeKey = std::tuple<Kind, uint64_t, uintptr_t>;
 
   static SizeKey KeyOf(const Piece& piece) {
-    return {piece.holding->kind, piece.range.size, piece.range.address};
+    return {piece.kind, piece.range.size, piece.range.address};
   }
   Piece Remove(Pieces::iterator at);
+  // The first piece that ends above `address`.
+  Pieces::iterator From(uintptr_t address);
 
   Pieces by_address_;
   std::set<SizeKey> by_size_;

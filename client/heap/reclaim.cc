@@ -1,7 +1,8 @@
-// How free memory leaves the lanes for the pool, and how idle segments go back to the source.
+// Which idle segments go back to the source, and when.
 
 #include <algorithm>
 #include <chrono>
+#include <tuple>
 #include <utility>
 
 #include "client/heap/heap.h"
@@ -9,9 +10,11 @@
 namespace mb::heap {
 namespace {
 
-// How long a growing heap gives the background thread to return segments first, so that the daemon
-// need not charge both at once. That takes longer only if kernels are running.
-constexpr std::chrono::milliseconds kReturnGrace(3);
+// A growing heap lets the background thread return segments first, so that the daemon need not
+// charge both at once. It gives each step this long. Unmapping takes longer only if kernels run.
+constexpr std::chrono::milliseconds kStartGrace(10);
+constexpr std::chrono::milliseconds kUnmapGrace(3);
+constexpr std::chrono::milliseconds kDaemonGrace(1000);
 
 // Opens when no fence is running. Whoever was waiting then finds out how they ended.
 class MarksGate final : public stream::Gate {
@@ -28,8 +31,10 @@ class MarksGate final : public stream::Gate {
   Marks marks_;
 };
 
+}  // namespace
+
 // The fewest of `idle` that cover `wanted`, ending with the smallest that completes it.
-std::vector<Holding*> Choose(std::vector<Holding*> idle, Bytes wanted) {
+std::vector<Holding*> Heap::Choose(std::vector<Holding*> idle, Bytes wanted) {
   std::stable_sort(idle.begin(), idle.end(),
                    [](const Holding* a, const Holding* b) { return a->size() < b->size(); });
   std::vector<Holding*> chosen;
@@ -44,81 +49,38 @@ std::vector<Holding*> Choose(std::vector<Holding*> idle, Bytes wanted) {
   return chosen;
 }
 
-}  // namespace
-
-Holding& Heap::HoldingOf(uintptr_t address) { return (--holdings_.upper_bound(address))->second; }
-
-// Moves the lane's idle spans of the kind `idle`, or else all its free blocks, to the pool. One
-// fence covers them all. Tells whether there were any.
-bool Heap::Gather(Lane& lane, std::optional<Kind> idle) {
-  // A free may make an attached lane dirty at any moment, so that cannot be asked beforehand.
-  const bool can_fence = CanFence(lane);
-  std::vector<Range> ranges;
-  std::unique_lock guard(lane.lock);
-  const bool dirty = lane.dirty;
-  if (dirty && !can_fence) return false;
-  if (idle) {
-    lane.arena.TakeIdleSpans(*idle, ranges);
-  } else {
-    lane.arena.TakeFreeBlocks(ranges);
-  }
-  guard.unlock();
-  if (ranges.empty()) return false;
-  if (dirty) RecordFence(lane);
-  ToPool(lane, ranges);
-  return true;
-}
-
-void Heap::ToPool(Lane& lane, const std::vector<Range>& ranges) {
-  Marks marks;
-  marks.Add(lane.mark);
-  if (marks.Poll() == Marks::Progress::kFaulted) {
-    const absl::Status why = lane.mark.fence->Passed().status();
-    Fault(lane, why.ok() ? absl::InternalError("a fence could not be queried") : why);
-  }
-  for (const Range& range : ranges) {
-    if (lane.fault.ok()) {
-      pool_.Add({range, &HoldingOf(range.address), marks});
-    } else {
-      Quarantine(range);
-    }
-  }
-}
-
-void Heap::Quarantine(Range range) {
-  quarantined_ += range.size;
-  HoldingOf(range.address).tainted = true;
-}
-
-void Heap::Strand(Range range) {
-  quarantined_ += range.size;
-  HoldingOf(range.address).stranded += range.size;
-}
-
-// How far the work on a segment has got, or nothing if some of it is in use or quarantined.
+// How far the work on a segment has got, or nothing if it cannot go back yet for another reason.
 std::optional<Marks::Progress> Heap::PollIdle(Holding& holding) {
   std::optional<Marks> marks = pool_.IdleBehind(holding);
   if (!marks) return std::nullopt;
   const Marks::Progress progress = marks->Poll();
-  if (progress != Marks::Progress::kFaulted) return progress;
-  for (const Piece& piece : pool_.TakeAllOf(holding)) Quarantine(piece.range);
-  return std::nullopt;
+  if (progress == Marks::Progress::kFaulted) {
+    for (const Range& range : pool_.TakeAllOf(holding)) Quarantine(range);
+    return std::nullopt;
+  }
+  // Such a chunk needs a wait for the whole device, which would break a capture.
+  if (holding.unfenced && space_ != nullptr && MayBeCapturing()) return std::nullopt;
+  return progress;
 }
 
 // Has the background thread return the idle segments that are `unwanted`, and tells how many bytes
 // of them wait for no fence.
 uint64_t Heap::SendOff(const std::function<bool(const Holding&)>& unwanted) {
   uint64_t ready = 0;
+  Bytes lost;
+  std::vector<Holding*> leaving;
   for (auto& [base, holding] : holdings_) {
     if (!unwanted(holding)) continue;
     if (const std::optional<Marks::Progress> progress = PollIdle(holding)) {
       holding.leaving = true;
-      Follow(holding);
+      leaving.push_back(&holding);
       if (progress == Marks::Progress::kFinished) ready += holding.size();
     } else if (closed_ && std::exchange(holding.tainted, false)) {
-      settings_.parked.Leak({settings_.source, holding.segment.size}, "a stream has faulted");
+      lost += holding.segment.size;
     }
   }
+  if (!lost.zero()) settings_.parked.Leak({settings_.source, lost}, "a stream has faulted");
+  Follow(leaving);
   return ready;
 }
 
@@ -134,58 +96,62 @@ void Heap::Dismiss(Lock& lock, const std::function<bool(const Holding&)>& unwant
     Release(lock, ready);
   }
   const uint64_t ready = SendOff(unwanted);
-  if (ready == 0 || releasing_ > 0 || closed_) return;
-  const uint64_t goal = released_ + ready;
-  release_ended_.wait_for(lock, kReturnGrace, [&] { return released_ >= goal; });
+  if (ready != 0 && releasing_ == 0 && !closed_) AwaitReturn(lock, ready);
 }
 
-void Heap::Follow(Holding& holding) {
-  if (std::exchange(holding.followed, true)) return;
-  const auto revisit = [self = shared_from_this(), base = holding.base()](void*) {
-    self->Revisit(base);
+void Heap::AwaitReturn(Lock& lock, uint64_t bytes) {
+  const uint64_t goal = released_ + bytes;
+  const auto state = [&] { return std::tuple(unmaps_, surrendering_, released_); };
+  for (auto grace = kStartGrace; released_ < goal;) {
+    const auto seen = state();
+    if (!release_progress_.wait_for(lock, grace, [&] { return state() != seen; })) return;
+    grace = surrendering_ > 0 ? kDaemonGrace : kUnmapGrace;
+  }
+}
+
+// Has Revisit run when their fences have passed. Those that wait for the same ones share a payload.
+void Heap::Follow(const std::vector<Holding*>& idle) {
+  struct Group {
+    Marks marks;
+    Bytes bytes;
+    std::vector<uintptr_t> bases;
   };
-  settings_.parked.Park(
-      std::make_shared<MarksGate>(*pool_.IdleBehind(holding)),
-      {.owner = {nullptr, revisit}, .bytes = holding.segment.size, .blocks = true});
+  std::map<std::vector<uint64_t>, Group> groups;
+  for (Holding* holding : idle) {
+    if (std::exchange(holding->followed, true)) continue;
+    Marks marks = pool_.IdleBehind(*holding).value_or(Marks());
+    std::vector<uint64_t> fences;
+    for (const Mark& mark : marks.all()) fences.push_back(mark.order);
+    Group& group = groups[fences];
+    group.marks = std::move(marks);
+    group.bytes += holding->segment.size;
+    group.bases.push_back(holding->base());
+  }
+  for (auto& entry : groups) {
+    Group& group = entry.second;
+    const auto revisit = [self = shared_from_this(), bases = std::move(group.bases)](void*) {
+      self->Revisit(bases);
+    };
+    settings_.parked.Park(std::make_shared<MarksGate>(std::move(group.marks)),
+                          {.owner = {nullptr, revisit}, .bytes = group.bytes, .blocks = true});
+  }
 }
 
-void Heap::Revisit(uintptr_t base) {
+void Heap::Revisit(const std::vector<uintptr_t>& bases) {
   Lock lock(mutex_);
-  if (const auto found = holdings_.find(base); found != holdings_.end()) {
-    found->second.followed = false;
+  for (const uintptr_t base : bases) {
+    if (const auto found = holdings_.find(base); found != holdings_.end()) {
+      found->second.followed = false;
+    }
   }
   std::vector<Holding*> ready;
-  for (auto& [other, holding] : holdings_) {
+  for (auto& [base, holding] : holdings_) {
     if (holding.leaving && PollIdle(holding) == Marks::Progress::kFinished)
       ready.push_back(&holding);
   }
   Release(lock, ready);
   SendOff([](const Holding& holding) { return holding.leaving; });
   Announce();
-}
-
-// Lets go of the lock meanwhile. The heap forgets the segments even if the source fails.
-Bytes Heap::Release(Lock& lock, const std::vector<Holding*>& holdings) {
-  if (holdings.empty()) return {};
-  std::vector<Segment> segments;
-  uint64_t bytes = 0;
-  for (const Holding* holding : holdings) {
-    segments.push_back(holding->segment);
-    bytes += holding->size();
-    quarantined_ -= holding->stranded;
-    pool_.TakeAllOf(*holding);
-    holdings_.erase(holding->base());
-  }
-  ++traffic_.releases;
-  releasing_ += bytes;
-  lock.unlock();
-  const absl::Status status = settings_.source->Release(std::move(segments));
-  lock.lock();
-  releasing_ -= bytes;
-  released_ += bytes;
-  reserved_.used -= bytes;
-  release_ended_.notify_all();
-  return Bytes(status.ok() ? bytes : 0);
 }
 
 Bytes Heap::Trim(Bytes wanted, bool wait) {
@@ -195,13 +161,7 @@ Bytes Heap::Trim(Bytes wanted, bool wait) {
 }
 
 Bytes Heap::TrimLocked(Lock& lock, Bytes wanted, bool wait) {
-  Rewatch();
-  // The lanes of a closed heap are empty, and their streams may be gone.
-  for (size_t i = 0; !closed_ && i < lanes_.all().size(); ++i) {
-    for (const Kind kind : {Kind::kSmall, Kind::kLarge}) Gather(*lanes_.all()[i], kind);
-  }
   Bytes given;
-  Marks unfinished;
   const auto release_ready = [&] {
     std::vector<Holding*> ready;
     for (auto& [base, holding] : holdings_) {
@@ -209,22 +169,34 @@ Bytes Heap::TrimLocked(Lock& lock, Bytes wanted, bool wait) {
     }
     given += Release(lock, Choose(std::move(ready), wanted - given));
     level_ = reserved_.used;
+    encores_ = 0;
   };
+  // Chunks that are ready now would otherwise merge with newer frees, and wait for their fences.
+  if (space_ != nullptr) release_ready();
+  Rewatch();
+  if (given >= wanted) return given;
+  // The lanes of a closed heap are empty, and their streams may be gone.
+  for (size_t i = 0; !closed_ && i < lanes_.all().size(); ++i) GatherIdle(*lanes_.all()[i]);
   release_ready();
   if (given >= wanted) return given;
+  Marks unfinished;
+  std::vector<Holding*> pending;
   for (auto& [base, holding] : holdings_) {
-    const std::optional<Marks> marks = pool_.IdleBehind(holding);
-    if (marks) unfinished.Add(*marks);
-    if (marks && !wait) Follow(holding);  // So that the watcher hears when they have passed.
+    if (!PollIdle(holding)) continue;
+    unfinished.Add(pool_.IdleBehind(holding).value_or(Marks()));
+    pending.push_back(&holding);
   }
-  if (!wait) return given;
+  if (!wait) {
+    Follow(pending);  // So that the watcher hears when their fences have passed.
+    return given;
+  }
   lock.unlock();
   unfinished.Wait();
   lock.lock();
   release_ready();
   // What other threads are returning counts as room too, but only once it has gone.
   const uint64_t goal = released_ + releasing_;
-  if (given < wanted) release_ended_.wait(lock, [&] { return released_ >= goal; });
+  if (given < wanted) release_progress_.wait(lock, [&] { return released_ >= goal; });
   return given;
 }
 
@@ -235,7 +207,7 @@ void Heap::WatchIdle(std::function<void()> wake) {
   Rewatch();
 }
 
-// A lane announces one idle span and then keeps quiet until the next trim has looked at it.
+// A lane announces idle memory once, and then keeps quiet until the next trim has looked at it.
 void Heap::Rewatch() {
   for (const std::unique_ptr<Lane>& lane : lanes_.all()) {
     const std::lock_guard guard(lane->lock);

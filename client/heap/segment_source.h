@@ -1,8 +1,9 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
-#include <optional>
+#include <span>
 #include <string>
 #include <variant>
 #include <vector>
@@ -13,18 +14,27 @@
 
 namespace mb::heap {
 
-// A segment that is mapped into this process, aligned to at least 512 bytes.
+// A segment that is mapped into this process, aligned to at least 512 bytes. On the vmm backing a
+// heap's segments are called chunks, and have no base while they are not mapped.
 struct Segment {
   ChargeId id{};
   std::byte* base = nullptr;
   Bytes size;
+  uint64_t handle = 0;  // The source's own name for a chunk.
 };
 
+inline uint64_t TotalOf(std::span<const Segment> segments) {
+  uint64_t total = 0;
+  for (const Segment& segment : segments) total += segment.size.count();
+  return total;
+}
+
 struct Growth {
-  Bytes requested;  // What the application asked for, which is what a failure reports.
-  Bytes needed;     // The least that would serve it.
-  Bytes preferred;  // Granted only if there is room to spare.
-  // The heap seems able to serve it by dearer means, so a refusal is better than a wait.
+  Bytes requested;            // What the application asked for, which is what a failure reports.
+  Bytes needed;               // The least that would serve it.
+  Bytes preferred;            // Granted only if there is room to spare.
+  std::vector<Bytes> chunks;  // If there are any, ask for all of these in place of one segment.
+  // The heap has other means to try, so this is worth neither a wait nor another client's memory.
   bool has_fallback = false;
 };
 
@@ -49,12 +59,27 @@ class Demand {
   // daemon has no room to grow the heap, so that dearer means are now worth their cost.
   virtual absl::StatusOr<Try> Place(bool refused) = 0;
 
-  // Takes over the segment that a Growth asked for, and serves the allocation from it in one step,
-  // so that no other thread can take the room first. Placed or LimitRefusal.
-  virtual Try Adopt(Segment segment) = 0;
+  // Takes over what a Growth asked for, even after an error, and serves the allocation from it in
+  // one step, so that no other thread can take the room first. Another Growth means that the free
+  // bytes which the chunks were to extend have gone meanwhile.
+  virtual absl::StatusOr<Try> Adopt(std::vector<Segment> granted) = 0;
 
-  // Whether Growth::has_fallback holds by now. Any thread may ask, while no other method runs.
+  // Whether some free block could serve it by now. Any thread may ask, while no other method runs.
   virtual bool HasFallback() const = 0;
+};
+
+// Where a heap on the vmm backing puts its chunks. Thread-safe.
+class ChunkSpace {
+ public:
+  virtual ~ChunkSpace() = default;
+
+  // Addresses without memory, aligned to 2 MiB.
+  virtual absl::StatusOr<std::byte*> Reserve(Bytes size) = 0;
+  virtual absl::Status Unreserve(std::byte* base, Bytes size) = 0;
+  // Maps `run` back to back. After an error, none of it is mapped.
+  virtual absl::Status Map(std::byte* at, std::span<const Segment> run) = 0;
+  // Waits for all of the process's work on the device. This breaks a graph capture in any thread.
+  virtual absl::Status AwaitDevice() = 0;
 };
 
 // Where a heap's segments come from: one device of one client. Thread-safe. The heap holds none of
@@ -67,9 +92,14 @@ class SegmentSource {
   // deadline, until `demand` is placed. A final refusal is ResourceExhausted.
   virtual absl::Status Serve(Demand& demand, Duration wait) = 0;
 
-  // Unmaps and frees segments whose work is known to have finished. This blocks: closing an IPC
-  // handle waits for all of the process's running kernels.
-  virtual absl::Status Release(std::vector<Segment> segments) = 0;
+  // Unmaps one segment, or chunks that lie back to back. Closing an IPC handle waits for all of the
+  // process's running kernels, and unmapping chunks waits for none.
+  virtual absl::Status Unmap(std::byte* base, Bytes size) = 0;
+  // Frees segments that have no base any more, and whose work has finished.
+  virtual absl::Status Release(const std::vector<Segment>& segments) = 0;
+
+  // Null on the ipc backing.
+  virtual ChunkSpace* chunk_space() = 0;
 };
 
 struct MemberReport {

@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <chrono>
 #include <optional>
+#include <span>
 #include <utility>
+#include <vector>
 
 #include "client/memory/attempts.h"
 #include "client/memory/lookout.h"
+#include "client/stream/process.h"
 #include "common/status_macros.h"
 
 namespace mb::memory {
@@ -17,28 +20,38 @@ namespace {
 constexpr Duration kFirstPause = std::chrono::milliseconds(10);
 constexpr Duration kLongestPause = std::chrono::milliseconds(640);
 
+std::vector<Chunk> ToChunks(std::span<const heap::Segment> segments) {
+  std::vector<Chunk> chunks;
+  chunks.reserve(segments.size());
+  for (const heap::Segment& one : segments) chunks.push_back({one.id, one.size, one.handle});
+  return chunks;
+}
+
 class DemandRequest final : public Request {
  public:
   DemandRequest(const Client& client, DeviceIndex device, Mapper& mapper, heap::Demand& demand)
       : client_(client), device_(device), mapper_(mapper), demand_(demand) {}
 
   Outcome Try(Attempt& attempt) override {
-    while (true) {
-      MB_ASSIGN_OR_RETURN(const heap::Try result, demand_.Place(/*refused=*/false));
-      const auto* growth = std::get_if<heap::Growth>(&result);
-      if (growth == nullptr) return Conclude(result, attempt);
-      if (growth->has_fallback && !DaemonHasRoom(growth->needed)) {
-        // Asking would press other clients and record a failure, for a request that is then served.
-        MB_ASSIGN_OR_RETURN(const bool rescued, Rescue());
-        if (rescued) return std::nullopt;
-      } else if (growth->has_fallback && !std::exchange(skipped_queue_, true)) {
-        attempt.queue_until = {};  // Only once, in case the fallback turns out not to serve.
+    bool refused = false;
+    MB_ASSIGN_OR_RETURN(heap::Try result, demand_.Place(refused));
+    while (const auto* growth = std::get_if<heap::Growth>(&result)) {
+      v1::Grant grant;
+      Outcome outcome = growth->has_fallback && !refused ? AskIfRoom(*growth, attempt, grant)
+                                                         : Ask(*growth, attempt, grant);
+      if (!outcome.ok() || outcome->has_value()) return outcome;
+      if (grant.segments().empty()) {
+        refused = true;
+        MB_ASSIGN_OR_RETURN(result, demand_.Place(refused));
+        continue;
       }
-      if (std::optional<Outcome> outcome = Grow(*growth, attempt)) return *std::move(outcome);
-      MB_ASSIGN_OR_RETURN(const bool rescued, Rescue());
-      if (rescued) return std::nullopt;
-      pause_ = std::min(pause_ * 2, kLongestPause);
+      attempt.request_id = connection::NewRequestId();
+      MB_ASSIGN_OR_RETURN(std::vector<heap::Segment> segments, Receive(*growth, grant));
+      MB_ASSIGN_OR_RETURN(result, demand_.Adopt(std::move(segments)));
     }
+    const auto* refusal = std::get_if<heap::LimitRefusal>(&result);
+    if (refusal == nullptr) return std::nullopt;
+    return Refusal{Describe(*refusal, attempt), refusal->message};
   }
 
   absl::StatusOr<bool> Rescue() override {
@@ -47,16 +60,20 @@ class DemandRequest final : public Request {
   }
 
  private:
-  bool DaemonHasRoom(Bytes needed) const {
-    v1::GetUsageRequest request;
-    request.set_device(client_.devices().info(device_).uuid());
-    const auto usage = client_.attachment()->Call<v1::GetUsageResponse>(request);
-    return usage.ok() && Bytes(usage->free_bytes()) >= needed;
+  // Presses no other client and records no failure, for a request that may yet be served. Without
+  // a daemon, or with an older one that refuses, there is no room either.
+  Outcome AskIfRoom(const heap::Growth& growth, Attempt& attempt, v1::Grant& grant) const {
+    v1::AllocateRequest request = Wire(growth);
+    request.set_only_if_room(true);
+    Outcome outcome = SendAllocate(client_, request, {.request_id = attempt.request_id}, grant);
+    if (absl::IsCancelled(outcome.status())) return outcome;
+    if (!outcome.ok()) attempt.request_id = connection::NewRequestId();
+    return std::nullopt;
   }
 
-  // Nothing if the request was withdrawn from the daemon's queue, because frees made room in the
-  // heap meanwhile. The daemon cannot see those.
-  std::optional<Outcome> Grow(const heap::Growth& growth, Attempt& attempt) {
+  // Neither a grant nor a refusal if the request was withdrawn from the daemon's queue, because
+  // frees made room in the heap meanwhile. The daemon cannot see those.
+  Outcome Ask(const heap::Growth& growth, Attempt& attempt, v1::Grant& grant) {
     std::optional<Lookout> lookout;
     if (attempt.queue_until > After(SystemClock().Now(), pause_)) {
       lookout.emplace(pause_, [this, id = attempt.request_id] {
@@ -67,27 +84,35 @@ class DemandRequest final : public Request {
         return true;
       });
     }
-    v1::Segment granted;
-    Outcome outcome = SendAllocate(client_, Wire(growth), attempt, granted);
-    const bool withdrawn = lookout && lookout->Stop();
-    if (withdrawn) attempt.request_id = connection::NewRequestId();
-    if (outcome.ok() && outcome->has_value()) return outcome;
-    // A grant that crossed the withdrawal has been undone by it.
-    if (withdrawn && !absl::IsCancelled(outcome.status())) return std::nullopt;
-    if (!outcome.ok()) return outcome;
+    Outcome outcome = SendAllocate(client_, Wire(growth), attempt, grant);
+    if (!lookout || !lookout->Stop()) return outcome;
     attempt.request_id = connection::NewRequestId();
-    const absl::StatusOr<heap::Segment> segment = client_.Map(mapper_, granted);
-    return segment.ok() ? Conclude(demand_.Adopt(*segment), attempt) : Outcome(segment.status());
+    if (outcome.ok() ? outcome->has_value() : absl::IsCancelled(outcome.status())) return outcome;
+    grant.Clear();  // One that crossed the withdrawal has been undone by it.
+    pause_ = std::min(pause_ * 2, kLongestPause);
+    return std::nullopt;
   }
 
-  Outcome Conclude(const heap::Try& result, const Attempt& attempt) const {
-    const auto* refusal = std::get_if<heap::LimitRefusal>(&result);
-    if (refusal == nullptr) return std::nullopt;
-    return Refusal{Describe(*refusal, attempt), refusal->message};
+  absl::StatusOr<std::vector<heap::Segment>> Receive(const heap::Growth& growth,
+                                                     const v1::Grant& grant) const {
+    std::vector<heap::Segment> segments;
+    if (growth.chunks.empty()) {
+      MB_ASSIGN_OR_RETURN(segments.emplace_back(), client_.Map(mapper_, grant.segments(0)));
+      return segments;
+    }
+    MB_ASSIGN_OR_RETURN(const std::vector<Chunk> chunks, client_.Import(mapper_, grant));
+    for (const Chunk& one : chunks) segments.push_back({one.id, nullptr, one.size, one.handle});
+    return segments;
   }
 
   v1::AllocateRequest Wire(const heap::Growth& growth) const {
     v1::AllocateRequest request = AllocateOn(client_, device_);
+    if (!growth.chunks.empty()) {
+      request.set_size_bytes(growth.requested.count());
+      request.set_count(growth.chunks.size());
+      for (const Bytes chunk : growth.chunks) request.add_chunk_bytes(chunk.count());
+      return request;
+    }
     // The daemon rounds up by itself, and its record then shows what the application asked for.
     const bool rounds_alike =
         RoundUp(growth.requested, kSegmentUnit) == RoundUp(growth.needed, kSegmentUnit);
@@ -117,11 +142,10 @@ class DemandRequest final : public Request {
   const DeviceIndex device_;
   Mapper& mapper_;
   heap::Demand& demand_;
-  bool skipped_queue_ = false;
   Duration pause_ = kFirstPause;
 };
 
-class Source final : public heap::SegmentSource {
+class Source final : public heap::SegmentSource, public heap::ChunkSpace {
  public:
   Source(std::shared_ptr<Client> client, DeviceIndex device, Mapper& mapper)
       : client_(std::move(client)), device_(device), mapper_(mapper) {}
@@ -131,11 +155,37 @@ class Source final : public heap::SegmentSource {
     return RunAttempts(*client_, device_, wait, request);
   }
 
-  absl::Status Release(std::vector<heap::Segment> segments) override {
-    return client_->Release(device_, segments, /*finished=*/true);
+  absl::Status Unmap(std::byte* base, Bytes size) override {
+    // The driver may have shut down already, and the process's death releases everything.
+    if (stream::ExitGuard::Exiting()) return absl::OkStatus();
+    return chunked() ? mapper_.address_space().Unmap(base, size)
+                     : mapper_.Unmap(base, size, /*finished=*/true);
+  }
+
+  absl::Status Release(const std::vector<heap::Segment>& segments) override {
+    return chunked() ? client_->ReleaseChunks(device_, ToChunks(segments))
+                     : client_->Release(device_, segments, /*finished=*/true);
+  }
+
+  heap::ChunkSpace* chunk_space() override { return chunked() ? this : nullptr; }
+
+  absl::StatusOr<std::byte*> Reserve(Bytes size) override {
+    return mapper_.address_space().Reserve(size);
+  }
+  absl::Status Unreserve(std::byte* base, Bytes size) override {
+    if (stream::ExitGuard::Exiting()) return absl::OkStatus();
+    return mapper_.address_space().Free(base, size);
+  }
+  absl::Status Map(std::byte* at, std::span<const heap::Segment> run) override {
+    return mapper_.address_space().Map(at, ToChunks(run), Access::kReadWrite);
+  }
+  absl::Status AwaitDevice() override {
+    return stream::ExitGuard::Exiting() ? absl::OkStatus() : mapper_.Synchronize();
   }
 
  private:
+  bool chunked() const { return client_->devices().backing(device_) == Backing::kVmm; }
+
   const std::shared_ptr<Client> client_;
   const DeviceIndex device_;
   Mapper& mapper_;

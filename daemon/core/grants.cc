@@ -166,8 +166,9 @@ void Grants::ChooseSegments(Waiter& waiter) {
       count == 1 ? std::max(least, RoundUp(waiter.request.preferred, kSegmentUnit)) : least;
   while (each - least > spare) each = std::max(least, RoundDown(Half(each), kSegmentUnit));
   // A larger idle segment may stand in, if it wastes no more than it serves. A burster's peak
-  // counts what it asks for, so it gets only that.
-  const bool exact = ShareOf(stake).pool.empty() || BursterOver(stake.account) != nullptr;
+  // counts what it asks for, so it gets only that, and so does a client that says what it prefers.
+  const bool exact = ShareOf(stake).pool.empty() || BursterOver(stake.account) != nullptr ||
+                     !waiter.request.preferred.zero();
   spare = std::min(spare, exact ? each - least : each * count * 2 - waiter.total);
   if (!spare.zero() && !queue_.IsSafe(waiter, waiter.total + spare)) {
     each = least;

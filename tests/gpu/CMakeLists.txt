@@ -9,7 +9,9 @@ membroker_gpu_test(gpu_vmm_test SOURCES vmm_test.cc LIBRARIES mb_memory
 membroker_gpu_test(gpu_broker_test SOURCES broker_test.cc
   DEPENDS gpu_client membroker_cli membrokerd python_examples)
 
-foreach(name heap_test heap_fault_test stream_test)
+membroker_gpu_test(gpu_heap_test SOURCES heap_mapping_test.cc heap_test.cc
+  LIBRARIES membroker::membroker DEPENDS gpu_client membroker_cli membrokerd)
+foreach(name heap_fault_test stream_test)
   membroker_gpu_test(gpu_${name} SOURCES ${name}.cc LIBRARIES membroker::membroker
     DEPENDS gpu_client membroker_cli membrokerd)
 endforeach()

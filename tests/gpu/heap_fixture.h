@@ -5,6 +5,7 @@
 
 #include "membroker/membroker.hpp"
 #include "tests/support/gpu_test.h"
+#include "tests/support/printers.h"
 
 namespace mb::test {
 
@@ -40,6 +41,47 @@ class CappedClientTest : public GpuTest {
   }
 
   membroker::Client client_;
+};
+
+// The same with a heap, which must give everything back in the end.
+class HeapTest : public CappedClientTest {
+ protected:
+  static constexpr Bytes kTouched = KiB(64);
+
+  void SetUp() override {
+    CappedClientTest::SetUp();
+    if (ready()) heap_ = membroker::Heap(client_);
+  }
+
+  void TearDown() override {
+    if (!client_) return;
+    heap_ = {};
+    EXPECT_TRUE(Eventually([&] { return Held().zero(); }));
+    EXPECT_EQ(membroker::Parked(client_).report().leaked, 0);
+  }
+
+  // Allocates a block, and frees it while a long kernel writes to it.
+  void* FreeUnderKernel(Bytes size, CUstream stream) {
+    void* block = heap_.Allocate(size.count(), stream);
+    gpu().SpinFill(block, kTouched, 1, kKernelTime, stream);
+    heap_.Free(block, stream);
+    return block;
+  }
+
+  static void CountMismatches(void* block, Bytes size, uint32_t seed, void* counter,
+                              CUstream stream) {
+    ASSERT_EQ(gpu().kernels().CountMismatches(DeviceAddress(block), size.count() / 4, seed,
+                                              DeviceAddress(counter), stream),
+              absl::OkStatus());
+  }
+  void* NewCounter(const GpuStream& stream) {
+    void* counter = heap_.Allocate(4, stream.get());
+    gpu().Check(gpu().driver().MemsetD32Async(DeviceAddress(counter), 0, 1, stream.get()));
+    stream.Synchronize();
+    return counter;
+  }
+
+  membroker::Heap heap_;
 };
 
 }  // namespace mb::test

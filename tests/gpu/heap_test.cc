@@ -19,46 +19,6 @@ namespace {
 using membroker::Heap;
 using membroker::Member;
 
-constexpr Bytes kTouched = KiB(64);
-
-class HeapTest : public CappedClientTest {
- protected:
-  void SetUp() override {
-    CappedClientTest::SetUp();
-    if (ready()) heap_ = Heap(client_);
-  }
-
-  void TearDown() override {
-    if (!heap_) return;
-    heap_ = {};
-    EXPECT_TRUE(Eventually([&] { return Held().zero(); }));
-    EXPECT_EQ(membroker::Parked(client_).report().leaked, 0);
-  }
-
-  // Allocates a block, and frees it while a long kernel writes to it.
-  void* FreeUnderKernel(Bytes size, CUstream stream) {
-    void* block = heap_.Allocate(size.count(), stream);
-    gpu().SpinFill(block, kTouched, 1, kKernelTime, stream);
-    heap_.Free(block, stream);
-    return block;
-  }
-
-  static void CountMismatches(void* block, Bytes size, uint32_t seed, void* counter,
-                              CUstream stream) {
-    ASSERT_EQ(gpu().kernels().CountMismatches(DeviceAddress(block), size.count() / 4, seed,
-                                              DeviceAddress(counter), stream),
-              absl::OkStatus());
-  }
-  void* NewCounter(const GpuStream& stream) {
-    void* counter = heap_.Allocate(4, stream.get());
-    gpu().Check(gpu().driver().MemsetD32Async(DeviceAddress(counter), 0, 1, stream.get()));
-    stream.Synchronize();
-    return counter;
-  }
-
-  Heap heap_;
-};
-
 // With its streams attached, and unattached.
 class StreamOrderTest : public HeapTest, public testing::WithParamInterface<bool> {
  protected:
@@ -248,7 +208,7 @@ TEST_F(HeapTest, OtherStreamsAreServedWhileOneCaptures) {
   GpuGraph graph(capturing.get());
   heap_.Free(on_legacy, nullptr);
   heap_.Free(heap_.Allocate(MiB(8).count(), other.get()), other.get());
-  EXPECT_EQ(Bytes(heap_.Trim()), MiB(64));
+  EXPECT_EQ(Bytes(heap_.Trim()), MiB(8));
   graph.End();
   EXPECT_EQ(Bytes(heap_.Trim()), MiB(2));
 }
@@ -339,7 +299,7 @@ TEST_F(HeapTest, AFailureCallbackMayFreeAMembersBlocks) {
   EXPECT_EQ(member.Allocate(4096), spilled);
 }
 
-TEST(HostHeapTest, BlocksAreRealMemoryAndTooSmallSegmentsGoBackFirst) {
+TEST(HostHeapTest, BlocksAreRealMemoryAndWhatIsTooSmallIsNotHeldBesideThem) {
   const TestDaemon daemon;
   const auto client = membroker::Client::Connect({.socket = daemon.socket()});
   const Heap heap(client);

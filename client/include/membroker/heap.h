@@ -22,7 +22,8 @@ typedef struct membroker_heap membroker_heap;
 // A limit inside a heap: a member in a query domain, a scope in a cache domain.
 typedef struct membroker_member membroker_member;
 
-// The heap takes no memory until it is used.
+// The heap takes no memory until it is used. If $MEMBROKER_TRACE names a file, the heap records its
+// trace there: "%p" stands for the pid, and the process's later heaps add ".2", ".3" and so on.
 MEMBROKER_API membroker_status membroker_heap_create(membroker_client* client, int device,
                                                      membroker_heap** heap);
 
@@ -50,7 +51,7 @@ MEMBROKER_API membroker_status membroker_heap_trim(membroker_heap* heap, uint64_
 
 typedef struct membroker_heap_report {
   size_t struct_size;
-  uint64_t segments;
+  uint64_t segments;  // Chunks, on the vmm backing.
   uint64_t reserved_bytes;
   uint64_t peak_reserved_bytes;
   uint64_t used_bytes;
@@ -62,10 +63,19 @@ typedef struct membroker_heap_report {
   uint64_t growth_requests;
   uint64_t growths;
   uint64_t releases;
+  uint64_t moves;  // The times that it mapped idle chunks somewhere else, on the vmm backing.
 } membroker_heap_report;
 
 MEMBROKER_API membroker_status membroker_heap_get_report(membroker_heap* heap,
                                                          membroker_heap_report* report);
+
+// Writes every later allocation, and its free, to a new file that `membroker replay` reads. Calls
+// are several times slower meanwhile. The file is complete once the recording is stopped, the heap
+// is destroyed or the process exits. A heap has one recording at a time.
+MEMBROKER_API membroker_status membroker_heap_start_recording(membroker_heap* heap,
+                                                              const char* path);
+// Fails if some of the trace could not be written. Does nothing if the heap is not recording.
+MEMBROKER_API membroker_status membroker_heap_stop_recording(membroker_heap* heap);
 
 typedef struct membroker_member_options {
   size_t struct_size;

@@ -87,6 +87,12 @@ class Heap : public detail::Owner<membroker_heap, membroker_heap_destroy> {
     return detail::Receive<uint64_t>(membroker_heap_trim, get(), bytes);
   }
 
+  // Writes the heap's allocations and frees to a trace file.
+  void StartRecording(const std::string& path) const {
+    detail::Check(membroker_heap_start_recording(get(), detail::ToC(path)));
+  }
+  void StopRecording() const { detail::Check(membroker_heap_stop_recording(get())); }
+
   HeapReport report() const { return detail::Fetch<HeapReport>(membroker_heap_get_report, get()); }
 
  private:

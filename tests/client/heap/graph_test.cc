@@ -1,3 +1,5 @@
+#include <tuple>
+
 #include "tests/client/heap/heap_fixture.h"
 
 namespace mb::heap {
@@ -7,10 +9,11 @@ using absl::StatusCode;
 using State = stream::Capture::State;
 
 // Runs with the stream attached, when it announces its captures, and unattached.
-class GraphTest : public test::HeapFixture, public testing::WithParamInterface<bool> {
+class GraphTest : public test::HeapFixture,
+                  public testing::WithParamInterface<std::tuple<Backing, bool>> {
  protected:
-  GraphTest() {
-    if (GetParam()) member_.emplace(Attach(a_));
+  GraphTest() : HeapFixture(std::get<Backing>(GetParam())) {
+    if (std::get<bool>(GetParam())) member_.emplace(Attach(a_));
   }
 
   void Begin() {
@@ -34,8 +37,11 @@ class GraphTest : public test::HeapFixture, public testing::WithParamInterface<b
   stream::Graph graph_ = nullptr;
 };
 
-INSTANTIATE_TEST_SUITE_P(, GraphTest, testing::Bool(),
-                         [](const auto& run) { return run.param ? "Attached" : "Unattached"; });
+INSTANTIATE_TEST_SUITE_P(, GraphTest, testing::Combine(test::kBackings, testing::Bool()),
+                         [](const auto& run) {
+                           return test::Label(std::get<Backing>(run.param)) +
+                                  (std::get<bool>(run.param) ? "Attached" : "Unattached");
+                         });
 
 TEST_P(GraphTest, TemporariesAreReusedInTheCaptureAndByNobodyElse) {
   source_->cap = MiB(64);
@@ -49,7 +55,7 @@ TEST_P(GraphTest, TemporariesAreReusedInTheCaptureAndByNobodyElse) {
   End();
 
   EXPECT_EQ(heap_->Report().graph, MiB(16));
-  EXPECT_EQ(TrimAll(), Bytes());
+  EXPECT_EQ(TrimAll(), ByBacking(Bytes(), MiB(48)));
   void* rest = Allocate(a_, MiB(48));
   EXPECT_EQ(heap_->Allocate(1, a_).status().code(), StatusCode::kResourceExhausted);
   DestroyGraph();
@@ -129,7 +135,8 @@ TEST_P(GraphTest, AGraphKeepsItsMemoryWhenTheHeapIsClosed) {
   Allocate(a_, MiB(100));
   heap_->Close();
   queue_.Drain();
-  EXPECT_EQ(source_->held(), MiB(66));
+  // The last block, if it has no fence, needs a wait for the device, which waits for the graph.
+  EXPECT_EQ(source_->held(), ByBacking(MiB(66), member_ ? MiB(10) : MiB(110)));
   DestroyGraph();
 }
 
@@ -138,9 +145,9 @@ TEST_P(GraphTest, DetachingInMidCaptureHandsTheMemoryToTheGraph) {
   Free(Allocate(a_, MiB(8)), a_);
   member_.reset();
   End();
-  EXPECT_EQ(TrimAll(), Bytes());
+  EXPECT_EQ(TrimAll(), ByBacking(Bytes(), MiB(56)));
   DestroyGraph();
-  EXPECT_EQ(TrimAll(), MiB(64));
+  EXPECT_EQ(TrimAll(), ByBacking(MiB(64), MiB(8)));
 }
 
 TEST_P(GraphTest, AFailedCaptureGivesItsMemoryBack) {
@@ -154,9 +161,10 @@ TEST_P(GraphTest, AFailedCaptureGivesItsMemoryBack) {
   EXPECT_EQ(TrimAll(), MiB(64));
 }
 
-using CaptureMisuseTest = test::HeapFixture;
+using CaptureMisuseTest = test::EachBackingTest;
+MB_ON_EACH_BACKING(CaptureMisuseTest);
 
-TEST_F(CaptureMisuseTest, CallsOutOfOrderAreRefused) {
+TEST_P(CaptureMisuseTest, CallsOutOfOrderAreRefused) {
   const Member member = Attach(a_);
   EXPECT_EQ(member.EndCapture(nullptr).code(), StatusCode::kFailedPrecondition);
   ASSERT_EQ(member.BeginCapture(), absl::OkStatus());
@@ -170,7 +178,7 @@ TEST_F(CaptureMisuseTest, CallsOutOfOrderAreRefused) {
   EXPECT_EQ(Member::Open(heap_, b_).status().code(), StatusCode::kFailedPrecondition);
 }
 
-TEST_F(CaptureMisuseTest, AnUnannouncedCaptureIsNeverFencedAndIsReportedAtTheFirstMiss) {
+TEST_P(CaptureMisuseTest, AnUnannouncedCaptureIsNeverFencedAndIsReportedAtTheFirstMiss) {
   const Member member = Attach(a_);
   FreeBusy(Allocate(member, MiB(8)), a_);
   timeline_->BeginCapture(a_);
@@ -179,7 +187,7 @@ TEST_F(CaptureMisuseTest, AnUnannouncedCaptureIsNeverFencedAndIsReportedAtTheFir
   timeline_->EndCapture(a_);
 }
 
-TEST_F(CaptureMisuseTest, TheLegacyStreamIsLeftAloneWhileAnotherCaptures) {
+TEST_P(CaptureMisuseTest, TheLegacyStreamIsLeftAloneWhileAnotherCaptures) {
   void* block = Allocate(nullptr, MiB(8));
   timeline_->SetCaptureState(nullptr, State::kImplicit);
   const auto work = FreeBusy(block, nullptr);

@@ -2,100 +2,39 @@
 
 #include <gtest/gtest.h>
 
-#include <functional>
-#include <map>
+#include <atomic>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <stdexcept>
+#include <string>
 #include <utility>
 
 #include "client/heap/heap.h"
 #include "client/heap/member.h"
-#include "common/status_macros.h"
+#include "common/backing.h"
+#include "tests/client/heap/fake_source.h"
 #include "tests/client/stream/fake_timeline.h"
 #include "tests/support/printers.h"
 
 namespace mb::test {
 
-// Segments without memory, up to a cap. They lie next to each other and their addresses are used
-// again, as the driver's are.
-class FakeSource final : public heap::SegmentSource {
- public:
-  absl::Status Serve(heap::Demand& demand, Duration) override {
-    for (int attempt = 0; attempt < 2; ++attempt) {
-      MB_ASSIGN_OR_RETURN(heap::Try result, demand.Place(false));
-      if (const auto* growth = std::get_if<heap::Growth>(&result)) {
-        if (const std::optional<heap::Segment> segment = Grant(*growth)) {
-          if (before_adopt) before_adopt();
-          result = demand.Adopt(*segment);
-        } else {
-          MB_ASSIGN_OR_RETURN(result, demand.Place(true));
-        }
-      }
-      if (std::holds_alternative<heap::Placed>(result)) return absl::OkStatus();
-      if (const auto* refusal = std::get_if<heap::LimitRefusal>(&result)) {
-        const std::lock_guard lock(mutex_);
-        last_refusal = *refusal;
-        return absl::ResourceExhaustedError(refusal->message);
-      }
-    }
-    return absl::ResourceExhaustedError("the cap is reached");
-  }
-
-  absl::Status Release(std::vector<heap::Segment> segments) override {
-    for (const heap::Segment& segment : segments) {
-      if (on_release) on_release(segment);
-      const std::lock_guard lock(mutex_);
-      EXPECT_EQ(granted_.erase(reinterpret_cast<uintptr_t>(segment.base)), 1);
-      held_ -= segment.size;
-    }
-    return absl::OkStatus();
-  }
-
-  Bytes held() {
-    const std::lock_guard lock(mutex_);
-    return held_;
-  }
-  // Whether one granted segment contains the range.
-  bool Covers(uintptr_t address, uint64_t size) {
-    const std::lock_guard lock(mutex_);
-    auto after = granted_.upper_bound(address);
-    return after != granted_.begin() && address + size <= (--after)->second;
-  }
-
-  Bytes cap = GiB(64);
-  std::function<void()> before_adopt;
-  std::function<void(const heap::Segment&)> on_release;
-  heap::LimitRefusal last_refusal;
-
- private:
-  std::optional<heap::Segment> Grant(const heap::Growth& growth) {
-    const std::lock_guard lock(mutex_);
-    const Bytes size = held_ + growth.preferred <= cap ? growth.preferred : growth.needed;
-    if (held_ + size > cap) return std::nullopt;
-    uintptr_t base = uintptr_t{1} << 40;
-    for (const auto& [start, end] : granted_) {
-      if (base + size.count() <= start) break;
-      base = end;
-    }
-    granted_[base] = base + size.count();
-    held_ += size;
-    return heap::Segment{ChargeId{base}, reinterpret_cast<std::byte*>(base), size};
-  }
-
-  std::mutex mutex_;
-  std::map<uintptr_t, uintptr_t> granted_;
-  Bytes held_;
-};
-
 // A heap over fakes. Every test ends by checking that closing it gives back all that it should.
+// It grows by 64 MiB or more for a large block, on either backing.
 class HeapFixture : public testing::Test {
  protected:
+  explicit HeapFixture(Backing backing) : backing_(backing) {
+    source_->on_await_device = [this] {
+      ++device_waits_;
+      timeline_->FinishDevice();
+      return absl::OkStatus();
+    };
+  }
+
   void TearDown() override {
     heap_->Close();
     queue_.Drain();
     EXPECT_EQ(source_->held(), expect_lost_);
+    EXPECT_TRUE(source_->ranges() == 0 || !expect_lost_.zero());
     EXPECT_EQ(timeline_->counts().misuses, 0);
   }
 
@@ -128,14 +67,39 @@ class HeapFixture : public testing::Test {
   Bytes TrimAll(bool wait = true) { return heap_->Trim(Bytes::Unlimited(), wait); }
   Bytes Used() const { return heap_->Report().usage.used_current; }
 
+  template <typename Value>
+  Value ByBacking(Value ipc, Value vmm) const {
+    return backing_ == Backing::kIpc ? ipc : vmm;
+  }
+
+  const Backing backing_;
+  std::atomic<int> device_waits_ = 0;
   stream::Stream a_ = StreamNumber(1);
   stream::Stream b_ = StreamNumber(2);
   const std::shared_ptr<FakeTimeline> timeline_ = std::make_shared<FakeTimeline>();
-  const std::shared_ptr<FakeSource> source_ = std::make_shared<FakeSource>();
+  const std::shared_ptr<FakeSource> source_ = std::make_shared<FakeSource>(ByBacking(false, true));
   stream::ParkedQueue queue_;
   const std::shared_ptr<heap::Heap> heap_ =
-      std::make_shared<heap::Heap>(heap::HeapSettings{source_, timeline_, queue_});
+      std::make_shared<heap::Heap>(heap::HeapSettings{.source = source_,
+                                                      .timeline = timeline_,
+                                                      .parked = queue_,
+                                                      .address_range = GiB(4),
+                                                      .least_growth = MiB(64)});
   Bytes expect_lost_;
 };
+
+inline const auto kBackings = testing::Values(Backing::kIpc, Backing::kVmm);
+inline std::string Label(Backing backing) { return backing == Backing::kIpc ? "Ipc" : "Vmm"; }
+
+class EachBackingTest : public HeapFixture, public testing::WithParamInterface<Backing> {
+ protected:
+  EachBackingTest() : HeapFixture(GetParam()) {}
+};
+
+#define MB_ON_EACH_BACKING(Suite)                          \
+  INSTANTIATE_TEST_SUITE_P(, Suite, ::mb::test::kBackings, \
+                           [](const auto& run) { return ::mb::test::Label(run.param); })
+
+inline uintptr_t Address(const void* block) { return reinterpret_cast<uintptr_t>(block); }
 
 }  // namespace mb::test

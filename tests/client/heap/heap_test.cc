@@ -11,11 +11,12 @@ namespace {
 using absl::StatusCode;
 using test::Eventually;
 using Work = test::FakeTimeline::Work;
-using HeapTest = test::HeapFixture;
+using test::Address;
 
-uintptr_t Address(const void* block) { return reinterpret_cast<uintptr_t>(block); }
+using HeapTest = test::EachBackingTest;
+MB_ON_EACH_BACKING(HeapTest);
 
-TEST_F(HeapTest, TheWarmPathReusesAtOnceWithoutDriverOrSource) {
+TEST_P(HeapTest, TheWarmPathReusesAtOnceWithoutDriverOrSource) {
   const Member member = Attach(a_);
   void* first = Allocate(member, KiB(4));
   FreeBusy(first, a_);
@@ -30,7 +31,7 @@ TEST_F(HeapTest, TheWarmPathReusesAtOnceWithoutDriverOrSource) {
   EXPECT_EQ(heap_->traffic().growth_requests, 1);
 }
 
-TEST_F(HeapTest, PicksTheBestFitAndCoalesces) {
+TEST_P(HeapTest, PicksTheBestFitAndCoalesces) {
   const Member member = Attach(a_);
   std::vector<void*> blocks;
   for (const int size : {8, 2, 4, 2, 6, 2}) blocks.push_back(Allocate(member, MiB(size)));
@@ -41,7 +42,7 @@ TEST_F(HeapTest, PicksTheBestFitAndCoalesces) {
   EXPECT_EQ(member.TryAllocate(MiB(64).count()), blocks[0]);
 }
 
-TEST_F(HeapTest, ASmallBlockDoesNotPinALargeSegment) {
+TEST_P(HeapTest, ASmallBlockDoesNotPinALargeSegment) {
   const Member member = Attach(a_);
   void* large = Allocate(member, MiB(1) + Bytes(1));
   Allocate(member, MiB(1));
@@ -50,7 +51,7 @@ TEST_F(HeapTest, ASmallBlockDoesNotPinALargeSegment) {
   EXPECT_EQ(source_->held(), MiB(2));
 }
 
-TEST_F(HeapTest, A7_ExtremeSizesGiveClearResultsAndChangeNothing) {
+TEST_P(HeapTest, A7_ExtremeSizesGiveClearResultsAndChangeNothing) {
   const Member member = Attach(a_);
   EXPECT_EQ(Allocate(member, Bytes(0)), nullptr);
   EXPECT_EQ(member.Free(nullptr), absl::OkStatus());
@@ -67,7 +68,7 @@ TEST_F(HeapTest, A7_ExtremeSizesGiveClearResultsAndChangeNothing) {
   EXPECT_EQ(source_->held(), MiB(66));
 }
 
-TEST_F(HeapTest, UnknownInteriorAndFreedPointersAreRefused) {
+TEST_P(HeapTest, UnknownInteriorAndFreedPointersAreRefused) {
   const Member member = Attach(a_);
   auto* live = static_cast<char*>(Allocate(member, KiB(4)));
   void* freed = Allocate(member, KiB(4));
@@ -80,7 +81,7 @@ TEST_F(HeapTest, UnknownInteriorAndFreedPointersAreRefused) {
   EXPECT_EQ(Used(), KiB(4));
 }
 
-TEST_F(HeapTest, EachMemberHasItsOwnLimitAndFigures) {
+TEST_P(HeapTest, EachMemberHasItsOwnLimitAndFigures) {
   const Member tight = Attach(a_, {.max = MiB(4), .name = "join\n"});
   const Member loose = Attach(a_);
   void* block = Allocate(tight, MiB(3));
@@ -103,7 +104,7 @@ TEST_F(HeapTest, EachMemberHasItsOwnLimitAndFigures) {
   EXPECT_NE(loose.Report().id, report.id);
 }
 
-TEST_F(HeapTest, AScopeWithoutAStreamCountsAcrossStreams) {
+TEST_P(HeapTest, AScopeWithoutAStreamCountsAcrossStreams) {
   const Member member = Attach(a_);
   const Member scope = Attach(std::nullopt, {.max = MiB(4)});
   void* block = Must(scope.Allocate(MiB(2).count(), a_));
@@ -115,19 +116,18 @@ TEST_F(HeapTest, AScopeWithoutAStreamCountsAcrossStreams) {
   EXPECT_EQ(scope.Report().used, MiB(2));
 }
 
-TEST_F(HeapTest, TheLimitHoldsIfItFillsUpDuringAGrowth) {
+TEST_P(HeapTest, TheLimitHoldsIfItFillsUpDuringAGrowth) {
   const Member member = Attach(a_, {.max = MiB(8)});
   Free(Allocate(member, KiB(1)), a_);
   source_->before_adopt = [&] { EXPECT_NE(member.TryAllocate(1024), nullptr); };
-  source_->cap = MiB(10);
   void* pin = Allocate(member, KiB(1));
   EXPECT_FALSE(member.Allocate((MiB(8) - KiB(1)).count()).ok());
   Free(pin, a_);
   EXPECT_EQ(member.Report().used, KiB(1));
-  EXPECT_EQ(TrimAll(), MiB(8));
+  EXPECT_EQ(TrimAll(), MiB(64));
 }
 
-TEST_F(HeapTest, BlocksOutliveTheirMemberAndItsStream) {
+TEST_P(HeapTest, BlocksOutliveTheirMemberAndItsStream) {
   std::optional<Member> member = Attach(a_);
   void* kept = Allocate(*member, MiB(8));
   const Work work = FreeBusy(Allocate(*member, MiB(8)), a_);
@@ -143,7 +143,7 @@ TEST_F(HeapTest, BlocksOutliveTheirMemberAndItsStream) {
   EXPECT_TRUE(timeline_->Finished(work));
 }
 
-TEST_F(HeapTest, AnotherStreamGetsAnIdleSegmentOnlyOnceItsWorkHasFinished) {
+TEST_P(HeapTest, AnotherStreamGetsAnIdleSegmentOnlyOnceItsWorkHasFinished) {
   const Member first = Attach(a_);
   const Member second = Attach(b_);
   std::vector<void*> blocks(16);
@@ -158,7 +158,7 @@ TEST_F(HeapTest, AnotherStreamGetsAnIdleSegmentOnlyOnceItsWorkHasFinished) {
   EXPECT_EQ(timeline_->counts().waits, 0);
 }
 
-TEST_F(HeapTest, OnceGrowthIsRefusedFreeBlocksServeAnotherStreamBehindAFence) {
+TEST_P(HeapTest, OnceGrowthIsRefusedFreeBlocksServeAnotherStreamBehindAFence) {
   source_->cap = MiB(64);
   const Member first = Attach(a_);
   const Member second = Attach(b_);
@@ -174,7 +174,7 @@ TEST_F(HeapTest, OnceGrowthIsRefusedFreeBlocksServeAnotherStreamBehindAFence) {
   EXPECT_EQ(Used(), MiB(64));
 }
 
-TEST_F(HeapTest, ABlockFreedOnAnotherStreamIsReusableThereAtOnce) {
+TEST_P(HeapTest, ABlockFreedOnAnotherStreamIsReusableThereAtOnce) {
   const Member first = Attach(a_);
   const Member second = Attach(b_);
   void* block = Allocate(first, MiB(4));
@@ -185,7 +185,7 @@ TEST_F(HeapTest, ABlockFreedOnAnotherStreamIsReusableThereAtOnce) {
   EXPECT_EQ(timeline_->counts().records, 0);
 }
 
-TEST_F(HeapTest, AProducerAndAConsumerDoNotGrowForEver) {
+TEST_P(HeapTest, AProducerAndAConsumerDoNotGrowForEver) {
   const Member producer = Attach(a_);
   const Member consumer = Attach(b_);
   for (int i = 0; i < 500; ++i) {
@@ -196,7 +196,7 @@ TEST_F(HeapTest, AProducerAndAConsumerDoNotGrowForEver) {
   EXPECT_LE(heap_->Report().usage.reserved_high, MiB(256));
 }
 
-TEST_F(HeapTest, StreamsThatTakeTurnsSoonStopTakingEachOthersSegment) {
+TEST_P(HeapTest, StreamsThatTakeTurnsSoonStopTakingEachOthersSegment) {
   const Member first = Attach(a_);
   const Member second = Attach(b_);
   const auto turns = [&] {
@@ -211,7 +211,7 @@ TEST_F(HeapTest, StreamsThatTakeTurnsSoonStopTakingEachOthersSegment) {
   EXPECT_EQ(turns(), calls);
 }
 
-TEST_F(HeapTest, AnUnattachedStreamFencesEachFreeAndIsNotMistakenForItsSuccessor) {
+TEST_P(HeapTest, AnUnattachedStreamFencesEachFreeAndIsNotMistakenForItsSuccessor) {
   void* block = Allocate(a_, MiB(64));
   FreeBusy(block, a_);
   EXPECT_EQ(Allocate(a_, MiB(64)), block);
@@ -222,7 +222,7 @@ TEST_F(HeapTest, AnUnattachedStreamFencesEachFreeAndIsNotMistakenForItsSuccessor
   EXPECT_NE(Allocate(a_, MiB(64)), block);
 }
 
-TEST_F(HeapTest, ThePerThreadHandleIsNeverAttached) {
+TEST_P(HeapTest, ThePerThreadHandleIsNeverAttached) {
   const Member member = Attach(CU_STREAM_PER_THREAD);
   void* block = Allocate(member, MiB(64));
   FreeBusy(block, CU_STREAM_PER_THREAD);
@@ -230,28 +230,28 @@ TEST_F(HeapTest, ThePerThreadHandleIsNeverAttached) {
   EXPECT_NE(Allocate(member, MiB(64)), block);
 }
 
-TEST_F(HeapTest, ReturnsSegmentsThatAreTooSmallWithoutWaitingForTheirWork) {
+TEST_P(HeapTest, WhatIsTooSmallIsReturnedOrExtendedWithoutWaitingForItsWork) {
   const Member member = Attach(a_);
   FreeBusy(Allocate(member, KiB(1)), a_);
   FreeBusy(Allocate(member, MiB(100)), a_);
   Allocate(member, MiB(200));
   EXPECT_EQ(timeline_->counts().waits, 0);
-  EXPECT_EQ(source_->held(), MiB(302));
+  EXPECT_EQ(source_->held(), ByBacking(MiB(302), MiB(202)));
   timeline_->Finish(a_);
-  EXPECT_TRUE(Eventually([&] { return source_->held() == MiB(200); }));
+  EXPECT_TRUE(Eventually([&] { return source_->held() == ByBacking(MiB(200), MiB(202)); }));
 }
 
-TEST_F(HeapTest, AReleaseThatIsStuckBehindAKernelHoldsUpNoAllocation) {
+TEST_P(HeapTest, AReleaseThatIsStuckBehindAKernelHoldsUpNoAllocation) {
   std::promise<void> kernel;
-  source_->on_release = [ended = kernel.get_future().share()](const Segment&) { ended.wait(); };
+  source_->on_unmap = [ended = kernel.get_future().share()](Range) { ended.wait(); };
   const Member member = Attach(a_);
   for (const int size : {100, 200, 300}) Free(Allocate(member, MiB(size)), a_);
-  EXPECT_EQ(source_->held(), MiB(600));
+  EXPECT_EQ(source_->held(), ByBacking(MiB(600), MiB(300)));
   kernel.set_value();
   EXPECT_TRUE(Eventually([&] { return source_->held() == MiB(300); }));
 }
 
-TEST_F(HeapTest, A6_AnEmptyHeapServesItsWholeCap) {
+TEST_P(HeapTest, A6_AnEmptyHeapServesItsWholeCap) {
   source_->cap = MiB(1024);
   const Member first = Attach(a_);
   const Member second = Attach(b_);
@@ -262,23 +262,23 @@ TEST_F(HeapTest, A6_AnEmptyHeapServesItsWholeCap) {
   EXPECT_EQ(source_->held(), MiB(1024));
 }
 
-TEST_F(HeapTest, TrimGivesNoMoreThanItMust) {
+TEST_P(HeapTest, TrimGivesNoMoreThanItMust) {
   const Member member = Attach(a_);
   std::vector<void*> blocks;
   for (const int size : {64, 100, 200}) blocks.push_back(Allocate(member, MiB(size)));
   for (void* block : blocks) Free(block, a_);
   EXPECT_EQ(heap_->Trim(Bytes(), true), Bytes());
-  EXPECT_EQ(heap_->Trim(MiB(70), true), MiB(100));
-  EXPECT_EQ(heap_->Trim(MiB(201), true), MiB(264));
+  EXPECT_EQ(heap_->Trim(MiB(70), true), ByBacking(MiB(100), MiB(70)));
+  EXPECT_EQ(heap_->Trim(MiB(201), true), ByBacking(MiB(264), MiB(202)));
 }
 
-TEST_F(HeapTest, AWatcherHearsOfIdleSegmentsAndOfTheirFences) {
+TEST_P(HeapTest, AWatcherHearsOfIdleSegmentsAndOfTheirFences) {
   const Member member = Attach(a_);
   std::atomic<int> wakes = 0;
   heap_->WatchIdle([&] { ++wakes; });
   void* last = Allocate(member, MiB(4));
   FreeBusy(Allocate(member, MiB(4)), a_);
-  EXPECT_EQ(wakes, 0);
+  EXPECT_EQ(wakes, ByBacking(0, 1)) << "the rest of a segment is not idle, but its chunks are";
   FreeBusy(last, a_);
   EXPECT_EQ(wakes, 1);
   EXPECT_EQ(TrimAll(/*wait=*/false), Bytes());
@@ -289,7 +289,7 @@ TEST_F(HeapTest, AWatcherHearsOfIdleSegmentsAndOfTheirFences) {
   heap_->WatchIdle(nullptr);
 }
 
-TEST_F(HeapTest, AFaultedStreamsMemoryIsQuarantined) {
+TEST_P(HeapTest, AFaultedStreamsMemoryIsQuarantined) {
   source_->cap = expect_lost_ = MiB(64);
   const Member first = Attach(a_);
   void* live = Allocate(first, MiB(16));
@@ -306,7 +306,7 @@ TEST_F(HeapTest, AFaultedStreamsMemoryIsQuarantined) {
   EXPECT_EQ(queue_.Counters().leaked_bytes, MiB(64));
 }
 
-TEST_F(HeapTest, AFaultAfterTheFenceQuarantinesToo) {
+TEST_P(HeapTest, AFaultAfterTheFenceQuarantinesToo) {
   expect_lost_ = MiB(64);
   void* block = Allocate(a_, MiB(64));
   FreeBusy(block, a_);
@@ -316,7 +316,7 @@ TEST_F(HeapTest, AFaultAfterTheFenceQuarantinesToo) {
   EXPECT_EQ(heap_->Report().quarantined, MiB(64));
 }
 
-TEST_F(HeapTest, ClosingGivesEverythingBackBehindFences) {
+TEST_P(HeapTest, ClosingGivesEverythingBackBehindFences) {
   const Member member = Attach(a_);
   void* live = Allocate(member, MiB(8));
   timeline_->Enqueue(a_);

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <random>
+#include <set>
 #include <thread>
+#include <tuple>
 #include <vector>
 
 #include "tests/client/heap/heap_fixture.h"
@@ -19,7 +21,8 @@ uint64_t RandomSize(std::mt19937& random, unsigned most_bits) {
   return 1 + random() % (uint64_t{1} << (4 + random() % (most_bits - 3)));
 }
 
-class ModelTest : public test::HeapFixture, public testing::WithParamInterface<int> {
+class ModelTest : public test::HeapFixture,
+                  public testing::WithParamInterface<std::tuple<Backing, int>> {
  protected:
   struct Block {
     uintptr_t start = 0;
@@ -29,10 +32,9 @@ class ModelTest : public test::HeapFixture, public testing::WithParamInterface<i
     bool Overlaps(const Block& other) const { return start < other.end && other.start < end; }
   };
 
-  ModelTest() {
-    source_->on_release = [this](const Segment& segment) {
-      const auto base = reinterpret_cast<uintptr_t>(segment.base);
-      const Block whole{base, base + segment.size.count()};
+  ModelTest() : HeapFixture(std::get<Backing>(GetParam())) {
+    source_->on_unmap = [this](Range range) {
+      const Block whole{range.address, range.end()};
       const std::lock_guard lock(mutex_);
       for (const Block& block : live_) EXPECT_FALSE(block.Overlaps(whole));
       for (const Block& block : of_graphs_) EXPECT_FALSE(block.Overlaps(whole));
@@ -147,7 +149,7 @@ class ModelTest : public test::HeapFixture, public testing::WithParamInterface<i
 
   static constexpr int kStreams = 5;
 
-  std::mt19937 random_{static_cast<unsigned>(GetParam())};
+  std::mt19937 random_{static_cast<unsigned>(std::get<int>(GetParam()))};
   std::array<std::optional<Member>, kStreams> members_;
   std::vector<stream::Graph> graphs_;
   std::mutex mutex_;  // Segments are released on the background thread too.
@@ -156,10 +158,14 @@ class ModelTest : public test::HeapFixture, public testing::WithParamInterface<i
   std::vector<Block> of_graphs_;
 };
 
-INSTANTIATE_TEST_SUITE_P(Seed, ModelTest, testing::Range(0, 12));
+INSTANTIATE_TEST_SUITE_P(, ModelTest, testing::Combine(test::kBackings, testing::Range(0, 12)),
+                         [](const auto& run) {
+                           return test::Label(std::get<Backing>(run.param)) +
+                                  std::to_string(std::get<int>(run.param));
+                         });
 
 TEST_P(ModelTest, NoOverlapNoEarlyReuseAndEverythingGoesBack) {
-  if (GetParam() % 2 == 0) source_->cap = MiB(160);
+  if (std::get<int>(GetParam()) % 2 == 0) source_->cap = MiB(160);
   for (int step = 0; step < 2500 && !HasFailure(); ++step) {
     Step();
     uint64_t used = 0;
@@ -175,7 +181,8 @@ TEST_P(ModelTest, NoOverlapNoEarlyReuseAndEverythingGoesBack) {
   EXPECT_EQ(source_->held(), Bytes());
 }
 
-// With one segment that fills the cap, the model knows every gap.
+// With one segment that fills the cap, the model knows every gap. Among chunks, all that are not
+// in use are one gap.
 TEST_P(ModelTest, IsRefusedOnlyIfNoGapIsLargeEnough) {
   source_->cap = MiB(64);
   for (int i = 0; i < 3; ++i) members_[i].emplace(Attach(StreamNumber(i)));
@@ -185,7 +192,16 @@ TEST_P(ModelTest, IsRefusedOnlyIfNoGapIsLargeEnough) {
     const uint64_t size = RandomSize(random_, 24);
     if (random_() % 5 < 2 && live_.size() > 1) {
       Give(1 + random_() % (live_.size() - 1), stream);
-    } else if (Take(stream, size) == nullptr) {
+    } else if (Take(stream, size) != nullptr) {
+      continue;
+    } else if (backing_ == Backing::kVmm) {
+      const uint64_t chunk = kSegmentUnit.count();
+      std::set<uintptr_t> in_use;
+      for (const Block& block : live_) {
+        for (uintptr_t i = block.start / chunk; i * chunk < block.end; ++i) in_use.insert(i);
+      }
+      EXPECT_LT(MiB(64).count() - in_use.size() * chunk, size);
+    } else {
       std::vector<Block> sorted = live_;
       sorted.push_back({base + MiB(64).count()});
       std::sort(sorted.begin(), sorted.end(),
@@ -216,9 +232,10 @@ TEST_P(ModelTest, ARepeatedWorkloadSoonMakesNoCalls) {
   EXPECT_EQ(repeat(), calls);
 }
 
-using HeapLoadTest = test::HeapFixture;
+using HeapLoadTest = test::EachBackingTest;
+MB_ON_EACH_BACKING(HeapLoadTest);
 
-TEST_F(HeapLoadTest, ManyLiveBlocksAreAllFoundAgain) {
+TEST_P(HeapLoadTest, ManyLiveBlocksAreAllFoundAgain) {
   const Member member = Attach(a_);
   std::vector<void*> blocks(100'000);
   for (void*& block : blocks) block = Allocate(member, Bytes(256));
@@ -229,7 +246,7 @@ TEST_F(HeapLoadTest, ManyLiveBlocksAreAllFoundAgain) {
   EXPECT_EQ(source_->held(), Bytes());
 }
 
-TEST_F(HeapLoadTest, ThreadsNeverShareABlockWhileAnotherTrims) {
+TEST_P(HeapLoadTest, ThreadsNeverShareABlockWhileAnotherTrims) {
   source_->cap = MiB(96);
   std::mutex mutex;
   std::map<uintptr_t, uintptr_t> live;

@@ -46,6 +46,14 @@ class FakeTimeline final : public stream::Timeline {
     const std::lock_guard lock(mutex_);
     FinishAll(lines_[IdOf(stream)].follows);
   }
+  // A wait for the whole device.
+  void FinishDevice() {
+    const std::lock_guard lock(mutex_);
+    for (auto& [id, line] : lines_) {
+      counts_.misuses += line.capture.state != State::kNone ? 1 : 0;
+      line.finished = line.follows[id];
+    }
+  }
   void Fault(Stream stream) {
     const std::lock_guard lock(mutex_);
     lines_[IdOf(stream)].faulted = true;
