@@ -137,7 +137,7 @@ void Grants::Grant(Waiter& waiter) {
 Bytes Grants::ChooseStep(const Waiter& waiter) {
   Bytes excess = waiter.request.preferred - waiter.total;
   if (excess.zero()) return waiter.total;
-  excess = std::min(excess, RoundDown(Half(queue_.SpareFor(waiter)), kSegmentUnit));
+  excess = std::min(excess, RoundDown(queue_.SpareFor(waiter), kSegmentUnit));
   Bytes rise = waiter.total;
   Bytes unused;  // The guarantees below a level that the request leaves unused.
   for (const Account* level = waiter.account; level != nullptr; level = level->parent) {
@@ -153,8 +153,7 @@ Bytes Grants::ChooseStep(const Waiter& waiter) {
 }
 
 Bytes Grants::SpareForMore(const Waiter& waiter) {
-  // More than was asked for takes at most half of the spare room, so it shrinks near a limit.
-  return waiter.driver_refusal ? Bytes() : Half(queue_.SpareFor(waiter));
+  return waiter.driver_refusal ? Bytes() : queue_.SpareFor(waiter);
 }
 
 void Grants::ChooseSegments(Waiter& waiter) {

@@ -45,6 +45,7 @@ void Ledger::Charge(Account& account, Bytes size, Instant now) {
   for (Account* level = &account; level != nullptr; level = level->parent) {
     level->held += size;
     Touch(*level, now);
+    if (level->burster != nullptr) level->burster->grew = now;
   }
   account.inner += size;
   Refresh(account);

@@ -93,10 +93,12 @@ struct Burster {
   std::vector<Account*> accounts;  // One for each device that the peak applies on.
   uint32_t above = 0;              // How many of them are above their guarantee.
   uint32_t waiters = 0;
-  size_t place = 0;           // In Ledger::bursting(), while in mid-burst.
-  Instant changed{};          // When it last grew or shrank.
+  size_t place = 0;   // In Ledger::bursting(), while in mid-burst.
+  Instant changed{};  // When it last grew or shrank.
+  Instant grew{};
   bool stuck = false;         // A safety test found that it could not finish.
   uint64_t stuck_before = 0;  // The latest test that found it stuck even without the grant.
+  Bytes lacked_before;        // What it lacked then.
 };
 
 // The innermost limit that has no room for a request. `limit` is null if the request fits.

@@ -64,14 +64,30 @@ std::optional<Danger> Safety::Test(Account& account, Bytes size) {
   if (!TakesRoomFromBursters(account, size) || CanFinish(account, size)) return std::nullopt;
 
   const uint64_t test = ledger_.NextTrialStamp();
-  Trial before(ledger_);
-  stuck_.clear();
-  FinishAll(before, nullptr);
-  for (Burster* burster : stuck_) burster->stuck_before = test;
-
+  const Burster* nearest = MarkStuck(account, test);
   Trial after(ledger_);
   FinishesAfter(after, account, size);
-  return Describe(after, account, test);
+  return Describe(after, account, test, nearest);
+}
+
+const Burster* Safety::MarkStuck(const Account& account, uint64_t test) {
+  Trial trial(ledger_);
+  stuck_.clear();
+  FinishAll(trial, nullptr);
+  for (Burster* burster : stuck_) {
+    burster->stuck_before = test;
+    burster->lacked_before = trial.FindLackToFinish(*burster).shortfall;
+  }
+  const Burster* nearest = BursterOver(account);
+  if (nearest == nullptr || nearest->stuck_before != test) return nullptr;
+  for (const Burster* burster : stuck_) trial.Finish(*burster);
+  for (const Burster* burster : stuck_) {
+    if (burster->lacked_before < nearest->lacked_before &&
+        trial.FindLackToFinish(*burster).limit == nullptr) {
+      nearest = burster;
+    }
+  }
+  return nearest;
 }
 
 bool Safety::CanFinish(Account& account, Bytes size) {
@@ -122,7 +138,8 @@ bool Safety::FinishAll(Trial& trial, Account* requester) {
 
 // The request waits for the bursters that its grant would block, and, if it would block its own
 // burst, for those that hold the room for it.
-std::optional<Danger> Safety::Describe(Trial& trial, const Account& account, uint64_t test) const {
+std::optional<Danger> Safety::Describe(Trial& trial, const Account& account, uint64_t test,
+                                       const Burster* nearest) const {
   Danger danger{.margin = Bytes::Unlimited(), .epoch = ledger_.epoch(), .eased = ledger_.eased()};
   const Burster* own = BursterOver(account);
   const Lack own_lack = own != nullptr ? trial.FindLackToFinish(*own) : Lack{};
@@ -131,8 +148,13 @@ std::optional<Danger> Safety::Describe(Trial& trial, const Account& account, uin
     const Lack lack = trial.FindLackToFinish(*burster);
     burster->stuck = true;
     danger.margin = std::min(danger.margin, lack.shortfall);
-    const bool in_the_way = blocks_itself && HoldsUnder(*burster, *own_lack.limit);
-    if (IsOver(*burster, &account) || (burster->stuck_before == test && !in_the_way)) continue;
+    if (IsOver(*burster, &account)) continue;
+    if (burster == nearest && lack.shortfall > burster->lacked_before) {
+      danger.margin = std::min(danger.margin, own->lacked_before - burster->lacked_before);
+    } else if (burster->stuck_before == test &&
+               !(blocks_itself && HoldsUnder(*burster, *own_lack.limit))) {
+      continue;
+    }
     if (danger.lack.limit == nullptr || lack.shortfall < danger.lack.shortfall) danger.lack = lack;
     danger.last_change = std::max(danger.last_change, LastChange(*burster));
   }

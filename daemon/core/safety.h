@@ -26,8 +26,9 @@ bool ContinuesBurst(const Account& account, Bytes size);
 // The banker's test: after a grant, is there one order in which every burster can reach its peak
 // and fall back, under every `max` and on every device? Holders without a peak are taken to stay.
 //
-// A grant is unsafe only if it makes things worse for somebody else. So a peak that is out of reach
-// anyway, or bursters that block each other already, do not hold up every other request.
+// A grant is unsafe only if it makes things worse for somebody else, so a peak that is out of reach
+// anyway holds up no other request. Bursters can also block each other already, as when the
+// capacity has shrunk. What room is left is then for the one that lacks the least.
 class Safety {
  public:
   explicit Safety(Ledger& ledger) : ledger_(ledger) {}
@@ -44,7 +45,11 @@ class Safety {
   // the grant at `requester` is seen to hinder none of the rest.
   bool FinishAll(Trial& trial, Account* requester);
   bool FinishesAfter(Trial& trial, Account& account, Bytes size);
-  std::optional<Danger> Describe(Trial& trial, const Account& account, uint64_t test) const;
+  // Marks the bursters that cannot finish as things stand. If the one over `account` is among them,
+  // returns the one that lacks the least, of those that would finish without the others.
+  const Burster* MarkStuck(const Account& account, uint64_t test);
+  std::optional<Danger> Describe(Trial& trial, const Account& account, uint64_t test,
+                                 const Burster* nearest) const;
 
   Ledger& ledger_;
   std::vector<Burster*> stuck_;

@@ -36,6 +36,8 @@ struct Timing {
   Duration stall = std::chrono::seconds(10);
   // How long later requests may pass a waiter.
   Duration passing = std::chrono::seconds(1);
+  // A burst counts as climbing for this long after it grew.
+  Duration climb = std::chrono::milliseconds(50);
   // How long a deadlock must last before it is broken.
   Duration deadlock = std::chrono::seconds(1);
   // How long reclaim may run for a request that will not queue.

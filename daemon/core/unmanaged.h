@@ -15,6 +15,9 @@ class Unmanaged {
 
   // Asks for a sample that starts after this call, and returns a number for Arrived().
   uint64_t Refresh(DeviceIndex device);
+  // The same for a waiter. Sampling holds up the driver's calls in every process, so one that has
+  // time gets no sample of its own if one was asked for lately.
+  uint64_t RefreshBy(DeviceIndex device, Instant deadline);
   bool Arrived(DeviceIndex device, uint64_t sample) const {
     return devices_[device].done >= sample;
   }
@@ -30,12 +33,14 @@ class Unmanaged {
   struct Progress {
     uint64_t done = 0;
     uint64_t wanted = 0;
+    Instant asked{};
+    Bytes unlisted;  // What the last sample found in use beyond its list of processes.
     std::vector<std::pair<uint64_t, uint32_t>>
         unseen;  // New pids, by the sample that will have each.
   };
 
   void UpdateUsable(DeviceIndex device);
-  void Apply(Device& device, const DeviceSample& sample);
+  void Apply(DeviceIndex index, const DeviceSample& sample);
 
   World& world_;
   std::vector<Progress> devices_;

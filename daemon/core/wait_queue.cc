@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "daemon/core/binding.h"
+#include "daemon/core/precedence.h"
 
 namespace mb::core {
 namespace {
@@ -225,7 +226,9 @@ bool WaitQueue::ObstructFitting(Waiter& waiter, const Device& device, Queue& que
       After(danger->last_change, stall) <= world_.now) {
     danger = safety_.Test(account, waiter.total);
   }
-  if (!danger || After(danger->last_change, stall) <= world_.now) return false;
+  if (!danger || After(danger->last_change, stall) <= world_.now) {
+    return ObstructSafe(waiter, queue);
+  }
   queue.wake = std::min(queue.wake, After(danger->last_change, stall));
   // The lack may be on another device, whose queue this one cannot speak for.
   Account* limit = account.IsWithin(*danger->lack.limit) ? danger->lack.limit : nullptr;
@@ -234,12 +237,21 @@ bool WaitQueue::ObstructFitting(Waiter& waiter, const Device& device, Queue& que
   return true;
 }
 
+bool WaitQueue::ObstructSafe(Waiter& waiter, Queue& queue) {
+  if (world_.now >= waiter.blocks_from) return false;
+  const std::optional<Yield> yield = FindYield(world_, *waiter.account, waiter.total);
+  if (!yield) return false;
+  queue.wake = std::min({queue.wake, yield->until, waiter.blocks_from});
+  waiter.obstacle = {FailureReason::kQueued, true, yield->lack.limit, yield->lack.shortfall};
+  return true;
+}
+
 void WaitQueue::Announce(Waiter& waiter, const Device& device) {
   waiter.announced = true;
   reclaimer_.OnWaiter(*waiter.stake);
   // The figure for unmanaged memory may be a second old, and its user may have gone since.
   if (waiter.obstacle.limit == &device.account && device.account.max < device.account.budget) {
-    waiter.sample = unmanaged_.Refresh(waiter.stake->device);
+    waiter.sample = unmanaged_.RefreshBy(waiter.stake->device, waiter.deadline);
   }
 }
 
@@ -270,16 +282,26 @@ bool WaitQueue::MayYetFit(const Waiter& waiter) const {
   return reclaimer_.Pending(device, *obstacle.limit);
 }
 
-Bytes WaitQueue::SpareFor(const Waiter& waiter) const {
+Bytes WaitQueue::SpareFor(const Waiter& waiter) {
   const uint64_t pass = queues_[waiter.stake->device].pass;
+  // A burst that is climbing would pass the queue for each piece of the room anyway.
+  const bool passes = ContinuesBurst(*waiter.account, waiter.total) &&
+                      IsClimbing(world_, *BursterOver(*waiter.account));
   Bytes spare = RoomAt(*waiter.account);
   Bytes unused;
   for (const Account* level = waiter.account; level != nullptr; level = level->parent) {
     // The waiters further back have not been seen in this pass, but were in the last.
     const bool contended = level->mark.pass + 1 >= pass && level->mark.demand >= 0;
-    if (contended) spare = std::min(spare, unused);
+    if (contended && !passes) spare = std::min(spare, unused);
     if (level->burster != nullptr) spare = std::min(spare, level->peak - level->held);
     unused += level->claim - level->inner;
+  }
+  if (const std::optional<Yield> yield = FindYield(world_, *waiter.account, spare)) {
+    spare -= yield->lack.shortfall;
+  }
+  if (!passes) return Bytes((spare - waiter.total).count() / 2);
+  if (const std::optional<Danger> danger = safety_.Test(*waiter.account, spare)) {
+    spare -= danger->margin;
   }
   return spare - waiter.total;
 }

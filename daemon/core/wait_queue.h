@@ -40,7 +40,8 @@ class WaitQueue {
   Instant NextTick() const;
 
   // How much more than its total a waiter that is being granted may take without harm to others.
-  Bytes SpareFor(const Waiter& waiter) const;
+  // That is half of the spare room, so it shrinks near a limit, or all of it for a climbing burst.
+  Bytes SpareFor(const Waiter& waiter);
   bool IsSafe(const Waiter& waiter, Bytes total) { return !safety_.Test(*waiter.account, total); }
 
   const std::vector<Waiter*>& waiters(DeviceIndex device) const { return queues_[device].waiters; }
@@ -58,6 +59,7 @@ class WaitQueue {
   bool Obstruct(Waiter& waiter, const Device& device, Queue& queue);
   bool ObstructBinding(Waiter& waiter, const Device& device, Queue& queue);
   bool ObstructFitting(Waiter& waiter, const Device& device, Queue& queue);
+  bool ObstructSafe(Waiter& waiter, Queue& queue);
   void Announce(Waiter& waiter, const Device& device);
   bool RefuseExpired(DeviceIndex device, Outcomes& outcomes);
   bool MayYetFit(const Waiter& waiter) const;

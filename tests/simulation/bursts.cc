@@ -17,11 +17,15 @@ constexpr int kBurstsEach = 4;
 Bytes Units(uint64_t count) { return kSegmentUnit * count; }
 
 // Each tenant grows in pieces to at most its peak on every device, pausing at any point, and then
-// frees it all. Some keep what they free in a cache, which they give back only when asked.
+// frees it all. Some keep what they free in a cache, which they give back only when asked. In some
+// runs the capacity dips for moments, as when a sample is off.
 class Bursts final : public CheckedNode {
  public:
   Bursts(Random& random, const Settings& settings, bool declare)
-      : CheckedNode(settings), random_(random), declare_(declare) {}
+      : CheckedNode(settings),
+        random_(random),
+        declare_(declare),
+        dips_(declare && random.OneIn(3)) {}
 
   Outcome Run() {
     const uint64_t team_max = random_.Between(kBudgetUnits / 2, kBudgetUnits);
@@ -71,7 +75,7 @@ class Bursts final : public CheckedNode {
       request.job = {.min = SizeSpec(Units(std::min(peak, random_.Below(8)))),
                      .priority = static_cast<int32_t>(random_.Below(2)),
                      // A peak that binds late gives no protection across devices.
-                     .bind_on_use = devices.size() == 1 && random_.OneIn(2)};
+                     .bind_on_use = devices.size() == 1 && !dips_ && random_.OneIn(2)};
     }
     if (declare_) (request.job ? request.job->peak : request.peak) = SizeSpec(Units(peak));
     const absl::StatusOr<Attachment> attached = broker.Attach({ProcessId{number}, number}, request);
@@ -94,9 +98,17 @@ class Bursts final : public CheckedNode {
     for (DeviceIndex device = 0; device < devices.size(); ++device) {
       if (StepDevice(device)) return;
     }
-    const Instant next = wakes_.empty() ? kNever : wakes_.top().first;
+    if (dips_ && dip_ends_ == kNever && random_.OneIn(16)) {
+      dip_ends_ = Now() + milliseconds(random_.Below(500));
+      return broker.OnSample(0, DeviceSample{Units(random_.Between(1, 256))}, false);
+    }
+    const Instant next = std::min(dip_ends_, wakes_.empty() ? kNever : wakes_.top().first);
     if (next == kNever && broker.NextTick() == kNever) return Fail("everybody waits for ever");
     if (StepClock(next)) return;
+    if (next == dip_ends_) {
+      dip_ends_ = kNever;
+      return broker.OnSample(0, DeviceSample{}, false);
+    }
     const size_t index = wakes_.top().second;
     wakes_.pop();
     Act(index);
@@ -169,6 +181,8 @@ class Bursts final : public CheckedNode {
 
   Random& random_;
   const bool declare_;
+  const bool dips_;
+  Instant dip_ends_ = kNever;
   std::vector<Tenant> tenants_;
   std::priority_queue<Wake, std::vector<Wake>, std::greater<>> wakes_;
   std::deque<std::pair<size_t, AskId>> asks_;

@@ -72,10 +72,12 @@ std::optional<Refusal> Account::Take(Bytes size, Instant deadline, Charge& charg
 
 // A program that climbs fast, as after its cache was emptied, is likely to go as high as before.
 Bytes Account::StepAhead(Bytes size) const {
-  if (pressed_) return {};
-  const Bytes step = std::clamp(Bytes(state_.used.count() / 4), kSmallestStep, kLargestStep);
-  const Bytes regrowth = std::min(high_ - state_.used - size, (run_ - size) * 8);
-  return RoundDown(std::max(step, regrowth), kSegmentUnit);
+  const Bytes run = run_ - size;
+  const Bytes regrowth = high_ - state_.used - size;
+  const Bytes usual = std::clamp(Bytes(state_.used.count() / 4), kSmallestStep, kLargestStep);
+  return RoundDown(pressed_ ? std::min(run, std::max(usual, regrowth))
+                            : std::max(usual, std::min(regrowth, run * 8)),
+                   kSegmentUnit);
 }
 
 void Account::Give(Bytes size) {
@@ -123,13 +125,14 @@ Instant Account::Tend() {
   const Instant run_ends = state_.last_taken + kRunGap;
   const bool in_run = now < run_ends;
   Bytes keep = in_run ? std::max(kLargestStep, run_ * 8) : kLargestStep;
-  if (pressed_ || now >= idle_at) keep = Bytes();
+  if (pressed_) keep = in_run ? run_ : Bytes();
+  if (now >= idle_at) keep = Bytes();
 
   if (slack_ <= keep && slack_ == declared_) {
     if (now < last_changed_ + Pace()) return next_tend_ = last_changed_ + Pace();
     return next_tend_ = slack_.zero() ? kNever : in_run ? run_ends : idle_at;
   }
-  next_tend_ = std::max(now, last_reported_ + Pace());
+  next_tend_ = std::max(now, last_reported_ + (slack_ > keep ? Pace() : kPace));
   if (now < next_tend_) return next_tend_;
   lock.unlock();
   Report(keep);

@@ -86,7 +86,7 @@ class Account {
   Instant Tend();
   void ReturnSlack();
 
-  // Until relief, which is zero bytes, no slack is kept.
+  // Returns the slack. Until relief, which is zero bytes, only a run of allocations keeps any.
   void Press(Bytes wanted);
 
   // From now on the reservation never shrinks.

@@ -109,8 +109,19 @@ TEST_F(AccountTest, UsageLeavesOutSlackThatWasNotYetDeclared) {
   EXPECT_EQ(account_.GetUsage().used, MiB(100));
 }
 
+TEST_F(AccountTest, UnderPressureARunStillTakesStepsAndReturnsTheRestWhenItEnds) {
+  account_.Press(GiB(1));
+  Charge all;
+  for (int i = 0; i < 300; ++i) all.Absorb(Take(MiB(20)));
+  EXPECT_LE(calls_, 60);
+  EXPECT_GT(held_, all.size());
+  Pass(milliseconds(50));
+  EXPECT_EQ(held_, all.size());
+}
+
 TEST_F(AccountTest, UnderPressureNoSlackIsKeptUntilRelief) {
   Charge charge = Take(GiB(1));
+  Pass(milliseconds(50));
   account_.Press(MiB(200));
   EXPECT_EQ(held_, GiB(1));
   EXPECT_EQ(account_.state().owed, MiB(200) - Account::kSmallestStep);

@@ -6,7 +6,7 @@ target_compile_options(mb_broker_fixture PRIVATE -O0)
 target_link_libraries(mb_broker_fixture PUBLIC mb_fake_node GTest::gtest)
 
 membroker_test(core_test
-  SOURCES admission_test.cc chunks_test.cc job_test.cc ledger_test.cc reclaim_test.cc
+  SOURCES admission_test.cc chunks_test.cc job_test.cc ledger_test.cc peak_test.cc reclaim_test.cc
   LIBRARIES mb_broker_fixture)
 # A program of its own, since it replaces operator new.
 membroker_test(pool_test SOURCES pool_test.cc LIBRARIES mb_broker_fixture)

@@ -1,4 +1,4 @@
-// Guarantees, the queue, safe admission and deadlocks.
+// Guarantees, the queue and deadlocks.
 
 #include "tests/daemon/core/broker_fixture.h"
 
@@ -7,10 +7,6 @@ namespace {
 
 using namespace std::chrono_literals;
 using AdmissionTest = BrokerTest;
-
-AttachRequest WithPeak(Bytes peak, const std::string& domain = "default") {
-  return {.domain = domain, .peak = SizeSpec(peak)};
-}
 
 TEST_F(AdmissionTest, W1_WhatCanNeverFitIsRefusedAtOnce) {
   Set("a", Limits({}, GiB(1)));
@@ -239,134 +235,6 @@ TEST_F(AdmissionTest, AJobFollowsItsDomainsPriorityUnlessItHasItsOwn) {
   Set("a", {.priority = 10});
   Free(holder, held);
   EXPECT_EQ(State(follower), "granted");
-}
-
-TEST_F(AdmissionTest, AJobCanTakeItsWholePeakAtOnce) {
-  Take(Join({.job = JobSpec{.peak = SizeSpec(MiB(1001))}}), MiB(1001));
-}
-
-TEST_F(AdmissionTest, W6_ABurstThatCannotFinishDoesNotPassTheQueue) {
-  Take(Join("default"), GiB(3));
-  const Caller burster = Join(WithPeak(GiB(8)));
-  Take(burster, GiB(2));
-  Ask(Join("default"), GiB(4), 1h);
-  Advance(2s);
-  EXPECT_EQ(State(Ask(burster, GiB(2))), "queued");
-}
-
-TEST_F(AdmissionTest, ABurstWaitsUntilItCouldFinishAndOneInMidBurstPassesTheQueue) {
-  const Caller first = Join(WithPeak(GiB(6)));
-  Take(first, GiB(3));
-  const CallId second = Ask(Join(WithPeak(GiB(6))), GiB(3), 1h);
-  const CallId large = Ask(Join("default"), GiB(7), 1h);
-  Advance(5s);
-  EXPECT_EQ(State(second), "waiting");
-  Take(first, GiB(3));
-  Die(first);
-  EXPECT_EQ(State(second), "granted");
-  EXPECT_EQ(State(large), "waiting");
-}
-
-TEST_F(AdmissionTest, W7_APeakNeverFailsARequestThatFits) {
-  for (const auto& [wait, granted_after] : {std::pair(0s, 0s), {3s, 3s}, {3600s, 10s}}) {
-    Start({GiB(73)});
-    Take(Join(WithPeak(GiB(60))), GiB(20));
-    const Caller other = Join(WithPeak(GiB(60)));
-    const CallId call = Ask(other, GiB(30), wait);
-    if (wait > 0s) {
-      Advance(granted_after - 1ms);
-      EXPECT_EQ(State(call), "waiting");
-      Advance(1ms);
-    }
-    EXPECT_EQ(State(call), "granted");
-    Take(other, GiB(10));
-  }
-}
-
-TEST_F(AdmissionTest, APeakThatIsOutOfReachHoldsNobodyUp) {
-  Take(Join("default"), GiB(4));
-  Take(Join(WithPeak(GiB(6))), GiB(1));
-  Take(Join("default"), GiB(1));
-}
-
-TEST_F(AdmissionTest, W8_ChildrenShareTheirParentsCap) {
-  Start({GiB(32)});
-  Set("p", Limits({}, GiB(10)));
-  Set("p/a", Limits(GiB(4)));
-  Set("p/b", {});
-  const Caller sibling = Join("p/b");
-  Take(sibling, GiB(6));
-  EXPECT_EQ(Refused(Ask(sibling, MiB(2))).failure.allocation_domain->name, "p");
-  Die(sibling);
-
-  Set("p/a", Limits({}));
-  const Caller a = Join(WithPeak(GiB(8), "p/a"));
-  const Caller b = Join(WithPeak(GiB(8), "p/b"));
-  Take(a, GiB(5));
-  const CallId half = Ask(b, GiB(5), 1h);
-  Advance(5s);
-  Take(a, GiB(3));
-  Die(a);
-  EXPECT_EQ(State(half), "granted");
-  Take(b, GiB(3));
-}
-
-class TwoDeviceTest : public BrokerTest {
- protected:
-  TwoDeviceTest() { Start({GiB(8), GiB(8)}); }
-
-  // Two processes of one new job.
-  std::pair<Caller, Caller> StartJob(const JobSpec& spec) {
-    const Peer peer = NewPeer();
-    const Attachment job = *broker().Attach(peer, {.job = spec});
-    return {{peer.process, job.client}, Join(job.domain)};
-  }
-};
-
-TEST_F(TwoDeviceTest, W9_CrossedJobsWithoutPeaksAreADeadlock) {
-  const auto [a0, a1] = StartJob({});
-  const auto [b0, b1] = StartJob({});
-  Take(a0, GiB(8), 0);
-  Take(b1, GiB(8), 1);
-  const CallId older = Ask(a1, GiB(8), 1h, 1);
-  const CallId younger = Ask(b0, GiB(8), 1h, 0);
-  Advance(1200ms);
-  EXPECT_EQ(State(younger), "deadlock");
-  Die(b1);
-  EXPECT_EQ(State(older), "granted");
-}
-
-TEST_F(TwoDeviceTest, W9_CrossedJobsWithPeaksTakeTurns) {
-  const auto [a0, a1] = StartJob({.peak = SizeSpec(GiB(8))});
-  const auto [b0, b1] = StartJob({.peak = SizeSpec(GiB(8))});
-  Take(a0, GiB(8), 0);
-  const CallId second = Ask(b1, GiB(8), 1h, 1);
-  const CallId first = Ask(b0, GiB(8), 1h, 0);
-  Advance(5s);
-  Take(a1, GiB(8), 1);
-  Advance(5s);
-  Die(a0);
-  Die(a1);
-  EXPECT_EQ(State(first), "granted");
-  EXPECT_EQ(State(second), "granted");
-}
-
-TEST_F(TwoDeviceTest, W7_ABursterElsewhereDoesNotProlongAStall) {
-  Take(Join("default"), GiB(3), 1);
-  const Caller unrelated = Join({.peak = SizeSpec(GiB(7)), .devices = {1}});
-  Take(unrelated, GiB(1), 1);
-  Take(Join({.peak = SizeSpec(GiB(6)), .devices = {0}}), GiB(3));
-  const CallId call = Ask(Join({.peak = SizeSpec(GiB(6)), .devices = {0}}), GiB(3), 1h);
-  Advance(9s);
-  Take(unrelated, MiB(2), 1);
-  EXPECT_EQ(State(call), "waiting");
-  Advance(1s);
-  EXPECT_EQ(State(call), "granted");
-}
-
-TEST_F(TwoDeviceTest, PeaksOnDifferentDevicesDoNotMeet) {
-  Take(Join({.peak = SizeSpec(GiB(8)), .devices = {0}}), GiB(4), 0);
-  Take(Join({.peak = SizeSpec(GiB(8)), .devices = {1}}), GiB(4), 1);
 }
 
 }  // namespace

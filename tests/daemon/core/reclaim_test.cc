@@ -225,6 +225,34 @@ TEST_F(ReclaimTest, AReservationIsNotCountedAgainAsUnmanaged) {
   EXPECT_EQ(Device().unmanaged, MiB(1536));
 }
 
+TEST_F(ReclaimTest, WhatIsFreedDuringASampleIsNotTakenForAStrangersMemory) {
+  StartGpu({}, MiB(512));
+  const Caller client = Join("default");
+  Ask(client, {.kind = ChargeKind::kReservation, .size = GiB(4)});
+  const DeviceSample torn{MiB(4608), {{static_cast<uint32_t>(Raw(client.process)), MiB(1536)}}};
+  broker().OnSample(0, torn, false);
+  EXPECT_EQ(Device().unmanaged, MiB(512));
+  broker().OnSample(0, torn, false);
+  EXPECT_EQ(Device().unmanaged, MiB(3584));
+}
+
+TEST_F(ReclaimTest, WaitersThatHaveTimeShareOneSampleASecond) {
+  StartGpu({GiB(1)});
+  Take(Join("default"), GiB(6));
+  const Caller client = Join("default");
+  Take(client, MiB(2));
+  const auto samples = [&](Duration wait) {
+    broker().Charge(node().NextCall(), client, {.size = GiB(2), .wait = wait});
+    const bool wanted = node().devices[0].sample_wanted;
+    Settle();
+    return wanted;
+  };
+  EXPECT_FALSE(samples(1h));
+  EXPECT_TRUE(samples(0s));
+  Advance(1s);
+  EXPECT_TRUE(samples(1h));
+}
+
 TEST_F(ReclaimTest, AContextIsKeptForEachGuaranteedDomainWithNoProcessYet) {
   StartGpu({}, MiB(640));
   Set("p", Limits(GiB(2)));
