@@ -98,9 +98,9 @@ class Bursts final : public CheckedNode {
     for (DeviceIndex device = 0; device < devices.size(); ++device) {
       if (StepDevice(device)) return;
     }
-    if (dips_ && dip_ends_ == kNever && random_.OneIn(16)) {
+    if (dips_ && dip_ends_ == kNever && random_.OneIn(4)) {
       dip_ends_ = Now() + milliseconds(random_.Below(500));
-      return broker.OnSample(0, DeviceSample{Units(random_.Between(1, 256))}, false);
+      return broker.OnSample(0, DeviceSample{Units(random_.Below(kBudgetUnits / 5))}, false);
     }
     const Instant next = std::min(dip_ends_, wakes_.empty() ? kNever : wakes_.top().first);
     if (next == kNever && broker.NextTick() == kNever) return Fail("everybody waits for ever");
