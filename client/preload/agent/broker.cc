@@ -9,12 +9,14 @@
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "client/preload/agent/interrupts.h"
 #include "client/preload/agent/log.h"
 #include "common/driver.h"
 #include "common/size_spec.h"
 #include "common/text.h"
 #include "membroker/buffer.h"
 #include "membroker/failure.h"
+#include "membroker/interrupt.h"
 #include "membroker/pool.h"
 
 namespace mb::preload {
@@ -64,8 +66,8 @@ Refusal LastRefusal() {
 // Made at the first request, so that a device which the program only lists is left alone.
 class Broker::Reservation final : public Ledger {
  public:
-  Reservation(membroker_client* client, std::optional<uint32_t> index, Errands& waits)
-      : client_(client), index_(index), waits_(waits) {}
+  Reservation(const Broker& broker, std::optional<uint32_t> index)
+      : broker_(broker), client_(broker.client_), index_(index) {}
 
   std::optional<uint32_t> index() const { return index_; }
 
@@ -75,12 +77,13 @@ class Broker::Reservation final : public Ledger {
                            "that it does",
                            true}}};
     }
-    if (wait == Duration() || OnMainThread()) return Ask(by, preferred, wait);
-    if (waits_.abandoned()) return Ask(by, preferred, Duration());
-    // What is granted to an abandoned request stays charged until the process ends.
-    const auto answer = std::make_shared<Answer>();
-    if (waits_.Run([=, this] { *answer = Ask(by, preferred, wait); })) return *answer;
-    return {.refusal = {{"the program is exiting"}}};
+    if (broker_.WhyNotWait() != nullptr) return Ask(by, preferred, Duration());
+    Wait state{broker_};
+    const membroker_interrupt_check before = membroker_set_interrupt_check({Wait::Check, &state});
+    Answer answer = Ask(by, preferred, wait);
+    membroker_set_interrupt_check(before);
+    if (answer.refusal && state.ended != nullptr) answer.refusal = {state.ended};
+    return answer;
   }
 
   // If the daemon cannot be told, it keeps the charge until this process ends.
@@ -103,6 +106,19 @@ class Broker::Reservation final : public Ledger {
   }
 
  private:
+  struct Wait {
+    static int32_t Check(void* user) {
+      Wait& wait = *static_cast<Wait*>(user);
+      if (!wait.watch) wait.watch.emplace();
+      wait.ended = wait.broker.WhyNotWait();
+      return wait.ended != nullptr ? 1 : 0;
+    }
+
+    const Broker& broker;
+    std::optional<InterruptWatch> watch;  // Most requests are answered before the first check.
+    const char* ended = nullptr;
+  };
+
   Answer Ask(Bytes by, Bytes preferred, Duration wait) {
     const Instant began = Now();
     const membroker_grow_options options{sizeof options, static_cast<uint64_t>(wait.count()),
@@ -124,9 +140,9 @@ class Broker::Reservation final : public Ledger {
                                               &handle_) == MEMBROKER_OK;
   }
 
+  const Broker& broker_;
   membroker_client* const client_;
   const std::optional<uint32_t> index_;
-  Errands& waits_;
   std::mutex mutex_;
   membroker_reservation* handle_ = nullptr;
 };
@@ -159,8 +175,7 @@ Broker::Broker(const Cuda& cuda, Bell& bell, membroker_client* client, Duration 
   int count = 0;
   cuda.DeviceGetCount(&count);
   for (CUdevice device = 0; device < count; ++device) {
-    reservations_.push_back(
-        std::make_unique<Reservation>(client, FindDevice(cuda, client, device), waits_));
+    reservations_.push_back(std::make_unique<Reservation>(*this, FindDevice(cuda, client, device)));
     accounts_.push_back(std::make_unique<Account>(*reservations_.back(), SystemClock(), bell));
   }
 }
@@ -170,6 +185,11 @@ bool Broker::Take(CUdevice device, Bytes size, Bytes request, Instant deadline, 
   const std::optional<Refusal> refusal = account(device).Take(size, deadline, charge);
   if (refusal) Refuse(device, request, *refusal);
   return !refusal;
+}
+
+const char* Broker::WhyNotWait() const {
+  if (exiting_ && !OnMainThread()) return "the program is exiting";
+  return InterruptWatch::Interrupted() ? "the wait was interrupted" : nullptr;
 }
 
 void Broker::Refuse(CUdevice device, Bytes request, const Refusal& refusal) {
@@ -188,7 +208,7 @@ bool Broker::AwaitDriver(CUdevice device, Bytes request, Instant deadline) {
       "unmanaged memory";
   account(device).ReturnSlack();
   const Instant now = Now();
-  if (now >= deadline || (waits_.abandoned() && !OnMainThread())) {
+  if (now >= deadline || WhyNotWait() != nullptr) {
     Refuse(device, request, {cause});
     return false;
   }
@@ -197,6 +217,7 @@ bool Broker::AwaitDriver(CUdevice device, Bytes request, Instant deadline) {
     Say(absl::StrFormat("waiting for %s: %s", Describe(request, device), cause));
   }
   Debug("the driver has no room for %d MiB", request.count() >> 20);
+  const InterruptWatch watch;
   std::this_thread::sleep_for(
       std::min(std::clamp(waited / 4, kShortestDriverPause, kLongestDriverPause), deadline - now));
   return true;

@@ -47,7 +47,7 @@ class Broker {
 
   // The main thread is about to exit. The requests of all others are refused if they are waiting,
   // and wait no more.
-  void EndWaits() { waits_.Abandon(); }
+  void EndWaits() { exiting_ = true; }
 
   // The process is exiting: says what was held back, and returns nothing more.
   void Freeze();
@@ -56,6 +56,8 @@ class Broker {
   class Reservation;
 
   Broker(const Cuda& cuda, Bell& bell, membroker_client* client, Duration wait);
+  // Why the calling thread must not wait, or null.
+  const char* WhyNotWait() const;
   void OnPressure(uint32_t daemon_index, Bytes wanted);
   void Refuse(CUdevice device, Bytes request, const Refusal& refusal);
   Instant AnnounceWait(Instant since, Instant now);
@@ -63,7 +65,7 @@ class Broker {
   Bell& bell_;
   membroker_client* const client_;
   const Duration wait_;
-  Errands waits_;
+  std::atomic<bool> exiting_ = false;
   std::vector<std::unique_ptr<Reservation>> reservations_;
   std::vector<std::unique_ptr<Account>> accounts_;
   std::function<void(CUdevice)> on_ask_;

@@ -2,8 +2,6 @@
 
 #include <pthread.h>
 
-#include <memory>
-#include <system_error>
 #include <thread>
 #include <utility>
 
@@ -47,36 +45,6 @@ void Bell::SleepUntil(Instant deadline) {
   std::unique_lock lock(mutex_);
   changed_.wait_until(lock, deadline, [this] { return rung_; });
   rung_ = false;
-}
-
-bool Errands::Run(const std::function<void()>& call) {
-  const auto done = std::make_shared<bool>(false);
-  try {
-    const ScopedSignalBlock block;
-    std::thread([this, call, done] {
-      call();
-      const std::lock_guard lock(mutex_);
-      *done = true;
-      changed_.notify_all();
-    }).detach();
-  } catch (const std::system_error&) {
-    call();  // The process may have no more threads.
-    return true;
-  }
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return *done || abandoned_; });
-  return *done;
-}
-
-void Errands::Abandon() {
-  const std::lock_guard lock(mutex_);
-  abandoned_ = true;
-  changed_.notify_all();
-}
-
-bool Errands::abandoned() const {
-  const std::lock_guard lock(mutex_);
-  return abandoned_;
 }
 
 ScopedSignalBlock::ScopedSignalBlock() {

@@ -49,22 +49,6 @@ class Bell {
   bool rung_ = false;
 };
 
-// Makes calls that cannot be cancelled, in such a way that their callers can be let go.
-// Ownership: it must outlive every call.
-class Errands {
- public:
-  // Runs `call` on a thread of its own, and returns whether it has finished. If not, it runs on.
-  bool Run(const std::function<void()>& call);
-  // From now on, Run waits for nothing.
-  void Abandon();
-  bool abandoned() const;
-
- private:
-  mutable std::mutex mutex_;
-  std::condition_variable changed_;
-  bool abandoned_ = false;
-};
-
 // Threads that start within this scope take none of the program's signals.
 class ScopedSignalBlock {
  public:

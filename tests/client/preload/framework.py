@@ -5,6 +5,7 @@ Like program.cc, it answers each command with a line. Sizes are in MiB.
 
 import ctypes
 import os
+import signal
 import sys
 import threading
 import time
@@ -47,6 +48,14 @@ def block_emptying(size: str) -> int:
 
     threading.Thread(target=keep, daemon=True).start()
     return int(not being_emptied.wait(30))
+
+
+def keep_until_interrupted(size: str) -> int:
+    """Asks twice, as PyTorch does, with a handler that only takes a note."""
+    signals = []
+    signal.signal(signal.SIGINT, lambda number, _frame: signals.append(number))
+    results = [allocate(live, int(size) * MIB) for _attempt in range(2)]
+    return results[1] if signals == [signal.SIGINT] else -1
 
 
 def used() -> int:
@@ -103,6 +112,7 @@ COMMANDS: dict[str, Callable[..., int]] = {
     "cached": lambda: sum(cached.values()) // MIB,
     "begin_capture": lambda: driver.cuStreamBeginCapture_v2(stream, 0),
     "end_capture": lambda: driver.cuStreamEndCapture(stream, ctypes.byref(graph)),
+    "keep_until_interrupted": keep_until_interrupted,
     "await_reading": await_reading,
     "block_emptying": block_emptying,
 }

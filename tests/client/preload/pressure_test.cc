@@ -1,5 +1,7 @@
 // Slack, waits and refusals under the shim, and the emptying of caches.
 
+#include <csignal>
+
 #include "tests/client/preload/fixture.h"
 
 namespace mb::test {
@@ -85,6 +87,22 @@ TEST_F(PreloadTest, APoolIsTrimmedUnderPressure) {
   Program waiter = Job("--domain tight");
   EXPECT_EQ(waiter.Ask("plain 768"), kDone);
   EXPECT_EQ(daemon_.fake_cuda().Used(0), MiB(64 + 768));
+}
+
+TEST_F(PreloadTest, CtrlCEndsAWaitAndReachesTheProgramsOwnHandler) {
+  Program holder = Job("--domain tight");
+  holder.Do({"plain 768"});
+  Program waiter =
+      Start("--domain tight", {"python3", TestProgram("preload_framework.py"), "torch"});
+  const pid_t pid = waiter.Pid();
+  waiter.Tell("keep_until_interrupted 512");
+  ASSERT_TRUE(Eventually([&] { return waiter.Said("waiting for") > 0; }));
+  kill(pid, SIGINT);
+  EXPECT_EQ(waiter.Answer(), kOutOfMemory);
+  holder.Do({"free"});
+  EXPECT_TRUE(Settles(Bytes()));
+  waiter.Do({"keep 512"});
+  EXPECT_EQ(waiter.Finish(), 0) << waiter.child.err();
 }
 
 class CacheTest : public PreloadTest, public testing::WithParamInterface<const char*> {
