@@ -1,16 +1,21 @@
 #pragma once
 
-#include <cuda.h>
+#include "common/driver.h"
 
 namespace mb {
 
 // For cuMemCreate: memory on `device` that a descriptor can share.
-inline CUmemAllocationProp ExportableOn(CUdevice device) {
+inline CUmemAllocationProp ExportableOn(const Driver& driver, CUdevice device) {
   CUmemAllocationProp properties{};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
   properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
   properties.location.id = device;
+  // Network cards can reach what cuMemAlloc returns, and this memory only if it says so.
+  int rdma = 0;
+  driver.DeviceGetAttribute(&rdma, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
+                            device);
+  properties.allocFlags.gpuDirectRDMACapable = rdma != 0 ? 1 : 0;
   return properties;
 }
 

@@ -24,7 +24,10 @@ constexpr Bytes kClientContext = MiB(640);
 class CudaDevice final : public Device {
  public:
   CudaDevice(DeviceInfo info, const Driver& driver, CUdevice device)
-      : Device(std::move(info)), driver_(driver), device_(device) {}
+      : Device(std::move(info)),
+        driver_(driver),
+        device_(device),
+        properties_(ExportableOn(driver, device)) {}
 
   absl::Status Start(Backing usual) override {
     nvml_ = NvmlDevice::Find(info().uuid);
@@ -94,15 +97,15 @@ class CudaDevice final : public Device {
   }
 
   absl::StatusOr<Memory> AllocateVmm(Bytes size) {
-    const CUmemAllocationProp properties = ExportableOn(device_);
     CUmemGenericAllocationHandle handle = 0;
     MB_RETURN_IF_ERROR(
-        driver_.Check(driver_.MemCreate(&handle, size.count(), &properties, 0), "cuMemCreate"));
+        driver_.Check(driver_.MemCreate(&handle, size.count(), &properties_, 0), "cuMemCreate"));
     return Memory{.handle = handle};
   }
 
   const Driver& driver_;
   CUdevice device_;
+  const CUmemAllocationProp properties_;
   // Null until it is needed, then kept until exit: releasing it would free every ipc segment.
   std::atomic<CUcontext> context_ = nullptr;
   std::optional<NvmlDevice> nvml_;
@@ -110,7 +113,7 @@ class CudaDevice final : public Device {
 
 // Whether the device makes memory in units of a segment, and shares it by descriptors.
 bool HasVmm(const Driver& driver, CUdevice device) {
-  const CUmemAllocationProp properties = ExportableOn(device);
+  const CUmemAllocationProp properties = ExportableOn(driver, device);
   int exports = 0;
   size_t unit = 0;
   driver.DeviceGetAttribute(

@@ -49,7 +49,7 @@ int OwnerMain(const std::string& path) {
   const UniqueFd socket = ConnectUnix(path, SOCK_SEQPACKET).value();
   const Gpu& gpu = Gpu::Get();
   const Driver& driver = gpu.driver();
-  const CUmemAllocationProp properties = ExportableOn(0);
+  const CUmemAllocationProp properties = ExportableOn(driver, 0);
   CUdeviceptr address = 0;
   CUmemGenericAllocationHandle handle = 0;
   for (Order order; ReceivePlain(socket.get(), order).ok();) {

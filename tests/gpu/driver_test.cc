@@ -104,7 +104,7 @@ TEST_F(DriverTest, ImporterSharesTheMemoryAndKeepsItAlive) {
 }
 
 TEST_F(DriverTest, ADescriptorAloneKeepsMemoryAndUnmappingWaitsForNoKernel) {
-  const CUmemAllocationProp properties = ExportableOn(0);
+  const CUmemAllocationProp properties = ExportableOn(driver(), 0);
   const CUmemAccessDesc rights{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   const size_t size = MiB(4).count();
   CUdeviceptr base = 0;

@@ -68,9 +68,10 @@ TEST_F(VmmDaemon, BadBackingsAndChunksAreNamedAndChangeNothing) {
 }
 
 TEST(DeviceWithoutVmm, ServesOnlyIpcAndSaysSo) {
-  DaemonOptions options{.backend = TestBackend::kFakeCuda,
-                        .environment = {{"MEMBROKER_FAKE_CUDA_FAIL", "cuDeviceGetAttribute:1:801"}},
-                        .backing = Backing::kIpc};
+  DaemonOptions options{
+      .backend = TestBackend::kFakeCuda,
+      .environment = {{"MEMBROKER_FAKE_CUDA_FAIL", "cuDeviceGetAttribute:1:801:9"}},
+      .backing = Backing::kIpc};
   const TestDaemon daemon(options);
   RawClient client(daemon, "default");
   EXPECT_FALSE(client.Device().device().has_vmm());
