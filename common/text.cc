@@ -4,28 +4,18 @@
 #include <system_error>
 
 #include "absl/strings/str_format.h"
+#include "common/utf8.h"
 
 namespace mb {
 namespace {
 
 // The length of the printable character that starts `text`, or 0 if it is anything else.
 size_t PrintableLength(std::string_view text) {
-  const auto lead = static_cast<unsigned char>(text.front());
-  if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;
-  if (lead < 0xc2 || lead > 0xf4) return 0;
-  const size_t length = lead < 0xe0 ? 2 : lead < 0xf0 ? 3 : 4;
-  if (text.size() < length) return 0;
-  char32_t code = lead & (0x7fU >> length);
-  for (size_t i = 1; i < length; ++i) {
-    const auto next = static_cast<unsigned char>(text[i]);
-    if ((next & 0xc0U) != 0x80) return 0;
-    code = code << 6U | (next & 0x3fU);
-  }
-  const char32_t least = length == 2 ? 0xa0 : length == 3 ? 0x800 : 0x10000;
-  const bool surrogate = code >= 0xd800 && code <= 0xdfff;
+  const auto [code, length] = FirstCharacter(text);
+  const bool control = code < 0x20 || (code >= 0x7f && code < 0xa0);
   const bool alters_layout =
       (code >= 0x2028 && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
-  return code < least || code > 0x10ffff || surrogate || alters_layout ? 0 : length;
+  return control || alters_layout ? 0 : length;
 }
 
 absl::StatusCode CodeFor(int error) {

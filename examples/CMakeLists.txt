@@ -1,3 +1,5 @@
-add_executable(quickstart quickstart.cc)
-target_link_libraries(quickstart PRIVATE membroker::membroker)
-set_target_properties(quickstart PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")
+foreach(name quickstart shared_table)
+  add_executable(${name} ${name}.cc)
+  target_link_libraries(${name} PRIVATE membroker::membroker)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")
+endforeach()

@@ -24,7 +24,7 @@ generate_proto("${CMAKE_CURRENT_SOURCE_DIR}" membroker/v1/admin.proto GRPC)
 generate_proto("${CMAKE_CURRENT_SOURCE_DIR}" membroker/v1/shared.proto GRPC)
 
 # The messages, without gRPC, and their conversions to and from the types of common/.
-add_library(mb_proto STATIC ${messages} convert.cc)
+add_library(mb_proto STATIC ${messages} convert.cc convert_shared.cc)
 target_include_directories(mb_proto SYSTEM PUBLIC "${CMAKE_CURRENT_BINARY_DIR}")
 target_link_libraries(mb_proto PUBLIC mb_common protobuf::libprotobuf)
 

@@ -32,12 +32,18 @@ static_assert(offsetof(membroker_heap_report, moves) == 88);
 static_assert(sizeof(membroker_member_options) == 32);
 static_assert(sizeof(membroker_member_report) == 48);
 static_assert(sizeof(membroker_parked_report) == 48);
+static_assert(sizeof(membroker_shared_metadata) == 40);
+static_assert(sizeof(membroker_shared_options) == 24);
+static_assert(sizeof(membroker_seal_options) == 24);
+static_assert(sizeof(membroker_shared_info) == 104);
+static_assert(sizeof(membroker_shared_entry) == 112);
 
 // These have no struct_size, and so can never change.
 static_assert(sizeof(membroker_size) == 16);
 static_assert(sizeof(membroker_payload) == 32);
 static_assert(sizeof(membroker_gate) == 32);
 static_assert(sizeof(membroker_lease) == 24);
+static_assert(sizeof(membroker_tensor) == 48);
 
 // Without a destructor, because static objects end their handles after a thread's storage is gone.
 struct LastError {
@@ -63,6 +69,10 @@ membroker_status CodeOf(absl::StatusCode code) {
     case absl::StatusCode::kUnavailable:
     case absl::StatusCode::kDeadlineExceeded:
       return MEMBROKER_ERROR_NO_DAEMON;
+    case absl::StatusCode::kAlreadyExists:
+      return MEMBROKER_ERROR_ALREADY_EXISTS;
+    case absl::StatusCode::kAborted:
+      return MEMBROKER_ERROR_TIMED_OUT;
     case absl::StatusCode::kNotFound:
       return MEMBROKER_ERROR_NOT_FOUND;
     case absl::StatusCode::kPermissionDenied:
@@ -113,6 +123,11 @@ membroker_status ForkedCode() noexcept {
 
 absl::Status NullError(const char* name) {
   return absl::InvalidArgumentError(absl::StrFormat("%s must not be null", name));
+}
+
+absl::Status UnknownFlags(uint64_t flags) {
+  return absl::InvalidArgumentError(
+      absl::StrFormat("the flags %#x do not apply to this call; leave them out", flags));
 }
 
 absl::Status CheckStructSize(size_t struct_size, size_t least, const char* name) {

@@ -37,6 +37,7 @@ membroker_status Guard(Body&& body) noexcept {
 }
 
 absl::Status NullError(const char* name);
+absl::Status UnknownFlags(uint64_t flags);
 
 // Returns from the enclosing function if the parameter `pointer` is null.
 #define MB_REQUIRE(pointer) \

@@ -3,7 +3,6 @@
 #include <cstring>
 #include <utility>
 
-#include "absl/strings/str_format.h"
 #include "client/abi/handles.h"
 #include "client/memory/reservation.h"
 
@@ -32,8 +31,7 @@ absl::StatusOr<Placement> ReadPlacement(const membroker_client* client,
                                         uint32_t known_flags) {
   MB_ASSIGN_OR_RETURN(const membroker_allocate_options options, mb::abi::ReadOptions(given));
   if (const uint32_t unknown = options.flags & ~known_flags; unknown != 0) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("the flags %#x do not apply to this call; leave them out", unknown));
+    return mb::abi::UnknownFlags(unknown);
   }
   MB_ASSIGN_OR_RETURN(const mb::DeviceIndex device, mb::abi::IndexOf(client, options.device));
   return Placement{device, ToDuration(options.wait_ns),

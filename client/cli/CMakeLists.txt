@@ -11,6 +11,7 @@ add_executable(membroker_cli
 target_sources(membroker_cli PRIVATE
   device_choice.cc env.cc group_witness.cc job.cc own_daemon.cc programs.cc run.cc
   shim_environment.cc supervisor.cc)
+target_sources(membroker_cli PRIVATE buffer_copy.cc buffer_list.cc user_files.cc)
 target_sources(membroker_cli PRIVATE progress_bar.cc replay.cc streams.cc)
 target_link_libraries(membroker_cli PRIVATE mb_trace)
 set_source_files_properties(shim_environment.cc PROPERTIES

@@ -3,6 +3,7 @@
 #include <grpcpp/create_channel_posix.h>
 
 #include <chrono>
+#include <tuple>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -11,6 +12,7 @@
 #include "common/status_macros.h"
 #include "common/text.h"
 #include "membroker/v1/admin.grpc.pb.h"
+#include "membroker/v1/shared.grpc.pb.h"
 
 namespace mb::cli {
 namespace {
@@ -74,7 +76,7 @@ class EventStream {
 class GrpcAdminClient final : public AdminClient {
  public:
   GrpcAdminClient(std::string path, const std::shared_ptr<grpc::Channel>& channel)
-      : path_(std::move(path)), stub_(channel) {}
+      : path_(std::move(path)), stubs_(channel, channel) {}
 
   absl::Status Ping() override {
     const absl::Status answer = Call(&Stub::GetRingBounds, {}).status();
@@ -114,10 +116,16 @@ class GrpcAdminClient final : public AdminClient {
   absl::StatusOr<v1::EvictResponse> Evict(const v1::EvictRequest& request) override {
     return Change(&Stub::Evict, request, kEvictionPatience);
   }
+  absl::StatusOr<v1::ListSharedResponse> ListShared() override {
+    return Call(&SharedStub::ListShared, {});
+  }
+  absl::Status RemoveShared(const v1::RemoveSharedRequest& request) override {
+    return Change(&SharedStub::RemoveShared, request).status();
+  }
 
   absl::Status ReadEvents(const v1::ReadEventsRequest& request, const EventSink& sink) override {
     using Step = EventStream::Step;
-    EventStream stream(stub_, request);
+    EventStream stream(std::get<Stub>(stubs_), request);
     Step step = stream.Await(kPatience);
     for (bool following = false; step == Step::kDone; following = request.follow()) {
       stream.BeginRead();
@@ -132,23 +140,25 @@ class GrpcAdminClient final : public AdminClient {
 
  private:
   using Stub = v1::Admin::Stub;
-  template <typename Request, typename Response>
-  using Method = grpc::Status (Stub::*)(grpc::ClientContext*, const Request&, Response*);
+  using SharedStub = v1::SharedBuffers::Stub;
+  template <typename Service, typename Request, typename Response>
+  using Method = grpc::Status (Service::*)(grpc::ClientContext*, const Request&, Response*);
 
-  template <typename Request, typename Response>
-  absl::StatusOr<Response> Call(Method<Request, Response> method, const Request& request,
+  template <typename Service, typename Request, typename Response>
+  absl::StatusOr<Response> Call(Method<Service, Request, Response> method, const Request& request,
                                 milliseconds patience = kPatience) {
     grpc::ClientContext context;
     context.set_deadline(In(patience));
     Response response;
-    MB_RETURN_IF_ERROR(Translate((stub_.*method)(&context, request, &response), patience));
+    auto& stub = std::get<Service>(stubs_);
+    MB_RETURN_IF_ERROR(Translate((stub.*method)(&context, request, &response), patience));
     return response;
   }
 
   // A stopped daemon would find the request in its socket when it resumes, and carry out a change
   // that was reported as failed. So it has to answer a harmless call first.
-  template <typename Request, typename Response>
-  absl::StatusOr<Response> Change(Method<Request, Response> method, const Request& request,
+  template <typename Service, typename Request, typename Response>
+  absl::StatusOr<Response> Change(Method<Service, Request, Response> method, const Request& request,
                                   milliseconds patience = kPatience) {
     MB_RETURN_IF_ERROR(Ping());
     return Call(method, request, patience);
@@ -178,7 +188,7 @@ class GrpcAdminClient final : public AdminClient {
   }
 
   std::string path_;
-  Stub stub_;
+  std::tuple<Stub, SharedStub> stubs_;
 };
 
 }  // namespace
@@ -191,6 +201,11 @@ absl::StatusOr<std::unique_ptr<AdminClient>> AdminClient::Connect(const std::str
   return std::make_unique<GrpcAdminClient>(
       std::move(path),
       grpc::CreateCustomInsecureChannelFromFd("membroker", connection.Release(), arguments));
+}
+
+absl::Status CheckDaemon(const std::string& socket) {
+  MB_ASSIGN_OR_RETURN(const auto admin, AdminClient::Connect(socket));
+  return admin->Ping();
 }
 
 }  // namespace mb::cli

@@ -6,12 +6,13 @@
 
 #include "absl/status/statusor.h"
 #include "membroker/v1/admin.pb.h"
+#include "membroker/v1/shared.pb.h"
 #include "proto/convert.h"
 
 namespace mb::cli {
 
-// One connection to the Admin service. admin.proto documents the calls. A daemon that has gone, or
-// stays silent for some seconds, gives Unavailable. Threads: one at a time.
+// One connection for the calls that need no client, which the .proto files document. A daemon that
+// has gone, or stays silent for some seconds, gives Unavailable. Threads: one at a time.
 class AdminClient {
  public:
   // Returning an error ends the stream with it.
@@ -36,6 +37,12 @@ class AdminClient {
   virtual absl::Status ReadEvents(const v1::ReadEventsRequest& request, const EventSink& sink) = 0;
   virtual absl::StatusOr<v1::ExplainResponse> Explain(const v1::ExplainRequest& request) = 0;
   virtual absl::StatusOr<v1::EvictResponse> Evict(const v1::EvictRequest& request) = 0;
+  virtual absl::StatusOr<v1::ListSharedResponse> ListShared() = 0;
+  virtual absl::Status RemoveShared(const v1::RemoveSharedRequest& request) = 0;
 };
+
+// For a command that uses the library, so that a missing or stopped daemon gets the same error, as
+// soon, as with any other.
+absl::Status CheckDaemon(const std::string& socket);
 
 }  // namespace mb::cli

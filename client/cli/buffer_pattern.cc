@@ -39,6 +39,15 @@ CUdeviceptr AddressOf(const membroker::Buffer& buffer) {
 
 }  // namespace
 
+absl::StatusOr<CUcontext> RetainContext(const Driver& driver, int ordinal) {
+  CUdevice device = 0;
+  MB_RETURN_IF_ERROR(driver.Check(driver.DeviceGet(&device, ordinal), "cuDeviceGet"));
+  CUcontext context = nullptr;
+  MB_RETURN_IF_ERROR(
+      driver.Check(driver.PrimaryCtxRetain(&context, device), "cuDevicePrimaryCtxRetain"));
+  return context;
+}
+
 BufferPattern::BufferPattern(const membroker::Client& client, int device) {
   const membroker::DeviceInfo info = client.GetDevice(device);
   if (info.backend == MEMBROKER_BACKEND_HOST) return;
@@ -50,10 +59,7 @@ absl::Status BufferPattern::PrepareGpu() {
   if (kernels_) return absl::OkStatus();
   MB_ASSIGN_OR_RETURN(driver_, Driver::Load());
   if (context_ == nullptr) {
-    CUdevice device = 0;
-    MB_RETURN_IF_ERROR(driver_->Check(driver_->DeviceGet(&device, *ordinal_), "cuDeviceGet"));
-    MB_RETURN_IF_ERROR(
-        driver_->Check(driver_->PrimaryCtxRetain(&context_, device), "cuDevicePrimaryCtxRetain"));
+    MB_ASSIGN_OR_RETURN(context_, RetainContext(*driver_, *ordinal_));
   }
   const ScopedContext scope(*driver_, context_);
   MB_ASSIGN_OR_RETURN(kernels_, PatternKernels::Load(*driver_));

@@ -8,6 +8,9 @@
 
 namespace mb::cli {
 
+// A device's primary context, kept for the life of the process.
+absl::StatusOr<CUcontext> RetainContext(const Driver& driver, int ordinal);
+
 // Writes and checks the pattern in buffers of one device, on either backend. Host memory is only
 // sampled past its first 64 MiB, so that a pretend GPU may be larger than the machine's memory.
 // Ownership: keeps the device's primary context for the life of the process. Threads: one.

@@ -41,6 +41,7 @@ class CommandLine {
     AddStatus();
     AddDomain();
     AddHold();
+    AddBuffer();
     AddEvents();
     AddWhyAndEvict();
     AddReplay();
@@ -167,7 +168,7 @@ class CommandLine {
     AddCommand(domain, "list", "List every domain with its settings", help::kDomainList, [this] {
       return ListDomains(socket(), json_);
     })->add_flag("--json", json_, "Print one JSON object with every setting");
-    add_named("rm", "Remove a domain that has no clients or children", help::kDomainRemove,
+    add_named("rm", "Remove a domain that has no clients, children or buffers", help::kDomainRemove,
               [this] { return RemoveDomain(socket(), *name_); });
     add_named("freeze", "Refuse new memory to a domain and its children", help::kDomainFreeze,
               [this] { return FreezeDomain(socket(), *name_, true); });
@@ -202,6 +203,32 @@ class CommandLine {
     AddValue(hold, "--wait", "TIME", hold_.wait, "How long to queue for room; default 0");
     AddValue(hold, "--peak", "SIZE", hold_.peak, "The peak to declare, for safe admission");
     AddValue(hold, "--for", "TIME", hold_.duration, "How long to hold; default until signalled");
+  }
+
+  void AddBuffer() {
+    CLI::App* buffer = AddCommand(&program_, "buffer", "Put, get, list or remove shared buffers",
+                                  help::kBuffer, nullptr);
+    const auto add_named = [&](const char* name, const char* about, const char* examples,
+                               Action action) {
+      CLI::App* command = AddCommand(buffer, name, about, examples, std::move(action));
+      AddValue(command, "NAME", "", name_, "The buffer's name")->required();
+      return command;
+    };
+    CLI::App* put = add_named("put", "Copy a file into a new buffer, and keep it", help::kBufferPut,
+                              [this] { return PutBuffer(socket(), *name_, *file_, buffer_); });
+    AddValue(put, "FILE", "", file_, "The file to read, or - for standard input")->required();
+    AddValue(put, "--domain", "NAME", buffer_.domain, "The domain to charge; default your default");
+    AddValue(put, "--device", "N", buffer_.device, "An index from status, or a UUID; default 0");
+    AddValue(put, "--wait", "TIME", buffer_.wait, "How long to queue for room; default 0");
+    CLI::App* get = add_named("get", "Copy a buffer to a file", help::kBufferGet,
+                              [this] { return GetBuffer(socket(), *name_, *file_, buffer_); });
+    AddValue(get, "FILE", "", file_, "The file to write, or - for standard output")->required();
+    AddValue(get, "--wait", "TIME", buffer_.wait, "How long to wait for its seal; default 0");
+    AddCommand(buffer, "list", "List the buffers that you may open", help::kBufferList, [this] {
+      return ListBuffers(socket(), json_);
+    })->add_flag("--json", json_, "Print one JSON object with every figure");
+    add_named("rm", "Remove a buffer", help::kBufferRemove,
+              [this] { return RemoveBuffer(socket(), *name_); });
   }
 
   void AddEvents() {
@@ -262,6 +289,8 @@ class CommandLine {
   std::string backing_ = "ipc";
   DomainFlags domain_;
   HoldFlags hold_;
+  Flag file_;
+  BufferFlags buffer_;
   RunFlags run_;
   ReplayFlags replay_;
   std::vector<std::string> command_;

@@ -43,6 +43,19 @@ struct HoldFlags {
 absl::Status Hold(const std::string& socket, const std::string& domain, const std::string& size,
                   const HoldFlags& flags);
 
+struct BufferFlags {
+  Flag domain;
+  Flag device;
+  Flag wait;
+};
+
+absl::Status PutBuffer(const std::string& socket, const std::string& name, const std::string& path,
+                       const BufferFlags& flags);
+absl::Status GetBuffer(const std::string& socket, const std::string& name, const std::string& path,
+                       const BufferFlags& flags);
+absl::Status ListBuffers(const std::string& socket, bool json);
+absl::Status RemoveBuffer(const std::string& socket, const std::string& name);
+
 struct RunFlags {
   Flag domain;
   Flag device;

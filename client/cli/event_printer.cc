@@ -57,6 +57,10 @@ std::string Notes(const Event& event) {
     return absl::StrCat("by pid ", *event.actor_pid, ", uid ", *event.actor_uid);
   }
   if (event.kind == EventKind::kAnswer && !event.bytes) return "stayed silent";
+  if (event.kind >= EventKind::kBufferSeal && event.kind <= EventKind::kBufferEviction &&
+      event.charge) {
+    return absl::StrCat("buffer ", Raw(*event.charge));
+  }
   return event.failure ? Name(event.failure->reason) : "";
 }
 

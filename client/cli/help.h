@@ -68,6 +68,38 @@ Examples:
   membroker hold --domain default --size 1GiB --for 10s
   membroker hold --domain training --size 25% --device 1 --wait 5m)";
 
+inline constexpr const char* kBuffer =
+    R"(A shared buffer is one copy of some data, which any permitted process maps by its name.
+
+Examples:
+  membroker buffer put index faiss.bin --domain serving
+  membroker buffer list)";
+
+inline constexpr const char* kBufferPut =
+    R"(The buffer stays until it is removed or, in a cache domain, evicted.
+
+Examples:
+  membroker buffer put index faiss.bin --domain serving
+  zstdcat table.zst | membroker buffer put table - --domain etl --device 1 --wait 1m)";
+
+inline constexpr const char* kBufferGet =
+    R"(FILE is replaced only once the copy is complete.
+
+Examples:
+  membroker buffer get index copy.bin
+  membroker buffer get index - | sha256sum)";
+
+inline constexpr const char* kBufferList = R"(Examples:
+  membroker buffer list
+  membroker buffer list --json | jq '.buffers[] | {name, size_bytes, pids: [.users[].pid]}')";
+
+inline constexpr const char* kBufferRemove =
+    R"(The name is free at once. Those who have the buffer open keep it, and its memory goes
+with the last of them.
+
+Examples:
+  membroker buffer rm index)";
+
 inline constexpr const char* kEvents = R"(Examples:
   membroker events
   membroker events --ring activity --follow

@@ -74,12 +74,6 @@ absl::Status CheckAmounts(const Plan& plan, Bytes total) {
   return absl::OkStatus();
 }
 
-// So that a missing or stopped daemon gets the same error, as soon, as with any other command.
-absl::Status CheckDaemon(const std::string& socket) {
-  MB_ASSIGN_OR_RETURN(const auto admin, AdminClient::Connect(socket));
-  return admin->Ping();
-}
-
 // Else the library's error, that it has no such client, would count as bad usage.
 absl::Status Free(membroker::Buffer& buffer) {
   absl::Status status = CatchLibraryErrors([&] {

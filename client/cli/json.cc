@@ -129,6 +129,14 @@ std::string ToJson(const v1::ListDomainsResponse& list) {
   return Json{{"domains", std::move(domains)}}.dump(2) + "\n";
 }
 
+std::string ToJson(const v1::ListSharedResponse& list) {
+  Json object = Fields(list, Absent::kNull);
+  // A script must be able to pass a name back, so JSON's own escapes stand in for ours.
+  for (int i = 0; i < list.buffers_size(); ++i)
+    object["buffers"][i]["name"] = list.buffers(i).name();
+  return object.dump(2, ' ', /*ensure_ascii=*/true) + "\n";
+}
+
 std::string ToJson(const v1::Event& event) { return EventObject(event).dump() + "\n"; }
 
 std::string ToJson(const v1::ReadEventResponse& read) {

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "membroker/v1/admin.pb.h"
+#include "membroker/v1/shared.pb.h"
 #include "proto/convert.h"
 
 // What --json prints. Each result ends with a newline.
@@ -10,6 +11,7 @@ namespace mb::cli {
 
 std::string ToJson(const v1::GetStatusResponse& status);
 std::string ToJson(const v1::ListDomainsResponse& list);
+std::string ToJson(const v1::ListSharedResponse& list);
 
 // These take one line each.
 std::string ToJson(const v1::Event& event);

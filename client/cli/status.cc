@@ -45,6 +45,10 @@ std::string Summary(const v1::DeviceStatus& status) {
       Size(status.cached_bytes()), Size(status.unmanaged_bytes()), Size(status.free_bytes()),
       Size(device.budget_bytes()), Size(status.capacity_bytes()), EnumName(device.backing()),
       status.unhealthy().empty() ? "healthy" : "UNHEALTHY: " + Printable(status.unhealthy()));
+  if (status.shared_bytes() != 0) {
+    absl::StrAppend(&text, "  ", Size(status.shared_bytes()),
+                    " held by shared buffers; see `membroker buffer list`\n");
+  }
   if (status.quarantined_bytes() != 0) {
     absl::StrAppend(&text, "  ", Size(status.quarantined_bytes()), " quarantined\n");
   }
@@ -54,6 +58,7 @@ std::string Summary(const v1::DeviceStatus& status) {
 std::string Notes(const v1::DomainStatus& domain) {
   std::vector<std::string> notes;
   if (domain.excess_bytes() != 0) notes.push_back(Size(domain.excess_bytes()) + " over its cap");
+  if (domain.shared_bytes() != 0) notes.push_back(Size(domain.shared_bytes()) + " shared");
   if (domain.frozen()) notes.emplace_back("frozen");
   if (domain.job()) notes.emplace_back("job");
   if (domain.has_peak_bytes()) notes.push_back("peak " + Size(domain.peak_bytes()));

@@ -10,7 +10,8 @@ add_custom_command(OUTPUT ${sources} ${headers}
   COMMAND protobuf::protoc "-I${proto_root}" "--cpp_out=lite:${CMAKE_CURRENT_BINARY_DIR}" ${protos}
   DEPENDS ${protos} VERBATIM)
 
-add_library(mb_proto_lite STATIC ${sources} "${proto_root}/convert.cc")
+add_library(mb_proto_lite STATIC ${sources} "${proto_root}/convert.cc"
+  "${proto_root}/convert_shared.cc")
 target_include_directories(mb_proto_lite SYSTEM PUBLIC "${CMAKE_CURRENT_BINARY_DIR}")
 target_link_libraries(mb_proto_lite PUBLIC mb_common protobuf::libprotobuf)
 

@@ -55,22 +55,32 @@ class Attachment {
     });
   }
 
-  // Allocate or Reserve, which may queue until `deadline`. The request brings its own id. If the
-  // reply stays lost or the wait is interrupted, the request is undone.
-  template <typename Response, typename Request>
-  absl::StatusOr<Response> Charge(Request request, Instant deadline) {
+  // A request that may wait until `deadline`, and brings its own id. Before each send, `set_wait`
+  // gets the milliseconds that are left. If the reply stays lost or the wait is interrupted, `undo`
+  // runs.
+  template <typename Response, typename Request, typename SetWait, typename GiveUp>
+  absl::StatusOr<Response> Await(Request& request, Instant deadline, SetWait set_wait,
+                                 GiveUp undo) {
     MB_RETURN_IF_ERROR(SendBacklog());
     request.set_client_id(facts_.client_id());
-    const auto set_wait = [&] { request.mutable_attempt()->set_wait_ms(MillisUntil(deadline)); };
-    set_wait();
+    const auto refresh = [&] { set_wait(MillisUntil(deadline)); };
+    refresh();
     Response response;
     const absl::Status status = [&] {
       const Interruptible waiting;
-      return connection_->Call(request, response, deadline, set_wait);
+      return connection_->Call(request, response, deadline, refresh);
     }();
-    if (ReplyLost(status) || absl::IsCancelled(status)) Undo(request.request_id());
+    if (ReplyLost(status) || absl::IsCancelled(status)) undo();
     if (!status.ok()) return status;
     return response;
+  }
+
+  // Await for Allocate or Reserve.
+  template <typename Response, typename Request>
+  absl::StatusOr<Response> Charge(Request request, Instant deadline) {
+    return Await<Response>(
+        request, deadline, [&](uint64_t left) { request.mutable_attempt()->set_wait_ms(left); },
+        [&] { Undo(request.request_id()); });
   }
 
  private:

@@ -8,6 +8,7 @@
 #include <thread>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "client/connection/interrupt.h"
@@ -19,8 +20,10 @@ namespace {
 
 std::string MethodOf(const Message& request) {
   const std::string type = request.GetTypeName();
-  return absl::StrCat("/membroker.v1.Broker/",
-                      absl::StripSuffix(absl::StripPrefix(type, "membroker.v1."), "Request"));
+  const absl::string_view method =
+      absl::StripSuffix(absl::StripPrefix(type, "membroker.v1."), "Request");
+  const char* service = absl::EndsWith(method, "Shared") ? "SharedBuffers" : "Broker";
+  return absl::StrCat("/membroker.v1.", service, "/", method);
 }
 
 grpc::ByteBuffer Serialise(const Message& message) {
@@ -147,6 +150,7 @@ Channel::Channel(UniqueFd socket) {
   arguments.SetInt(GRPC_ARG_MINIMAL_STACK, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_DEADLINE_CHECKS, 1);
   arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  arguments.SetMaxReceiveMessageSize(-1);  // A list of all shared buffers may pass the default.
   channel_ = grpc::CreateCustomInsecureChannelFromFd("membrokerd", socket.Release(), arguments);
 }
 

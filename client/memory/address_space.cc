@@ -62,16 +62,14 @@ class CudaAddressSpace final : public AddressSpace {
       if (!status.ok()) break;
       mapped += chunk.size.count();
     }
-    CUmemAccessDesc rights{};
-    rights.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-    rights.location.id = device_;
-    rights.flags = access == Access::kReadOnly ? CU_MEM_ACCESS_FLAGS_PROT_READ
-                                               : CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-    if (status.ok()) {
-      status = driver_.Check(driver_.MemSetAccess(base, mapped, &rights, 1), "cuMemSetAccess");
-    }
+    if (status.ok()) status = SetAccess(base, mapped, access);
     if (!status.ok() && mapped > 0) driver_.MemUnmap(base, mapped);
     return status;
+  }
+
+  absl::Status Protect(std::byte* at, Bytes size) override {
+    const Scope scope(*this);
+    return SetAccess(DeviceAddress(at), size.count(), Access::kReadOnly);
   }
 
   absl::Status Unmap(std::byte* at, Bytes size) override {
@@ -87,6 +85,15 @@ class CudaAddressSpace final : public AddressSpace {
     ScopedContext current;
     ScopedRelaxedCapture relaxed;
   };
+
+  absl::Status SetAccess(CUdeviceptr base, size_t size, Access access) const {
+    CUmemAccessDesc rights{};
+    rights.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    rights.location.id = device_;
+    rights.flags = access == Access::kReadOnly ? CU_MEM_ACCESS_FLAGS_PROT_READ
+                                               : CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    return driver_.Check(driver_.MemSetAccess(base, size, &rights, 1), "cuMemSetAccess");
+  }
 
   const Driver& driver_;
   CUdevice device_;
@@ -140,6 +147,11 @@ class HostAddressSpace final : public AddressSpace {
     const int error = errno;
     Unmap(at, covered).IgnoreError();
     return MappingError(error, "cannot map " + FormatBytes(covered));
+  }
+
+  absl::Status Protect(std::byte* at, Bytes size) override {
+    if (mprotect(at, size.count(), PROT_READ) == 0) return absl::OkStatus();
+    return MappingError(errno, "cannot protect " + FormatBytes(size));
   }
 
   absl::Status Unmap(std::byte* at, Bytes size) override {

@@ -47,6 +47,8 @@ class AddressSpace {
   // Maps `run` back to back from `at`, within one range and over nothing. It sets access once for
   // the run. After an error, none of it is mapped.
   virtual absl::Status Map(std::byte* at, std::span<const Chunk> run, Access access) = 0;
+  // Makes whole mapped chunks read-only, or a segment that Mapper mapped from a descriptor.
+  virtual absl::Status Protect(std::byte* at, Bytes size) = 0;
   // Unmaps whole chunks that lie back to back, however they were mapped. Their data stays. This
   // waits for no kernel, so the caller must know that the work on them has finished.
   virtual absl::Status Unmap(std::byte* at, Bytes size) = 0;

@@ -9,18 +9,6 @@
 #include "common/status_macros.h"
 
 namespace mb::memory {
-namespace {
-
-struct SegmentRequest final : Request {
-  explicit SegmentRequest(const Client& owner) : client(owner) {}
-  Outcome Try(Attempt& attempt) override { return SendAllocate(client, wire, attempt, granted); }
-
-  const Client& client;
-  v1::AllocateRequest wire;
-  v1::Segment granted;
-};
-
-}  // namespace
 
 absl::StatusOr<std::shared_ptr<Allocation>> Allocation::Create(std::shared_ptr<Client> client,
                                                                DeviceIndex device, Bytes size,
@@ -38,9 +26,7 @@ absl::Status Allocation::Acquire(Duration wait, bool lazy) {
     MB_ASSIGN_OR_RETURN(next.mapper, client_->devices().Open(next.device));
     client_->PrepareToPark();
   }
-  SegmentRequest request(*client_);
-  request.wire = AllocateOn(*client_, next.device);
-  request.wire.set_size_bytes(next.size.count());
+  SegmentRequest request(*client_, next.device, next.size);
   request.wire.set_lazy(lazy);
   request.wire.set_resolve_id(Raw(next.segment.id));
   MB_RETURN_IF_ERROR(RunAttempts(*client_, next.device, wait, request));
@@ -66,7 +52,7 @@ absl::StatusOr<std::byte*> Allocation::Resolve(Duration wait) {
     MB_RETURN_IF_ERROR(connection::AwaitOrInterrupt(
         resolved_, lock, kNever, [&] { return resolver_ == std::thread::id(); }));
   }
-  if (info_.segment.base != nullptr) return info_.segment.base;
+  if (info_.segment.base != nullptr || release_) return info_.segment.base;
   resolver_ = std::this_thread::get_id();
   lock.unlock();
   const absl::Cleanup done = [&] {
@@ -79,6 +65,7 @@ absl::StatusOr<std::byte*> Allocation::Resolve(Duration wait) {
 }
 
 absl::Status Allocation::Release(bool finished) {
+  if (release_) return release_(finished);
   const Info last = info();
   if (last.segment.id == ChargeId{} || stream::ExitGuard::Exiting()) return absl::OkStatus();
   finished = finished || last.mapper == nullptr || last.mapper->Synchronize().ok();

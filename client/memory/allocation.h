@@ -1,6 +1,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -29,6 +30,10 @@ class Allocation {
                                                             Duration wait, bool lazy);
   Allocation(std::shared_ptr<Client> client, DeviceIndex device, Bytes size)
       : client_(std::move(client)), info_{.size = size, .device = device} {}
+  // Memory that another has mapped, and that `release` gives back in place of Release.
+  using Releaser = std::function<absl::Status(bool finished)>;
+  Allocation(std::shared_ptr<Client> client, Info info, Releaser release)
+      : client_(std::move(client)), release_(std::move(release)), info_(std::move(info)) {}
 
   // Backs a lazy segment, once. Other threads wait for the one that does.
   absl::StatusOr<std::byte*> Resolve(Duration wait);
@@ -44,6 +49,7 @@ class Allocation {
   absl::Status Acquire(Duration wait, bool lazy);
 
   const std::shared_ptr<Client> client_;
+  const Releaser release_;
   mutable std::mutex mutex_;
   std::condition_variable resolved_;
   std::thread::id resolver_;

@@ -70,4 +70,17 @@ Outcome SendAllocate(const Client& client, const v1::AllocateRequest& request,
 Outcome SendAllocate(const Client& client, const v1::AllocateRequest& request,
                      const Attempt& attempt, v1::Segment& granted);
 
+// One whole segment.
+struct SegmentRequest final : Request {
+  SegmentRequest(const Client& owner, DeviceIndex device, Bytes size)
+      : client(owner), wire(AllocateOn(owner, device)) {
+    wire.set_size_bytes(size.count());
+  }
+  Outcome Try(Attempt& attempt) override { return SendAllocate(client, wire, attempt, granted); }
+
+  const Client& client;
+  v1::AllocateRequest wire;
+  v1::Segment granted;
+};
+
 }  // namespace mb::memory

@@ -31,6 +31,7 @@ class Client {
 
   const std::shared_ptr<connection::Attachment>& attachment() const { return attachment_; }
   Devices& devices() const { return *devices_; }
+  const std::shared_ptr<Devices>& shared_devices() const { return devices_; }
   Listener& listener() const { return *listener_; }
   Holdings& holdings() const { return listener_->holdings(); }
 

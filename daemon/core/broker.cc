@@ -7,7 +7,9 @@
 #include "common/text.h"
 #include "daemon/core/domain_rules.h"
 #include "daemon/core/invariants.h"
+#include "daemon/core/once.h"
 #include "daemon/core/parts.h"
+#include "daemon/core/shared_reports.h"
 
 namespace mb::core {
 namespace {
@@ -61,9 +63,9 @@ void Broker::Charge(CallId call, Caller caller, const ChargeRequest& request) {
 
 void Broker::Cancel(CallId call) {
   const Parts::Step step(*parts_);
-  if (Waiter* waiter = parts_->grants.Find(call)) {
-    parts_->grants.Abandon(*waiter, absl::CancelledError("the call was cancelled"));
-  }
+  const absl::Status cancelled = absl::CancelledError("the call was cancelled");
+  if (Waiter* waiter = parts_->grants.Find(call)) parts_->grants.Abandon(*waiter, cancelled);
+  parts_->sharing.Abandon(call, cancelled);
 }
 
 void Broker::Free(CallId call, Caller caller, const FreeRequest& request) {
@@ -114,6 +116,9 @@ absl::StatusOr<Usage> Broker::GetUsage(Caller caller, DeviceIndex device) const 
 
 absl::StatusOr<std::string> Broker::DescribeWait(Caller caller) const {
   MB_ASSIGN_OR_RETURN(const Client* client, parts_->clients.Find(caller));
+  if (client->waiters.empty() && !client->name_waits.empty()) {
+    return WaitLine(parts_->shelf, *client->name_waits.front());
+  }
   return parts_->inspector.DescribeWait(*client);
 }
 
@@ -140,8 +145,51 @@ std::optional<ChargeId> Broker::MemoryOf(ProcessId process, ChargeId segment) co
       return found->second.memory;
     }
   }
+  for (const Device& device : parts_->world.devices) {
+    const auto found = device.buffers.find(segment);
+    if (found == device.buffers.end()) continue;
+    // The asker has just opened it, so its use is among the latest.
+    const auto& uses = found->second->uses;
+    const auto is_own = [owner](const auto& use) { return use.second->process == owner; };
+    if (std::any_of(uses.rbegin(), uses.rend(), is_own)) return segment;
+  }
   return std::nullopt;
 }
+
+void Broker::OpenShared(CallId call, Caller caller, const OpenRequest& request) {
+  const Parts::Step step(*parts_);
+  const absl::StatusOr<Client*> client = parts_->clients.Find(caller);
+  absl::Status status = parts_->stopped ? ShuttingDown() : client.status();
+  if (status.ok()) status = parts_->sharing.Open(call, **client, request);
+  if (!status.ok()) parts_->world.effects.Reply(call, status);
+}
+
+absl::StatusOr<ChargeId> Broker::SealShared(Caller caller, SealRequest request) {
+  const Parts::Step step(*parts_);
+  MB_ASSIGN_OR_RETURN(Client * client, parts_->clients.Find(caller));
+  return parts_->sharing.Seal(*client, std::move(request));
+}
+
+absl::Status Broker::CloseShared(Caller caller, const CloseRequest& request) {
+  const Parts::Step step(*parts_);
+  MB_ASSIGN_OR_RETURN(Client * client, parts_->clients.Find(caller));
+  return parts_->sharing.Close(*client, request);
+}
+
+absl::Status Broker::RemoveShared(const Peer& actor, const std::string& name, ClientId client,
+                                  RequestId id) {
+  const Parts::Step step(*parts_);
+  const auto remove = [&] { return NoSubject(parts_->sharing.Remove(actor, name)); };
+  if (Raw(client) == 0) return remove().status();
+  MB_ASSIGN_OR_RETURN(Client * known, parts_->clients.Find({actor.process, client}));
+  return Once(*known, id, remove).status();
+}
+
+std::vector<SharedStatus> Broker::ListShared(const Peer& reader) const {
+  return ListBuffers(parts_->shelf, parts_->sharing.waits(), reader, parts_->world.clock.Now());
+}
+
+bool Broker::HasSharedBuffers() const { return !parts_->shelf.all().empty(); }
 
 void Broker::OnConnection(ProcessId process, bool connected) {
   if (Process* known = parts_->clients.Find(process)) known->connected = connected;
@@ -171,13 +219,14 @@ void Broker::OnSample(DeviceIndex device, const std::optional<DeviceSample>& sam
 }
 
 Instant Broker::NextTick() const {
-  return std::min(
-      {parts_->queue.NextTick(), parts_->reclaimer.NextTick(), parts_->recorder.NextTick()});
+  return std::min({parts_->queue.NextTick(), parts_->reclaimer.NextTick(),
+                   parts_->recorder.NextTick(), parts_->sharing.NextTick()});
 }
 
 void Broker::OnTick() {
   const Parts::Step step(*parts_);
   parts_->reclaimer.OnTick();
+  parts_->sharing.OnTick();
   parts_->recorder.FlushUntil(parts_->world.now);
 }
 
@@ -216,7 +265,12 @@ std::vector<DeviceStatus> Broker::Status() const {
 absl::StatusOr<Explanation> Broker::Explain(const Subject& subject,
                                             std::optional<uint32_t> uid) const {
   parts_->world.now = parts_->world.clock.Now();
-  return parts_->inspector.Explain(subject, uid);
+  absl::StatusOr<Explanation> memory = parts_->inspector.Explain(subject, uid);
+  if (memory.ok() && memory->waiting) return memory;
+  std::optional<Explanation> name =
+      ExplainNameWait(parts_->shelf, parts_->sharing.waits(), subject, uid, parts_->world.now);
+  if (name) return *std::move(name);
+  return memory;
 }
 
 absl::StatusOr<std::vector<ProcessId>> Broker::Evict(const Subject& subject, const Peer& actor) {
@@ -246,11 +300,13 @@ void Broker::Shutdown() {
   const Parts::Step step(*parts_);
   parts_->stopped = true;
   parts_->grants.AbandonAll(ShuttingDown());
+  parts_->sharing.AbandonAll(ShuttingDown());
   parts_->stock.AbortReplies(ShuttingDown());
   parts_->recorder.FlushUntil(kNever);
 }
 
 absl::Status Broker::CheckInvariants() const {
+  MB_RETURN_IF_ERROR(CheckSharing(parts_->world, parts_->clients, parts_->shelf, parts_->sharing));
   return core::CheckInvariants(parts_->world, parts_->domains, parts_->clients);
 }
 

@@ -10,6 +10,7 @@
 #include "daemon/core/messages.h"
 #include "daemon/core/reports.h"
 #include "daemon/core/settings.h"
+#include "daemon/core/shared_messages.h"
 
 namespace mb::core {
 
@@ -33,7 +34,8 @@ class Broker {
   absl::Status CheckCaller(Caller caller) const;
   // Answers with a Grant or a Refusal.
   void Charge(CallId call, Caller caller, const ChargeRequest& request);
-  // The caller of Charge gave up. If the call has had no answer yet, it gets Cancelled.
+  // The caller of Charge or OpenShared gave up. If the call has had no answer yet, it gets
+  // Cancelled.
   void Cancel(CallId call);
   // These two answer with Released.
   void Free(CallId call, Caller caller, const FreeRequest& request);
@@ -48,8 +50,18 @@ class Broker {
   // The server clears a client's offer while it does not listen.
   absl::Status SetOffer(Caller caller, Offer offer);
   absl::Status AnswerPressure(Caller caller, AskId ask);
-  // The key of the memory behind a segment, if `process` holds that segment.
+  // The key of the memory behind a segment, if `process` holds that segment or has it open.
   std::optional<ChargeId> MemoryOf(ProcessId process, ChargeId segment) const;
+
+  // Shared buffers. OpenShared answers with Opened, and SealShared returns the buffer's id.
+  void OpenShared(CallId call, Caller caller, const OpenRequest& request);
+  absl::StatusOr<ChargeId> SealShared(Caller caller, SealRequest request);
+  absl::Status CloseShared(Caller caller, const CloseRequest& request);
+  // `client` is one of the actor's, which remembers `id`, or zero.
+  absl::Status RemoveShared(const Peer& actor, const std::string& name, ClientId client = {},
+                            RequestId id = {});
+  std::vector<SharedStatus> ListShared(const Peer& reader) const;
+  bool HasSharedBuffers() const;
 
   // Processes. Both ignore one that has no client.
   void OnConnection(ProcessId process, bool connected);
@@ -77,7 +89,7 @@ class Broker {
   absl::StatusOr<std::vector<ProcessId>> Evict(const Subject& subject, const Peer& actor);
 
   // Answers every open call with Unavailable, and records the failures that await a callback.
-  // Later calls of Charge are answered the same way.
+  // Later calls of Charge and OpenShared are answered the same way.
   void Shutdown();
 
   // Recounts everything from the charges, and returns the first mismatch.

@@ -3,11 +3,13 @@
 #include <algorithm>
 
 #include "daemon/core/binding.h"
+#include "daemon/core/domain_rules.h"
 
 namespace mb::core {
 namespace {
 
 constexpr size_t kNamedHolders = 4;
+constexpr size_t kNamedBuffers = 3;
 constexpr size_t kNamedOutsiders = 3;
 
 Holder HolderFor(const Client& client, Bytes bytes) {
@@ -39,6 +41,28 @@ void ListHolders(const Account& limit, Case& out) {
   holders.resize(named);
   for (const Stake* stake : holders) {
     out.holders.push_back(HolderFor(*stake->client, stake->account.held));
+  }
+}
+
+void ListBuffers(const Device& device, const Account& limit, const Peer& requester, Case& out) {
+  if (limit.shared.zero()) return;
+  std::vector<const SharedBuffer*> all;
+  for (const auto& [id, buffer] : device.buffers) {
+    if (!buffer->sealed->charged.zero() && AccountOf(*buffer).IsWithin(limit))
+      all.push_back(buffer);
+  }
+  std::vector<const SharedBuffer*> largest(std::min(all.size(), kNamedBuffers));
+  std::partial_sort_copy(all.begin(), all.end(), largest.begin(), largest.end(),
+                         [](const SharedBuffer* a, const SharedBuffer* b) {
+                           return std::pair(b->sealed->charged, a->key) <
+                                  std::pair(a->sealed->charged, b->key);
+                         });
+  out.other_buffers = limit.shared;
+  for (const SharedBuffer* buffer : largest) {
+    const bool visible = CheckAccess(HomeOf(*buffer), requester).ok();
+    out.buffers.push_back({visible ? buffer->name : "", buffer->domain->name,
+                           buffer->sealed->charged, buffer->uses.size()});
+    out.other_buffers -= buffer->sealed->charged;
   }
 }
 
@@ -104,6 +128,7 @@ Case Investigate(const World& world, const Reclaimer& reclaimer, const Waiter& w
     out.blocker = HolderFor(*blocker->stake->client, blocker->total);
   }
   ListHolders(limit, out);
+  ListBuffers(device, limit, PeerOf(*stake.client), out);
   for (const AskRecord& ask : reclaimer.asks(stake.device)) {
     // An ask for idle memory stands, but a callback's old answer says nothing about this request.
     if (ask.kind == PressureKind::kCallback &&

@@ -18,6 +18,13 @@ struct Holder {
   Bytes bytes;
 };
 
+struct HeldBuffer {
+  std::string name;  // Empty if the requester may not open it.
+  std::string domain;
+  Bytes bytes;
+  size_t uses = 0;
+};
+
 // Everything about one refusal or wait as it stood at that moment. It refers to no live object, so
 // it outlasts the processes involved.
 struct Case {
@@ -41,6 +48,8 @@ struct Case {
 
   std::vector<Holder> holders;  // The largest under the limit.
   size_t other_holders = 0;
+  std::vector<HeldBuffer> buffers;  // The largest shared ones under the limit.
+  Bytes other_buffers;
   std::optional<Holder> blocker;
   std::vector<AskRecord> asks;
 };

@@ -65,15 +65,30 @@ absl::StatusOr<Charge*> Charges::Find(Client& client, ChargeId id) {
       Raw(id)));
 }
 
-void Charges::End(Client& client, ChargeId id, Fate fate) {
+Charge Charges::Extract(Client& client, ChargeId id) {
   const Charge charge = client.charges.extract(id).mapped();
-  Stake& stake = client.stakes[charge.device];
-  Unlist(stake, charge, fate, true);
   if (const auto grant = client.grants.find(charge.request);
       grant != client.grants.end() && --grant->second.live == 0) {
     client.grants.erase(grant);
     client.receipts.Keep(charge.request, {Receipt::Kind::kUndone});
   }
+  return charge;
+}
+
+Charge Charges::Surrender(Client& client, ChargeId segment) {
+  const Charge charge = Extract(client, segment);
+  Stake& stake = client.stakes[charge.device];
+  ShareOf(stake).pool.RemoveLive(charge.size, charge.requested, true);
+  --stake.segments;
+  // Not GiveBack, since nobody who asked for memory gets any.
+  world_.ledger.Credit(stake.account, charge.size, world_.now);
+  return charge;
+}
+
+void Charges::End(Client& client, ChargeId id, Fate fate) {
+  const Charge charge = Extract(client, id);
+  Stake& stake = client.stakes[charge.device];
+  Unlist(stake, charge, fate, true);
   if (charge.kind != ChargeKind::kLazySegment) {
     recorder_.Activity(EventKind::kFree, stake, charge.size, id);
   }

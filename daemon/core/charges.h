@@ -33,6 +33,8 @@ class Charges {
 
   static absl::StatusOr<Charge*> Find(Client& client, ChargeId id);
   void End(Client& client, ChargeId id, Fate fate);
+  // Takes a segment off the client's books, and leaves its memory and its room to the caller.
+  Charge Surrender(Client& client, ChargeId segment);
   absl::Status Shrink(Client& client, ChargeId reservation, Bytes by,
                       std::optional<Bytes> slack = std::nullopt);
   static void SetSlack(Stake& stake, Charge& reservation, Bytes slack);
@@ -46,6 +48,7 @@ class Charges {
   void EndAll(Client& client, Fate fate);
 
  private:
+  static Charge Extract(Client& client, ChargeId id);
   void Unlist(Stake& stake, const Charge& charge, Fate fate, bool may_defer);
   static void NotePeak(Stake& stake);
 

@@ -15,7 +15,8 @@ Attachment AttachmentOf(const Client& client) {
 }  // namespace
 
 Clients::Clients(World& world, Recorder& recorder, Stock& stock, Reclaimer& reclaimer,
-                 Unmanaged& unmanaged, Domains& domains, Charges& charges, Grants& grants)
+                 Unmanaged& unmanaged, Domains& domains, Charges& charges, Grants& grants,
+                 Sharing& sharing)
     : world_(world),
       recorder_(recorder),
       stock_(stock),
@@ -23,7 +24,8 @@ Clients::Clients(World& world, Recorder& recorder, Stock& stock, Reclaimer& recl
       unmanaged_(unmanaged),
       domains_(domains),
       charges_(charges),
-      grants_(grants) {}
+      grants_(grants),
+      sharing_(sharing) {}
 
 absl::StatusOr<Attachment> Clients::Attach(const Peer& peer, const AttachRequest& request) {
   const Process* known = Find(peer.process);
@@ -106,7 +108,8 @@ void Clients::Detach(Client& client) {
     if (charge.kind == ChargeKind::kLazySegment || charge.size.zero()) lazy.push_back(id);
   }
   for (const ChargeId id : lazy) charges_.End(client, id, Charges::Fate::kToDriver);
-  if (client.charges.empty()) Destroy(client);
+  sharing_.EndClaims(client);
+  if (client.charges.empty() && client.uses.empty()) Destroy(client);
 }
 
 absl::StatusOr<Client*> Clients::Find(Caller caller) const {
@@ -150,6 +153,7 @@ void Clients::EndProcess(ProcessId id, Charges::Fate fate) {
     std::vector<Bytes> held;
     for (const Stake& stake : client->stakes) held.push_back(stake.account.held);
     charges_.EndAll(*client, fate);
+    sharing_.EndUses(*client);
     for (const Stake& stake : client->stakes) {
       if (!stake.present) continue;
       recorder_.Activity(EventKind::kDeath, stake, held[stake.device]);
@@ -164,9 +168,9 @@ void Clients::Silence(Client& client) {
   client.ended = true;
   client.process->attaches.erase(client.attach_request);
   client.attach_request = {};
-  while (!client.waiters.empty()) {
-    grants_.Abandon(*client.waiters.back(), absl::CancelledError("the client has ended"));
-  }
+  const absl::Status ended = absl::CancelledError("the client has ended");
+  while (!client.waiters.empty()) grants_.Abandon(*client.waiters.back(), ended);
+  sharing_.AbandonWaits(client, ended);
   reclaimer_.SetOffer(client, {});
   charges_.EndHolds(client);
   recorder_.Flush(client);

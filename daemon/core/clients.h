@@ -8,15 +8,17 @@
 #include "daemon/core/charges.h"
 #include "daemon/core/domains.h"
 #include "daemon/core/grants.h"
+#include "daemon/core/sharing.h"
 
 namespace mb::core {
 
 // Processes and their clients, from Attach to death.
-// Invariant: a client lives for as long as it has a charge, unless its process has died.
+// Invariant: a client lives for as long as it has a charge or a use, unless its process has died.
 class Clients {
  public:
   Clients(World& world, Recorder& recorder, Stock& stock, Reclaimer& reclaimer,
-          Unmanaged& unmanaged, Domains& domains, Charges& charges, Grants& grants);
+          Unmanaged& unmanaged, Domains& domains, Charges& charges, Grants& grants,
+          Sharing& sharing);
 
   absl::StatusOr<Attachment> Attach(const Peer& peer, const AttachRequest& request);
   void Detach(Client& client);
@@ -32,7 +34,7 @@ class Clients {
  private:
   absl::StatusOr<Client*> Create(const Peer& peer, const AttachRequest& request, Domain& parent);
   void EndProcess(ProcessId process, Charges::Fate fate);
-  // Ends all that the client has but its charges.
+  // Ends all that the client has but its charges and its uses.
   void Silence(Client& client);
   void Destroy(Client& client);
 
@@ -44,6 +46,7 @@ class Clients {
   Domains& domains_;
   Charges& charges_;
   Grants& grants_;
+  Sharing& sharing_;
   std::map<ProcessId, Process> processes_;  // Only those with a client.
   std::unordered_map<ClientId, std::unique_ptr<Client>> clients_;
 };

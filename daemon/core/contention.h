@@ -58,8 +58,12 @@ inline void Contention::Add(const Waiter& waiter, Instant now) {
   Demand& demand = demands_[index];
   demand.shortfall += demand.shortfall.zero() ? obstacle.shortfall : total;
   if (!obstacle.safety) demand.urgent += demand.urgent.zero() ? obstacle.shortfall : total;
+  if (obstacle.reason == FailureReason::kDriver) return;
+  demand.least = std::min(demand.least, obstacle.shortfall);
+  if (obstacle.safety && waiter.danger)
+    demand.least = std::min(demand.least, waiter.danger->margin);
 
-  if (waiter.blocks_from > now || obstacle.reason == FailureReason::kDriver) return;
+  if (waiter.blocks_from > now) return;
   const Waiter*& blocker = obstacle.safety ? blockers_[index].of_bursts : blockers_[index].of_all;
   if (blocker == nullptr) blocker = &waiter;
 }

@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "daemon/core/shared_buffer.h"
 #include "daemon/core/trial.h"
 
 namespace mb::core {
@@ -39,9 +40,13 @@ class Unwinding {
           holder->second.stakes.push_back(stake);
         }
       }
+      for (const auto& [id, buffer] : device.buffers) {
+        if (Yields(*buffer) && !buffer->uses.empty()) open_.push_back(buffer);
+      }
     }
-    while (std::erase_if(stuck_, [&](const Waiter* waiter) { return Proceed(*waiter); }) > 0) {
-    }
+    do {
+      std::erase_if(open_, [&](const SharedBuffer* buffer) { return Close(*buffer); });
+    } while (std::erase_if(stuck_, [&](const Waiter* waiter) { return Proceed(*waiter); }) > 0);
     for (const Waiter* waiter : stuck_) {
       if (!Lacks(waiter) || waiter->obstacle.hopeless) continue;
       contended_.insert(LimitFor(*waiter));
@@ -82,6 +87,16 @@ class Unwinding {
     return trial_.FindLack(*waiter.account, waiter.total).limit;
   }
 
+  // If none of those who have `buffer` open waits, lets them close it.
+  bool Close(const SharedBuffer& buffer) {
+    for (const auto& [use, client] : buffer.uses) {
+      const auto holder = holders_.find(HolderOf(*client));
+      if (holder != holders_.end() && holder->second.waiters > 0) return false;
+    }
+    trial_.Lower(AccountOf(buffer), buffer.sealed->charged);
+    return true;
+  }
+
   // If `waiter` would be granted, lets it go on, and its holder fall once it waits no more.
   bool Proceed(const Waiter& waiter) {
     const Obstacle& obstacle = waiter.obstacle;
@@ -104,6 +119,7 @@ class Unwinding {
 
   Trial trial_;
   std::vector<Waiter*> stuck_;
+  std::vector<const SharedBuffer*> open_;  // Those whose room comes back with their last use.
   std::unordered_set<const Waiter*> gone_;
   std::unordered_map<uint64_t, Holder> holders_;  // Only those that wait.
   std::unordered_set<const Account*> contended_;

@@ -50,7 +50,8 @@ absl::Status CheckPeakToBind(const World& world, const Domain& job) {
 
 }  // namespace
 
-Domains::Domains(World& world, Stock& stock) : world_(world), stock_(stock) {
+Domains::Domains(World& world, Stock& stock, Shelf& shelf)
+    : world_(world), stock_(stock), shelf_(shelf) {
   Create(nullptr, kDefault).generation = 1;
 }
 
@@ -137,6 +138,12 @@ absl::Status Domains::Remove(const std::string& name) {
         absl::StrFormat("%s has other domains below it, such as %s; remove those first",
                         Quote(name), Quote(domain->children.begin()->second->name)));
   }
+  if (!domain->buffers.empty()) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "%s has shared buffers, such as %s; remove them with `membroker buffer rm`, and wait for "
+        "their users to close them",
+        Quote(name), Quote(domain->buffers.begin()->second->name)));
+  }
   generations_[name] = domain->generation;
   Destroy(*domain);
   return absl::OkStatus();
@@ -190,6 +197,7 @@ absl::StatusOr<Domain*> Domains::MakeJob(Domain& parent, const JobSpec& job,
 
 void Domains::Prune(Domain& domain) {
   for (Domain* level = &domain; level->job && level->clients == 0 && level->children.empty();) {
+    shelf_.PassUp(*level);
     Destroy(*std::exchange(level, level->parent));
   }
 }

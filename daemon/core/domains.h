@@ -5,6 +5,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "daemon/core/shelf.h"
 #include "daemon/core/state.h"
 #include "daemon/core/stock.h"
 
@@ -15,7 +16,7 @@ class Domains {
  public:
   using Map = std::map<std::string, std::unique_ptr<Domain>>;
 
-  Domains(World& world, Stock& stock);
+  Domains(World& world, Stock& stock, Shelf& shelf);
 
   absl::StatusOr<Domain*> Find(const std::string& name) const;
   // `users/NAME` if users have domains of their own, else `default`.
@@ -28,6 +29,7 @@ class Domains {
   absl::StatusOr<Domain*> MakeJob(Domain& parent, const JobSpec& job,
                                   const std::vector<DeviceIndex>& devices, const Peer& peer);
   // Removes `domain`, and then its ancestors, for as long as they are jobs with nobody in them.
+  // Their shared buffers pass to the first that stays.
   void Prune(Domain& domain);
 
   // Declares `peak` at `account_on(device)` for each of `devices` that `domain` may use.
@@ -51,6 +53,7 @@ class Domains {
 
   World& world_;
   Stock& stock_;
+  Shelf& shelf_;
   Map domains_;
   std::map<std::string, uint64_t> generations_;  // The latest of each name that was removed.
   uint64_t jobs_made_ = 0;

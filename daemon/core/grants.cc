@@ -192,7 +192,9 @@ void Grants::ChooseChunks(Waiter& waiter) {
 
 Bytes Grants::AddSegment(Waiter& waiter, Bytes size, Bytes most) {
   const ChargeId id{world_.NextId()};
-  const auto idle = stock_.Take(*waiter.stake, waiter.request.backing, size, most);
+  const ChargeRequest& request = waiter.request;
+  const auto idle =
+      request.to_share ? std::nullopt : stock_.Take(*waiter.stake, request.backing, size, most);
   waiter.charges.push_back({id, idle ? idle->size : size, idle ? idle->memory : id});
   return waiter.charges.back().size;
 }

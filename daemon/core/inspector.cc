@@ -30,7 +30,8 @@ DomainStatus StatusOf(const Domain& domain, const Share& share) {
           .claim = account.claim,
           .free = FreeAt(account),
           .excess = account.held - account.max,
-          .pool = share.pool.report()};
+          .pool = share.pool.report(),
+          .shared = account.shared};
 }
 
 }  // namespace
@@ -87,7 +88,8 @@ DeviceStatus Inspector::Status(DeviceIndex index) const {
                       .capacity = root.max,
                       .quarantined = device.quarantined,
                       .unhealthy = device.unhealthy,
-                      .unmanaged_by_process = device.unmanaged_by_process};
+                      .unmanaged_by_process = device.unmanaged_by_process,
+                      .shared = root.shared};
   for (const auto& [name, domain] : domains_.all()) {
     const Share& share = domain->shares[index];
     if (share.allowed || !share.account.held.zero()) {

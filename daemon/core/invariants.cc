@@ -3,6 +3,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_format.h"
 #include "common/status_macros.h"
+#include "common/text.h"
 
 namespace mb::core {
 namespace {
@@ -13,6 +14,8 @@ struct Sums {
   Bytes inner;
   Bytes cached;
   Bytes guarantees;
+  Bytes shared;
+  Bytes floors;
   Bytes promised;
   Bytes slack;
   uint32_t users = 0;
@@ -65,6 +68,12 @@ class Audit {
            share.pool.on_hold() ? deferred : Bytes());
     Expect(share.account, "live", report.in_use_bytes + report.padding_bytes, sums.live);
     sums.cached += idle;
+    for (const auto& [id, buffer] : domain.buffers) {
+      if (buffer->sealed->device != device_) continue;
+      for (Bytes* sum : {&sums.held, &sums.inner, &sums.shared, &sums.floors}) {
+        *sum += buffer->sealed->charged;
+      }
+    }
     Close(share.account, sums);
   }
 
@@ -89,6 +98,8 @@ class Audit {
     Expect(account, "claim", account.claim, std::max(account.min, sums.inner));
     Expect(account, "cached", account.cached, sums.cached);
     Expect(account, "guarantees", account.guarantees, sums.guarantees);
+    Expect(account, "shared", account.shared, sums.shared);
+    Expect(account, "floor", account.floor, std::max(account.min, sums.floors));
     Expect(account, "promised", account.promised, sums.promised);
     Expect(account, "slack", account.slack, sums.slack);
     Expect(account, "users", Bytes(account.users), Bytes(sums.users));
@@ -100,6 +111,8 @@ class Audit {
     parent.inner += std::max(account.min, sums.inner);
     parent.cached += sums.cached;
     parent.guarantees += std::max(account.min, sums.guarantees);
+    parent.shared += sums.shared;
+    parent.floors += std::max(account.min, sums.floors);
     parent.promised += sums.promised;
     parent.slack += sums.slack;
     parent.users += sums.users;
@@ -123,7 +136,58 @@ class Audit {
   absl::Status status_;
 };
 
+// What is wrong with `buffer`, or null.
+const char* FaultOf(const World& world, const Shelf& shelf, const SharedBuffer& buffer) {
+  if (buffer.named != (shelf.Find(buffer.name) == &buffer)) return "its name is another's";
+  for (const auto& [use, client] : buffer.uses) {
+    const auto listed = client->uses.find(use);
+    if (listed == client->uses.end() || listed->second.buffer != &buffer) {
+      return "its user does not know of it";
+    }
+  }
+  const Sealed* sealed = buffer.sealed.get();
+  if (sealed == nullptr) return buffer.uses.size() == 1 ? nullptr : "it has not exactly one filler";
+  if (buffer.uses.empty() && !(sealed->kept && buffer.named)) return "it outlived its last use";
+  const Device& device = world.devices[sealed->device];
+  if (!buffer.domain->buffers.contains(sealed->id) || !device.buffers.contains(sealed->id)) {
+    return "nobody is charged for it";
+  }
+  if (buffer.uses.empty() != device.idle_buffers.contains(buffer.idle_place)) {
+    return "it is both open and idle, or neither";
+  }
+  return nullptr;
+}
+
+absl::Status Broken(const std::string& name, const char* fault) {
+  return absl::InternalError(absl::StrFormat("the shared buffer %s: %s", Quote(name), fault));
+}
+
 }  // namespace
+
+absl::Status CheckSharing(const World& world, const Clients& clients, const Shelf& shelf,
+                          const Sharing& sharing) {
+  size_t uses = 0;
+  size_t sealed = 0;
+  Bytes metadata;
+  for (const auto& [key, buffer] : shelf.all()) {
+    if (const char* fault = FaultOf(world, shelf, buffer)) return Broken(buffer.name, fault);
+    uses += buffer.uses.size();
+    sealed += buffer.sealed ? 1 : 0;
+    if (buffer.sealed) metadata += WeightOf(buffer.sealed->metadata);
+  }
+  for (const auto& [place, wait] : sharing.waits().all()) {
+    const SharedBuffer* buffer = shelf.Find(wait.request.name);
+    if (buffer != nullptr ? buffer->sealed != nullptr : wait.request.mode != SharedMode::kOpen) {
+      return Broken(wait.request.name, "a call waits for what it could have");
+    }
+  }
+  for (const auto& [process_id, process] : clients.processes()) {
+    for (const auto& [id, client] : process.clients) uses -= client->uses.size();
+  }
+  for (const Device& device : world.devices) sealed -= device.buffers.size();
+  if (uses == 0 && sealed == 0 && metadata == shelf.metadata_bytes()) return absl::OkStatus();
+  return absl::InternalError("a use, a charge or metadata outlived its shared buffer");
+}
 
 absl::Status CheckInvariants(const World& world, const Domains& domains, const Clients& clients) {
   for (DeviceIndex device = 0; device < world.devices.size(); ++device) {

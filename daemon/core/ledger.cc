@@ -61,6 +61,19 @@ void Ledger::Credit(Account& account, Bytes size, Instant now) {
   Refresh(account);
 }
 
+void Ledger::ChargeShared(Account& account, Bytes size, Instant now) {
+  for (Account* level = &account; level != nullptr; level = level->parent) level->shared += size;
+  account.floors += size;
+  ++epoch_;
+  Charge(account, size, now);
+}
+
+void Ledger::CreditShared(Account& account, Bytes size, Instant now) {
+  for (Account* level = &account; level != nullptr; level = level->parent) level->shared -= size;
+  account.floors -= size;
+  Credit(account, size, now);
+}
+
 void Ledger::SetLimits(Account& account, Bytes min, Bytes max) {
   // The limits of an empty account without a guarantee, such as a new job's, bear on nobody.
   if (!account.claim.zero() || !min.zero()) ++epoch_;
@@ -143,15 +156,18 @@ void Ledger::Refresh(Account& account) {
   for (Account* level = &account; level != nullptr; level = level->parent) {
     const Bytes claim = std::max(level->min, level->inner);
     const Bytes guarantee = std::max(level->min, level->guarantees);
+    const Bytes floor = std::max(level->min, level->floors);
     const bool awaits_process = !level->min.zero() && level->users == 0;
     const uint32_t contexts = std::max(level->child_contexts, awaits_process ? 1U : 0U);
     if (Account* parent = level->parent) {
       parent->inner = parent->inner - level->claim + claim;
       parent->guarantees = parent->guarantees - level->guarantee + guarantee;
+      parent->floors = parent->floors - level->floor + floor;
       parent->child_contexts = parent->child_contexts - level->contexts + contexts;
     }
     level->claim = claim;
     level->guarantee = guarantee;
+    level->floor = floor;
     level->contexts = contexts;
     if (level->burster != nullptr) RefreshBurster(*level);
     if (level->parent == nullptr) RefreshRoot(static_cast<DeviceAccount&>(*level));
@@ -166,7 +182,7 @@ void Ledger::RefreshRoot(DeviceAccount& root) {
 }
 
 void Ledger::RefreshBurster(Account& account) {
-  const bool above = account.inner > account.guarantee;
+  const bool above = account.inner > account.floor;
   if (above == account.above_guarantee) return;
   account.above_guarantee = above;
   Burster& burster = *account.burster;

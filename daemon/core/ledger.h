@@ -56,6 +56,9 @@ struct alignas(64) Account {
   Bytes cached;        // Idle in the pools of this subtree. It yields to any grant, so is no claim.
   Bytes guarantees;    // The sum of its children's `guarantee`.
   Bytes guarantee;     // max(min, guarantees).
+  Bytes shared;        // The shared buffers in this subtree.
+  Bytes floors;        // Its own shared buffers plus its children's `floor`.
+  Bytes floor;         // max(min, floors): its claim once every client below has freed everything.
   uint32_t users = 0;  // Clients in this subtree that have asked for memory here.
   uint32_t child_contexts = 0;  // The sum of its children's `contexts`.
   uint32_t contexts = 0;        // Guaranteed domains in this subtree with no process here yet.
@@ -88,7 +91,7 @@ inline DeviceAccount& RootOf(Account& account) {
   return static_cast<DeviceAccount&>(*root);
 }
 
-// A job or client that declared a peak. It is in mid-burst while it holds more than its guarantee.
+// A job or client that declared a peak. It is in mid-burst while it holds more than its floor.
 struct Burster {
   std::vector<Account*> accounts;  // One for each device that the peak applies on.
   uint32_t above = 0;              // How many of them are above their guarantee.
@@ -134,6 +137,9 @@ class Ledger {
  public:
   void Charge(Account& account, Bytes size, Instant now);
   void Credit(Account& account, Bytes size, Instant now);
+  // The same for a shared buffer, which is a domain's own and outlasts the burst that made it.
+  void ChargeShared(Account& account, Bytes size, Instant now);
+  void CreditShared(Account& account, Bytes size, Instant now);
   void SetLimits(Account& account, Bytes min, Bytes max);
   void SetUsable(DeviceAccount& root, Bytes usable);
   // Links an empty account to its parent, or unlinks it.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
@@ -90,6 +91,7 @@ struct ChargeRequest {
   bool only_if_room = false;  // Otherwise the answer is a Grant of nothing.
   // If any, `count` says how many of them are needed, and `size` is only what a failure reports.
   std::vector<Bytes> chunks;
+  bool to_share = false;  // It must not come from a pool.
 };
 
 struct FreeRequest {
@@ -136,8 +138,15 @@ struct Released {
   Bytes bytes;
 };
 
+struct Sealed;
+
+struct Opened {
+  UseId use{};
+  std::shared_ptr<const Sealed> sealed;  // Null if the caller has claimed the name.
+};
+
 // The status is never OK.
-using Answer = std::variant<Grant, Refusal, Released, absl::Status>;
+using Answer = std::variant<Grant, Refusal, Released, absl::Status, Opened>;
 
 // The numbers equal those of the wire API.
 enum class PressureKind : uint32_t { kIdle = 1, kCallback };

@@ -38,12 +38,14 @@ struct Parts {
   Unmanaged unmanaged{world};
   Casebook casebook;
   Stock stock{world, recorder};
-  Reclaimer reclaimer{world, recorder};
-  Domains domains{world, stock};
+  Shelf shelf{world, recorder, stock};
+  Reclaimer reclaimer{world, recorder, shelf};
+  Domains domains{world, stock, shelf};
   Charges charges{world, recorder, stock, reclaimer};
   WaitQueue queue{world, recorder, stock, reclaimer, unmanaged};
   Grants grants{world, recorder, stock, reclaimer, unmanaged, charges, queue, casebook};
-  Clients clients{world, recorder, stock, reclaimer, unmanaged, domains, charges, grants};
+  Sharing sharing{world, recorder, charges, shelf};
+  Clients clients{world, recorder, stock, reclaimer, unmanaged, domains, charges, grants, sharing};
   Requests requests{world, recorder, charges, grants, clients, casebook};
   Inspector inspector{world, domains, clients, queue, reclaimer, casebook};
   bool stopped = false;

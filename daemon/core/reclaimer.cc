@@ -77,17 +77,41 @@ auto OrderOf(const Stake& stake) {
 
 }  // namespace
 
-Reclaimer::Reclaimer(World& world, Recorder& recorder)
-    : world_(world), recorder_(recorder), devices_(world.devices.size()) {}
+Reclaimer::Reclaimer(World& world, Recorder& recorder, Shelf& shelf)
+    : world_(world), recorder_(recorder), shelf_(shelf), devices_(world.devices.size()) {}
 
-void Reclaimer::Pursue(DeviceIndex device, const std::vector<Demand>& demands, uint64_t pass) {
-  if (demands.empty()) return Relieve(device);
+bool Reclaimer::Pursue(DeviceIndex device, const std::vector<Demand>& demands, uint64_t pass) {
+  if (demands.empty()) Relieve(device);
+  const auto leeway = [pass](const Account& domain) {
+    return Shelf::Leeway{AboveFloor(domain, pass), domain.mark.pass == pass};
+  };
   for (const Demand& demand : demands) {
     Account& limit = *demand.limit;
     if (limit.askable_idle) AskUntilCovered(limit, demand.shortfall, PressureKind::kIdle, pass);
+    if (!limit.shared.zero() && !demand.least.unlimited()) {
+      const Shelf::Victims victims = shelf_.ChooseVictims(device, limit, demand.least, leeway);
+      if (WorthEvicting(victims, demand, pass)) {
+        // What was asked for may yet spare them. The queue passes again when the answers come.
+        if (!limit.promised.zero()) continue;
+        for (SharedBuffer* victim : victims.buffers) shelf_.Evict(*victim);
+        return true;
+      }
+    }
     if (limit.askable_callback)
       AskUntilCovered(limit, demand.urgent, PressureKind::kCallback, pass);
   }
+  return false;
+}
+
+bool Reclaimer::WorthEvicting(const Shelf::Victims& victims, const Demand& demand, uint64_t pass) {
+  if (victims.buffers.empty()) return false;
+  if (victims.room >= demand.least) return true;
+  if (demand.urgent.zero()) return false;
+  std::vector<Stake*> candidates;
+  Collect(*demand.limit, PressureKind::kCallback, pass, candidates);
+  Bytes most = victims.room;
+  for (const Stake* stake : candidates) most += Spare(*stake, *demand.limit, pass);
+  return most >= demand.least;
 }
 
 bool Reclaimer::Pending(DeviceIndex device, const Account& limit) const {

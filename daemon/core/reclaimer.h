@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "daemon/core/recorder.h"
+#include "daemon/core/shelf.h"
 #include "daemon/core/state.h"
 
 namespace mb::core {
@@ -15,6 +16,8 @@ struct Demand {
   Bytes shortfall;
   // The part that waiters lack outright. Memory in use is not asked for on account of a peak alone.
   Bytes urgent;
+  // The smallest shortfall of one waiter that the ledger holds back; unlimited if there is none.
+  Bytes least = Bytes::Unlimited();
 };
 
 // One ask and what came of it, for explanations.
@@ -29,17 +32,18 @@ struct AskRecord {
   Instant at{};
 };
 
-// The clients' rungs of the reclaim ladder: their idle memory, then their pressure callbacks.
+// The reclaim ladder above the daemon's pools: clients' idle memory, then the unopened buffers of
+// cache domains, then clients' pressure callbacks.
 // It asks as few as could cover a shortfall, lowest priority and longest idle first, and asks the
 // next as soon as one answers short or stays silent. One that had too little idle memory goes on
 // owing the rest, so nothing has to poll it.
 class Reclaimer {
  public:
-  Reclaimer(World& world, Recorder& recorder);
+  Reclaimer(World& world, Recorder& recorder, Shelf& shelf);
 
   // `demands` are all of the device's; none means that the shortage is over. The accounts on the
-  // waiters' paths must carry the mark of `pass`.
-  void Pursue(DeviceIndex device, const std::vector<Demand>& demands, uint64_t pass);
+  // waiters' paths must carry the mark of `pass`. Returns whether it made room by evicting.
+  bool Pursue(DeviceIndex device, const std::vector<Demand>& demands, uint64_t pass);
   // Whether a client below `limit` was asked, and may yet give.
   bool Pending(DeviceIndex device, const Account& limit) const;
   bool Active(DeviceIndex device) const { return !devices_[device].pressed.empty(); }
@@ -74,6 +78,8 @@ class Reclaimer {
     Instant next_renewal{};  // Of the callbacks that answered short.
   };
 
+  // Whether evicting `victims` could end a wait, by itself or with what callbacks give.
+  static bool WorthEvicting(const Shelf::Victims& victims, const Demand& demand, uint64_t pass);
   void AskUntilCovered(Account& limit, Bytes shortfall, PressureKind kind, uint64_t pass);
   void Ask(Stake& stake, PressureKind kind, Bytes size);
   // Ends the wait for an ask, and what it promised.
@@ -83,6 +89,7 @@ class Reclaimer {
 
   World& world_;
   Recorder& recorder_;
+  Shelf& shelf_;
   std::vector<Shortage> devices_;
 };
 

@@ -84,6 +84,7 @@ struct DomainStatus {
   Bytes free;
   Bytes excess;
   PoolReport pool;
+  Bytes shared;
 };
 
 struct ClientStatus {
@@ -122,6 +123,7 @@ struct DeviceStatus {
   std::vector<ClientStatus> clients;
   std::vector<WaiterStatus> waiters;
   std::vector<ProcessUse> unmanaged_by_process;
+  Bytes shared;
 };
 
 struct Explanation {
@@ -131,6 +133,7 @@ struct Explanation {
   std::string domain;
   FailureInfo failure;
   std::vector<std::string> lines;
+  bool for_memory = true;  // Else it is for a shared buffer, and has no `failure`.
 };
 
 }  // namespace mb::core

@@ -5,6 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "common/status_macros.h"
 #include "daemon/core/domain_rules.h"
+#include "daemon/core/once.h"
 
 namespace mb::core {
 namespace {
@@ -41,11 +42,6 @@ Grant GrantOf(const Client& client, ChargeId first, uint32_t count) {
   return grant;
 }
 
-absl::Status Spent(RequestId id) {
-  return absl::FailedPreconditionError(absl::StrFormat(
-      "request id %d was used before, and that request is over; use a new id", Raw(id)));
-}
-
 absl::Status CheckChunks(const ChargeRequest& request) {
   if (request.kind != ChargeKind::kSegment || Raw(request.target) != 0 ||
       !request.preferred.zero()) {
@@ -65,23 +61,6 @@ absl::Status CheckChunks(const ChargeRequest& request) {
     }
   }
   return absl::OkStatus();
-}
-
-// Runs `change` unless the request has a receipt. Either way, returns what the change returned.
-template <typename Change>
-absl::StatusOr<uint64_t> Once(Client& client, RequestId id, Change change) {
-  if (const Receipt* receipt = client.receipts.Find(id)) {
-    if (receipt->kind != Receipt::Kind::kDone) return Spent(id);
-    return receipt->subject;
-  }
-  MB_ASSIGN_OR_RETURN(const uint64_t subject, change());
-  client.receipts.Keep(id, {Receipt::Kind::kDone, subject});
-  return subject;
-}
-
-absl::StatusOr<uint64_t> NoSubject(const absl::Status& status) {
-  if (!status.ok()) return status;
-  return 0;
 }
 
 }  // namespace
@@ -176,6 +155,11 @@ absl::Status Requests::Check(const Client& client, const ChargeRequest& request)
   }
   if (request.size.zero() && !request.empty && !request.bind_only) {
     return absl::InvalidArgumentError("a size of 0 asks for nothing; ask for at least 1 byte");
+  }
+  if (request.to_share &&
+      (request.kind != ChargeKind::kSegment || request.count > 1 || !request.preferred.zero() ||
+       Raw(request.target) != 0 || !request.chunks.empty())) {
+    return absl::InvalidArgumentError("to_share is for one new segment; set only its size");
   }
   const size_t most = request.kind == ChargeKind::kReservation ? 1 : kMaxSegmentsPerRequest;
   const size_t count = std::max<size_t>(request.count, request.chunks.size());

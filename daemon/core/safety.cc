@@ -101,7 +101,7 @@ bool Safety::FinishesAfter(Trial& trial, Account& account, Bytes size) {
   for (Account* level = &account; level != nullptr; level = level->parent) {
     Burster* burster = level->burster;
     if (burster == nullptr) continue;
-    if (trial.Inner(*level) <= level->guarantee) return true;
+    if (trial.Inner(*level) <= level->floor) return true;
     if (trial.FindLackToFinish(*burster).limit == nullptr) return true;
     if (burster->above == 0) stuck_.push_back(burster);  // The grant starts its burst.
   }

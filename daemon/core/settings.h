@@ -20,6 +20,9 @@ inline constexpr size_t kMaxSegmentsPerRequest = 4096;
 inline constexpr size_t kMaxChargesPerClient = size_t{1} << 20;  // Lazy segments included.
 inline constexpr size_t kMaxWaitersPerClient = 1024;
 inline constexpr size_t kMaxHoldsPerClient = 4096;
+inline constexpr size_t kMaxSharedBuffers = 16384;  // Claimed and removed ones included.
+inline constexpr size_t kMaxUsesPerClient = 65536;
+inline constexpr Bytes kMaxMetadataInAll = MiB(256);
 
 struct DeviceSpec {
   std::string uuid;

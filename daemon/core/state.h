@@ -18,6 +18,8 @@
 namespace mb::core {
 
 struct Client;
+struct NameWait;
+struct SharedBuffer;
 struct Stake;
 struct Waiter;
 
@@ -50,6 +52,7 @@ struct Domain {
   Burster burster;
   size_t clients = 0;
   SizeSpec peak_to_bind;
+  std::map<ChargeId, SharedBuffer*> buffers;  // The sealed ones that are charged to it.
 
   // The time for which a job has had waiters. `burster` counts them, even without a peak.
   Instant waiting_since{};
@@ -107,6 +110,12 @@ struct GrantRecord {
   uint32_t live = 0;
 };
 
+// A claim on a shared buffer's name, or a hold on the buffer.
+struct Use {
+  SharedBuffer* buffer = nullptr;
+  RequestId request{};
+};
+
 struct Process {
   Peer peer;
   uint64_t image = 0;
@@ -121,7 +130,7 @@ struct Client {
   Process* process = nullptr;
   Domain* domain = nullptr;
   RequestId attach_request{};
-  bool ended = false;  // By Detach, with charges left.
+  bool ended = false;  // By Detach, with charges or uses left.
   Offer offer;
   std::vector<Stake> stakes;  // By device; never resized.
   Burster burster;
@@ -130,6 +139,9 @@ struct Client {
   std::vector<Waiter*> waiters;  // Its requests that have no answer yet.
   std::unordered_map<RequestId, GrantRecord> grants;
   Receipts receipts;
+  std::map<UseId, Use> uses;
+  std::unordered_map<RequestId, UseId> opens;  // The request behind each use.
+  std::vector<NameWait*> name_waits;
 };
 
 struct Device {
@@ -141,6 +153,8 @@ struct Device {
   Bytes quarantined;  // Charged to `account` itself.
   std::string unhealthy;
   uint64_t returns = 0;  // Counts the times that memory went back to the driver.
+  std::map<ChargeId, SharedBuffer*> buffers;       // The sealed ones.
+  std::map<uint64_t, SharedBuffer*> idle_buffers;  // Those without a use, longest idle first.
 };
 
 struct World {

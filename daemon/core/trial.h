@@ -21,16 +21,20 @@ class Trial {
     }
   }
 
-  // As if everything below `account` fell back to its guarantee.
+  // As if everything below `account` fell back to its guarantee. Shared buffers stay.
   void Fall(Account& account) {
-    Bytes drop = Inner(account) - account.guarantees;
+    Lower(account, Inner(account) - account.floors);
+    account.trial.fallen = true;
+  }
+
+  // As if `drop` were freed at `account`.
+  void Lower(Account& account, Bytes drop) {
     for (Account* level = &account; level != nullptr && !drop.zero(); level = level->parent) {
       const Bytes before = Claim(*level);
       if (level->trial.fallen) break;
       level->trial.inner -= drop;
       drop = before - Claim(*level);
     }
-    account.trial.fallen = true;
   }
 
   Lack FindLack(Account& account, Bytes size) {

@@ -138,13 +138,13 @@ bool WaitQueue::Pass(DeviceIndex device, Outcomes& outcomes) {
   queue.waiters.resize(kept);
 
   for (Waiter* waiter : newcomers_) Announce(*waiter, state);
-  reclaimer_.Pursue(device, contention_.demands(), queue.pass);
+  const bool evicted = reclaimer_.Pursue(device, contention_.demands(), queue.pass);
 
-  const bool refused = expired && RefuseExpired(device, outcomes);
+  const bool refused = expired && !evicted && RefuseExpired(device, outcomes);
   for (const Waiter* waiter : newcomers_) {
     recorder_.Activity(EventKind::kWait, *waiter->stake, waiter->total);
   }
-  return refused;
+  return refused || evicted;
 }
 
 inline bool WaitQueue::Obstruct(Waiter& waiter, const Device& device, Queue& queue) {

@@ -1,7 +1,10 @@
 #include "daemon/core/wording.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "common/text.h"
 
 namespace mb::core {
 namespace {
@@ -86,6 +89,15 @@ std::vector<std::string> Uses(const Case& c, ShowsCommand shows_command) {
         StrFormat("%s by %s", FormatBytes(holder.bytes), Who(holder, shows_command(holder))));
   }
   if (c.other_holders > 0) uses.push_back(StrFormat("less by each of %d more", c.other_holders));
+  for (const HeldBuffer& buffer : c.buffers) {
+    uses.push_back(StrFormat(
+        "%s by %s in '%s' (%s)", FormatBytes(buffer.bytes),
+        buffer.name.empty() ? "a shared buffer" : "the shared buffer " + Quote(buffer.name),
+        buffer.domain, buffer.uses > 0 ? "open" : "kept"));
+  }
+  if (!c.other_buffers.zero()) {
+    uses.push_back(FormatBytes(c.other_buffers) + " by other shared buffers");
+  }
   if (!c.guaranteed.zero() && c.failure.reason != FailureReason::kNeverFits) {
     uses.push_back(FormatBytes(c.guaranteed) + " by unused guarantees");
   }
@@ -116,6 +128,10 @@ std::string Remedy(const Case& c) {
   if (failure.allocation_domain && enough <= c.budget) {
     more_room = StrFormat("`membroker domain set %s --max %s`", DomainOf(c), AsArgument(enough));
     if (enough > c.outer_cap) more_room += " and as much for the domains over it";
+  }
+  const auto is_idle = [](const HeldBuffer& buffer) { return buffer.uses == 0; };
+  if (std::any_of(c.buffers.begin(), c.buffers.end(), is_idle)) {
+    more_room += ", or `membroker buffer rm`";
   }
   const char* waiting = c.waiting ? "a holder freeing some" : "a longer wait";
   switch (failure.reason) {

@@ -144,7 +144,7 @@ absl::Status AdminService::Explain(const Identity& identity, const v1::ExplainRe
   response.set_waiting(explanation.waiting);
   response.set_pid(explanation.pid);
   response.set_domain(explanation.domain);
-  *response.mutable_failure() = mb::ToWire(explanation.failure);
+  if (explanation.for_memory) *response.mutable_failure() = mb::ToWire(explanation.failure);
   for (const std::string& line : explanation.lines) response.add_lines(Printable(line));
   return absl::OkStatus();
 }
@@ -177,6 +177,7 @@ v1::GetStatusResponse AdminService::StatusFor(const core::Peer& reader) const {
     out.set_free_bytes(status.free.count());
     out.set_capacity_bytes(status.capacity.count());
     out.set_quarantined_bytes(status.quarantined.count());
+    out.set_shared_bytes(status.shared.count());
     out.set_unhealthy(Printable(status.unhealthy));
     for (const auto& domain : status.domains) *out.add_domains() = ToWire(domain);
     for (const auto& client : status.clients) *out.add_clients() = ClientFor(reader, client, index);

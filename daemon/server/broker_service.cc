@@ -13,12 +13,6 @@ namespace {
 
 constexpr size_t kMaxReportBytes = size_t{1} << 20;
 
-// The core checks that the client is this process's.
-absl::StatusOr<core::Caller> CallerOf(const Identity& identity, uint64_t client) {
-  MB_RETURN_IF_ERROR(identity.unwatched);
-  return core::Caller{identity.peer.process, ClientId{client}};
-}
-
 v1::ReserveResponse ReservationResponse(const core::Answer& answer) {
   v1::ReserveResponse response;
   if (const auto* refusal = std::get_if<core::Refusal>(&answer)) {
@@ -164,7 +158,8 @@ absl::Status BrokerService::Allocate(const CallPtr& call, const v1::AllocateRequ
                  .target = ChargeId{wire.resolve_id()},
                  .backing = backing,
                  .only_if_room = wire.only_if_room(),
-                 .chunks = {wire.chunk_bytes().begin(), wire.chunk_bytes().end()}});
+                 .chunks = {wire.chunk_bytes().begin(), wire.chunk_bytes().end()},
+                 .to_share = wire.to_share()});
 }
 
 absl::StatusOr<Backing> BrokerService::ChooseBacking(const Identity& identity,
@@ -325,7 +320,7 @@ absl::StatusOr<core::Caller> BrokerService::KnownCaller(const Identity& identity
 }
 
 core::CallId BrokerService::Keep(const CallPtr& call, Asked asked) {
-  const core::CallId id{++last_call_};
+  const core::CallId id = NewCallId();
   pending_.emplace(id, Pending{call, asked});
   return id;
 }
@@ -340,16 +335,7 @@ v1::AllocateResponse BrokerService::SegmentsResponse(const core::Answer& answer)
   if (grant.charges.empty()) return response;  // It was only wanted if there was room.
   response.mutable_grant()->set_device(grant.device);
   for (const core::GrantedCharge& charge : grant.charges) {
-    v1::Segment& segment = *response.mutable_grant()->add_segments();
-    segment.set_id(Raw(charge.id));
-    segment.set_size_bytes(charge.size.count());
-    const std::optional<device::Access> memory = devices_.Find(charge.memory);
-    if (!memory) continue;  // It is lazy.
-    if (memory->ipc_handle.empty()) {
-      segment.set_ticket(Raw(charge.id));
-    } else {
-      segment.set_ipc_handle(memory->ipc_handle);
-    }
+    *response.mutable_grant()->add_segments() = ToWire(charge, devices_.Find(charge.memory));
   }
   return response;
 }

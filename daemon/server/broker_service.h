@@ -81,7 +81,6 @@ class BrokerService {
   EventLog& events_;
   IsConnected is_connected_;
   std::unordered_map<core::CallId, Pending> pending_;
-  uint64_t last_call_ = 0;
 };
 
 }  // namespace mb::server

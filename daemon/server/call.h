@@ -25,6 +25,18 @@ struct Identity {
   absl::Status unwatched;
 };
 
+// The core checks that the client is this process's.
+inline absl::StatusOr<core::Caller> CallerOf(const Identity& identity, uint64_t client) {
+  if (!identity.unwatched.ok()) return identity.unwatched;
+  return core::Caller{identity.peer.process, ClientId{client}};
+}
+
+// For a call of any service that the core answers later.
+inline core::CallId NewCallId() {
+  static uint64_t last = 0;
+  return core::CallId{++last};
+}
+
 // One RPC. Once it has ended, for whatever reason, its methods do nothing and its callbacks have
 // been dropped. No method runs a callback.
 class Call {

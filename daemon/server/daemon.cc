@@ -25,6 +25,7 @@
 #include "daemon/server/instance.h"
 #include "daemon/server/log.h"
 #include "daemon/server/setup.h"
+#include "daemon/server/shared_service.h"
 #include "daemon/server/transport.h"
 
 namespace mb::server {
@@ -81,6 +82,7 @@ class Daemon final : public core::Effects {
     MB_RETURN_IF_ERROR(Listen(socket));
     broker_service_.AddTo(routes_);
     admin_service_.AddTo(routes_);
+    shared_service_.AddTo(routes_);
     // Last, because from here on only the loop can stop it.
     MB_ASSIGN_OR_RETURN(transport_, Transport::Start(loop_, routes_, [this](int fd) {
                           return connections_.Find(fd);
@@ -89,7 +91,10 @@ class Daemon final : public core::Effects {
                             Quote(socket)));
     if (const std::optional<Duration> span = config_.exit_when_idle) {
       idle_watch_.emplace(
-          loop_, socket, *span, [this] { return connections_.TakeUsed() || broker_.HasClients(); },
+          loop_, socket, *span,
+          [this] {
+            return connections_.TakeUsed() || broker_.HasClients() || broker_.HasSharedBuffers();
+          },
           [this, span] {
             Stop("shutting down after " + FormatDuration(*span) + " without a client");
           });
@@ -102,7 +107,7 @@ class Daemon final : public core::Effects {
   }
 
   void Reply(core::CallId call, core::Answer answer) override {
-    broker_service_.Reply(call, answer);
+    if (!shared_service_.Reply(call, answer)) broker_service_.Reply(call, answer);
   }
   void Record(RingKind ring, const Event& event) override { events_.Record(ring, event); }
   void Notify(ClientId client, const core::Notice& notice) override {
@@ -189,6 +194,7 @@ class Daemon final : public core::Effects {
       broker_, devices_, processes_,
       links_,  events_,  [this](core::ProcessId id) { return connections_.IsConnected(id); }};
   AdminService admin_service_{broker_, devices_, links_, events_, evictor_};
+  SharedService shared_service_{broker_, devices_};
   std::unique_ptr<Transport> transport_;
   std::unique_ptr<EventLoop::Watch> signals_;
   std::optional<IdleWatch> idle_watch_;

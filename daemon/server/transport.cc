@@ -17,6 +17,7 @@
 #include "google/protobuf/stubs/logging.h"
 #include "membroker/v1/admin.grpc.pb.h"
 #include "membroker/v1/broker.grpc.pb.h"
+#include "membroker/v1/shared.grpc.pb.h"
 
 // This uses a completion queue rather than the callback API, whose threads in gRPC 1.51 sleep for
 // 100 ms after each idle second and would add that to the first request after a pause. The queue's
@@ -216,7 +217,9 @@ class GrpcTransport final : public Transport {
     queue_ = builder.AddCompletionQueue();
     broker_service_.AddMethodsTo(methods_, queue_.get());
     admin_service_.AddMethodsTo(methods_, queue_.get());
+    shared_service_.AddMethodsTo(methods_, queue_.get());
     builder.RegisterService(&broker_service_).RegisterService(&admin_service_);
+    builder.RegisterService(&shared_service_);
     server_ = builder.BuildAndStart();
     if (!server_) return absl::InternalError("gRPC could not start its server");
 
@@ -293,6 +296,7 @@ class GrpcTransport final : public Transport {
   FindIdentity find_identity_;
   RawService<membroker::v1::Broker> broker_service_;
   RawService<membroker::v1::Admin> admin_service_;
+  RawService<membroker::v1::SharedBuffers> shared_service_;
   std::deque<Method> methods_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;

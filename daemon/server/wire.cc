@@ -126,6 +126,7 @@ v1::DomainStatus ToWire(const core::DomainStatus& domain) {
   wire.set_claim_bytes(domain.claim.count());
   wire.set_free_bytes(domain.free.count());
   wire.set_excess_bytes(domain.excess.count());
+  wire.set_shared_bytes(domain.shared.count());
   *wire.mutable_pool() = ToWire(domain.pool);
   return wire;
 }
@@ -162,6 +163,19 @@ v1::Refusal ToWire(const core::Refusal& refusal) {
   *wire.mutable_failure() = mb::ToWire(refusal.failure);
   wire.set_message(Printable(refusal.message));
   wire.set_failure_id(Raw(refusal.id));
+  return wire;
+}
+
+v1::Segment ToWire(const core::GrantedCharge& charge, const std::optional<device::Access>& memory) {
+  v1::Segment wire;
+  wire.set_id(Raw(charge.id));
+  wire.set_size_bytes(charge.size.count());
+  if (!memory) return wire;
+  if (memory->ipc_handle.empty()) {
+    wire.set_ticket(Raw(charge.id));
+  } else {
+    wire.set_ipc_handle(memory->ipc_handle);
+  }
   return wire;
 }
 

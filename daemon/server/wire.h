@@ -1,10 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "daemon/core/broker.h"
-#include "daemon/device/device.h"
+#include "daemon/device/worker.h"
 #include "membroker/v1/admin.pb.h"
 #include "membroker/v1/broker.pb.h"
 #include "proto/convert.h"
@@ -19,6 +20,8 @@ v1::DomainStatus ToWire(const core::DomainStatus& domain);
 v1::ClientStatus ToWire(const core::ClientStatus& client);
 v1::WaiterStatus ToWire(const core::WaiterStatus& waiter);
 v1::Refusal ToWire(const core::Refusal& refusal);
+// `memory` is absent for a lazy segment.
+v1::Segment ToWire(const core::GrantedCharge& charge, const std::optional<device::Access>& memory);
 v1::Notice ToWire(const core::Notice& notice);
 
 // Saturates, so that the largest number means for ever.

@@ -9,6 +9,10 @@ membroker_gpu_test(gpu_vmm_test SOURCES vmm_test.cc LIBRARIES mb_memory
 membroker_gpu_test(gpu_broker_test SOURCES broker_test.cc
   DEPENDS gpu_client membroker_cli membrokerd python_examples)
 
+# The stand-in has no kernels that fault; a write to read-only memory ends its process.
+membroker_gpu_test(gpu_shared_test SOURCES shared_test.cc LIBRARIES membroker::membroker
+  DEPENDS gpu_client membroker_cli membrokerd REAL_ONLY "*AKernelCannotChange*")
+
 membroker_gpu_test(gpu_heap_test SOURCES heap_mapping_test.cc heap_test.cc
   LIBRARIES membroker::membroker DEPENDS gpu_client membroker_cli membrokerd)
 foreach(name heap_fault_test stream_test)

@@ -7,6 +7,9 @@
 //   close                       that mapping; answers the time likewise
 //   free                        the newest buffer
 //   spill                       install a callback that frees the oldest buffer and retries
+//   share NAME                  get or create a shared buffer; answers "won" or "opened"
+//   back SIZE, seal [keep]      give that its memory; publish it
+//   unshare                     close it
 //   fill SEED, spin SEED MS     queue a kernel on the newest memory
 //   verify SEED                 answers the number of its wrong words
 //   zero                        answers "yes" or "no"
@@ -39,6 +42,7 @@ class Session {
     if (command == "close") return Timed([&] { return gpu_.driver().IpcCloseMemHandle(address_); });
     if (command == "verify") return std::to_string(gpu_.Mismatches(memory(), size_, Number()));
     if (command == "zero") return gpu_.IsZero(memory(), size_) ? "yes" : "no";
+    if (command == "share") return Share();
     if (command == "burst") return std::to_string(Burst());
     Act(command);
     return "ok";
@@ -85,6 +89,13 @@ class Session {
         buffers_.pop_front();
         return membroker::kRetry;
       });
+    } else if (command == "back") {
+      size_ = Bytes(Number());
+      address_ = DeviceAddress(shared_.Allocate(size_.count()));
+    } else if (command == "seal") {
+      shared_.Seal({.keep = Word() == "keep"});
+    } else if (command == "unshare") {
+      shared_.Close();
     } else if (command == "fill") {
       gpu_.Fill(memory(), size_, Number());
     } else if (command == "spin") {
@@ -102,6 +113,13 @@ class Session {
     return Timed([&] {
       return gpu_.driver().IpcOpenMemHandle(&address_, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
     });
+  }
+
+  std::string Share() {
+    shared_ = membroker::SharedBuffer::GetOrCreate(client_, Word());
+    address_ = DeviceAddress(shared_.data());
+    size_ = Bytes(shared_.size());
+    return shared_.sealed() ? "opened" : "won";
   }
 
   uint64_t Burst() {
@@ -129,6 +147,7 @@ class Session {
   GpuStream stream_;
   membroker::Client client_;
   std::deque<membroker::Buffer> buffers_;
+  membroker::SharedBuffer shared_;
   membroker::Heap heap_;
   membroker::Member member_;
   std::istringstream words_;

@@ -261,7 +261,8 @@ TEST(StandardServices, ReflectionDescribesEveryServiceAndHealthSaysServing) {
   EXPECT_TRUE(Mentions(reflect(Field(kFileContainingSymbol, "grpc.health.v1.Health")),
                        {"HealthCheckRequest"}));
 
-  for (const char* service : {"", "membroker.v1.Broker", "membroker.v1.Admin"}) {
+  for (const char* service :
+       {"", "membroker.v1.Broker", "membroker.v1.Admin", "membroker.v1.SharedBuffers"}) {
     const auto check = client.StartBytes("/grpc.health.v1.Health/Check", Field(1, service));
     EXPECT_EQ(client.NextBytes(check).value(), "\x08\x01") << "status: SERVING, of " << service;
   }

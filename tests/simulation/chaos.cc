@@ -5,6 +5,7 @@
 
 #include "tests/daemon/core/random.h"
 #include "tests/simulation/checked_node.h"
+#include "tests/simulation/sharer.h"
 
 namespace mb::core {
 namespace {
@@ -68,6 +69,8 @@ class Chaos final : public CheckedNode {
     FailureId unreported{};
     int waiting = 0;
     Instant stalled_until{};
+    Sharer sharer;
+    GrantedCharge fresh;
 
     Caller caller() const { return {peer.process, attachment.client}; }
     RequestId NextRequest() { return RequestId{++requests}; }
@@ -93,6 +96,7 @@ class Chaos final : public CheckedNode {
     if (actor.stalled_until > Now() && !random_.OneIn(100)) return;
     if (!actor.asks.empty() && !random_.OneIn(4)) return AnswerAsk(actor);
     if (Raw(actor.unreported) != 0 && random_.OneIn(2)) return Report(actor);
+    if (random_.OneIn(8)) return Share(actor);
     const uint64_t roll = random_.Below(100);
     if (roll < 44 && (actor.waiting == 0 || random_.OneIn(8))) return Ask(actor);
     if (roll < 84 && !actor.owned.empty() && (actor.waiting == 0 || random_.OneIn(8))) {
@@ -192,6 +196,26 @@ class Chaos final : public CheckedNode {
     Send(actor, request);
   }
 
+  void Share(Actor& actor) {
+    if (actor.sharer.fills() && Raw(actor.fresh.id) == 0 && actor.waiting == 0) {
+      return Send(actor, {.id = actor.NextRequest(),
+                          .device = RandomDevice(),
+                          .size = RandomSize(),
+                          .wait = milliseconds(random_.Below(5000)),
+                          .to_share = true});
+    }
+    const auto open = [&](const OpenRequest& request) {
+      const CallId call = Open({IndexOf(actor)});
+      broker.OpenShared(call, actor.caller(), request);
+      return call;
+    };
+    const GrantedCharge fresh = std::exchange(actor.fresh, {});
+    if (actor.sharer.Act(random_, broker, actor.peer, actor.attachment.client, actor.NextRequest(),
+                         open, fresh)) {
+      std::erase_if(actor.owned, [&](const Owned& owned) { return owned.id == fresh.id; });
+    }
+  }
+
   void Send(Actor& actor, const ChargeRequest& request) {
     actor.last_request = request;
     actor.last_call = Open({IndexOf(actor), actor.attachment.domain_id, actor.peer.uid, request});
@@ -203,8 +227,10 @@ class Chaos final : public CheckedNode {
     Actor& actor = actors_[call.actor];
     if (Raw(call.request.id) != 0) --actor.waiting;
     if (const auto* refusal = std::get_if<Refusal>(&answer)) actor.unreported = refusal->id;
+    if (const auto* opened = std::get_if<Opened>(&answer)) actor.sharer.OnOpened(*opened);
     const auto* grant = std::get_if<Grant>(&answer);
     if (grant == nullptr) return;
+    if (call.request.to_share) actor.fresh = grant->charges.front();
     for (const GrantedCharge& charge : grant->charges) {
       std::erase_if(actor.owned, [&](const Owned& owned) { return owned.id == charge.id; });
       actor.owned.push_back({charge.id, call.request.kind, grant->device, charge.size});
@@ -277,6 +303,7 @@ class Chaos final : public CheckedNode {
     if (random_.OneIn(2)) change.max = SizeSpec(MiB(random_.Between(200, kBudgetMiB)));
     if (random_.OneIn(6)) change.max = SizeSpec::Unlimited();
     if (random_.OneIn(3)) change.priority = static_cast<int32_t>(random_.Below(3));
+    if (random_.OneIn(3)) change.kind = DomainKind::kCache;
     if (random_.OneIn(4)) change.pool = static_cast<PoolPolicy>(random_.Between(1, 3));
     if (random_.OneIn(4)) change.reclaim_at = SizeSpec(MiB(random_.Below(1000)));
     if (random_.OneIn(4)) change.devices = std::vector<DeviceIndex>();

@@ -12,6 +12,10 @@ void CheckedNode::Reply(CallId id, Answer answer) {
   const Call& call = node.mapped();
   Mix(Raw(id) * 4 + answer.index());
   if (const auto* grant = std::get_if<Grant>(&answer)) CheckGrant(call, *grant);
+  if (const auto* opened = std::get_if<Opened>(&answer); opened != nullptr && opened->sealed) {
+    const Sealed& sealed = *opened->sealed;
+    if (!devices[sealed.device].memory.contains(sealed.id)) Fail("an open buffer has no memory");
+  }
   if (const auto* refusal = std::get_if<Refusal>(&answer)) {
     ++outcome_.counts["refused: " + Name(refusal->failure.reason)];
     Mix(refusal->message.size());
@@ -42,6 +46,9 @@ void CheckedNode::CheckGrant(const Call& call, const Grant& grant) {
                            FormatBytes(charge.size), FormatBytes(call.request.size),
                            backing == memory.end() ? "none" : FormatBytes(backing->second)));
     }
+    if (published_.contains(charge.memory) || (request.to_share && charge.memory != charge.id)) {
+      Fail(absl::StrFormat("segment %d passed between a pool and a shared buffer", Raw(charge.id)));
+    }
     const std::pair owner(call.domain, call.uid);
     if (first_owner_.emplace(charge.memory, owner).first->second != owner) {
       Fail(absl::StrFormat("segment %d has another domain's or user's data", Raw(charge.id)));
@@ -51,6 +58,14 @@ void CheckedNode::CheckGrant(const Call& call, const Grant& grant) {
 
 void CheckedNode::Record(RingKind /*ring*/, const Event& event) {
   ++records_[event.kind];
+  if (event.kind == EventKind::kBufferSeal) published_[*event.charge] = 1;
+  if (event.kind == EventKind::kBufferOpen) ++published_.at(*event.charge);
+  if (event.kind == EventKind::kBufferClose) --published_.at(*event.charge);
+  if (event.kind == EventKind::kFree || event.kind == EventKind::kBufferEviction) {
+    const auto buffer = published_.find(*event.charge);
+    if (buffer != published_.end() && buffer->second > 0) Fail("a buffer went while it was open");
+  }
+  if (event.kind == EventKind::kBufferEviction) Fail(model_.CheckEviction(event));
   Mix(Raw(event.kind) + event.pid.value_or(0) + event.bytes.value_or(Bytes()).count() +
       event.monotonic_ns.value_or(0));
 }
@@ -70,6 +85,11 @@ bool CheckedNode::Check() {
 }
 
 Outcome CheckedNode::Finish() {
+  const Peer root{.admin = true};
+  for (const SharedStatus& buffer : broker.ListShared(root)) {
+    if (!buffer.sealed || !buffer.sealed->kept) Fail("a buffer outlived its users");
+    broker.RemoveShared(root, buffer.name).IgnoreError();
+  }
   DrainDevices();
   while (broker.NextTick() != kNever && outcome_.violation.empty()) {
     if (broker.NextTick() > Now() + std::chrono::minutes(1)) Fail("a timer outlived its waiter");

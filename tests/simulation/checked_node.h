@@ -46,6 +46,7 @@ class CheckedNode : public FakeNode {
   Model model_;
   std::unordered_map<CallId, Call> open_;
   std::unordered_map<ChargeId, std::pair<DomainId, uint32_t>> first_owner_;  // Of each memory.
+  std::unordered_map<ChargeId, int> published_;  // Every shared buffer, with its uses.
   std::map<EventKind, uint64_t> records_;
 };
 

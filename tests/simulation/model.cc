@@ -36,6 +36,13 @@ void Model::Survey(DeviceIndex index) {
     nodes_.push_back(node);
   }
 
+  // A buffer that a job has left to its parent is no new charge.
+  for (const auto& [id, buffer] : device.buffers) {
+    const auto payer = payers_before_.find(id);
+    if (payer == payers_before_.end() || payer->second == buffer->domain->id) continue;
+    nodes_[IndexOf(buffer->domain->id)].own_before += buffer->sealed->charged;
+  }
+
   own_before_.resize(broker_.parts().world.devices.size());
   const auto& before = own_before_[index];
   for (size_t at = nodes_.size(); at-- > 0;) {
@@ -45,7 +52,7 @@ void Model::Survey(DeviceIndex index) {
                              ? before.begin() + static_cast<ptrdiff_t>(at)
                              : std::find_if(before.begin(), before.end(),
                                             [&](const auto& e) { return e.first == node.id; });
-    if (at > 0 && earlier != before.end()) node.own_before = earlier->second;
+    if (at > 0 && earlier != before.end()) node.own_before += earlier->second;
     node.inner += node.own;
     node.inner_before += node.own_before;
     node.held_before += node.own_before;
@@ -87,6 +94,10 @@ std::string Model::Check() {
     if (std::string problem = CheckDevice(device); !problem.empty()) {
       return absl::StrFormat("device %d: %s", device, problem);
     }
+  }
+  payers_before_.clear();
+  for (const auto& [key, buffer] : broker_.parts().shelf.all()) {
+    if (buffer.sealed) payers_before_.emplace(buffer.sealed->id, buffer.domain->id);
   }
   return "";
 }
@@ -157,6 +168,27 @@ std::string Model::CheckAsk(DomainId domain, const Pressure& ask) {
       return absl::StrFormat("domain %d was asked to go below its min", Raw(node.id));
     }
     if (!wanted[at].zero()) break;
+  }
+  return "";
+}
+
+std::string Model::CheckEviction(const Event& eviction) {
+  Survey(eviction.device);
+  const Domain* payer = broker_.parts().domains.all().at(eviction.domain).get();
+  const Domain* home = payer;
+  while (home->job) home = home->parent;
+  if (home->settings.kind != DomainKind::kCache) return "a query domain's buffer was evicted";
+  std::vector<bool> wants(nodes_.size());
+  for (const Waiter* waiter : broker_.parts().queue.waiters(eviction.device)) {
+    for (int at = IndexOf(waiter->stake->client->domain->id); at >= 0; at = nodes_[at].parent) {
+      wants[at] = true;
+    }
+  }
+  if (!wants[0]) return "a buffer was evicted for nobody";
+  for (int at = IndexOf(payer->id); !wants[at]; at = nodes_[at].parent) {
+    if (nodes_[at].inner - *eviction.bytes < nodes_[at].min) {
+      return absl::StrFormat("an eviction took domain %d below its min", Raw(nodes_[at].id));
+    }
   }
   return "";
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <set>
 #include <string>
 #include <vector>
@@ -22,6 +23,9 @@ class Model {
 
   // Call while a client is being asked for memory.
   std::string CheckAsk(DomainId domain, const Pressure& ask);
+
+  // Call while the eviction of a shared buffer is being recorded.
+  std::string CheckEviction(const Event& eviction);
 
  private:
   struct Node {
@@ -51,6 +55,7 @@ class Model {
   std::vector<Node> nodes_;                                          // Parents first.
   std::vector<std::vector<std::pair<DomainId, Bytes>>> own_before_;  // By device, as `nodes_`.
   std::set<std::pair<DeviceIndex, DomainId>> unbound_before_;
+  std::map<ChargeId, DomainId> payers_before_;  // Of the shared buffers.
 };
 
 }  // namespace mb::core

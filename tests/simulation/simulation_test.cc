@@ -17,10 +17,26 @@ TEST(SimulationTest, ReachesEveryKindOfRefusalAndRecord) {
   for (uint64_t seed = 1; seed <= 40; ++seed) {
     for (const auto& [name, count] : SimulateChaos(seed, 20'000).counts) counts[name] += count;
   }
-  for (const char* name :
-       {"refused: never_fits", "refused: no_room", "refused: queued", "refused: deadlock",
-        "refused: frozen", "refused: driver", "refused: unhealthy", "grant", "free", "wait",
-        "reclaim", "death", "ask", "answer", "quarantine"}) {
+  for (const char* name : {"refused: never_fits",
+                           "refused: no_room",
+                           "refused: queued",
+                           "refused: deadlock",
+                           "refused: frozen",
+                           "refused: driver",
+                           "refused: unhealthy",
+                           "grant",
+                           "free",
+                           "wait",
+                           "reclaim",
+                           "death",
+                           "ask",
+                           "answer",
+                           "quarantine",
+                           "buffer_seal",
+                           "buffer_open",
+                           "buffer_close",
+                           "buffer_removal",
+                           "buffer_eviction"}) {
     EXPECT_GT(counts[name], 0) << name;
   }
 }

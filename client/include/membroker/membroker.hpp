@@ -10,4 +10,5 @@
 #include "membroker/heap.hpp"
 #include "membroker/interrupt.hpp"
 #include "membroker/pool.hpp"
+#include "membroker/shared.hpp"
 #include "membroker/stream.hpp"

@@ -1,6 +1,7 @@
 membroker_test(cli_test
-  SOURCES cli_test.cc demo_test.cc events_test.cc hold_test.cc pattern_test.cc status_test.cc
+  SOURCES buffer_test.cc
+          cli_test.cc demo_test.cc events_test.cc hold_test.cc pattern_test.cc status_test.cc
           usage_test.cc own_daemon_test.cc replay_test.cc run_signals_test.cc run_test.cc
   LIBRARIES mb_buffer_pattern mb_test_support
   DEPENDS fake_cuda membroker_cli membroker_preload membrokerd
-  LABEL integration VMM "DemoTest.WithAGpu*" "GpuHoldTest.*" "Replay*")
+  LABEL integration VMM "DemoTest.WithAGpu*" "GpuHoldTest.*" "Replay*" "*RoundTripTest*")

@@ -109,6 +109,8 @@ std::string Perform(const std::string& command, std::istream& in) {
     actor.buffers.clear();
   } else if (command == "resolve") {
     actor.buffers.back().Resolve();
+  } else if (command == "open-shared") {
+    actor.buffers.push_back(membroker::SharedBuffer::Open(actor.client, word).Share());
   } else if (command == "hold") {
     actor.hold = actor.client.HoldReuse();
   } else if (command == "block") {

@@ -8,5 +8,6 @@ target_link_libraries(mb_broker_fixture PUBLIC mb_fake_node GTest::gtest)
 membroker_test(core_test
   SOURCES admission_test.cc chunks_test.cc job_test.cc ledger_test.cc peak_test.cc reclaim_test.cc
   LIBRARIES mb_broker_fixture)
+target_sources(core_test PRIVATE shared_pressure_test.cc shared_test.cc)
 # A program of its own, since it replaces operator new.
 membroker_test(pool_test SOURCES pool_test.cc LIBRARIES mb_broker_fixture)
