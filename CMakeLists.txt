@@ -2,11 +2,26 @@ cmake_minimum_required(VERSION 3.25)
 project(membroker VERSION 0.1.0 LANGUAGES C CXX)
 
 option(MEMBROKER_TESTS "Build the tests, benchmarks and examples" ON)
+option(MEMBROKER_PYTHON "Build the Python package, as the tests do too" OFF)
+if(MEMBROKER_TESTS)
+  set(MEMBROKER_PYTHON ON)
+endif()
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 include(GNUInstallDirs)
 include(BuildSettings)
+include(Missing)
+if(SKBUILD)
+  include(Wheel)
+endif()
+if(MEMBROKER_PREBUILT)
+  fail_if_any_missing()
+  return()
+endif()
 include(Dependencies)
+
+# The other components are `development` and `python`.
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME runtime)
 
 # Each layer uses only those listed before it; daemon/ and client/ do not use each other.
 add_subdirectory(common)
@@ -18,7 +33,7 @@ add_subdirectory(client)
 include(CMakePackageConfigHelpers)
 write_basic_package_version_file(membroker-config-version.cmake COMPATIBILITY SameMinorVersion)
 install(FILES "${PROJECT_BINARY_DIR}/membroker-config-version.cmake"
-  DESTINATION "${CMAKE_INSTALL_LIBDIR}/cmake/membroker")
+  DESTINATION "${CMAKE_INSTALL_LIBDIR}/cmake/membroker" COMPONENT development)
 
 if(MEMBROKER_TESTS)
   enable_testing()

@@ -1,20 +1,40 @@
 # Libraries from the distribution, and the CUDA driver's header.
 
 find_package(Threads REQUIRED)
-find_package(PkgConfig REQUIRED)
-find_package(absl REQUIRED)
-find_package(Protobuf REQUIRED)
-find_package(CLI11 REQUIRED)
-find_package(nlohmann_json REQUIRED)
-find_package(spdlog REQUIRED)
-find_package(tomlplusplus REQUIRED)
 
-pkg_check_modules(GRPC REQUIRED IMPORTED_TARGET grpc++)
-find_library(GRPC_REFLECTION_LIBRARY grpc++_reflection REQUIRED)
-find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)
-find_path(GRPC_PROTO_DIR grpc/health/v1/health.proto PATHS /usr/share/grpc-proto REQUIRED)
+macro(need_package name package)
+  find_package(${name} ${ARGN} QUIET)
+  need(${name}_FOUND ${package})
+endmacro()
 
-# Passes over the header of a toolkit before 12.0. Without a newer one, ./dev fills .deps/cuda.
+need_package(PkgConfig pkg-config)
+need_package(absl libabsl-dev)
+need_package(Protobuf libprotobuf-dev)
+need_package(CLI11 libcli11-dev)
+need_package(nlohmann_json nlohmann-json3-dev)
+need_package(spdlog libspdlog-dev)
+need_package(tomlplusplus libtomlplusplus-dev)
+need(Protobuf_PROTOC_EXECUTABLE protobuf-compiler)
+if(MEMBROKER_PYTHON)
+  need_package(Python python3-dev 3.11 COMPONENTS Interpreter Development.Module)
+endif()
+
+if(PkgConfig_FOUND)
+  pkg_check_modules(GRPC QUIET IMPORTED_TARGET grpc++)
+endif()
+find_library(GRPC_REFLECTION_LIBRARY grpc++_reflection)
+find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin)
+find_path(GRPC_PROTO_DIR grpc/health/v1/health.proto PATHS /usr/share/grpc-proto)
+find_library(CSV_LIBRARY csv)
+need(CSV_LIBRARY libcsv-dev)
+need(GRPC_FOUND libgrpc++-dev)
+need(GRPC_REFLECTION_LIBRARY libgrpc++-dev)
+need(GRPC_CPP_PLUGIN protobuf-compiler-grpc)
+need(GRPC_PROTO_DIR grpc-proto)
+fail_if_any_missing()
+
+# Passes over the header of a toolkit before 12.0. Without a newer one, ./dev fills .deps/cuda,
+# and pip installs NVIDIA's package.
 function(check_cuda_header accepted folder)
   file(STRINGS "${folder}/cuda.h" definition REGEX "^#define CUDA_VERSION ")
   string(REGEX MATCH "[0-9]+" version "${definition}")
@@ -25,6 +45,6 @@ endfunction()
 
 find_path(CUDA_HEADER_DIR cuda.h VALIDATOR check_cuda_header
   HINTS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda "${PROJECT_SOURCE_DIR}/.deps/cuda"
-  PATH_SUFFIXES include REQUIRED)
+  PATH_SUFFIXES include nvidia/cuda_runtime/include REQUIRED)
 add_library(cuda_header INTERFACE)
 target_include_directories(cuda_header SYSTEM INTERFACE "${CUDA_HEADER_DIR}")

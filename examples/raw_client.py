@@ -4,6 +4,7 @@ import ctypes
 import os
 
 import grpc
+
 from membroker.v1 import broker_pb2 as api
 from membroker.v1.broker_pb2_grpc import BrokerStub
 

@@ -37,4 +37,5 @@ generate_proto("${GRPC_PROTO_DIR}" grpc/health/v1/health.proto)
 add_library(mb_health_descriptor OBJECT ${messages})
 target_link_libraries(mb_health_descriptor PUBLIC mb_proto)
 
-install(DIRECTORY membroker DESTINATION "${CMAKE_INSTALL_DATADIR}/membroker/proto")
+install(DIRECTORY membroker DESTINATION "${CMAKE_INSTALL_DATADIR}/membroker/proto"
+  COMPONENT development)

@@ -5,38 +5,31 @@
 set -euo pipefail
 
 readonly LIMIT_MIB=50
-# The other machine's own: glibc must match its loader, and the driver its kernel module. An
-# older C++ runtime, loaded into a program by `membroker run`, would displace the one that it needs.
-readonly LEFT_OUT='^(ld-linux.*|lib(c|m|dl|pthread|resolv|rt|stdc\+\+|gcc_s|cuda|nvidia-.*)\.so.*)$'
 
 scripts=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+# shellcheck source=scripts/libraries.sh
+source "$scripts/libraries.sh"
 cd "$1"
 mapfile -t programs <bundle_programs.txt
 
 rm -rf bundle
 mkdir -p bundle/lib
 cp --parents "${programs[@]}" examples/*.py examples/membroker/v1/*.py gpu_*tests.txt bundle/
-cp "$scripts/gpu-checks.sh" bundle/
+cp "$scripts"/{gpu-checks.sh,hollow_wheel.py} bundle/
 bundle=$PWD/bundle
 (cd "$scripts/.." && cp --parents tests/gpu/run/*.{sh,py,cu} tests/bench/sharing/*.py "$bundle")
 # `./dev bench` compiles PyTorch's part where it runs.
 (cd "$scripts/.." && cp --parents dev client/trace/step.h tests/bench/traces/*.csv \
   tests/bench/allocators/{*.py,contender.h,torch_contender.cpp} "$bundle")
 gzip bundle/tests/bench/traces/*.csv
+(cd "$scripts/.." && cp --parents tests/{client,gpu}/python/*.py tests/gpu/python/*.sh "$bundle")
 
-ldd "${programs[@]}" | awk '$2 == "=>" { print $1, $3 }' | sort -u | while read -r name path; do
-  if [[ ! -f $path ]]; then
-    echo "the library $name is missing on this machine" >&2
-    exit 1
-  fi
-  [[ $name =~ $LEFT_OUT ]] || cp --dereference "$path" "bundle/lib/$name"
-done
-
+copy_libraries bundle/lib "${programs[@]}"
 cd bundle
-for file in "${programs[@]}" lib/*; do
-  strip "$file"
-  patchelf --set-rpath "\$ORIGIN/$(realpath --relative-to="$(dirname "$file")" lib)" "$file"
-done
+relocate lib "${programs[@]}" lib/*
+make_private lib "${programs[@]}"
+wheel=$("$scripts/wheel.sh" .. .)
+"$scripts/../.deps/python/bin/python" hollow_wheel.py split "$wheel"
 
 size_mib=$(du --summarize --apparent-size --block-size=1M . | cut -f1)
 if ((size_mib >= LIMIT_MIB)); then

@@ -1,19 +1,22 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2034  # ./dev reads the lists.
 # What membroker needs from outside, and how ./dev installs it. Sourced at the repository's root.
 
-# shellcheck disable=SC2034  # ./dev reads the lists.
 BUILD_PACKAGES=(
   ccache cmake g++ ninja-build pkg-config
   grpc-proto libabsl-dev libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
   libcli11-dev libcsv-dev libspdlog-dev libtomlplusplus-dev nlohmann-json3-dev
 )
-# shellcheck disable=SC2034
-TEST_PACKAGES=(libgmock-dev libgtest-dev python3-grpcio python3-protobuf)
+TEST_PACKAGES=(libgmock-dev libgtest-dev patchelf python3-dev python3-grpcio python3-protobuf)
+# pyproject.toml names it too.
 CUDA_PACKAGE=nvidia-cuda-runtime-cu12==12.4.127
 RMM_PACKAGES=(
   librmm-cu13==26.10.0 rapids-logger==0.3.0 nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88
 )
-PYTHON_LINTERS=(mypy==1.13.0 ruff==0.8.4)
+# With pytest, for its types.
+PYTHON_LINTERS=(mypy==1.13.0 pytest==8.3.4 ruff==0.8.4)
+PYTHON_PACKAGING=(scikit-build-core==1.2.1)
+PYTHON_TESTING=(grpcio==1.86.1 numpy==2.4.6 pytest==8.3.4)
+PYTHON_TORCH=torch==2.16.0
 
 # fail MESSAGE [EXIT_CODE]
 fail() {
@@ -46,13 +49,26 @@ need_packages() {
     fail "apt-get could not install ${missing[*]}; Debian 12 and Ubuntu 24.04 have them all"
 }
 
-# Runs pip in the private environment .deps/venv.
+# private_pip ENVIRONMENT ARGUMENT...: runs pip in that virtual environment.
 private_pip() {
-  if ! .deps/venv/bin/python -m pip --version >/dev/null 2>&1; then
+  if ! "$1/bin/python" -m pip --version >/dev/null 2>&1; then
     need_packages ca-certificates python3-venv
-    PATH=/usr/bin:$PATH python3 -m venv --clear .deps/venv
+    PATH=/usr/bin:$PATH python3 -m venv --clear "$1"
   fi
-  .deps/venv/bin/python -m pip --quiet --disable-pip-version-check "$@"
+  "$1/bin/python" -m pip --quiet --disable-pip-version-check "${@:2}"
+}
+
+# need_python_packages ENVIRONMENT NAME==VERSION...: installs those that are missing there.
+need_python_packages() {
+  local package name missing=()
+  for package in "${@:2}"; do
+    name=${package%==*}
+    compgen -G "$1/lib/*/site-packages/${name//-/_}-${package#*==}.dist-info" >/dev/null ||
+      missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+  echo "./dev: installing ${missing[*]} into $1"
+  private_pip "$1" install --no-compile "${missing[@]}" || fail "pip could not install ${missing[*]}"
 }
 
 # The folders and the version test match cmake/Dependencies.cmake.
@@ -65,7 +81,7 @@ need_cuda_header() {
   done
   echo "./dev: no CUDA toolkit 12.0 or later is installed; taking cuda.h from $CUDA_PACKAGE"
   rm -rf .deps/cuda .deps/cuda-package
-  private_pip install --no-deps --target .deps/cuda-package "$CUDA_PACKAGE" ||
+  private_pip .deps/venv install --no-deps --target .deps/cuda-package "$CUDA_PACKAGE" ||
     fail "pip could not fetch $CUDA_PACKAGE; set CUDA_HOME to a folder with include/cuda.h"
   mkdir .deps/cuda
   mv .deps/cuda-package/nvidia/cuda_runtime/include .deps/cuda/
@@ -77,19 +93,10 @@ need_rmm() {
   [[ $(cat .deps/rmm/packages.txt 2>/dev/null) != "${RMM_PACKAGES[*]}" ]] || return 0
   echo "./dev: installing ${RMM_PACKAGES[*]} into .deps/rmm"
   rm -rf .deps/rmm
-  if private_pip install --no-deps --only-binary :all: --target .deps/rmm "${RMM_PACKAGES[@]}"; then
+  if private_pip .deps/venv install --no-deps \
+    --only-binary :all: --target .deps/rmm "${RMM_PACKAGES[@]}"; then
     echo "${RMM_PACKAGES[*]}" >.deps/rmm/packages.txt
   else
     echo "./dev: pip could not fetch them, so RMM's tests and benchmarks are left out" >&2
   fi
-}
-
-need_python_linters() {
-  local linter
-  for linter in "${PYTHON_LINTERS[@]}"; do
-    if [[ $(".deps/venv/bin/${linter%==*}" --version 2>/dev/null) != *" ${linter#*==}"* ]]; then
-      echo "./dev: installing $linter into .deps/venv"
-      private_pip install "$linter"
-    fi
-  done
 }

@@ -15,7 +15,8 @@ set_target_properties(membroker_client PROPERTIES
   OUTPUT_NAME membroker EXPORT_NAME membroker VERSION "${PROJECT_VERSION}" SOVERSION 0
   LINK_DEPENDS "${exports}")
 
-install(TARGETS membroker_client EXPORT membroker)
+install(TARGETS membroker_client EXPORT membroker LIBRARY NAMELINK_COMPONENT development)
 install(EXPORT membroker NAMESPACE membroker:: FILE membroker-config.cmake
-  DESTINATION "${CMAKE_INSTALL_LIBDIR}/cmake/membroker")
-install(DIRECTORY "${PROJECT_SOURCE_DIR}/client/include/membroker" TYPE INCLUDE)
+  DESTINATION "${CMAKE_INSTALL_LIBDIR}/cmake/membroker" COMPONENT development)
+install(DIRECTORY "${PROJECT_SOURCE_DIR}/client/include/membroker" TYPE INCLUDE
+  COMPONENT development)

@@ -1,0 +1,160 @@
+"""The client of membroker, the daemon that shares a node's GPU memory between processes.
+
+with membroker.connect("serving") as client, client.allocate("4GiB", wait=30) as buffer:
+    weights = torch.from_dlpack(buffer.view("float16"))
+"""
+
+import atexit
+import importlib
+import pkgutil
+import types
+from typing import TYPE_CHECKING
+
+from membroker import _native
+from membroker._buffer import Buffer, Reservation
+from membroker._client import Client, Job, connect
+from membroker._errors import (
+    AlreadyExistsError,
+    ClosedError,
+    Error,
+    ForkedError,
+    InvalidArgumentError,
+    NoDaemonError,
+    NotFoundError,
+    OutOfMemoryError,
+    PermissionDeniedError,
+    StateError,
+    TimedOutError,
+)
+from membroker._events import Event, Failure, PoolUsage, Pressure, RingBounds, RingRead
+from membroker._heap import Block, Heap, Member, Scope
+from membroker._layout import Layout
+from membroker._names import (
+    Action,
+    Backend,
+    DomainKind,
+    EventKind,
+    PoolPolicy,
+    ReadState,
+    Reason,
+    Ring,
+    SharedState,
+    Source,
+)
+from membroker._reports import (
+    ClientInfo,
+    DeviceInfo,
+    HeapReport,
+    MemberReport,
+    ParkedReport,
+    PoolReport,
+    Usage,
+)
+from membroker._shared import SharedBuffer, SharedEntry
+from membroker._site import daemon_device
+from membroker._status import (
+    ClientReport,
+    ClientStatus,
+    DeviceStatus,
+    DomainStatus,
+    HeapStatus,
+    MemberStatus,
+    Status,
+    UnmanagedUse,
+    WaiterStatus,
+    status,
+)
+from membroker._streams import Submission
+from membroker._subscription import Subscription
+from membroker._values import Size, Stream, Wait
+from membroker._view import Memory, View
+
+__all__ = [
+    "Action",
+    "AlreadyExistsError",
+    "Backend",
+    "Block",
+    "Buffer",
+    "Client",
+    "ClientInfo",
+    "ClientReport",
+    "ClientStatus",
+    "ClosedError",
+    "DeviceInfo",
+    "DeviceStatus",
+    "DomainKind",
+    "DomainStatus",
+    "Error",
+    "Event",
+    "EventKind",
+    "Failure",
+    "ForkedError",
+    "Heap",
+    "HeapReport",
+    "HeapStatus",
+    "InvalidArgumentError",
+    "Job",
+    "Layout",
+    "Member",
+    "MemberReport",
+    "MemberStatus",
+    "Memory",
+    "NoDaemonError",
+    "NotFoundError",
+    "OutOfMemoryError",
+    "ParkedReport",
+    "PermissionDeniedError",
+    "PoolPolicy",
+    "PoolReport",
+    "PoolUsage",
+    "Pressure",
+    "ReadState",
+    "Reason",
+    "Reservation",
+    "Ring",
+    "RingBounds",
+    "RingRead",
+    "Scope",
+    "SharedBuffer",
+    "SharedEntry",
+    "SharedState",
+    "Size",
+    "Source",
+    "StateError",
+    "Status",
+    "Stream",
+    "Submission",
+    "Subscription",
+    "TimedOutError",
+    "UnmanagedUse",
+    "Usage",
+    "View",
+    "Wait",
+    "WaiterStatus",
+    "connect",
+    "daemon_device",
+    "status",
+]
+__version__ = _native.version
+
+# Stubs generated from the .proto files are in the package membroker.v1, wherever they lie.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+atexit.register(_native.begin_exit)
+
+# Tracebacks name an exception as its users do.
+for _error in (Error, *Error.__subclasses__(), ForkedError):
+    _error.__module__ = __name__
+
+
+if TYPE_CHECKING:
+    from membroker import cupy as cupy
+    from membroker import numba as numba
+    from membroker import torch as torch
+else:
+
+    def __getattr__(name: str) -> types.ModuleType:
+        """Imports a framework's module, and so the framework, only when it is used."""
+        if name in ("cupy", "numba", "torch"):
+            return importlib.import_module(f"membroker.{name}")
+        raise AttributeError(f"module 'membroker' has no attribute {name!r}")

@@ -1,0 +1,50 @@
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from membroker._events import Failure, Pressure, read_failure
+from membroker._names import Action
+
+FailureCallback: TypeAlias = Callable[[Failure], Action | bool | None]
+PressureCallback: TypeAlias = Callable[[Pressure], object]
+
+
+def _action(answer: object) -> Action:
+    if answer is None or isinstance(answer, bool):
+        return Action.RETRY if answer else Action.DECLINE
+    if isinstance(answer, str) and answer in list(Action):
+        return Action(answer)
+    raise TypeError(f"the failure callback returned {answer!r}; return an Action, a bool or None")
+
+
+class Installed:
+    """A callback as its client holds it.
+
+    The library gets only weak references, so that a callback which refers to its client does not
+    keep that from being collected. While it runs it holds the client, so that no collection ever
+    has to wait for it.
+    """
+
+    def __init__(self, client: object, callback: Callable[[Any], object]) -> None:
+        if not callable(callback):
+            raise TypeError(f"{callback!r} is not callable; give a function, or None to remove one")
+        self._client = weakref.ref(client)
+        self._callback = callback
+
+    def _caller(self) -> Callable[[object], object]:
+        weak = weakref.ref(self)
+
+        def call(argument: object) -> object:
+            installed = weak()
+            client = installed and installed._client()
+            return installed._callback(argument) if installed and client else None
+
+        return call
+
+    def for_failure(self) -> Callable[[dict[str, Any]], int]:
+        call = self._caller()
+        return lambda struct: _action(call(read_failure(struct))).number
+
+    def for_pressure(self) -> Callable[[dict[str, Any]], object]:
+        call = self._caller()
+        return lambda struct: call(Pressure(**struct))

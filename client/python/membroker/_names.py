@@ -1,0 +1,107 @@
+"""The enumerations. A member equals its name in the command's JSON, such as "trim_and_retry"."""
+
+import enum
+from typing import Self
+
+
+class Named(enum.StrEnum):
+    """Lists its members in the order of their numbers in the C API, from 1."""
+
+    @classmethod
+    def _missing_(cls, value: object) -> Self | None:
+        """Keeps a value from a newer daemon."""
+        if not (isinstance(value, str) and value.startswith("unknown(")):
+            return None
+        member = str.__new__(cls, value)
+        member._name_, member._value_ = value.upper(), value
+        return member
+
+    def __reduce_ex__(self, protocol: object) -> tuple[type[Self], tuple[str]]:
+        return type(self), (self.value,)
+
+    @classmethod
+    def from_number(cls, number: int) -> Self:
+        members = list(cls)
+        return members[number - 1] if 0 < number <= len(members) else cls(f"unknown({number})")
+
+    @property
+    def number(self) -> int:
+        members = list(type(self))
+        return members.index(self) + 1 if self in members else int(self[len("unknown(") : -1])
+
+
+class Backend(Named):
+    CUDA = enum.auto()
+    HOST = enum.auto()
+
+
+class DomainKind(Named):
+    QUERY = enum.auto()
+    CACHE = enum.auto()
+
+
+class PoolPolicy(Named):
+    BEST_FIT = "best-fit"
+    FIRST_FIT = "first-fit"
+    DIRECT = enum.auto()
+
+
+class Source(Named):
+    PHYSICAL = enum.auto()
+    RESERVATION_LIMIT = enum.auto()
+    ALLOCATION_LIMIT = enum.auto()
+
+
+class Reason(Named):
+    NEVER_FITS = enum.auto()
+    NO_ROOM = enum.auto()
+    QUEUED = enum.auto()
+    DEADLOCK = enum.auto()
+    FROZEN = enum.auto()
+    DRIVER = enum.auto()
+    UNHEALTHY = enum.auto()
+    MEMBER_LIMIT = enum.auto()
+
+
+class Action(Named):
+    DECLINE = enum.auto()
+    RETRY = enum.auto()
+    TRIM_AND_RETRY = enum.auto()
+    CALLBACK_PANICKED = enum.auto()
+
+
+class EventKind(Named):
+    FAILURE = enum.auto()
+    GRANT = enum.auto()
+    FREE = enum.auto()
+    WAIT = enum.auto()
+    RECLAIM = enum.auto()
+    DEATH = enum.auto()
+    ASK = enum.auto()
+    ANSWER = enum.auto()
+    EVICTION = enum.auto()
+    QUARANTINE = enum.auto()
+    BUFFER_SEAL = enum.auto()
+    BUFFER_OPEN = enum.auto()
+    BUFFER_CLOSE = enum.auto()
+    BUFFER_REMOVAL = enum.auto()
+    BUFFER_EVICTION = enum.auto()
+
+
+class Ring(Named):
+    FAILURES = enum.auto()
+    ACTIVITY = enum.auto()
+
+
+class ReadState(Named):
+    AVAILABLE = enum.auto()
+    PENDING = enum.auto()
+    OVERWRITTEN = enum.auto()
+    NOT_YET_RECORDED = enum.auto()
+
+
+class SharedState(Named):
+    CLAIMED = enum.auto()
+    FILLING = enum.auto()
+    SEALED = enum.auto()
+    REMOVED = enum.auto()

@@ -1,0 +1,25 @@
+"""Keeping objects alive while a stream's work uses them."""
+
+from membroker import _native
+from membroker._owner import Owner
+from membroker._view import Memory
+
+
+def payload(value: object) -> object:
+    """What keeps `value` usable, even if it is memory that gets closed meanwhile."""
+    return value._region() if isinstance(value, Memory) else (value,)
+
+
+class Submission(Owner):
+    """Keeps what some work on one stream uses. Closing it waits for the stream, unless complete."""
+
+    def retain(self, value: object) -> None:
+        _native.submission_retain(self._handle, payload(value))
+
+    def record(self, value: object) -> None:
+        """As `retain`, but while the stream is capturing, the graph keeps `value`."""
+        _native.submission_record(self._handle, payload(value))
+
+    def complete(self) -> None:
+        """Lets go of everything, because the caller knows that the work has finished."""
+        _native.submission_complete(self._handle)

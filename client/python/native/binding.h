@@ -1,0 +1,173 @@
+#pragma once
+
+#include "client/python/native/call.h"
+#include "client/python/native/records.h"
+
+// Makes a Python function of a C one, from the types of its parameters. Values, pointers to const
+// and handles become its arguments. What the other pointers receive becomes its result: None, one
+// value or a tuple. An error code becomes an exception.
+namespace mb::python {
+
+// A type of handle: the word for it, and how one ends.
+template <typename Opaque>
+struct Kind;
+
+template <typename Opaque, typename Result>
+membroker_status EndBy(Result (*end)(Opaque*), Opaque* handle) {
+  if constexpr (std::is_void_v<Result>) {
+    end(handle);
+    return MEMBROKER_OK;
+  } else {
+    return end(handle);
+  }
+}
+
+#define MB_KIND(type, word, end)               \
+  template <>                                  \
+  struct Kind<type> {                          \
+    static constexpr const char* kWord = word; \
+    static constexpr auto kEnd = end;          \
+  }
+MB_KIND(membroker_buffer, "buffer", membroker_buffer_free);
+MB_KIND(membroker_client, "client", membroker_client_close);
+MB_KIND(membroker_heap, "heap", membroker_heap_destroy);
+MB_KIND(membroker_hold, "hold", membroker_hold_end);
+MB_KIND(membroker_member, "member", membroker_member_detach);
+MB_KIND(membroker_reservation, "reservation", membroker_reservation_release);
+MB_KIND(membroker_shared, "shared buffer", membroker_shared_close);
+MB_KIND(membroker_shared_listing, "listing", membroker_shared_listing_free);
+MB_KIND(membroker_submission, "submission", membroker_submission_destroy);
+MB_KIND(membroker_subscription, "subscription", membroker_subscription_close);
+#undef MB_KIND
+
+template <typename Type>
+concept Opaque = requires {
+  Kind<Type>::kWord;
+};
+
+// As a parameter: any object, with a reference that the function takes over. Null for None.
+struct Given {
+  PyObject* object;
+};
+
+// What the parameters of one call share.
+struct Frame {
+  PyObject* Next() {
+    if (next == end) Raise(PyExc_TypeError, "too few arguments");
+    return *next++;
+  }
+
+  PyObject* const* next;
+  PyObject* const* end;
+  Call call;
+  Arena arena;
+};
+
+// Each Parameter is made with the GIL, gives its argument without it, and then adds its result.
+template <typename Value>
+struct Parameter {
+  explicit Parameter(Frame& frame) : value(FromPython<Value>(frame.Next(), frame.arena)) {}
+  Value Argument() { return value; }
+  void AddResult(std::vector<Ref>& /*results*/) {}
+  Value value;
+};
+
+template <>
+struct Parameter<Given> {
+  explicit Parameter(Frame& frame) {
+    if (PyObject* given = frame.Next(); given != Py_None) object = Share(given);
+  }
+  Given Argument() { return {object.release()}; }
+  void AddResult(std::vector<Ref>& /*results*/) {}
+  Ref object;
+};
+
+template <Opaque Type>
+struct Parameter<Type*> {
+  explicit Parameter(Frame& frame)
+      : handle(static_cast<Type*>(frame.call.Use(frame.Next(), Kind<Type>::kWord))) {}
+  Type* Argument() { return handle; }
+  void AddResult(std::vector<Ref>& /*results*/) {}
+  Type* handle;
+};
+
+template <typename Value>
+concept Output = !Opaque<Value> && !std::is_const_v<Value> && !std::is_void_v<Value>;
+
+template <Output Value>
+struct Parameter<Value*> {
+  explicit Parameter(Frame& /*frame*/) {}
+  Value* Argument() { return &value; }
+  void AddResult(std::vector<Ref>& results) {
+    if constexpr (Opaque<std::remove_pointer_t<Value>>) {
+      using Made = Kind<std::remove_pointer_t<Value>>;
+      const auto end = [handle = value] { return EndBy(Made::kEnd, handle); };
+      results.push_back(NewHandle(std::make_shared<Resource>(Made::kWord, value, end)));
+    } else {
+      results.push_back(ToPython(value));
+    }
+  }
+  Value value = Blank<Value>();
+};
+
+inline Ref Pack(std::vector<Ref> results) {
+  if (results.empty()) return Share(Py_None);
+  if (results.size() == 1) return std::move(results[0]);
+  Ref tuple = Own(PyTuple_New(std::ssize(results)));
+  for (Py_ssize_t i = 0; i < std::ssize(results); ++i) {
+    PyTuple_SetItem(tuple.get(), i, results[i].release());
+  }
+  return tuple;
+}
+
+// Calls `function` with the arguments that are left in `frame`. `adopt` makes the result, and runs
+// before an interruption is raised, so that what the call made is ended again.
+template <typename... Types, typename Adopt>
+Ref Invoke(membroker_status (*function)(Types...), Frame& frame, const Adopt& adopt) {
+  std::tuple<Parameter<Types>...> parameters{Parameter<Types>(frame)...};
+  if (frame.next != frame.end) Raise(PyExc_TypeError, "too many arguments");
+  const membroker_status code = WithoutGil([&] {
+    return std::apply([&](auto&... each) { return function(each.Argument()...); }, parameters);
+  });
+  Ref result;
+  if (code == MEMBROKER_OK) {
+    std::vector<Ref> results;
+    std::apply([&](auto&... each) { (each.AddResult(results), ...); }, parameters);
+    result = adopt(std::move(results));
+  }
+  frame.call.Finish(code);
+  return result;
+}
+
+// A Python function that runs `kBody`, which takes a Frame and returns a Ref.
+template <Ref (*kBody)(Frame&)>
+PyMethodDef Define(const char* name) {
+  const auto function = +[](PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
+    return Serve([&] {
+      Frame frame{arguments, arguments + count};
+      return kBody(frame);
+    });
+  };
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)),
+          METH_FASTCALL, nullptr};
+}
+
+template <auto kFunction>
+Ref Plain(Frame& frame) {
+  return Invoke(kFunction, frame, Pack);
+}
+
+template <auto kFunction>
+PyMethodDef Bind(const char* name) {
+  return Define<Plain<kFunction>>(name);
+}
+
+// The module's functions, by the file that has them.
+std::vector<PyMethodDef> LibraryFunctions();
+std::vector<PyMethodDef> CallbackFunctions();
+std::vector<PyMethodDef> ExchangeFunctions();
+
+// The base of the classes that lend their bytes by the buffer protocol.
+Ref MakeBytesType();
+
+}  // namespace mb::python

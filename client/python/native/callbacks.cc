@@ -1,0 +1,78 @@
+// The calls that leave a Python object with the library: callbacks and payloads.
+
+#include "client/python/native/binding.h"
+
+namespace mb::python {
+namespace {
+
+// Null, with an exception set, if `callable` raised.
+template <typename Struct>
+Ref CallWith(void* callable, const Struct& argument) {
+  return Ref(Serve([&] {
+    return Own(PyObject_CallFunctionObjArgs(static_cast<PyObject*>(callable),
+                                            ToPython(argument).get(), nullptr));
+  }));
+}
+
+membroker_action AskOnFailure(const membroker_failure_info* failure, void* callable) {
+  membroker_action action = MEMBROKER_ACTION_DECLINE;
+  WithGil([&] {
+    if (const Ref answer = CallWith(callable, *failure)) {
+      action = PyLong_AsUnsignedLongMask(answer.get());
+    } else if (PyErr_ExceptionMatches(PyExc_Exception) != 0) {
+      PyErr_WriteUnraisable(static_cast<PyObject*>(callable));
+      action = MEMBROKER_ACTION_CALLBACK_PANICKED;
+    } else {
+      Call::Interrupt();  // Ctrl-C and sys.exit are no fault of the callback's.
+    }
+  });
+  return action;
+}
+
+void AskOnPressure(const membroker_pressure* pressure, void* callable) {
+  WithGil([&] {
+    if (!CallWith(callable, *pressure)) PyErr_WriteUnraisable(static_cast<PyObject*>(callable));
+  });
+}
+
+membroker_release_fn ReleaseOf(Given given) {
+  return given.object == nullptr ? nullptr : DropFromAnywhere;
+}
+
+membroker_status OnFailure(membroker_client* client, Given callable, uint64_t* generation) {
+  return membroker_client_on_failure(client, callable.object == nullptr ? nullptr : AskOnFailure,
+                                     callable.object, ReleaseOf(callable), generation);
+}
+
+template <auto kInstall>
+membroker_status OnPressure(membroker_client* client, Given callable) {
+  return kInstall(client, callable.object == nullptr ? nullptr : AskOnPressure, callable.object,
+                  ReleaseOf(callable));
+}
+
+// Dropping an object takes the GIL, and may run any code.
+membroker_payload PayloadOf(Given given) {
+  return {.release = DropFromAnywhere, .user = given.object, .blocks = 1};
+}
+
+membroker_status ParkAfter(membroker_client* client, int device, void* stream, Given object) {
+  return membroker_park_after(client, device, stream, PayloadOf(object));
+}
+
+template <auto kKeep>
+membroker_status Submit(membroker_submission* submission, Given object) {
+  return kKeep(submission, PayloadOf(object));
+}
+
+}  // namespace
+
+std::vector<PyMethodDef> CallbackFunctions() {
+  return {Bind<OnFailure>("client_on_failure"),
+          Bind<OnPressure<membroker_client_on_pressure>>("client_on_pressure"),
+          Bind<OnPressure<membroker_client_on_idle_pressure>>("client_on_idle_pressure"),
+          Bind<ParkAfter>("park_after"),
+          Bind<Submit<membroker_submission_retain>>("submission_retain"),
+          Bind<Submit<membroker_submission_record>>("submission_record")};
+}
+
+}  // namespace mb::python

@@ -1,0 +1,172 @@
+// Lending memory to other libraries: DLPack capsules, the buffer protocol, and stream order.
+
+#include "client/python/native/binding.h"
+#include "common/driver.h"
+#include "common/status_macros.h"
+
+namespace mb::python {
+namespace {
+
+// DLPack's ABI, declared here because Debian 12's dlpack.h has no versioned tensor.
+struct Tensor {
+  void* data;
+  int32_t device_type;
+  int32_t device_id;
+  int32_t rank;
+  uint8_t type_code;
+  uint8_t type_bits;
+  uint16_t type_lanes;
+  int64_t* shape;
+  int64_t* strides;
+  uint64_t byte_offset;
+};
+
+struct LegacyTensor {
+  static constexpr const char* kCapsule = "dltensor";
+  Tensor tensor;
+  void* context;
+  void (*deleter)(LegacyTensor*);
+};
+
+struct VersionedTensor {
+  static constexpr const char* kCapsule = "dltensor_versioned";
+  static constexpr uint64_t kReadOnly = 1;
+  uint32_t major;
+  uint32_t minor;
+  void* context;
+  void (*deleter)(VersionedTensor*);
+  uint64_t flags;
+  Tensor tensor;
+};
+
+// All that one capsule stands for. Its consumer may delete it in any thread, at any time.
+template <typename Managed>
+struct Export {
+  static void Delete(Managed* managed) {
+    const std::unique_ptr<Export> self(static_cast<Export*>(managed->context));
+    DropFromAnywhere(self->owner.release());
+  }
+
+  // A consumer renames the capsule, and so takes it over.
+  static void DeleteUnused(PyObject* capsule) {
+    if (PyCapsule_IsValid(capsule, Managed::kCapsule) == 0) return;
+    Delete(static_cast<Managed*>(PyCapsule_GetPointer(capsule, Managed::kCapsule)));
+  }
+
+  Managed managed{};
+  Arena extents;
+  Ref owner;
+};
+
+// Takes the owner, address, device type and id, type code, bits and lanes, shape and strides, and
+// for a versioned capsule its minor version and whether it is read-only.
+template <typename Managed>
+Ref MakeCapsule(Frame& frame) {
+  auto made = std::make_unique<Export<Managed>>();
+  made->owner = Share(frame.Next());
+  Managed& managed = made->managed;
+  managed.context = made.get();
+  managed.deleter = Export<Managed>::Delete;
+  Tensor& tensor = managed.tensor;
+  tensor.data = Parameter<void*>(frame).Argument();
+  tensor.device_type = ReadInteger<int32_t>(frame.Next());
+  tensor.device_id = ReadInteger<int32_t>(frame.Next());
+  tensor.type_code = ReadInteger<uint8_t>(frame.Next());
+  tensor.type_bits = ReadInteger<uint8_t>(frame.Next());
+  tensor.type_lanes = ReadInteger<uint16_t>(frame.Next());
+  const std::span<int64_t> shape = ReadList<int64_t>(frame.Next(), made->extents);
+  tensor.rank = static_cast<int32_t>(shape.size());
+  tensor.shape = shape.data();
+  tensor.strides = ReadList<int64_t>(frame.Next(), made->extents).data();
+  if constexpr (std::is_same_v<Managed, VersionedTensor>) {
+    managed.major = 1;
+    managed.minor = ReadInteger<uint32_t>(frame.Next());
+    managed.flags = ReadInteger<int32_t>(frame.Next()) != 0 ? Managed::kReadOnly : 0;
+  }
+  Ref capsule = Own(PyCapsule_New(&managed, Managed::kCapsule, Export<Managed>::DeleteUnused));
+  std::ignore = made.release();
+  return capsule;
+}
+
+// Runs `act(driver)` in the primary context of `ordinal`, which the library has retained too.
+template <typename Act>
+Ref OnDevice(int ordinal, const Act& act) {
+  Check(WithoutGil([&]() -> absl::Status {
+    MB_ASSIGN_OR_RETURN(const Driver* driver, Driver::Load());
+    CUdevice device = 0;
+    CUcontext context = nullptr;
+    MB_RETURN_IF_ERROR(driver->Check(driver->DeviceGet(&device, ordinal), "cuDeviceGet"));
+    MB_RETURN_IF_ERROR(
+        driver->Check(driver->PrimaryCtxRetain(&context, device), "cuDevicePrimaryCtxRetain"));
+    absl::Status status = [&] {
+      const ScopedContext current(*driver, context);
+      const ScopedRelaxedCapture relaxed(*driver);
+      return act(*driver);
+    }();
+    driver->PrimaryCtxRelease(device);
+    return status;
+  }));
+  return Share(Py_None);
+}
+
+// Takes a device and two streams, and makes the second wait for the work now in the first.
+Ref OrderStreams(Frame& frame) {
+  const int device = ReadInteger<int>(frame.Next());
+  auto* first = static_cast<CUstream>(Parameter<void*>(frame).Argument());
+  auto* second = static_cast<CUstream>(Parameter<void*>(frame).Argument());
+  return OnDevice(device, [=](const Driver& driver) -> absl::Status {
+    CUevent event = nullptr;
+    MB_RETURN_IF_ERROR(
+        driver.Check(driver.EventCreate(&event, CU_EVENT_DISABLE_TIMING), "cuEventCreate"));
+    absl::Status status = driver.Check(driver.EventRecord(event, first), "cuEventRecord");
+    if (status.ok()) {
+      status = driver.Check(driver.StreamWaitEvent(second, event, 0), "cuStreamWaitEvent");
+    }
+    driver.EventDestroy(event);
+    return status;
+  });
+}
+
+Ref Synchronize(Frame& frame) {
+  return OnDevice(ReadInteger<int>(frame.Next()), [](const Driver& driver) {
+    return driver.Check(driver.CtxSynchronize(), "cuCtxSynchronize");
+  });
+}
+
+// The view refers to the owner that `_lend_bytes` names, and so outlasts the closing of `self`.
+int GetBuffer(PyObject* self, Py_buffer* view, int flags) {
+  view->obj = nullptr;
+  // NumPy's constructor asks like this, and then keeps only `self`.
+  const bool keeps_self = (flags & PyBUF_ANY_CONTIGUOUS) == PyBUF_ANY_CONTIGUOUS;
+  const Ref loan(PyObject_CallMethod(self, "_lend_bytes", "O", keeps_self ? Py_True : Py_False));
+  PyObject* owner = nullptr;
+  unsigned long long address = 0;
+  Py_ssize_t size = 0;
+  int read_only = 0;
+  if (!loan || PyArg_ParseTuple(loan.get(), "OKnp", &owner, &address, &size, &read_only) == 0) {
+    return -1;
+  }
+  return PyBuffer_FillInfo(view, owner, reinterpret_cast<void*>(address), size, read_only, flags);
+}
+
+// Without one, NumPy takes the bytes to last as long as the object, and lets go of the view.
+void ReleaseBuffer(PyObject* /*self*/, Py_buffer* /*view*/) {}
+
+}  // namespace
+
+std::vector<PyMethodDef> ExchangeFunctions() {
+  return {Define<MakeCapsule<LegacyTensor>>("legacy_capsule"),
+          Define<MakeCapsule<VersionedTensor>>("versioned_capsule"),
+          Define<OrderStreams>("order_streams"), Define<Synchronize>("synchronize")};
+}
+
+Ref MakeBytesType() {
+  static PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(GetBuffer)},
+                                {Py_bf_releasebuffer, reinterpret_cast<void*>(ReleaseBuffer)},
+                                {}};
+  static PyType_Spec spec = {"membroker._native.Bytes", sizeof(PyObject), 0,
+                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
+  return Own(PyType_FromSpec(&spec));
+}
+
+}  // namespace mb::python

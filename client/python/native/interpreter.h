@@ -1,0 +1,121 @@
+#pragma once
+
+#include <Python.h>
+#include <cxxabi.h>
+#include <unistd.h>
+
+#include <new>
+#include <utility>
+
+// Living with the interpreter: references, errors, the GIL, and the time when Python exits.
+namespace mb::python {
+
+// Thrown once a Python exception has been set.
+struct Raised {};
+
+// Python ends a thread that wants the GIL during its exit by unwinding it, which aborts the process
+// at the first frame that cannot throw. This leaves such a thread asleep instead.
+template <typename Body>
+void SleepIfEnded(const Body& body) noexcept {
+  try {
+    body();
+  } catch (const abi::__forced_unwind&) {
+    while (true) pause();
+  }
+}
+
+// Owns a reference. Needs the GIL, and leaks once Python is exiting.
+class Ref {
+ public:
+  Ref() = default;
+  // Takes over a new reference, which may be null.
+  explicit Ref(PyObject* object) : object_(object) {}
+  Ref(Ref&& other) noexcept : object_(other.release()) {}
+  Ref& operator=(Ref other) noexcept {
+    std::swap(object_, other.object_);
+    return *this;
+  }
+  ~Ref() {
+    if (object_ != nullptr && Py_IsInitialized() != 0) SleepIfEnded([this] { Py_DecRef(object_); });
+  }
+
+  explicit operator bool() const { return object_ != nullptr; }
+  PyObject* get() const { return object_; }
+  PyObject* release() { return std::exchange(object_, nullptr); }
+
+ private:
+  PyObject* object_ = nullptr;
+};
+
+// Takes over the result of a call of Python's that returns null on an error.
+inline Ref Own(PyObject* result) {
+  if (result == nullptr) throw Raised();
+  return Ref(result);
+}
+
+inline Ref Share(PyObject* object) { return Ref(Py_NewRef(object)); }
+
+template <typename... Arguments>
+[[noreturn]] void Raise(PyObject* type, const char* format, Arguments... arguments) {
+  PyErr_Format(type, format, arguments...);
+  throw Raised();
+}
+
+// An exception that was taken out of its thread, to be raised later.
+class SavedError {
+ public:
+  // Takes the exception that is set, if there is one.
+  static SavedError Take();
+
+  explicit operator bool() const { return static_cast<bool>(type_); }
+  void Restore() { PyErr_Restore(type_.release(), value_.release(), traceback_.release()); }
+
+ private:
+  Ref type_, value_, traceback_;
+};
+
+// Runs `body`, which returns a Ref, as a function that Python calls.
+template <typename Body>
+PyObject* Serve(const Body& body) {
+  try {
+    return body().release();
+  } catch (const Raised&) {
+    return nullptr;
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  }
+}
+
+// The library is only ever called like this, so its threads may always wait for the GIL.
+template <typename Body>
+auto WithoutGil(const Body& body) {
+  PyThreadState* const thread = PyEval_SaveThread();
+  auto result = body();
+  SleepIfEnded([thread] { PyEval_RestoreThread(thread); });
+  return result;
+}
+
+// Takes the GIL in any thread, unless Python has begun to exit.
+bool EnterPython(PyGILState_STATE& state);
+
+// Runs `body` with the GIL, unless Python has begun to exit. `body` must not throw.
+template <typename Body>
+void WithGil(const Body& body) noexcept {
+  SleepIfEnded([&] {
+    PyGILState_STATE state{};
+    if (!EnterPython(state)) return;
+    body();
+    PyGILState_Release(state);
+  });
+}
+
+// An exit handler of Python's. From here on only the exiting thread enters Python from outside.
+void BeginExit();
+
+// Drops a reference to `object`, in any thread and at any time.
+void DropFromAnywhere(void* object);
+
+// How many forks lie between the first process that loaded this module and the present one.
+unsigned Forks();
+
+}  // namespace mb::python

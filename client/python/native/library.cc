@@ -1,0 +1,121 @@
+// The calls of the C API, under their own names less the prefix.
+
+#include <array>
+
+#include "client/python/native/binding.h"
+
+namespace mb::python {
+namespace {
+
+Ref DescribeWait(Frame& frame) {
+  auto* client = Parameter<membroker_client*>(frame).Argument();
+  std::array<char, 2048> line{};
+  frame.call.Finish(
+      WithoutGil([&] { return membroker_client_describe_wait(client, line.data(), line.size()); }));
+  return ToPython(line.data());
+}
+
+Resource::Ender FreeOn(const Resource& heap, void* block, void* stream) {
+  return [own = static_cast<membroker_heap*>(heap.pointer()), block, stream] {
+    return membroker_heap_free_on(own, block, stream);
+  };
+}
+
+// Takes a heap and the stream to free on, and then the arguments of `kAllocate`. Returns a Handle
+// of the block, which keeps the heap alive.
+template <auto kAllocate>
+Ref AllocateBlock(Frame& frame) {
+  const std::shared_ptr<Resource> heap = Use(frame.Next(), Kind<membroker_heap>::kWord);
+  void* stream = Parameter<void*>(frame).Argument();
+  return Invoke(kAllocate, frame, [&](const std::vector<Ref>& results) {
+    void* block = PyLong_AsVoidPtr(results[0].get());
+    return NewHandle(
+        std::make_shared<Resource>("block", block, FreeOn(*heap, block, stream), heap));
+  });
+}
+
+// Takes a block, and the stream on which it will be freed instead.
+Ref MoveBlock(Frame& frame) {
+  const std::shared_ptr<Resource> block = Use(frame.Next(), "block");
+  block->EndWith(FreeOn(block->parent(), block->pointer(), Parameter<void*>(frame).Argument()));
+  return Share(Py_None);
+}
+
+// Takes a buffer and a stream. Closes the Handle, whose reference lasts until the stream's work has
+// finished.
+Ref FreeAfter(Frame& frame) {
+  PyObject* handle = frame.Next();
+  std::shared_ptr<Resource> buffer = Use(handle, Kind<membroker_buffer>::kWord);
+  void* stream = Parameter<void*>(frame).Argument();
+  auto* own = static_cast<membroker_buffer*>(buffer->pointer());
+  buffer->EndWith([own, stream] { return membroker_buffer_free_after(own, stream); });
+  buffer.reset();
+  return Own(PyObject_CallMethod(handle, "close", nullptr));
+}
+
+}  // namespace
+
+std::vector<PyMethodDef> LibraryFunctions() {
+#define MB_BIND(name) Bind<membroker_##name>(#name)
+  return {MB_BIND(connect),
+          MB_BIND(client_start_job),
+          MB_BIND(client_bind_device),
+          MB_BIND(client_get_info),
+          MB_BIND(client_get_device),
+          MB_BIND(client_find_device),
+          MB_BIND(client_get_usage),
+          Define<DescribeWait>("client_describe_wait"),
+
+          MB_BIND(buffer_allocate),
+          MB_BIND(buffer_resolve),
+          MB_BIND(buffer_get_info),
+          MB_BIND(buffer_retain),
+          MB_BIND(buffer_create_placeholder),
+          MB_BIND(buffer_bind),
+          Define<FreeAfter>("buffer_free_after"),
+
+          MB_BIND(reservation_create),
+          MB_BIND(reservation_create_empty),
+          MB_BIND(reservation_grow_ahead),
+          MB_BIND(reservation_grow),
+          MB_BIND(reservation_shrink),
+          MB_BIND(reservation_shrink_to_slack),
+          MB_BIND(reservation_get_info),
+
+          MB_BIND(heap_create),
+          MB_BIND(heap_trim),
+          MB_BIND(heap_get_report),
+          MB_BIND(heap_attach),
+          MB_BIND(heap_open_scope),
+          MB_BIND(member_begin_capture),
+          MB_BIND(member_end_capture),
+          MB_BIND(member_get_report),
+          Define<AllocateBlock<membroker_heap_allocate>>("heap_allocate"),
+          Define<AllocateBlock<membroker_member_allocate_on>>("member_allocate_on"),
+          Define<MoveBlock>("block_move"),
+
+          MB_BIND(pool_get_report),
+          MB_BIND(pool_trim),
+          MB_BIND(hold_begin),
+          MB_BIND(parked_drain),
+          MB_BIND(parked_get_report),
+          MB_BIND(submission_create),
+          MB_BIND(submission_complete),
+
+          MB_BIND(ring_get_bounds),
+          MB_BIND(ring_read),
+          MB_BIND(subscription_open),
+          MB_BIND(subscription_next),
+
+          MB_BIND(shared_open),
+          MB_BIND(shared_allocate),
+          MB_BIND(shared_seal),
+          MB_BIND(shared_get_info),
+          MB_BIND(shared_get_buffer),
+          MB_BIND(shared_remove),
+          MB_BIND(shared_list),
+          MB_BIND(shared_listing_get)};
+#undef MB_BIND
+}
+
+}  // namespace mb::python

@@ -1,0 +1,195 @@
+#pragma once
+
+#include <concepts>
+#include <cstring>
+#include <memory>
+#include <span>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "client/python/native/interpreter.h"
+
+// Conversions between C values and Python's. A struct is a dict, an array a list and an address an
+// int. A struct takes part once kFields lists its fields. Everything here needs the GIL.
+namespace mb::python {
+
+template <typename Struct, typename Member>
+struct Field {
+  const char* name;
+  Member Struct::*member;
+};
+
+// A pointer and its count, as one list. With `void` elements it is bytes.
+template <typename Struct, typename Element>
+struct ListField {
+  const char* name;
+  const Element* Struct::*first;
+  size_t Struct::*count;
+};
+
+template <typename Struct>
+inline constexpr std::nullptr_t kFields = nullptr;
+
+template <typename Struct>
+concept Record = !std::is_null_pointer_v<decltype(kFields<Struct>)>;
+
+// Zeroed, with its struct_size set if it has one.
+template <typename Value>
+Value Blank() {
+  Value value{};
+  if constexpr (requires { value.struct_size; }) value.struct_size = sizeof value;
+  return value;
+}
+
+// Owns what converted values point to.
+class Arena {
+ public:
+  template <typename Element>
+  std::span<Element> Array(size_t count) {
+    const auto array = std::make_shared<std::vector<Element>>(count);
+    blocks_.push_back(array);
+    return *array;
+  }
+  std::span<const char> Bytes(PyObject* bytes);
+  const char* Text(PyObject* text);
+
+ private:
+  std::vector<std::shared_ptr<void>> blocks_;
+  std::vector<Ref> objects_;
+};
+
+template <typename Value>
+Value FromPython(PyObject* object, Arena& arena);
+
+template <typename Element>
+std::span<Element> ReadList(PyObject* sequence, Arena& arena) {
+  const Ref items = Own(PySequence_Tuple(sequence));
+  const std::span<Element> array = arena.Array<Element>(PyTuple_Size(items.get()));
+  for (Py_ssize_t i = 0; i < std::ssize(array); ++i) {
+    array[i] = FromPython<Element>(PyTuple_GetItem(items.get(), i), arena);
+  }
+  return array;
+}
+
+template <typename Struct, typename Member>
+void Read(const Field<Struct, Member>& field, PyObject* item, Struct& into, Arena& arena) {
+  into.*field.member = FromPython<Member>(item, arena);
+}
+
+template <typename Struct, typename Element>
+void Read(const ListField<Struct, Element>& field, PyObject* item, Struct& into, Arena& arena) {
+  const auto list = [&] {
+    if constexpr (std::is_void_v<Element>) {
+      return arena.Bytes(item);
+    } else {
+      return ReadList<Element>(item, arena);
+    }
+  }();
+  into.*field.first = list.data();
+  into.*field.count = list.size();
+}
+
+// A key that is absent or None leaves its field zero.
+template <Record Struct>
+Struct ReadRecord(PyObject* dict, Arena& arena) {
+  if (PyDict_Check(dict) == 0) Raise(PyExc_TypeError, "%R is not a dict", dict);
+  auto record = Blank<Struct>();
+  const auto read = [&](const auto& field) {
+    PyObject* item = PyDict_GetItemString(dict, field.name);
+    if (item != nullptr && item != Py_None) Read(field, item, record, arena);
+  };
+  std::apply([&](const auto&... fields) { (read(fields), ...); }, kFields<Struct>);
+  return record;
+}
+
+template <std::integral Integer>
+Integer ReadInteger(PyObject* object) {
+  const Ref index = Own(PyNumber_Index(object));
+  const auto wide = [&] {
+    if constexpr (std::is_signed_v<Integer>) {
+      return PyLong_AsLongLong(index.get());
+    } else {
+      return PyLong_AsUnsignedLongLong(index.get());
+    }
+  }();
+  if (PyErr_Occurred() != nullptr || !std::in_range<Integer>(wide)) {
+    Raise(PyExc_ValueError, "%R is out of range for %s integer of %zu bits", object,
+          std::is_signed_v<Integer> ? "an" : "an unsigned", 8 * sizeof(Integer));
+  }
+  return static_cast<Integer>(wide);
+}
+
+// None is a null pointer.
+template <typename Value>
+Value FromPython(PyObject* object, Arena& arena) {
+  using Target = std::remove_const_t<std::remove_pointer_t<Value>>;
+  if constexpr (std::is_integral_v<Value>) {
+    return ReadInteger<Value>(object);
+  } else if constexpr (Record<Value>) {
+    return ReadRecord<Value>(object, arena);
+  } else if (object == Py_None) {
+    return nullptr;
+  } else if constexpr (std::is_void_v<Target>) {
+    return reinterpret_cast<void*>(ReadInteger<uintptr_t>(object));
+  } else if constexpr (std::is_same_v<Target, char>) {
+    return arena.Text(object);
+  } else if constexpr (Record<Target>) {
+    return &(arena.Array<Target>(1)[0] = ReadRecord<Target>(object, arena));
+  } else {
+    return ReadList<Target>(object, arena).data();
+  }
+}
+
+template <typename Value>
+Ref ToPython(const Value& value);
+
+template <typename Struct, typename Member>
+Ref Write(const Field<Struct, Member>& field, const Struct& from) {
+  return ToPython(from.*field.member);
+}
+
+template <typename Struct, typename Element>
+Ref Write(const ListField<Struct, Element>& field, const Struct& from) {
+  const Element* first = from.*field.first;
+  const auto count = static_cast<Py_ssize_t>(first == nullptr ? 0 : from.*field.count);
+  if constexpr (std::is_void_v<Element>) {
+    return Own(PyBytes_FromStringAndSize(static_cast<const char*>(first), count));
+  } else {
+    Ref tuple = Own(PyTuple_New(count));
+    for (Py_ssize_t i = 0; i < count; ++i) {
+      PyTuple_SetItem(tuple.get(), i, ToPython(first[i]).release());
+    }
+    return tuple;
+  }
+}
+
+template <typename Value>
+Ref ToPython(const Value& value) {
+  if constexpr (Record<Value>) {
+    Ref dict = Own(PyDict_New());
+    const auto write = [&](const auto& field) {
+      if (PyDict_SetItemString(dict.get(), field.name, Write(field, value).get()) != 0) {
+        throw Raised();
+      }
+    };
+    std::apply([&](const auto&... fields) { (write(fields), ...); }, kFields<Value>);
+    return dict;
+  } else if constexpr (std::is_convertible_v<Value, const char*>) {
+    const char* text = value;
+    if (text == nullptr) text = "";
+    const auto size = static_cast<Py_ssize_t>(std::strlen(text));
+    return Own(PyUnicode_DecodeUTF8(text, size, "surrogateescape"));
+  } else if constexpr (std::is_array_v<Value>) {
+    return Own(PyBytes_FromStringAndSize(reinterpret_cast<const char*>(value), sizeof value));
+  } else if constexpr (std::is_pointer_v<Value>) {
+    return Own(PyLong_FromVoidPtr(value));
+  } else if constexpr (std::is_signed_v<Value>) {
+    return Own(PyLong_FromLongLong(value));
+  } else {
+    return Own(PyLong_FromUnsignedLongLong(value));
+  }
+}
+
+}  // namespace mb::python

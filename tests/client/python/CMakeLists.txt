@@ -1,0 +1,36 @@
+# `./dev test` puts pytest and the frameworks into .deps/python.
+set(python "${PROJECT_SOURCE_DIR}/.deps/python/bin/python")
+set(wheel_environment "${CMAKE_CURRENT_BINARY_DIR}/environment")
+
+add_executable(with_stand_in with_stand_in.cc)
+target_link_libraries(with_stand_in PRIVATE mb_test_support)
+add_dependencies(with_stand_in fake_cuda)
+
+# python_test(name FILE file [UNDER command] [OPTIONS ...] [PACKAGE folder])
+function(python_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "FILE;UNDER;PACKAGE" "OPTIONS")
+  if(NOT arg_PACKAGE)
+    set(arg_PACKAGE "${PROJECT_BINARY_DIR}/python")
+  endif()
+  add_test(NAME ${name} WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
+    COMMAND ${arg_UNDER} "${python}" -m pytest ${arg_FILE} ${arg_OPTIONS})
+  # pytest exits 5 when it has skipped the whole file.
+  set_tests_properties(${name} PROPERTIES LABELS python TIMEOUT 300 SKIP_RETURN_CODE 5
+    ENVIRONMENT "PYTHONPATH=${arg_PACKAGE}")
+endfunction()
+
+foreach(name arrays client docs shared waits)
+  python_test(python.${name} FILE ${name}_test.py)
+endforeach()
+foreach(backing ipc vmm)
+  python_test(python.stand_in.${backing} FILE cuda_test.py UNDER with_stand_in
+    OPTIONS --backing ${backing})
+endforeach()
+
+add_test(NAME python.wheel COMMAND with_stand_in
+  "${CMAKE_CURRENT_SOURCE_DIR}/wheel_test.sh" "${PROJECT_BINARY_DIR}" "${wheel_environment}")
+set_tests_properties(python.wheel PROPERTIES LABELS python TIMEOUT 300 FIXTURES_SETUP wheel)
+
+# From the installed wheel, because its libraries are those that must not clash with others'.
+python_test(python.torch FILE torch_test.py PACKAGE "${wheel_environment}/packages")
+set_tests_properties(python.torch PROPERTIES FIXTURES_REQUIRED wheel)

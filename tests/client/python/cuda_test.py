@@ -1,0 +1,127 @@
+"""The stream rules of DLPack and the array interface, on the driver or its stand-in."""
+
+import ctypes
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy
+import pytest
+from support import MIB, PATIENCE, Daemon, eventually
+
+from membroker import Client
+
+NOT_READY = 600
+NON_BLOCKING = 1
+
+
+class Stream:
+    """A stream whose work can be held up."""
+
+    def __init__(self, driver: ctypes.CDLL) -> None:
+        self.driver = driver
+        self.handle = ctypes.c_void_p()
+        assert driver.cuStreamCreate(ctypes.byref(self.handle), NON_BLOCKING) == 0
+        self.cuda_stream = self.handle.value
+        self.released = threading.Event()
+        self.wait = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: self.released.wait(PATIENCE))
+
+    def stall(self) -> None:
+        assert self.driver.cuLaunchHostFunc(self.handle, self.wait, None) == 0
+
+    def busy(self) -> bool:
+        return bool(self.driver.cuStreamQuery(self.handle) == NOT_READY)
+
+
+@pytest.fixture
+def streams(client: Client) -> Iterator[list[Stream]]:
+    driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    assert driver.cuInit(0) == driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
+    assert driver.cuCtxPushCurrent_v2(context) == 0
+    made = [Stream(driver), Stream(driver)]
+    yield made
+    for stream in made:
+        stream.released.set()
+    assert driver.cuCtxSynchronize() == driver.cuCtxPopCurrent_v2(ctypes.byref(context)) == 0
+
+
+def test_a_consumers_stream_waits_for_the_producers(client: Client, streams: list[Stream]) -> None:
+    producer, consumer = streams
+    buffer = client.allocate(8)
+    view = buffer.view(stream=producer)
+    producer.stall()
+    view.__dlpack__(stream=-1)
+    buffer.__dlpack__(stream=consumer.cuda_stream)
+    assert not consumer.busy()
+    view.__dlpack__(stream=consumer.cuda_stream)
+    assert consumer.busy()
+    producer.released.set()
+    assert eventually(lambda: not consumer.busy())
+    with pytest.raises(ValueError, match="stream 0"):
+        view.__dlpack__(stream=0)
+
+
+def test_a_block_is_not_reused_under_another_streams_work(
+    client: Client, streams: list[Stream]
+) -> None:
+    own, other = streams
+    heap = client.heap()
+    with heap.allocate(512, own) as block:
+        capsules = [block.__dlpack__(stream=other.cuda_stream)]
+    other.stall()
+    dropper = threading.Thread(target=capsules.clear)
+    dropper.start()
+    dropper.join(0.1)
+    assert heap.report().used_bytes == 512
+    other.released.set()
+    dropper.join()
+    assert heap.report().used_bytes == 0
+
+
+def test_free_after_does_not_block(daemon: Daemon, client: Client, streams: list[Stream]) -> None:
+    buffer, shared = client.allocate(1), client.create_shared("name", 1)
+    shared.seal()
+    streams[0].stall()
+    for memory in (buffer, shared):
+        memory.free_after(streams[0])
+        assert memory.closed
+    assert streams[0].busy() and daemon.held() == 4 * MIB
+    streams[0].released.set()
+    assert eventually(lambda: daemon.held() == 0)
+
+
+def test_the_array_interface_names_the_stream_to_wait_for(
+    client: Client, streams: list[Stream]
+) -> None:
+    buffer = client.allocate(64)
+    view = buffer.view("float32", (2, 3), offset=8, strides=(1, 2), stream=streams[0])
+    assert view.__cuda_array_interface__ == {
+        "version": 3,
+        "data": (buffer.ptr + 8, False),
+        "typestr": "<f4",
+        "shape": (2, 3),
+        "strides": (4, 8),
+        "stream": streams[0].cuda_stream,
+    }
+    whole = buffer.__cuda_array_interface__
+    assert (whole["shape"], whole["strides"], whole["stream"]) == ((64,), None, None)
+    assert buffer.view(shape=0).__cuda_array_interface__["data"] == (0, False)
+    assert client.heap().allocate(1).__cuda_array_interface__["stream"] == 1
+
+
+def test_a_consumer_of_the_array_interface_keeps_the_memory(daemon: Daemon, client: Client) -> None:
+    with client.allocate(1) as buffer:
+        consumer: Any = (buffer, buffer.__cuda_array_interface__)
+    del buffer
+    assert daemon.held() == 2 * MIB
+    del consumer
+    assert daemon.held() == 0
+
+
+def test_the_host_cannot_read_gpu_memory(client: Client) -> None:
+    buffer = client.allocate(1)
+    assert buffer.__dlpack_device__() == (2, 0)
+    with pytest.raises(BufferError, match="GPU memory"):
+        memoryview(buffer)
+    with pytest.raises(TypeError, match="GPU memory"):
+        numpy.asarray(buffer)
