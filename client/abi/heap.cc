@@ -114,7 +114,7 @@ membroker_status membroker_heap_create(membroker_client* client, int device,
     auto made = std::make_shared<mb::heap::Heap>(
         mb::heap::HeapSettings{access.source, access.timeline, access.parked, access.kind,
                                /*release_blocks=*/info.backend != MEMBROKER_BACKEND_HOST,
-                               /*address_range=*/Bytes(info.total_bytes) * 2});
+                               /*address_range=*/Bytes(info.total_bytes) * 4});
     if (const std::optional<std::string> path = mb::heap::Recording::NextPathFromEnvironment()) {
       if (const absl::Status started = made->StartRecording(*path); !started.ok()) {
         return absl::Status(started.code(),

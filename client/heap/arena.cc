@@ -7,16 +7,18 @@ namespace mb::heap {
 namespace {
 
 constexpr size_t kFirstNodes = 256;
-constexpr size_t kBucketsForANode = 4;
+constexpr size_t kFirstBuckets = 4096;
 // The two tops as free blocks, a span's edges and its block, and the block carved from that.
 constexpr int kReservedNodes = 6;
 
 }  // namespace
 
-// While this exists, the tops are ordinary free blocks, and spans may be changed.
+// While this exists, the tops and the cached blocks are ordinary free blocks, and spans may be
+// changed.
 class Arena::WithoutTops {
  public:
   explicit WithoutTops(Arena& arena) : arena_(arena) {
+    arena_.FreeCached();
     arena_.Reserve();
     for (Shelf& shelf : arena_.shelves_) arena_.ListTop(shelf);
   }
@@ -43,14 +45,16 @@ void Arena::Reserve() {
 // Doubles the nodes and the buckets. If that throws, nothing has changed.
 void Arena::AddNodes() {
   const size_t added = std::max(nodes_, kFirstNodes);
-  std::vector<Node*> old(kBucketsForANode * (nodes_ + added));
-  Node* slab = slabs_.emplace_back(std::make_unique<Node[]>(added)).get();
+  const size_t buckets = std::max(2 * (nodes_ + added), kFirstBuckets);
+  HostArray<Node*> old = MakeHostArray<Node*>(buckets);
+  Node* slab = slabs_.emplace_back(MakeHostArray<Node>(added)).get();
   for (size_t i = added; i-- > 0;) Recycle(&slab[i]);
   nodes_ += added;
 
   old.swap(buckets_);
-  bucket_mask_ = buckets_.size() - 1;
-  for (Node* node : old) {
+  const size_t old_mask = std::exchange(bucket_mask_, buckets - 1);
+  for (size_t i = 0; old != nullptr && i <= old_mask; ++i) {
+    Node* node = old[i];
     while (node != nullptr) {
       Node*& bucket = Bucket(node->address);
       Node* rest = std::exchange(node->next, bucket);
@@ -58,6 +62,18 @@ void Arena::AddNodes() {
       node = rest;
     }
   }
+}
+
+void Arena::FreeCachedSlow() {
+  for (Node*& first : cached_) {
+    while (first != nullptr) Free(Lookup(std::exchange(first, first->next_cached)->address));
+  }
+  cached_count_ = 0;
+}
+
+bool Arena::HasRoom(Kind kind, uint64_t size) {
+  FreeCached();
+  return ShelfOf(kind).Find(size) != nullptr;
 }
 
 Node* Arena::NewNode(Range range, Kind kind) {
@@ -233,8 +249,10 @@ void Arena::TakeFit(uint64_t size, uint64_t most, std::vector<Range>& taken) {
 
 std::vector<uintptr_t> Arena::LiveAddresses() const {
   std::vector<uintptr_t> addresses;
-  for (const Node* node : buckets_) {
-    for (; node != nullptr; node = node->next) addresses.push_back(node->address);
+  for (size_t i = 0; i <= bucket_mask_; ++i) {
+    for (const Node* node = buckets_[i]; node != nullptr; node = node->next) {
+      if (node->role == Role::kLive) addresses.push_back(node->address);
+    }
   }
   return addresses;
 }

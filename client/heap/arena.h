@@ -8,9 +8,11 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "client/heap/free_lists.h"
+#include "client/heap/host_array.h"
 
 namespace mb::heap {
 
@@ -33,6 +35,9 @@ inline Range Overlap(Range a, Range b) {
 // The free bytes at a kind's frontier, its top, serve only what no other free block can. So a block
 // lands in the same place however far the arena has grown, and a workload that has run once fits
 // when it is repeated.
+//
+// The warm path may cache a tiny block rather than free it, which saves merging and splitting it.
+// Whatever asks about free blocks or changes spans frees the cached ones first.
 //
 // Threads: one at a time. The inline methods are the warm path and never allocate host memory.
 class Arena {
@@ -73,7 +78,36 @@ class Arena {
     return block;
   }
 
-  // The link to the live block at `address`, which is null if there is none.
+  // Makes a cached block of `size` live again, if there is one.
+  Node* Uncache(uint64_t size) {
+    if (size > kLargestCached) return nullptr;
+    Node*& first = cached_[size / kGranule];
+    Node* block = first;
+    if (block == nullptr) return nullptr;
+    first = block->next_cached;
+    block->role = Role::kLive;
+    --cached_count_;
+    return block;
+  }
+  // Tells whether it has cached the live `block`.
+  bool Cache(Node* block) {
+    if (block->size > kLargestCached || cached_count_ == kMostCached) return false;
+    block->next_cached = std::exchange(cached_[block->size / kGranule], block);
+    block->role = Role::kCached;
+    block->slow = true;
+    ++cached_count_;
+    return true;
+  }
+  void FreeCached() {
+    if (cached_count_ != 0) FreeCachedSlow();
+  }
+
+  // The link to the live block at `address`, or null.
+  Node** FindLive(uintptr_t address) {
+    Node** link = Lookup(address);
+    return *link != nullptr && (*link)->role == Role::kLive ? link : nullptr;
+  }
+  // The link to the live or cached block at `address`, which leads to null if there is none.
   Node** Lookup(uintptr_t address) {
     Node** link = &Bucket(address);
     while (*link != nullptr && (*link)->address != address) link = &(*link)->next;
@@ -93,10 +127,8 @@ class Arena {
   }
 
   // Whether Find would succeed, for a kind or if the two were not kept apart.
-  bool HasRoom(Kind kind, uint64_t size) const { return ShelfOf(kind).Find(size) != nullptr; }
-  bool HasRoom(uint64_t size) const {
-    return HasRoom(Kind::kSmall, size) || HasRoom(Kind::kLarge, size);
-  }
+  bool HasRoom(Kind kind, uint64_t size);
+  bool HasRoom(uint64_t size) { return HasRoom(Kind::kSmall, size) || HasRoom(Kind::kLarge, size); }
 
   // Makes sure of the host memory for one change of spans and one Carve.
   void Reserve();
@@ -128,6 +160,9 @@ class Arena {
  private:
   using Role = Node::Role;
 
+  static constexpr uint64_t kLargestCached = 16 << 10;
+  static constexpr uint32_t kMostCached = 1024;
+
   // The free blocks of one kind.
   struct Shelf {
     Node* Find(uint64_t size) const {
@@ -154,9 +189,9 @@ class Arena {
   Shelf& ShelfOf(Kind kind) { return shelves_[static_cast<size_t>(kind)]; }
   const Shelf& ShelfOf(Kind kind) const { return shelves_[static_cast<size_t>(kind)]; }
 
-  // Blocks within the same 64 KiB get neighbouring buckets, so a run of them shares cache lines.
+  // Blocks within the same MiB get neighbouring buckets, so a run of them shares cache lines.
   Node*& Bucket(uintptr_t address) {
-    const uint64_t scatter = ((address >> 16) * 0x9e3779b97f4a7c15) >> 32;
+    const uint64_t scatter = ((address >> 20) * 0x9e3779b97f4a7c15) >> 32;
     return buckets_[((address >> kGranuleBits) + scatter) & bucket_mask_];
   }
 
@@ -204,6 +239,7 @@ class Arena {
     return block;
   }
 
+  [[gnu::noinline]] void FreeCachedSlow();
   void AddNodes();
   Node* NewNode(Range range, Kind kind);
   Spans::const_iterator SpanEndingAt(uintptr_t end, Kind kind) const;
@@ -214,11 +250,13 @@ class Arena {
   void TakeEach(const std::vector<Node*>& free, std::vector<Range>& taken);
 
   Node* spare_ = nullptr;
-  std::vector<Node*> buckets_;  // Live blocks by address. There are several for each node.
+  HostArray<Node*> buckets_;  // Live and cached blocks by address.
   uint64_t bucket_mask_ = 0;
+  uint32_t cached_count_ = 0;
+  std::array<Node*, kLargestCached / kGranule + 1> cached_{};  // By granules.
   std::array<Shelf, 2> shelves_;
   Spans spans_;  // By their first address.
-  std::vector<std::unique_ptr<Node[]>> slabs_;
+  std::vector<HostArray<Node>> slabs_;
   size_t nodes_ = 0;
 };
 

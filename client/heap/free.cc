@@ -56,8 +56,8 @@ bool Heap::FreeFrom(Lane& owner, uintptr_t address, const Target& target) {
   const bool ordinary = birth == nullptr && target.capture == nullptr && target.lane != nullptr;
   if (ordinary && target.lane == &owner && owner.fault.ok()) {
     std::unique_lock guard(owner.lock);
-    Node** link = owner.arena.Lookup(address);
-    if (*link == nullptr) return false;
+    Node** link = owner.arena.FindLive(address);
+    if (link == nullptr) return false;
     const bool announce = owner.FreeInPlace(link);
     owner.dirty = true;
     guard.unlock();

@@ -17,7 +17,7 @@ inline constexpr uint64_t kMaxBlock = uint64_t{1} << 47;
 
 // Small blocks are kept apart, so that one which lives long cannot pin a large segment.
 enum class Kind : uint8_t { kSmall, kLarge };
-inline constexpr uint64_t kLargestSmall = uint64_t{1} << 20;
+inline constexpr uint64_t kLargestSmall = uint64_t{256} << 10;
 constexpr Kind KindOf(uint64_t size) { return size <= kLargestSmall ? Kind::kSmall : Kind::kLarge; }
 
 // The host's record of one block. Nothing of ours is stored in device memory.
@@ -25,21 +25,25 @@ struct alignas(64) Node {
   enum class Role : uint8_t {
     kEdge,  // Has no bytes, and marks the start or the end of a span.
     kLive,
-    kFree,  // In a free list.
-    kTop,   // The end of a span together with the free bytes before it, if any.
+    kCached,  // Freed, but kept whole for the next block of its size.
+    kFree,    // In a free list.
+    kTop,     // The end of a span together with the free bytes before it, if any.
   };
 
   uintptr_t address = 0;
   uint64_t size = 0;
   Node* before = nullptr;  // The neighbours in its span.
   Node* after = nullptr;
-  Node* next = nullptr;        // In a free list, a bucket of live blocks, or the spare nodes.
-  Node** link = nullptr;       // What points to it in its free list.
+  Node* next = nullptr;  // In a free list, a bucket of live blocks, or the spare nodes.
+  union {
+    Node** link = nullptr;  // What points to it in its free list.
+    Node* next_cached;
+  };
   Account* account = nullptr;  // While it is live.
   uint32_t bin = 0;
   Kind kind = Kind::kSmall;
   Role role = Role::kEdge;
-  bool slow = false;  // Freeing it needs the heap's lock.
+  bool slow = false;  // Freeing it needs the heap's lock, or it is not live.
 };
 
 // Free blocks by size class: 32 classes to each doubling, found by two bit scans. A real workload's

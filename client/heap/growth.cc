@@ -17,8 +17,8 @@ constexpr Bytes kUsualLargeStep = MiB(64);
 constexpr Bytes kMostSmallStep = MiB(32);
 
 // Near a cap, the free bytes in chunks that live blocks pin are lost to large blocks. Chunks of
-// this share keep that to a few percent, and number about 300 for each doubling of the heap.
-constexpr uint64_t kChunksInAHeap = 256;
+// this share of a stream's live bytes keep that to a few percent.
+constexpr uint64_t kChunksInALane = 384;
 constexpr Bytes kLargestChunk = MiB(64);
 constexpr uint64_t kMostChunksInAStep = 2048;
 
@@ -64,7 +64,7 @@ Growth Heap::Request::SegmentGrowth() {
     // keeps outgrowing them, larger steps end that.
     const std::lock_guard guard(lane_->lock);
     if (std::exchange(lane_->emptied, false)) ++heap_.encores_;
-    if (heap_.encores_ >= 2) step = std::max(step, ShareOf(held, heap_.encores_ == 2 ? 32 : 16));
+    if (heap_.encores_ > 0) step = std::max(step, ShareOf(held, heap_.encores_ == 1 ? 32 : 16));
     // More blocks of this size are the likeliest to follow.
     step = RoundUp(RoundDown(step, Bytes(size_)), kSegmentUnit);
     step = std::max({step, RoundUp(RoundDown(kLeastLargeStep, Bytes(size_)), kSegmentUnit),
@@ -74,7 +74,11 @@ Growth Heap::Request::SegmentGrowth() {
 }
 
 Bytes Heap::Request::ChunkSize() const {
-  const Bytes share(std::bit_floor((HeldOfKind().count() + size_) / kChunksInAHeap));
+  std::unique_lock guard(lane_->lock);
+  const uint64_t used = lane_->meter.used;
+  guard.unlock();
+  const Bytes share(
+      std::bit_floor((std::min(HeldOfKind().count(), used) + size_) / kChunksInALane));
   return std::max(std::clamp(share, kSegmentUnit, kLargestChunk),
                   RoundUp(Bytes(size_ / kMostChunksInAStep), kSegmentUnit));
 }
@@ -102,17 +106,19 @@ Growth Heap::Request::ChunkGrowth(bool refused) {
 // Those with the most free bytes come first. Until the heap is refused, it grows only upwards, and
 // only where that mixes neither kinds nor streams.
 std::vector<Heap::Request::Site> Heap::Request::Sites(bool refused) {
+  const auto suits = [&](Piece& piece) {
+    if (refused) return piece.kind == kind_ || kind_ == Kind::kLarge;
+    return piece.kind == kind_ && piece.marks.Poll(OwnId()) == Marks::Progress::kFinished;
+  };
   std::vector<Site> sites;
   for (const auto& [start, size] : heap_.plan_.holes()) {
     const Range hole{start, size};
-    if (const Piece* above = refused ? heap_.pool_.At(hole.end()) : nullptr) {
+    if (Piece* above = refused ? heap_.pool_.At(hole.end()) : nullptr;
+        above != nullptr && suits(*above)) {
       sites.push_back({hole, above->range, false});
     }
     if (Piece* below = heap_.pool_.At(start - 1)) {
-      if (refused ||
-          (below->kind == kind_ && below->marks.Poll(OwnId()) == Marks::Progress::kFinished)) {
-        sites.push_back({hole, below->range});
-      }
+      if (suits(*below)) sites.push_back({hole, below->range});
       continue;
     }
     const std::lock_guard guard(lane_->lock);
@@ -186,16 +192,21 @@ std::vector<Holding*> Heap::Request::ChunksToMove() {
 
 // Tells whether it has moved chunks or waited for some, so that the search is worth repeating.
 absl::StatusOr<bool> Heap::Request::MoveChunks(Lock& lock) {
-  const std::vector<Holding*> chosen = ChunksToMove();
+  std::vector<Holding*> chosen = ChunksToMove();
   if (chosen.empty()) return false;
-  Marks marks;
-  for (const Holding* chunk : chosen) marks.Add(heap_.pool_.IdleBehind(*chunk).value_or(Marks()));
-  if (marks.Poll() != Marks::Progress::kFinished) {
+  while (true) {
+    Marks marks;
+    for (const Holding* chunk : chosen) marks.Add(heap_.pool_.IdleBehind(*chunk).value_or(Marks()));
+    if (marks.Poll() == Marks::Progress::kFinished) break;
     lock.unlock();
     marks.Wait();
     lock.lock();
-    return true;
+    // A new search would merge these chunks with newer frees, and could wait for those for ever.
+    MB_RETURN_IF_ERROR(Aim());
+    chosen = ChunksToMove();
+    if (chosen.empty()) return true;
   }
+  moved_ = true;
   ++heap_.traffic_.moves;
   std::vector<Segment> chunks = heap_.Withdraw(lock, chosen);
   if (!chunks.empty()) MB_RETURN_IF_ERROR(Extend(lock, std::move(chunks), /*refused=*/true));

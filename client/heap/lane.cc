@@ -19,8 +19,8 @@ void Lane::MarkClean() {
 
 std::optional<Range> Lane::Cut(uintptr_t address) {
   const std::lock_guard guard(lock);
-  Node** link = arena.Lookup(address);
-  if (*link == nullptr) return std::nullopt;
+  Node** link = arena.FindLive(address);
+  if (link == nullptr) return std::nullopt;
   Uncount(**link);
   return arena.Cut(link);
 }

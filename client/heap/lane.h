@@ -56,9 +56,14 @@ struct alignas(64) Lane {
     const BiasedLock::Guard guard(lock);
     if (!warm || stream != on) return nullptr;
     if (account == nullptr) account = oldest;
-    Node* from = arena.Find(size);
-    if (from == nullptr || !account->Admits(size)) return nullptr;
-    return Commit(from, size, *account, false);
+    if (!account->Admits(size)) return nullptr;
+    Node* block = arena.Uncache(size);
+    if (block == nullptr) {
+      Node* from = arena.Find(size);
+      if (from == nullptr) return nullptr;
+      block = arena.Carve(from, size);
+    }
+    return Count(block, *account, false);
   }
 
   enum class Freed { kNo, kYes, kAnnounce };
@@ -68,12 +73,19 @@ struct alignas(64) Lane {
     Node** link = arena.Lookup(address);
     if (!warm || (on && stream != *on) || *link == nullptr || (*link)->slow) return Freed::kNo;
     dirty = true;
+    if (!watched && meter.used != (*link)->size && arena.Cache(*link)) {
+      Uncount(**link);
+      return Freed::kYes;
+    }
     return FreeInPlace(link) ? Freed::kAnnounce : Freed::kYes;
   }
 
-  // These three need `lock`.
+  // These need `lock`.
   void* Commit(Node* from, uint64_t size, Account& account, bool slow) {
-    Node* block = arena.Carve(from, size);
+    return Count(arena.Carve(from, size), account, slow);
+  }
+  void* Count(Node* block, Account& account, bool slow) {
+    const uint64_t size = block->size;
     block->account = &account;
     block->slow = slow;
     account.meter.Add(size);
@@ -83,12 +95,18 @@ struct alignas(64) Lane {
   void Uncount(const Node& block) {
     block.account->meter.used -= block.size;
     meter.used -= block.size;
-    emptied |= meter.used == 0;
   }
   // Tells whether that may have made a segment idle while the lane was watched, which it then no
   // longer is.
   bool FreeInPlace(Node** link) {
     Uncount(**link);
+    if (meter.used == 0) [[unlikely]] {
+      // So that a workload which is repeated starts from the same state.
+      const uintptr_t address = (*link)->address;
+      arena.FreeCached();
+      link = arena.Lookup(address);
+      emptied = true;
+    }
     const Node* merged = arena.Free(link);
     return watched && MayIdleASegment(merged) && std::exchange(watched, false);
   }

@@ -7,7 +7,7 @@ namespace {
 
 bool Owns(Lane& lane, uintptr_t address) {
   const std::lock_guard guard(lane.lock);
-  return *lane.arena.Lookup(address) != nullptr;
+  return lane.arena.FindLive(address) != nullptr;
 }
 
 bool IsSpare(const std::unique_ptr<Lane>& lane) {

@@ -104,6 +104,7 @@ std::optional<Try> Heap::Request::FromLane() {
   std::unique_lock guard(lane_->lock);
   if (!payer_->Admits(size_)) return Refuse(guard);
   if (target_.capture != nullptr || size_ > kMaxBlock) return std::nullopt;
+  lane_->arena.FreeCached();
   lane_->arena.Reserve();
   Node* from = lane_->arena.Find(size_);
   if (from == nullptr) return std::nullopt;
@@ -198,7 +199,10 @@ std::optional<Piece> Heap::Request::TakeFrom(Pool& pool) const {
 std::optional<Piece> Heap::Request::TakeAnything() {
   for (const std::unique_ptr<Lane>& lane : heap_.lanes_.all()) heap_.GatherAll(*lane);
   std::optional<Piece> piece = TakeReady();
-  if (!piece) piece = TakeFrom(heap_.pool_);
+  if (!piece) piece = heap_.pool_.Take(kind_, size_, [](Piece&) { return true; });
+  // A small block among large ones would pin its chunk once they have gone.
+  const bool would_move = kind_ == Kind::kSmall && heap_.space_ != nullptr && !moved_;
+  if (!piece && (!would_move || ChunksToMove().empty())) piece = TakeFrom(heap_.pool_);
   if (!piece) return piece;
   if (Holding& first = *heap_.HoldingsOf(piece->range).front();
       heap_.space_ == nullptr && piece->range.size == first.size()) {

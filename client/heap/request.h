@@ -71,6 +71,7 @@ class Heap::Request final : public Demand {
   Account* payer_ = nullptr;
   bool second_look_ = false;  // At an attempt that has been refused and counted.
   bool reused_ = false;       // The piece in hand is one of this capture's own temporaries.
+  bool moved_ = false;        // Chunks have moved for it.
   void* block_ = nullptr;
 };
 

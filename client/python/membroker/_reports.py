@@ -85,6 +85,7 @@ class HeapReport:
     growth_requests: int
     growths: int
     releases: int
+    moves: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
 membroker_test(heap_test
-  SOURCES chunk_test.cc graph_test.cc heap_test.cc model_test.cc trace_test.cc
+  SOURCES biased_lock_test.cc chunk_test.cc graph_test.cc heap_test.cc model_test.cc trace_test.cc
   LIBRARIES mb_heap mb_test_support mb_trace)
 target_compile_definitions(heap_test PRIVATE "TRACES=\"${PROJECT_SOURCE_DIR}/tests/bench/traces\"")

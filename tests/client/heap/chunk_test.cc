@@ -87,6 +87,15 @@ TEST_F(ChunkTest, AtACapScatteredChunksMoveTogetherBehindTheirFence) {
   EXPECT_EQ(heap_->traffic().releases, 0);
 }
 
+TEST_F(ChunkTest, AtACapASmallBlockGetsAChunkOfItsOwnRatherThanPinALargeBlocks) {
+  source_->cap = MiB(64);
+  void* large = Allocate(member_, MiB(31));
+  Allocate(member_, KiB(1));
+  Free(large, a_);
+  EXPECT_EQ(heap_->traffic().moves, 1);
+  Allocate(member_, MiB(62));
+}
+
 TEST_F(ChunkTest, PressureTakesIdleChunksFromTheMiddleOnceTheirWorkHasFinished) {
   const std::vector<void*> blocks = FillTheCap();
   Guard(blocks[3], MiB(8), FreeBusy(blocks[3], a_));

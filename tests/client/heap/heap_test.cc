@@ -44,8 +44,8 @@ TEST_P(HeapTest, PicksTheBestFitAndCoalesces) {
 
 TEST_P(HeapTest, ASmallBlockDoesNotPinALargeSegment) {
   const Member member = Attach(a_);
-  void* large = Allocate(member, MiB(1) + Bytes(1));
-  Allocate(member, MiB(1));
+  void* large = Allocate(member, Bytes(kLargestSmall + 1));
+  Allocate(member, Bytes(kLargestSmall));
   Free(large, a_);
   EXPECT_EQ(TrimAll(), MiB(64));
   EXPECT_EQ(source_->held(), MiB(2));
@@ -79,6 +79,24 @@ TEST_P(HeapTest, UnknownInteriorAndFreedPointersAreRefused) {
     EXPECT_EQ(heap_->Free(bad, b_).code(), StatusCode::kInvalidArgument);
   }
   EXPECT_EQ(Used(), KiB(4));
+}
+
+TEST_P(HeapTest, ACachedBlockIsAsFreeAsAnyOther) {
+  source_->cap = MiB(2);
+  const Member first = Attach(a_);
+  const Member second = Attach(a_);
+  Allocate(first, KiB(16));
+  std::vector<void*> blocks(127);
+  for (void*& block : blocks) block = Allocate(first, KiB(16));
+  for (void* block : blocks) ASSERT_TRUE(first.TryFree(block));
+  EXPECT_EQ(first.Free(blocks[5]).code(), StatusCode::kInvalidArgument);
+  EXPECT_EQ(heap_->Free(blocks[5], b_).code(), StatusCode::kInvalidArgument);
+
+  void* again = second.TryAllocate(KiB(16).count());
+  EXPECT_EQ(first.Report().used, KiB(16));
+  EXPECT_EQ(second.Report().used, KiB(16));
+  ASSERT_TRUE(second.TryFree(again));
+  EXPECT_EQ(Allocate(b_, MiB(2) - KiB(16)), blocks[0]);
 }
 
 TEST_P(HeapTest, EachMemberHasItsOwnLimitAndFigures) {
@@ -167,10 +185,11 @@ TEST_P(HeapTest, OnceGrowthIsRefusedFreeBlocksServeAnotherStreamBehindAFence) {
   Allocate(first, MiB(16));
   const Work work = FreeBusy(middle, a_);
 
-  EXPECT_EQ(Allocate(second, KiB(1)), middle);
+  const Bytes size = ByBacking(KiB(1), MiB(1));  // For a small block, a chunk would move.
+  EXPECT_EQ(Allocate(second, size), middle);
   EXPECT_TRUE(timeline_->Follows(b_, work));
   EXPECT_FALSE(timeline_->Finished(work));
-  Allocate(first, MiB(32) - KiB(1));
+  Allocate(first, MiB(32) - size);
   EXPECT_EQ(Used(), MiB(64));
 }
 

@@ -24,25 +24,30 @@ constexpr std::array<Model, 4> kModels = {{{"resnet50-train", 1.16},
 // A heap with the default settings, whose streams' work has always finished.
 class Replay {
  public:
-  // Every size is multiplied by `scale`.
-  Replay(const Model& model, Backing backing, double scale = 1)
+  // Every size is multiplied by `scale`, and the blocks are dealt out among `streams`.
+  Replay(const Model& model, Backing backing, double scale, uintptr_t streams = 1)
       : source_(std::make_shared<test::FakeSource>(backing == Backing::kVmm)),
         heap_(std::make_shared<Heap>(HeapSettings{
             .source = source_, .timeline = stream::Timeline::ForHost(), .release_blocks = false})),
         trace_(trace::Read(std::string(TRACES "/") + model.name + ".csv").value()),
-        scale_(scale) {}
+        scale_(scale) {
+    for (uintptr_t i = 0; i < streams; ++i) {
+      members_.push_back(Member::Open(heap_, test::StreamNumber(i)).value());
+    }
+  }
   ~Replay() { heap_->Close(); }
 
   // Tells whether every allocation was served.
   bool Run() {
     std::vector<void*> blocks(trace_.slots);
     for (const trace::Step& step : trace_.steps) {
+      const Member& member = members_[step.slot % members_.size()];
       if (step.frees != 0) {
-        if (!member_.Free(blocks[step.slot]).ok()) return false;
+        if (!member.Free(blocks[step.slot]).ok()) return false;
         continue;
       }
       const auto bytes = static_cast<uint64_t>(std::ceil(static_cast<double>(step.bytes) * scale_));
-      blocks[step.slot] = member_.Allocate(bytes).value_or(nullptr);
+      blocks[step.slot] = member.Allocate(bytes).value_or(nullptr);
       if (blocks[step.slot] == nullptr) return false;
     }
     return true;
@@ -66,7 +71,7 @@ class Replay {
 
   const std::shared_ptr<test::FakeSource> source_;
   const std::shared_ptr<Heap> heap_;
-  const Member member_ = Member::Open(heap_, nullptr).value();
+  std::vector<Member> members_;
   const trace::Trace trace_;
   const double scale_;
 };
@@ -86,7 +91,7 @@ class FootprintTest : public testing::TestWithParam<double> {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(Scaled, FootprintTest, testing::Values(1, 6.5));
+INSTANTIATE_TEST_SUITE_P(Scaled, FootprintTest, testing::Values(0.6, 1, 6.5));
 
 TEST_P(FootprintTest, SegmentsStayTightAndSettle) { EXPECT_LE(MeanFootprint(Backing::kIpc), 1.25); }
 
@@ -97,6 +102,18 @@ TEST_P(FootprintTest, ChunksFitUnderACapJustAboveTheLiveBytes) {
     Replay replay(model, Backing::kVmm, GetParam());
     replay.CapAt(1.05);
     EXPECT_TRUE(replay.Run() && replay.Run()) << model.name;
+  }
+}
+
+TEST(StreamsFootprintTest, ModelsOnThreeStreamsSettleAndFitUnderTheCap) {
+  for (const Model& model : {kModels.front(), kModels.back()}) {
+    SCOPED_TRACE(model.name);
+    for (const Backing backing : {Backing::kIpc, Backing::kVmm}) {
+      EXPECT_LT(Replay(model, backing, 1, 3).SettledFootprint(), 3);
+    }
+    Replay capped(model, Backing::kVmm, 1, 3);
+    capped.CapAt(1.05);
+    EXPECT_TRUE(capped.Run());
   }
 }
 
