@@ -115,7 +115,7 @@ absl::Status Connection::Call(const Message& request, Message& response, Instant
   const auto deadline = [&] {
     return After(std::max(queued_until, SystemClock().Now()), kPatience);
   };
-  const absl::Status direct = CallDirectly(request, response, deadline());
+  absl::Status direct = CallDirectly(request, response, deadline());
   if (absl::IsDeadlineExceeded(direct)) return Silent(path_);
   if (!absl::IsUnimplemented(direct) && !absl::IsUnavailable(direct)) return direct;
 
