@@ -182,6 +182,9 @@ class Chaos final : public CheckedNode {
     if (roll == 5) request.count = static_cast<uint32_t>(random_.Between(2, 4));
     if (roll == 0 || roll == 6 || roll == 7 || roll == 17) request.preferred = request.size * 4;
     if (roll == 8 && random_.OneIn(10)) request.size = Bytes::Unlimited() - Bytes(random_.Below(2));
+    if (random_.OneIn(3)) request.backing = Backing::kVmm;
+    if (roll == 9 || roll == 10) AskForChunks(request);
+    request.only_if_room = (roll == 10 || roll == 11) && random_.OneIn(2);
     if (roll == 18) request.slack = RandomSize();
     if (roll == 1 && random_.OneIn(2)) {
       (random_.OneIn(4) ? request.empty : request.bind_only) = true;
@@ -214,6 +217,13 @@ class Chaos final : public CheckedNode {
                          open, fresh)) {
       std::erase_if(actor.owned, [&](const Owned& owned) { return owned.id == fresh.id; });
     }
+  }
+
+  void AskForChunks(ChargeRequest& request) {
+    request.chunks.resize(random_.Between(1, 6));
+    for (Bytes& chunk : request.chunks) chunk = RoundUp(RandomSize(), kSegmentUnit);
+    request.count = static_cast<uint32_t>(random_.Between(1, request.chunks.size()));
+    request.size = Bytes();
   }
 
   void Send(Actor& actor, const ChargeRequest& request) {

@@ -1,6 +1,9 @@
 #include "tests/simulation/checked_node.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_format.h"
+#include "daemon/core/waiter.h"
 
 namespace mb::core {
 
@@ -19,18 +22,26 @@ void CheckedNode::Reply(CallId id, Answer answer) {
   if (const auto* refusal = std::get_if<Refusal>(&answer)) {
     ++outcome_.counts["refused: " + Name(refusal->failure.reason)];
     Mix(refusal->message.size());
-    const ChargeRequest& request = call.request;
-    const Bytes unit = request.kind == ChargeKind::kReservation ? Bytes(1) : kSegmentUnit;
-    Fail(model_.CheckRefusal(call.domain, RoundUp(request.size, unit) * request.count,
-                             refusal->failure));
+    if (call.request.only_if_room) Fail("a request that was only wanted if it fit was refused");
+    Fail(model_.CheckRefusal(call.domain, Needed(call.request), refusal->failure));
   }
   OnAnswer(call, answer);
 }
 
 void CheckedNode::CheckGrant(const Call& call, const Grant& grant) {
   const ChargeRequest& request = call.request;
-  if (grant.charges.size() != (request.bind_only ? 0 : request.count))
+  if (request.only_if_room && grant.charges.empty()) return;
+  if (!request.chunks.empty()) {
+    const auto has_size = [](const GrantedCharge& charge, Bytes size) {
+      return charge.size == size;
+    };
+    if (grant.charges.size() < request.count || grant.charges.size() > request.chunks.size() ||
+        !std::equal(grant.charges.begin(), grant.charges.end(), request.chunks.begin(), has_size)) {
+      Fail("a grant does not start the list of chunks, or lacks a needed one");
+    }
+  } else if (grant.charges.size() != (request.bind_only ? 0 : request.count)) {
     Fail("a grant has the wrong number of charges");
+  }
   if (request.kind == ChargeKind::kReservation && Raw(request.target) != 0 &&
       (grant.added < request.size || grant.added > std::max(request.size, request.preferred))) {
     Fail("a reservation grew by less than was asked for, or by more than was preferred");
@@ -48,6 +59,11 @@ void CheckedNode::CheckGrant(const Call& call, const Grant& grant) {
     }
     if (published_.contains(charge.memory) || (request.to_share && charge.memory != charge.id)) {
       Fail(absl::StrFormat("segment %d passed between a pool and a shared buffer", Raw(charge.id)));
+    }
+    // The repeated answer for a lazy segment that is resolved already has its first backing.
+    if (Raw(request.target) == 0 && backing != memory.end() &&
+        devices[grant.device].backings.at(charge.memory) != request.backing) {
+      Fail(absl::StrFormat("segment %d has the other backing", Raw(charge.id)));
     }
     const std::pair owner(call.domain, call.uid);
     if (first_owner_.emplace(charge.memory, owner).first->second != owner) {

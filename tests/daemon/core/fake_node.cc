@@ -31,6 +31,7 @@ bool FakeNode::StepDevice(DeviceIndex index) {
   absl::Status result;
   if (Raw(order.id) == 0) {
     if (const auto node = device.memory.extract(order.segments.front().key); !node.empty()) {
+      device.backings.erase(node.key());
       result = std::exchange(device.fail_next_release, absl::OkStatus());
       if (result.ok()) device.backed -= node.mapped();
     }
@@ -44,7 +45,10 @@ bool FakeNode::StepDevice(DeviceIndex index) {
     result = absl::ResourceExhaustedError("the fake device is full");
   }
   if (result.ok()) {
-    for (const auto& [key, each] : order.segments) device.memory.emplace(key, each);
+    for (const auto& [key, each] : order.segments) {
+      device.memory.emplace(key, each);
+      device.backings.emplace(key, order.backing);
+    }
     device.backed += size;
   }
   broker.OnCreated(order.id, result);

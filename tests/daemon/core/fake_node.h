@@ -20,8 +20,9 @@ struct FakeDevice {
   Bytes total;
   std::deque<Order> orders;
   std::map<ChargeId, Bytes> memory;
-  Bytes backed;          // The sum of `memory`, and what it failed to release.
-  DeviceSample outside;  // What others use, and what a sample reports.
+  std::map<ChargeId, Backing> backings;  // Of `memory`.
+  Bytes backed;                          // The sum of `memory`, and what it failed to release.
+  DeviceSample outside;                  // What others use, and what a sample reports.
   bool sample_wanted = false;
   uint64_t calls = 0;  // Segments created and released.
   absl::Status fail_next_create;
