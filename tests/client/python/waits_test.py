@@ -216,8 +216,12 @@ EXITS = {
         running.wait()
     """,
     "a finalizer": """
-        client.park_after(None, type("Slow", (), {"__del__": for_ever})())
-        running.wait()
+        class Slow:
+            def __del__(self, main=threading.get_ident()):
+                if threading.get_ident() != main:
+                    for_ever(self)
+        while not running.wait(0.05):
+            client.park_after(None, Slow())
     """,
     "busy threads": """
         def churn(heap=membroker.connect("pooled").heap()):
