@@ -30,7 +30,10 @@ relocate() {
   local file
   for file in "${@:2}"; do
     strip "$file"
-    patchelf --set-rpath "\$ORIGIN/$(realpath --relative-to="$(dirname "$file")" "$1")" "$file"
+    patchelf --remove-rpath "$file"
+    # With a RUNPATH instead, the loader would pass over a conda Python's own, newer C++ runtime.
+    patchelf --force-rpath --set-rpath \
+      "\$ORIGIN/$(realpath --relative-to="$(dirname "$file")" "$1")" "$file"
   done
 }
 

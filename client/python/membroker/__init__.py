@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from membroker import _native
 from membroker._buffer import Buffer, Reservation
-from membroker._client import Client, Job, connect
+from membroker._client import Client, Job, connect, rpc_count
 from membroker._errors import (
     AlreadyExistsError,
     ClosedError,
@@ -133,6 +133,7 @@ __all__ = [
     "WaiterStatus",
     "connect",
     "daemon_device",
+    "rpc_count",
     "status",
 ]
 __version__ = _native.version

@@ -74,6 +74,11 @@ def connect(
     return Client(_native.connect(options))
 
 
+def rpc_count() -> int:
+    """How many requests this process has sent to daemons so far."""
+    return _native.rpc_count()
+
+
 def _is_enclosing(socket: str | None) -> bool:
     enclosing = os.environ.get("MEMBROKER_SOCKET")
     return not (socket and enclosing) or os.path.realpath(socket) == os.path.realpath(enclosing)

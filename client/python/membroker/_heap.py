@@ -1,6 +1,8 @@
 """Heaps, which carve stream-ordered blocks from segments, and their members and scopes."""
 
-from collections.abc import Callable
+import contextlib
+import os
+from collections.abc import Callable, Iterator
 
 from membroker import _native, _records
 from membroker._owner import Owner
@@ -87,6 +89,16 @@ class Heap(Owner):
 
     def report(self) -> HeapReport:
         return _records.read(HeapReport, _native.heap_get_report(self._handle))
+
+    @contextlib.contextmanager
+    def recording(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        """Writes the allocations and frees of its `with` block to a file for `membroker replay`."""
+        _native.heap_start_recording(self._handle, os.fspath(path))
+        try:
+            yield
+        finally:
+            if not self.closed:
+                _native.heap_stop_recording(self._handle)
 
     def _carve(
         self,

@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, SupportsIndex, TypeAlias
+from typing import Any, NamedTuple, Self, SupportsIndex, TypeAlias
 
 from membroker._errors import InvalidArgumentError
 
@@ -90,8 +90,19 @@ class Layout:
             raise InvalidArgumentError(
                 f"{name} cannot start at byte {start}; use a multiple of {size}, from 0"
             )
-        for field, value in zip(self.__slots__, (name, extents, start, steps), strict=True):
+        self._set(name, extents, start, steps)
+
+    def _set(self, *values: object) -> None:
+        for field, value in zip(self.__slots__, values, strict=True):
             object.__setattr__(self, field, value)
+
+    @classmethod
+    def _from_library(cls, tensor: dict[str, Any]) -> Self:
+        """Checking it again would double the time that opening a model takes."""
+        layout, shape = cls.__new__(cls), tensor["shape"]
+        strides = tensor["strides"] or row_major(shape)
+        layout._set(dtype_name(tensor["dtype"]), shape, tensor["offset_bytes"], strides)
+        return layout
 
     @property
     def itemsize(self) -> int:

@@ -86,6 +86,7 @@ class HeapReport:
     growths: int
     releases: int
     moves: int
+    moves: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -119,10 +119,7 @@ class SharedBuffer(Memory):
     @cached_property
     def tensors(self) -> Mapping[str, Layout]:
         """In their creator's order. A buffer that is one array has the one name ""."""
-        table = {
-            t["name"]: Layout(t["dtype"], t["shape"], t["offset_bytes"], t["strides"] or None)
-            for t in self._info["tensors"]
-        }
+        table = {tensor["name"]: Layout._from_library(tensor) for tensor in self._info["tensors"]}
         return types.MappingProxyType(table)
 
     def tensor(self, name: str, *, stream: Stream = None) -> View:

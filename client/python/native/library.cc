@@ -15,6 +15,8 @@ Ref DescribeWait(Frame& frame) {
   return ToPython(line.data());
 }
 
+Ref RpcCount(Frame& /*frame*/) { return ToPython(membroker_rpc_count()); }
+
 Resource::Ender FreeOn(const Resource& heap, void* block, void* stream) {
   return [own = static_cast<membroker_heap*>(heap.pointer()), block, stream] {
     return membroker_heap_free_on(own, block, stream);
@@ -58,6 +60,7 @@ Ref FreeAfter(Frame& frame) {
 std::vector<PyMethodDef> LibraryFunctions() {
 #define MB_BIND(name) Bind<membroker_##name>(#name)
   return {MB_BIND(connect),
+          Define<RpcCount>("rpc_count"),
           MB_BIND(client_start_job),
           MB_BIND(client_bind_device),
           MB_BIND(client_get_info),
@@ -85,6 +88,8 @@ std::vector<PyMethodDef> LibraryFunctions() {
           MB_BIND(heap_create),
           MB_BIND(heap_trim),
           MB_BIND(heap_get_report),
+          MB_BIND(heap_start_recording),
+          MB_BIND(heap_stop_recording),
           MB_BIND(heap_attach),
           MB_BIND(heap_open_scope),
           MB_BIND(member_begin_capture),

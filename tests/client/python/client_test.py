@@ -3,8 +3,10 @@
 import copy
 import datetime
 import gc
+import json
 import pickle
 import re
+import subprocess
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +14,7 @@ from typing import Any
 
 import numpy
 import pytest
-from support import GIB, MIB, PATIENCE, Daemon, eventually
+from support import GIB, MIB, PATIENCE, PROGRAMS, Daemon, eventually
 
 import membroker
 from membroker import Client
@@ -180,6 +182,27 @@ def test_a_heap_reuses_blocks_within_its_members_limits(daemon: Daemon, client: 
             assert (scope.report().peak_used_bytes, scope.report().max_bytes) == (512, None)
         assert heap.report().used_bytes == 0
         assert heap.trim() > 0 and daemon.held() == 0
+
+
+def test_a_warm_heap_does_not_ask_the_daemon(client: Client) -> None:
+    with client.heap() as heap, heap.attach(7) as member:
+        before = membroker.rpc_count()
+        member.allocate(512).close()
+        assert membroker.rpc_count() > before
+        for _ in range(100):
+            member.allocate(512).close()
+        assert heap.report().growth_requests == 1
+
+
+def test_a_recorded_trace_can_be_replayed(client: Client, tmp_path: Path) -> None:
+    with client.heap() as heap, heap.recording(tmp_path / "trace.csv"):
+        with heap.allocate(1024), heap.allocate(512):
+            heap.allocate(256).close()
+        with pytest.raises(membroker.Error, match="record"), heap.recording(tmp_path / "other"):
+            pass
+    command = [str(PROGRAMS / "membroker"), "replay", str(tmp_path / "trace.csv"), "--json"]
+    replay = json.loads(subprocess.check_output(command))
+    assert (replay["allocations"], replay["peak_live_bytes"]) == (3, 1792)
 
 
 def test_a_block_outlasts_its_heap(daemon: Daemon, client: Client) -> None:
