@@ -19,12 +19,19 @@ const Parts kDaemonCommands = {"status",
                                "events --bounds",
                                "why",
                                "evict a",
+                               "buffer put a /dev/null",
+                               "buffer get a -",
+                               "buffer list",
+                               "buffer rm a",
                                "hold --domain default --size 2M"};
 
 TEST_F(UsageTest, EveryCommandHasHelpWithAnExampleOfItself) {
   for (const std::string command :
-       {"", "status", "domain", "domain set", "domain list", "domain rm", "domain freeze",
-        "domain thaw", "hold", "events", "why", "evict", "replay", "demo", "run", "env"}) {
+       {"",          "status",        "domain",      "domain set", "domain list",
+        "domain rm", "domain freeze", "domain thaw", "hold",       "events",
+        "why",       "evict",         "replay",      "demo",       "run",
+        "env",       "buffer",        "buffer put",  "buffer get", "buffer list",
+        "buffer rm"}) {
     const std::string help = Do(command + " --help");
     EXPECT_TRUE(Has(help, {"Usage: membroker " + command, "Examples:\n  membroker " + command}));
     for (const std::string& line : Lines(help)) EXPECT_LE(line.size(), 100U) << line;
