@@ -164,8 +164,7 @@ absl::Status Replay(const std::string& socket, const std::string& path, const Re
                                                              : "membroker: interrupted\n"));
   MB_ASSIGN_OR_RETURN(Plan plan, ReadPlan(path, flags));
   plan.socket = ClientSocketPath(socket);
-  MB_ASSIGN_OR_RETURN(const auto admin, AdminClient::Connect(plan.socket));
-  MB_RETURN_IF_ERROR(admin->Ping());
+  MB_RETURN_IF_ERROR(CheckDaemon(plan.socket));
   return CatchLibraryErrors([&]() -> absl::Status {
     MB_ASSIGN_OR_RETURN(const Figures figures, Measure(plan));
     return Print(flags.json ? Json(plan, figures) : Text(plan, figures));

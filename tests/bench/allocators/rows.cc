@@ -135,9 +135,9 @@ Figures MeasureThreads(const Bench& bench) {
   constexpr uint32_t kLive = 64;
   std::vector<Steps> work;
   for (uint32_t stream = 0; stream < kThreads; ++stream) {
-    Churn churn(kLive, /*doublings=*/14, stream);
+    Churn churn(kLive, /*doublings=*/14, stream, Churn::Pattern::kAny);
     Steps& steps = work.emplace_back(churn.Fill());
-    for (const Steps& more : {churn.Replace(500, Churn::Pattern::kAny), churn.Empty()}) {
+    for (const Steps& more : {churn.Replace(500), churn.Empty()}) {
       steps.insert(steps.end(), more.begin(), more.end());
     }
   }
@@ -157,16 +157,16 @@ Figures MeasureLiveBlocks(const Bench& bench, uint32_t blocks) {
                                     std::pair("some", Churn::Pattern::kSome),
                                     std::pair("any", Churn::Pattern::kAny)};
   Figures figures;
-  Entrant entrant(bench, 1, blocks);
-  Churn churn(blocks, /*doublings=*/4, 0);
-  entrant.Run(churn.Fill());
   for (const auto& [name, pattern] : kPatterns) {
-    entrant.Run(churn.Replace(kPairs, pattern));
+    Entrant entrant(bench, 1, blocks);
+    Churn churn(blocks, /*doublings=*/4, 0, pattern);
+    entrant.Run(churn.Fill());
+    entrant.Run(churn.Replace(kPairs));
     for (int round = 0; round < bench.rounds; ++round) {
-      figures[name].push_back(entrant.Run(churn.Replace(kPairs, pattern)) / kPairs);
+      figures[name].push_back(entrant.Run(churn.Replace(kPairs)) / kPairs);
     }
+    entrant.Run(churn.Empty());
   }
-  entrant.Run(churn.Empty());
   return figures;
 }
 

@@ -19,8 +19,12 @@ trace::Trace Excerpt(const trace::Trace& whole, uint64_t count) {
   return part;
 }
 
-Churn::Churn(uint32_t blocks, int doublings, uint32_t stream)
-    : sizes_(blocks), doublings_(doublings), stream_(stream) {}
+Churn::Churn(uint32_t blocks, int doublings, uint32_t stream, Pattern pattern)
+    : sizes_(blocks),
+      doublings_(doublings),
+      stream_(stream),
+      pattern_(pattern),
+      choices_(pattern == Pattern::kSome ? 10'000 : blocks) {}
 
 trace::Step Churn::Allocate(uint32_t slot) {
   const uint64_t least = uint64_t{256} << (random_() % doublings_);
@@ -29,18 +33,21 @@ trace::Step Churn::Allocate(uint32_t slot) {
 }
 
 Steps Churn::Fill() {
+  // The chosen blocks lie apart in the allocator but together in the table of pointers, whose cache
+  // misses would otherwise count against the allocator.
   Steps steps;
-  for (uint32_t slot = 0; slot < sizes_.size(); ++slot) steps.push_back(Allocate(slot));
+  for (uint32_t chosen = 0; chosen < choices_; ++chosen) {
+    for (uint32_t slot = chosen; slot < sizes_.size(); slot += choices_) {
+      steps.push_back(Allocate(slot));
+    }
+  }
   return steps;
 }
 
-Steps Churn::Replace(uint32_t count, Pattern pattern) {
-  const uint64_t choices =
-      pattern == Pattern::kSome ? std::min<size_t>(10'000, sizes_.size()) : sizes_.size();
+Steps Churn::Replace(uint32_t count) {
   Steps steps;
   for (uint32_t i = 0; i < count; ++i) {
-    const uint64_t choice = (pattern == Pattern::kOldest ? oldest_++ : random_()) % choices;
-    const auto slot = static_cast<uint32_t>(choice * (sizes_.size() / choices));
+    const uint32_t slot = (pattern_ == Pattern::kOldest ? oldest_++ : random_()) % choices_;
     steps.push_back({sizes_[slot], slot, stream_, 1});
     steps.push_back(Allocate(slot));
   }

@@ -23,12 +23,13 @@ class Churn {
     kAny,     // A random one of all.
   };
 
-  // Sizes are from 256 bytes to `256 << doublings`, evenly over the powers of two.
-  Churn(uint32_t blocks, int doublings, uint32_t stream);
+  // Sizes are from 256 bytes to `256 << doublings`, evenly over the powers of two. For kSome,
+  // `blocks` is a multiple of 10,000.
+  Churn(uint32_t blocks, int doublings, uint32_t stream, Pattern pattern);
 
   // Each result continues the one before.
   Steps Fill();
-  Steps Replace(uint32_t count, Pattern pattern);
+  Steps Replace(uint32_t count);
   Steps Empty() const;
 
  private:
@@ -37,6 +38,8 @@ class Churn {
   std::vector<uint64_t> sizes_;
   int doublings_;
   uint32_t stream_;
+  Pattern pattern_;
+  uint32_t choices_;  // The blocks that are replaced have the slots below this.
   uint32_t oldest_ = 0;
   std::mt19937_64 random_{1};
 };
