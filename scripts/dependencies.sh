@@ -68,7 +68,8 @@ need_python_packages() {
   done
   ((${#missing[@]} > 0)) || return 0
   echo "./dev: installing ${missing[*]} into $1"
-  private_pip "$1" install --no-compile "${missing[@]}" || fail "pip could not install ${missing[*]}"
+  private_pip "$1" install --no-compile "${missing[@]}" ||
+    fail "pip could not install ${missing[*]}"
 }
 
 # The folders and the version test match cmake/Dependencies.cmake.

@@ -37,9 +37,9 @@ relocate() {
   done
 }
 
-# make_private FOLDER FILE...: renames others' libraries in FOLDER, there and in the files. A process
-# loads one library of each name, so under their own names our OpenSSL and zlib would stand in for
-# the machine's in whatever the program loads later.
+# make_private FOLDER FILE...: renames others' libraries in FOLDER, there and in the files. A
+# process loads one library of each name, so under their own names our OpenSSL and zlib would stand
+# in for the machine's in whatever the program loads later.
 make_private() {
   local file name private renames=()
   for file in "$1"/*.so*; do

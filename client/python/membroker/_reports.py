@@ -86,7 +86,6 @@ class HeapReport:
     growths: int
     releases: int
     moves: int
-    moves: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -159,6 +159,13 @@ class View:
         array = sys.modules["numpy"].asarray(self, dtype)
         return array.copy() if copy else array
 
+    def __jax_array__(self) -> Any:
+        """JAX would take the array interface instead, and then keep nothing alive."""
+        jax = sys.modules["jax"]
+        if self._region.gpu is None and self.readonly:
+            return jax.numpy.asarray(self.__array__())  # JAX has no versioned DLPack.
+        return jax.numpy.from_dlpack(self)
+
 
 class Memory(Owner, _native.Bytes, abc.ABC):
     """What buffers, shared buffers and blocks have in common: array libraries can read them."""
@@ -219,6 +226,9 @@ class Memory(Owner, _native.Bytes, abc.ABC):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return self.view().__array__(dtype, copy)
+
+    def __jax_array__(self) -> Any:
+        return self.view().__jax_array__()
 
     def _lend_bytes(self, keeps_self: bool) -> tuple[object, int, int, bool]:
         region = self._region()

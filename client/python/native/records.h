@@ -49,7 +49,7 @@ MB_RECORD(membroker_event, F(sequence), F(present), F(kind), F(device_index), F(
 MB_RECORD(membroker_ring_bounds, F(capacity), F(first_available), F(next_sequence));
 MB_RECORD(membroker_heap_report, F(segments), F(reserved_bytes), F(peak_reserved_bytes),
           F(used_bytes), F(peak_used_bytes), F(graph_bytes), F(quarantined_bytes),
-          F(growth_requests), F(growths), F(releases), F(moves), F(moves));
+          F(growth_requests), F(growths), F(releases), F(moves));
 MB_RECORD(membroker_member_options, F(max), F(name));
 MB_RECORD(membroker_member_report, F(id), F(max_bytes), F(used_bytes), F(peak_used_bytes),
           F(refusals));

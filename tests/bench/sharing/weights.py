@@ -104,7 +104,7 @@ class Trial:
         self.row(
             "The fastest safetensors over the slowest `share`", f"{ratio:.1f}", ratio >= GOAL_RATIO
         )
-        self.row("`load_state_dict` after either, ms", spread([s["assign_ms"] for s in shares]))
+        self.row("`load_state_dict` after `share`, ms", spread([s["assign_ms"] for s in shares]))
 
 
 def main() -> None:

@@ -33,6 +33,12 @@ class Stream:
         return bool(self.driver.cuStreamQuery(self.handle) == NOT_READY)
 
 
+@pytest.fixture(autouse=True)
+def _on_cuda(request: pytest.FixtureRequest) -> None:
+    if request.config.getoption("--backing") is None:
+        pytest.skip("give --backing, with a GPU or the stand-in driver")
+
+
 @pytest.fixture
 def streams(client: Client) -> Iterator[list[Stream]]:
     driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()

@@ -33,14 +33,18 @@ for backing in ipc vmm; do
 done
 check imports --backing ipc "$shared/torch_test.py" -k P8
 
-status=0
+failed=()
 for i in "${!names[@]}"; do
   if wait "${pids[i]}"; then
     echo "${names[i]}: $(tail -n 1 "$scratch/${names[i]}.log")"
   else
     echo "${names[i]}: FAILED"
-    cat "$scratch/${names[i]}.log"
-    status=1
+    failed+=("${names[i]}")
   fi
 done
-exit $status
+# After a fault the context is lost, so only a check's first errors tell anything.
+for name in "${failed[@]}"; do
+  echo "== $name"
+  head -n 120 "$scratch/$name.log"
+done
+((${#failed[@]} == 0))

@@ -1,6 +1,7 @@
 """PyTorch, CuPy, JAX and Numba on a real GPU. checks.sh beside this file runs it."""
 
 import gc
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,7 +23,7 @@ IMPORTS: dict[str, tuple[Callable[[Any], Any], Callable[[Any], int]]] = {
     "cupy dlpack": (cupy.from_dlpack, lambda array: array.data.ptr),
     "cupy interface": (cupy.asarray, lambda array: array.data.ptr),
     "jax dlpack": (jax.dlpack.from_dlpack, lambda array: array.unsafe_buffer_pointer()),
-    "jax interface": (jax.numpy.asarray, lambda array: array.unsafe_buffer_pointer()),
+    "jax asarray": (jax.numpy.asarray, lambda array: array.unsafe_buffer_pointer()),
 }
 
 
@@ -37,6 +38,15 @@ def test_an_array_shares_its_buffer_and_keeps_it(daemon: Daemon, client: Client,
     assert (int(array.sum()), daemon.held()) == (3 * COUNT, 4 * MIB)
     del array
     assert eventually(lambda: gc.collect() >= 0 and daemon.held() == 0)
+
+
+def test_jax_reads_the_array_interface_in_place(client: Client) -> None:
+    with client.allocate(4 * COUNT) as buffer:
+        torch.from_dlpack(buffer.view("int32")).fill_(3)
+        torch.cuda.synchronize()
+        interface = buffer.view("int32").__cuda_array_interface__
+        array = jax.numpy.asarray(types.SimpleNamespace(__cuda_array_interface__=interface))
+        assert (array.unsafe_buffer_pointer(), int(array.sum())) == (buffer.ptr, 3 * COUNT)
 
 
 # PyTorch's import of the array interface ignores its stream.
