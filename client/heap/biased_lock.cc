@@ -35,7 +35,6 @@ bool HasQuickBarrier() {
 void FenceAllThreads() {
   if (Membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED)) return;
   // The call has been forbidden since. Any running thread meets a timer interrupt in this time.
-  std::atomic_thread_fence(std::memory_order_seq_cst);
   std::this_thread::sleep_for(std::chrono::milliseconds(20));
 }
 

@@ -150,7 +150,7 @@ absl::Status Heap::Request::Extend(Lock& lock, std::vector<Segment> chunks, bool
     return start.status();
   }
   MB_RETURN_IF_ERROR(heap_.MapChunks(lock, std::move(chunks), *start, kind_));
-  if (const absl::Status aimed = Aim(); !aimed.ok()) {
+  if (absl::Status aimed = Aim(); !aimed.ok()) {
     if (heap_.closed_) heap_.Dismiss(lock, [](const Holding&) { return true; });
     return aimed;
   }
