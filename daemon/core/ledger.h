@@ -99,9 +99,10 @@ struct Burster {
   size_t place = 0;   // In Ledger::bursting(), while in mid-burst.
   Instant changed{};  // When it last grew or shrank.
   Instant grew{};
-  bool stuck = false;         // A safety test found that it could not finish.
-  uint64_t stuck_before = 0;  // The latest test that found it stuck even without the grant.
-  Bytes lacked_before;        // What it lacked then.
+  bool stuck = false;                // A safety test found that it could not finish.
+  uint64_t stuck_before = 0;         // The latest test that found it stuck even without the grant.
+  Bytes lacked_before;               // What it lacked then.
+  Instant outranked_since = kNever;  // While it is stuck, and leaves the room to a nearer one.
 };
 
 // The innermost limit that has no room for a request. `limit` is null if the request fits.

@@ -1,5 +1,7 @@
 #include "daemon/core/safety.h"
 
+#include <utility>
+
 namespace mb::core {
 namespace {
 
@@ -60,14 +62,18 @@ bool ContinuesBurst(const Account& account, Bytes size) {
   return false;
 }
 
-std::optional<Danger> Safety::Test(Account& account, Bytes size) {
+std::optional<Danger> Safety::Test(Account& account, Bytes size, Instant now) {
+  Burster* own = BursterOver(account);
+  const Instant outranked_since =
+      own == nullptr ? now : std::min(now, std::exchange(own->outranked_since, kNever));
   if (!TakesRoomFromBursters(account, size) || CanFinish(account, size)) return std::nullopt;
 
   const uint64_t test = ledger_.NextTrialStamp();
   const Burster* nearest = MarkStuck(account, test);
+  if (nearest != nullptr && nearest != own) own->outranked_since = outranked_since;
   Trial after(ledger_);
   FinishesAfter(after, account, size);
-  return Describe(after, account, test, nearest);
+  return Describe(after, account, test, nearest, outranked_since);
 }
 
 const Burster* Safety::MarkStuck(const Account& account, uint64_t test) {
@@ -139,7 +145,7 @@ bool Safety::FinishAll(Trial& trial, Account* requester) {
 // The request waits for the bursters that its grant would block, and, if it would block its own
 // burst, for those that hold the room for it.
 std::optional<Danger> Safety::Describe(Trial& trial, const Account& account, uint64_t test,
-                                       const Burster* nearest) const {
+                                       const Burster* nearest, Instant outranked_since) const {
   Danger danger{.margin = Bytes::Unlimited(), .epoch = ledger_.epoch(), .eased = ledger_.eased()};
   const Burster* own = BursterOver(account);
   const Lack own_lack = own != nullptr ? trial.FindLackToFinish(*own) : Lack{};
@@ -149,14 +155,16 @@ std::optional<Danger> Safety::Describe(Trial& trial, const Account& account, uin
     burster->stuck = true;
     danger.margin = std::min(danger.margin, lack.shortfall);
     if (IsOver(*burster, &account)) continue;
+    Instant last_change = LastChange(*burster);
     if (burster == nearest && lack.shortfall > burster->lacked_before) {
+      last_change = std::min(last_change, outranked_since);
       danger.margin = std::min(danger.margin, own->lacked_before - burster->lacked_before);
     } else if (burster->stuck_before == test &&
                !(blocks_itself && HoldsUnder(*burster, *own_lack.limit))) {
       continue;
     }
     if (danger.lack.limit == nullptr || lack.shortfall < danger.lack.shortfall) danger.lack = lack;
-    danger.last_change = std::max(danger.last_change, LastChange(*burster));
+    danger.last_change = std::max(danger.last_change, last_change);
   }
   if (danger.lack.limit == nullptr) return std::nullopt;
   if (own != nullptr) danger.lack = own_lack;

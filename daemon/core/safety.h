@@ -28,13 +28,14 @@ bool ContinuesBurst(const Account& account, Bytes size);
 //
 // A grant is unsafe only if it makes things worse for somebody else, so a peak that is out of reach
 // anyway holds up no other request. Bursters can also block each other already, as when the
-// capacity has shrunk. What room is left is then for the one that lacks the least.
+// capacity has shrunk. What room is left is then for the one that lacks the least, though a
+// burster waits for that no longer than the stall time in all.
 class Safety {
  public:
   explicit Safety(Ledger& ledger) : ledger_(ledger) {}
 
   // `size` must fit at `account`. Nothing means safe.
-  std::optional<Danger> Test(Account& account, Bytes size);
+  std::optional<Danger> Test(Account& account, Bytes size, Instant now);
   // Whether a burster over `account` could still reach its peak after the grant.
   bool CanFinish(Account& account, Bytes size);
   // Whether an earlier verdict on the same request stands, which is far cheaper than a test.
@@ -49,7 +50,7 @@ class Safety {
   // returns the one that lacks the least, of those that would finish without the others.
   const Burster* MarkStuck(const Account& account, uint64_t test);
   std::optional<Danger> Describe(Trial& trial, const Account& account, uint64_t test,
-                                 const Burster* nearest) const;
+                                 const Burster* nearest, Instant outranked_since) const;
 
   Ledger& ledger_;
   std::vector<Burster*> stuck_;

@@ -224,7 +224,7 @@ bool WaitQueue::ObstructFitting(Waiter& waiter, const Device& device, Queue& que
   std::optional<Danger>& danger = waiter.danger;
   if (!danger || !safety_.StillHolds(*danger, account, waiter.total) ||
       After(danger->last_change, stall) <= world_.now) {
-    danger = safety_.Test(account, waiter.total);
+    danger = safety_.Test(account, waiter.total, world_.now);
   }
   if (!danger || After(danger->last_change, stall) <= world_.now) {
     return ObstructSafe(waiter, queue);
@@ -300,7 +300,7 @@ Bytes WaitQueue::SpareFor(const Waiter& waiter) {
     spare -= yield->lack.shortfall;
   }
   if (!passes) return Bytes((spare - waiter.total).count() / 2);
-  if (const std::optional<Danger> danger = safety_.Test(*waiter.account, spare)) {
+  if (const std::optional<Danger> danger = safety_.Test(*waiter.account, spare, world_.now)) {
     spare -= danger->margin;
   }
   return spare - waiter.total;

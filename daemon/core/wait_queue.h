@@ -42,7 +42,9 @@ class WaitQueue {
   // How much more than its total a waiter that is being granted may take without harm to others.
   // That is half of the spare room, so it shrinks near a limit, or all of it for a climbing burst.
   Bytes SpareFor(const Waiter& waiter);
-  bool IsSafe(const Waiter& waiter, Bytes total) { return !safety_.Test(*waiter.account, total); }
+  bool IsSafe(const Waiter& waiter, Bytes total) {
+    return !safety_.Test(*waiter.account, total, world_.now);
+  }
 
   const std::vector<Waiter*>& waiters(DeviceIndex device) const { return queues_[device].waiters; }
 

@@ -84,7 +84,7 @@ void Account::Give(Bytes size) {
   const std::lock_guard lock(mutex_);
   state_.used -= size;
   slack_ += size;
-  run_ -= size;
+  run_ = pressed_ ? Bytes() : run_ - size;
   last_changed_ = clock_.Now();
   WakeSoon(last_changed_);
 }

@@ -110,6 +110,7 @@ class Broker::Reservation final : public Ledger {
     static int32_t Check(void* user) {
       Wait& wait = *static_cast<Wait*>(user);
       if (!wait.watch) wait.watch.emplace();
+      wait.watch->Arm();
       wait.ended = wait.broker.WhyNotWait();
       return wait.ended != nullptr ? 1 : 0;
     }
@@ -217,7 +218,8 @@ bool Broker::AwaitDriver(CUdevice device, Bytes request, Instant deadline) {
     Say(absl::StrFormat("waiting for %s: %s", Describe(request, device), cause));
   }
   Debug("the driver has no room for %d MiB", request.count() >> 20);
-  const InterruptWatch watch;
+  InterruptWatch watch;
+  watch.Arm();
   std::this_thread::sleep_for(
       std::min(std::clamp(waited / 4, kShortestDriverPause, kLongestDriverPause), deadline - now));
   return true;

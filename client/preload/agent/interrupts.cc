@@ -1,5 +1,7 @@
 #include "client/preload/agent/interrupts.h"
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <csignal>
 #include <mutex>
@@ -8,42 +10,66 @@ namespace mb::preload {
 namespace {
 
 constexpr Duration kRetryTime = std::chrono::seconds(1);
+constexpr size_t kRelays = 4;
 
 std::atomic<Instant> interrupted_until{};
 
 std::mutex mutex;
 int watches = 0;
-bool installed = false;
-struct sigaction programs_own;
+// A program may save a relay and call or restore it at any later time, so each relay serves one of
+// the program's handlers for good.
+std::array<struct sigaction, kRelays> handlers;
+size_t known = 0;
 
-void OnInterrupt(int signal, siginfo_t* info, void* context) {
+template <size_t kIndex>
+void Relay(int signal, siginfo_t* info, void* context) {
   interrupted_until = std::chrono::steady_clock::now() + kRetryTime;
-  if ((programs_own.sa_flags & SA_SIGINFO) != 0) {
-    programs_own.sa_sigaction(signal, info, context);
+  const struct sigaction& handler = handlers[kIndex];
+  if ((handler.sa_flags & SA_SIGINFO) != 0) {
+    handler.sa_sigaction(signal, info, context);
   } else {
-    programs_own.sa_handler(signal);
+    handler.sa_handler(signal);
   }
+}
+
+constexpr std::array kRelayOf{Relay<0>, Relay<1>, Relay<2>, Relay<3>};
+
+size_t RelayIndex(const struct sigaction& action) {
+  return std::find(kRelayOf.begin(), kRelayOf.end(), action.sa_sigaction) - kRelayOf.begin();
 }
 
 }  // namespace
 
 InterruptWatch::InterruptWatch() {
   const std::lock_guard lock(mutex);
-  if (watches++ > 0 || installed || sigaction(SIGINT, nullptr, &programs_own) != 0) return;
-  if (programs_own.sa_handler == SIG_DFL || programs_own.sa_handler == SIG_IGN) return;
-  struct sigaction ours = programs_own;
-  ours.sa_sigaction = OnInterrupt;
-  ours.sa_flags |= SA_SIGINFO;
-  installed = sigaction(SIGINT, &ours, nullptr) == 0;
+  ++watches;
 }
 
-// A handler that the program has put over ours may call ours, which must then stay as it is.
 InterruptWatch::~InterruptWatch() {
   const std::lock_guard lock(mutex);
-  struct sigaction present {};
-  if (--watches > 0 || !installed || sigaction(SIGINT, nullptr, &present) != 0) return;
-  if (present.sa_sigaction == OnInterrupt)
-    installed = sigaction(SIGINT, &programs_own, nullptr) != 0;
+  struct sigaction action {};
+  if (--watches > 0 || sigaction(SIGINT, nullptr, &action) != 0) return;
+  const size_t index = RelayIndex(action);
+  if (index == kRelays) return;
+  action.sa_sigaction = handlers[index].sa_sigaction;
+  action.sa_flags = (action.sa_flags & ~SA_SIGINFO) | (handlers[index].sa_flags & SA_SIGINFO);
+  sigaction(SIGINT, &action, nullptr);
+}
+
+void InterruptWatch::Arm() {
+  const std::lock_guard lock(mutex);
+  struct sigaction action {};
+  if (sigaction(SIGINT, nullptr, &action) != 0 || action.sa_handler == SIG_DFL ||
+      action.sa_handler == SIG_IGN || RelayIndex(action) < kRelays) {
+    return;
+  }
+  size_t index = 0;
+  while (index < known && handlers[index].sa_handler != action.sa_handler) ++index;
+  if (index == kRelays) return;
+  if (index == known) handlers[known++] = action;
+  action.sa_sigaction = kRelayOf[index];
+  action.sa_flags |= SA_SIGINFO;
+  sigaction(SIGINT, &action, nullptr);
 }
 
 bool InterruptWatch::Interrupted() {

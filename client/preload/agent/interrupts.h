@@ -14,6 +14,9 @@ class InterruptWatch {
   InterruptWatch& operator=(const InterruptWatch&) = delete;
   ~InterruptWatch();
 
+  // To be called throughout the wait, since the program may change its handler at any time.
+  void Arm();
+
   // Stays true for a second after the signal, since a framework that is refused asks again.
   static bool Interrupted();
 };

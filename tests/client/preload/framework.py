@@ -51,10 +51,18 @@ def block_emptying(size: str) -> int:
 
 
 def keep_until_interrupted(size: str) -> int:
-    """Asks twice, as PyTorch does, with a handler that only takes a note."""
-    signals = []
+    """Asks twice, as PyTorch does. During the wait it sets a handler that only takes a note."""
+    signals, results = [], []
+
+    def keep() -> None:
+        driver.cuCtxSetCurrent(context)
+        results.extend(allocate(live, int(size) * MIB) for _attempt in range(2))
+
+    thread = threading.Thread(target=keep)
+    thread.start()
+    thread.join(0.2)
     signal.signal(signal.SIGINT, lambda number, _frame: signals.append(number))
-    results = [allocate(live, int(size) * MIB) for _attempt in range(2)]
+    thread.join()
     return results[1] if signals == [signal.SIGINT] else -1
 
 

@@ -119,6 +119,16 @@ TEST_F(AccountTest, UnderPressureARunStillTakesStepsAndReturnsTheRestWhenItEnds)
   EXPECT_EQ(held_, all.size());
 }
 
+TEST_F(AccountTest, UnderPressureWhatIsFreedGoesBackThoughTheRunGoesOn) {
+  const Charge kept = Take(GiB(4));
+  Charge freed = Take(GiB(3));
+  account_.Press(GiB(2));
+  freed = {};
+  Take(MiB(2));
+  Pass(milliseconds(2));
+  EXPECT_EQ(held_, GiB(4));
+}
+
 TEST_F(AccountTest, UnderPressureNoSlackIsKeptUntilRelief) {
   Charge charge = Take(GiB(1));
   Pass(milliseconds(50));

@@ -75,6 +75,22 @@ TEST_F(PeakTest, WhenTheCapacityShrinksUnderBurstsTheNearestToItsPeakGetsWhatIsL
   EXPECT_EQ(State(held_back), "granted");
 }
 
+TEST_F(PeakTest, ABurstLeavesTheRoomToANearerOneThatNeverFinishesForOneStallTimeInAll) {
+  const Caller nearest = Join(WithPeak(GiB(6)));
+  const Caller other = Join(WithPeak(GiB(6)));
+  Take(nearest, GiB(3));
+  Take(other, GiB(2));
+  broker().OnSample(0, DeviceSample{GiB(1)}, false);
+  const CallId first = Ask(other, MiB(20), 1h);
+  for (int second = 0; second < 10; ++second) {
+    EXPECT_EQ(State(first), "waiting");
+    Free(nearest, Take(nearest, MiB(2)));
+    Advance(1s);
+  }
+  EXPECT_EQ(State(first), "granted");
+  EXPECT_EQ(State(Ask(other, MiB(20), 1h)), "granted");
+}
+
 TEST_F(PeakTest, BurstsWhosePeaksAreOutOfReachDoNotTakeTurns) {
   Take(Join("default"), GiB(3));
   const Caller other = Join(WithPeak(GiB(6)));
