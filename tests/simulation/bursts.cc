@@ -13,19 +13,20 @@ using std::chrono::milliseconds;
 
 constexpr uint64_t kBudgetUnits = 4096;  // Of one segment unit each.
 constexpr int kBurstsEach = 4;
+constexpr uint64_t kLongestDipMs = 500;
 
 Bytes Units(uint64_t count) { return kSegmentUnit * count; }
 
 // Each tenant grows in pieces to at most its peak on every device, pausing at any point, and then
 // frees it all. Some keep what they free in a cache, which they give back only when asked. In some
-// runs the capacity dips for moments, as when a sample is off.
+// runs with one device its capacity dips for moments, as when a sample is off.
 class Bursts final : public CheckedNode {
  public:
   Bursts(Random& random, const Settings& settings, bool declare)
       : CheckedNode(settings),
         random_(random),
         declare_(declare),
-        dips_(declare && random.OneIn(3)) {}
+        dips_(declare && devices.size() == 1 && random.OneIn(3)) {}
 
   Outcome Run() {
     const uint64_t team_max = random_.Between(kBudgetUnits / 2, kBudgetUnits);
@@ -99,7 +100,7 @@ class Bursts final : public CheckedNode {
       if (StepDevice(device)) return;
     }
     if (dips_ && dip_ends_ == kNever && random_.OneIn(4)) {
-      dip_ends_ = Now() + milliseconds(random_.Below(500));
+      dip_ends_ = Now() + milliseconds(random_.Below(kLongestDipMs));
       return broker.OnSample(0, DeviceSample{Units(random_.Below(kBudgetUnits / 5))}, false);
     }
     const Instant next = std::min(dip_ends_, wakes_.empty() ? kNever : wakes_.top().first);
@@ -157,9 +158,9 @@ class Bursts final : public CheckedNode {
   }
 
   // A tenant that caches ends its burst and rests without a change that the daemon could see, so
-  // those two pauses together stay under the stall time.
+  // those two pauses together stay under the stall time. So do a pause and a dip.
   void Pause(size_t index) {
-    const uint64_t most = tenants_[index].caches ? 4990 : 9990;
+    const uint64_t most = (tenants_[index].caches ? 4990 : 9990) - (dips_ ? kLongestDipMs : 0);
     wakes_.emplace(Now() + milliseconds(random_.Below(random_.OneIn(4) ? most : 200)), index);
   }
 
