@@ -4,6 +4,7 @@
 #include <tuple>
 #include <unordered_map>
 #include <unordered_set>
+#include <utility>
 
 #include "daemon/core/shared_buffer.h"
 #include "daemon/core/trial.h"
@@ -126,29 +127,6 @@ class Unwinding {
   std::unordered_map<const Account*, uint64_t> lacking_inside_;  // The holder that does.
 };
 
-// The lowest priority, then the youngest holder, then its latest request.
-bool IsBetterVictim(const Waiter& a, const Waiter& b) {
-  return std::tuple(b.priority, HolderOf(a), a.arrival) >
-         std::tuple(a.priority, HolderOf(b), b.arrival);
-}
-
-std::optional<Deadlocks::Cure> FindCure(const Unwinding& unwinding, Instant stuck_by) {
-  Waiter* victim = nullptr;
-  for (Waiter* waiter : unwinding.stuck()) {
-    if (waiter->deadlocked_since > stuck_by) continue;
-    if (waiter->obstacle.reason == FailureReason::kQueued &&
-        FindLack(*waiter->account, waiter->total).limit == nullptr) {
-      return Deadlocks::Cure{waiter, true};
-    }
-    if (Lacks(waiter) && unwinding.HoldsContended(*waiter) &&
-        (victim == nullptr || IsBetterVictim(*waiter, *victim))) {
-      victim = waiter;
-    }
-  }
-  if (victim == nullptr) return std::nullopt;
-  return Deadlocks::Cure{victim, false};
-}
-
 }  // namespace
 
 void Deadlocks::Arm() {
@@ -174,7 +152,39 @@ std::optional<Deadlocks::Cure> Deadlocks::Check(const std::vector<Waiter*>& wait
     const Instant due = waiter->deadlocked_since + patience;
     if (due > world_.now) check_at_ = std::min(check_at_, due);
   }
-  return FindCure(unwinding, world_.now - patience);
+
+  std::vector<Waiter*> candidates;
+  for (Waiter* waiter : unwinding.stuck()) {
+    if (waiter->deadlocked_since > world_.now - patience) continue;
+    if (waiter->obstacle.reason == FailureReason::kQueued &&
+        FindLack(*waiter->account, waiter->total).limit == nullptr) {
+      return Cure{waiter, true};
+    }
+    if (Lacks(waiter) && unwinding.HoldsContended(*waiter)) candidates.push_back(waiter);
+  }
+  if (candidates.empty()) return std::nullopt;
+  return Cure{ChooseVictim(candidates), false};
+}
+
+// The lowest priority, then the youngest holder, then its latest request. A framework answers one
+// refusal by asking again, and a second by giving up what it can. If that was not enough, refusing
+// it again would help nobody, so the others of its priority have their turn.
+Waiter* Deadlocks::ChooseVictim(const std::vector<Waiter*>& candidates) {
+  Instant oldest = kNever;
+  for (const Waiter* waiter : candidates) oldest = std::min(oldest, waiter->arrival);
+  std::erase_if(refusals_, [&](const auto& holder) { return holder.second.first < oldest; });
+
+  const auto rank = [this](const Waiter* waiter) {
+    const auto found = refusals_.find(HolderOf(*waiter));
+    const int64_t turns = found == refusals_.end() ? 0 : found->second.requests / 2;
+    return std::tuple(-int64_t{waiter->priority}, -turns, HolderOf(*waiter), waiter->arrival);
+  };
+  Waiter* victim =
+      *std::max_element(candidates.begin(), candidates.end(),
+                        [&](const Waiter* a, const Waiter* b) { return rank(a) < rank(b); });
+  Refusals& refusals = refusals_.try_emplace(HolderOf(*victim), Refusals{world_.now}).first->second;
+  if (std::exchange(refusals.last_arrival, victim->arrival) != victim->arrival) ++refusals.requests;
+  return victim;
 }
 
 }  // namespace mb::core

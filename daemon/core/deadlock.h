@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -31,6 +32,16 @@ class Deadlocks {
   std::optional<Cure> Check(const std::vector<Waiter*>& waiters);
 
  private:
+  // A holder's refusals that have not ended the longest present wait.
+  struct Refusals {
+    Instant first{};
+    Instant last_arrival = kNever;  // The attempts of one request count once.
+    uint32_t requests = 0;
+  };
+
+  Waiter* ChooseVictim(const std::vector<Waiter*>& candidates);
+
+  std::map<uint64_t, Refusals> refusals_;  // By holder.
   World& world_;
   Instant check_at_ = kNever;
 };

@@ -199,6 +199,29 @@ TEST_F(AdmissionTest, W3_ABusySmallClientDoesNotKeepADeadlockAlive) {
   EXPECT_EQ(State(victim), "deadlock");
 }
 
+TEST_F(AdmissionTest, AVictimThatHasNothingToGiveUpIsPassedOverAfterTwoRefusals) {
+  const Caller oldest = Join("default");
+  const Caller middle = Join("default");
+  const Caller youngest = Join("default");
+  Take(oldest, GiB(4));
+  Take(middle, GiB(3));
+  Take(youngest, GiB(1));
+  const CallId survivor = Ask(oldest, MiB(512), 1h);
+  const CallId next_victim = Ask(middle, MiB(512), 1h);
+  for (int request = 0; request < 2; ++request) {
+    const CallId call = Ask(youngest, MiB(2), 1h);
+    Advance(1200ms);
+    EXPECT_EQ(State(call), "deadlock");
+    EXPECT_EQ(State(next_victim), "waiting");
+  }
+  const CallId spared = Ask(youngest, MiB(2), 1h);
+  Advance(1200ms);
+  ASSERT_EQ(State(next_victim), "deadlock");
+  Die(middle);
+  EXPECT_EQ(State(survivor), "granted");
+  EXPECT_EQ(State(spared), "granted");
+}
+
 TEST_F(AdmissionTest, ADeadlockInsideOneGuaranteeIsBrokenToo) {
   Set("a", Limits(GiB(4)));
   Set("b", Limits(GiB(4)));
