@@ -143,6 +143,10 @@ absl::StatusOr<DeviceInfo> Inspect(const Driver& driver, CUdevice device) {
 
 absl::StatusOr<Devices> FindCudaDevices() {
   setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID", /*replace=*/1);
+  // The daemon queues no work, and a context's usual queues take 46 MiB of host memory.
+  for (const char* queues : {"CUDA_DEVICE_MAX_CONNECTIONS", "CUDA_DEVICE_MAX_COPY_CONNECTIONS"}) {
+    setenv(queues, "1", /*replace=*/1);
+  }
   MB_ASSIGN_OR_RETURN(const Driver* driver, Driver::Load());
   int count = 0;
   MB_RETURN_IF_ERROR(driver->Check(driver->DeviceGetCount(&count), "cuDeviceGetCount"));

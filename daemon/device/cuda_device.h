@@ -5,7 +5,7 @@
 namespace mb::device {
 
 // Every GPU that the process can see, in the order of nvidia-smi unless CUDA_VISIBLE_DEVICES gives
-// another. It sets CUDA_DEVICE_ORDER, so call it before starting threads.
+// another. It sets variables of the driver, so call it before starting threads.
 absl::StatusOr<Devices> FindCudaDevices();
 
 }  // namespace mb::device
