@@ -44,7 +44,7 @@ class VmmTest : public GpuTest {
 };
 
 // Runs on the GPU, and on the host backend, which must behave alike.
-class ChunkTest : public VmmTest, public testing::WithParamInterface<TestBackend> {
+class ChunkTest : public VmmTest, public testing::WithParamInterface<bool> {
  protected:
   void SetUp() override {
     GpuTest::SetUp();
@@ -54,7 +54,7 @@ class ChunkTest : public VmmTest, public testing::WithParamInterface<TestBackend
     Connect(*daemon_);
   }
 
-  static bool on_host() { return GetParam() == TestBackend::kHost; }
+  static bool on_host() { return GetParam(); }
   static std::span<uint32_t> Words(std::byte* at, Bytes size) {
     return {reinterpret_cast<uint32_t*>(at), size.count() / sizeof(uint32_t)};
   }
@@ -70,8 +70,8 @@ class ChunkTest : public VmmTest, public testing::WithParamInterface<TestBackend
   std::optional<TestDaemon> host_;
   TestDaemon* daemon_ = nullptr;
 };
-INSTANTIATE_TEST_SUITE_P(On, ChunkTest, testing::Values(TestBackend::kHost, TestBackend::kCuda),
-                         [](const auto& test) { return test.index == 0 ? "Host" : "Cuda"; });
+INSTANTIATE_TEST_SUITE_P(On, ChunkTest, testing::Bool(),
+                         [](const auto& test) { return test.param ? "Host" : "Cuda"; });
 
 TEST_P(ChunkTest, ChunksFormOneRangeAndKeepTheirDataWhenTheyMoveWithoutTheDaemon) {
   std::byte* const base = space().Reserve(GiB(512)).value();
