@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import json
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 
 from membroker._client import Client, connect
 from membroker._errors import InvalidArgumentError, StateError
+from membroker._layout import Layout
 from membroker._names import Backend
 from membroker._shared import SharedBuffer
 from membroker._site import daemon_device
@@ -35,7 +36,9 @@ def share(
     """Returns a state dict whose tensors live in the shared buffer `name`, and are read-only.
 
     Only the first process calls `load`, which returns a state dict or a module, on any device.
-    The others wait for it. Pass the result to `load_state_dict(..., assign=True)`.
+    The others wait for it. Pass the result to `load_state_dict(..., assign=True)`, of a model on
+    which `eval()` and `requires_grad_(False)` are called, so that nothing writes to the weights.
+    Normalization layers' running statistics are each process's own.
 
     `device` is the current GPU by default. With `keep`, the buffer outlives its users until it is
     removed. `wait` limits the wait for another's `load`, and that for memory.
@@ -84,29 +87,47 @@ def _whole(shared: SharedBuffer) -> torch.Tensor:
     return torch.from_dlpack(view._capsule(view, versioned=False))
 
 
-def _describe(state: Mapping[str, Any]) -> bytes:
+def _tied_parameters(state: Mapping[str, Any], table: Mapping[str, Layout]) -> list[str]:
+    uses = Counter(table.values())
+    return [n for n in table if uses[table[n]] > 1 and isinstance(state[n], torch.nn.Parameter)]
+
+
+def _describe(state: Mapping[str, Any], parameters: list[str] | None) -> bytes:
     """What is no tensor. Unpickling would run the creator's code in every other process."""
     values = {key: value for key, value in state.items() if not isinstance(value, torch.Tensor)}
     for key, value in values.items():
         with contextlib.suppress(TypeError, ValueError):
             if json.loads(json.dumps(value)) == value:
                 continue
+        if isinstance(value, Mapping) and any(map(torch.is_tensor, value.values())):
+            raise TypeError(
+                f"the entry {key!r} is a dict of tensors; have `load` return that state dict "
+                f"itself, as in checkpoint[{key!r}]"
+            )
         raise TypeError(
             f"the entry {key!r} is a {type(value).__name__}; only tensors and what JSON holds "
             "can be shared"
         )
-    modules = getattr(state, "_metadata", None)
-    return json.dumps({_FORMAT_KEY: _FORMAT, "values": values, "modules": modules}).encode()
+    description = {
+        _FORMAT_KEY: _FORMAT,
+        "values": values,
+        "positions": [position for position, key in enumerate(state) if key in values],
+        "parameters": parameters,
+        "modules": getattr(state, "_metadata", None),
+    }
+    return json.dumps(description).encode()
 
 
 def _fill(shared: SharedBuffer, loaded: object, device: int, wait: Wait) -> None:
-    state = loaded.state_dict() if isinstance(loaded, torch.nn.Module) else loaded
+    state = loaded.state_dict(keep_vars=True) if isinstance(loaded, torch.nn.Module) else loaded
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
         raise TypeError(
             f"`load` returned a {type(loaded).__name__}; return a module, or a dict by names"
         )
-    description = _describe(state)
     table, copies, size = plan({k: v for k, v in state.items() if isinstance(v, torch.Tensor)})
+    # An ordinary state dict does not tell parameters from buffers.
+    tells = state is not loaded or any(isinstance(v, torch.nn.Parameter) for v in state.values())
+    description = _describe(state, _tied_parameters(state, table) if tells else None)
     shared.allocate(size, tensors=table, user_data=description, device=device, wait=wait)
     whole = _whole(shared)
     for source, offset in copies:
@@ -124,9 +145,15 @@ def _state_dict(shared: SharedBuffer) -> OrderedDict[str, Any]:
         )
     if version not in (None, _FORMAT):
         raise StateError(f"a newer membroker made the shared buffer {shared.name!r}; update this")
-    state: Any = OrderedDict(rebuild(shared.tensors, _whole(shared)))
-    if version is not None:
-        state.update(description["values"])
-        if description["modules"] is not None:
-            state._metadata = OrderedDict(description["modules"])
+    if version is None:
+        return OrderedDict(rebuild(shared.tensors, _whole(shared), None))
+    parameters = None if description["parameters"] is None else set(description["parameters"])
+    entries = list(rebuild(shared.tensors, _whole(shared), parameters).items())
+    for position, entry in zip(
+        description["positions"], description["values"].items(), strict=True
+    ):
+        entries.insert(position, entry)
+    state: Any = OrderedDict(entries)
+    if description["modules"] is not None:
+        state._metadata = OrderedDict(description["modules"])
     return state  # type: ignore[no-any-return]

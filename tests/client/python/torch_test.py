@@ -46,13 +46,14 @@ def raw(tensor: Any) -> Any:
     return tensor.cpu().flatten().contiguous().view(torch.uint8).tolist()
 
 
-def test_a_model_runs_on_shared_weights_that_stay_tied(client: Client, device: str) -> None:
-    membroker.torch.share("model", build)
+@pytest.mark.parametrize("load", [build, lambda: build().state_dict()], ids=["module", "dict"])
+def test_a_model_runs_on_shared_weights_that_stay_tied(
+    client: Client, device: str, load: Callable[[], Any]
+) -> None:
+    membroker.torch.share("model", load)
     state = membroker.torch.share("model", never)
     assert vars(state)["_metadata"] == build().state_dict()._metadata
-    with torch.device("meta"):
-        model = build()
-    model.load_state_dict(state, assign=True)
+    model = assigned(build, state)
     private, tokens = build().to(device), torch.arange(50, device=device)
     assert torch.equal(model(tokens), private(tokens))
     assert model[2].weight is model[0].weight
@@ -60,6 +61,44 @@ def test_a_model_runs_on_shared_weights_that_stay_tied(client: Client, device: s
     with client.open_shared("model") as shared:
         assert model[0].weight.data_ptr() == shared.tensor("0.weight").ptr
         assert shared.size < 2 * private[0].weight.nbytes + 256
+
+
+def assigned(make: Callable[[], Any], state: Any) -> Any:
+    with torch.device("meta"):
+        model = make()
+    model.load_state_dict(state, assign=True)
+    return model
+
+
+def test_a_model_in_training_mode_writes_only_its_own_statistics(device: str) -> None:
+    state = membroker.torch.share("model", build)
+    assert not any(tensor.requires_grad for tensor in state.values())
+    model, private = assigned(build, state).train(), build().to(device).train()
+    tokens = torch.arange(50, device=device)
+    assert torch.equal(model(tokens), private(tokens))
+    assert model[1].num_batches_tracked == 1 and model[1].running_mean.any()
+    untouched, fresh = membroker.torch.share("model", never), build().state_dict()
+    assert all(torch.equal(untouched[name].cpu(), tensor) for name, tensor in fresh.items())
+
+
+@pytest.mark.parametrize("as_dict", [False, True])
+def test_tied_buffers_stay_buffers_and_tied_integers_stay_tied(
+    client: Client, as_dict: bool
+) -> None:
+    def make() -> Any:
+        model = torch.nn.Module()
+        model.a = model.b = torch.nn.Parameter(torch.ones(4, dtype=torch.int8), requires_grad=False)
+        model.register_buffer("c", torch.ones(4))
+        model.register_buffer("d", model.c)
+        return model
+
+    membroker.torch.share("tied", lambda: make().state_dict(keep_vars=True) if as_dict else make())
+    model = assigned(make, membroker.torch.share("tied", never))
+    assert model.a is model.b and model.c is model.d
+    assert (list(dict(model.named_parameters())), list(dict(model.named_buffers()))) == (
+        ["a"],
+        ["c"],
+    )
 
 
 def test_every_dtype_and_shape_comes_back(client: Client, device: str) -> None:
@@ -133,6 +172,8 @@ def test_entries_without_data_are_shared_too(daemon: Daemon) -> None:
     membroker.torch.share("bare", lambda: {"extra": {"steps": [1, 2]}, "none": torch.empty(0)})
     state = membroker.torch.share("bare", never)
     assert (state["extra"], state["none"].shape) == ({"steps": [1, 2]}, (0,))
+    mixed = {"x": 1, "a": torch.ones(1), "y": None, "z": "", "b": torch.ones(1)}
+    assert list(membroker.torch.share("mixed", lambda: mixed)) == list(mixed)
     assert membroker.torch.share("nothing", dict) == {}
 
 
@@ -142,6 +183,7 @@ def test_entries_without_data_are_shared_too(daemon: Daemon) -> None:
         ({}, TypeError, "must be a function"),
         (lambda: None, TypeError, "NoneType"),
         (lambda: {"w": object()}, TypeError, "'w'"),
+        (lambda: {"model": {"w": torch.ones(1)}, "epoch": 1}, TypeError, r"checkpoint\['model'\]"),
         (lambda: {"w": torch.empty(1, device="meta")}, ValueError, "'w' is on the meta"),
         (lambda: {"w": torch.eye(2).to_sparse()}, ValueError, "'w' is sparse"),
         (lambda: {"w": torch.empty(2, dtype=torch.bits8)}, ValueError, "bits8"),
