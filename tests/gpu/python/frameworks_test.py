@@ -50,7 +50,7 @@ def test_jax_reads_the_array_interface_in_place(client: Client) -> None:
 
 
 # PyTorch's import of the array interface ignores its stream.
-@pytest.mark.parametrize("way", ["torch dlpack", "cupy dlpack", "cupy interface", "jax dlpack"])
+@pytest.mark.parametrize("way", [way for way in IMPORTS if way != "torch interface"])
 def test_a_consumer_sees_the_producers_slow_work(client: Client, way: str) -> None:
     load, buffer, producer = IMPORTS[way][0], client.allocate(4 * COUNT), torch.cuda.Stream()
     target = torch.from_dlpack(buffer.view("int32")).fill_(0)
@@ -64,7 +64,7 @@ def test_a_consumer_sees_the_producers_slow_work(client: Client, way: str) -> No
         assert int(load(buffer.view("int32", stream=producer)).sum()) == COUNT
 
 
-@pytest.mark.parametrize("way", ["torch dlpack", "cupy dlpack", "cupy interface", "jax dlpack"])
+@pytest.mark.parametrize("way", [way for way in IMPORTS if way != "torch interface"])
 def test_a_sealed_buffer_is_read_in_place(client: Client, way: str) -> None:
     load, address = IMPORTS[way]
     with client.create_shared("ones", dtype="int32", shape=COUNT) as shared:
@@ -72,6 +72,13 @@ def test_a_sealed_buffer_is_read_in_place(client: Client, way: str) -> None:
         shared.seal(torch.cuda.current_stream())
         array = load(shared)
         assert (address(array), int(array.sum())) == (shared.ptr, COUNT)
+
+
+def test_torch_refuses_a_sealed_buffer_by_the_array_interface(client: Client) -> None:
+    with client.create_shared("zeros", dtype="int32", shape=COUNT) as shared:
+        shared.seal()
+        with pytest.raises(TypeError, match="read only"):
+            torch.as_tensor(shared, device="cuda")
 
 
 @pytest.fixture
