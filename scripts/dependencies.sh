@@ -5,8 +5,9 @@ BUILD_PACKAGES=(
   ccache cmake g++ ninja-build pkg-config
   grpc-proto libabsl-dev libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
   libcli11-dev libcsv-dev libspdlog-dev libtomlplusplus-dev nlohmann-json3-dev
+  patchelf python3-dev python3-venv # For `pip install .`.
 )
-TEST_PACKAGES=(libgmock-dev libgtest-dev patchelf python3-dev python3-grpcio python3-protobuf)
+TEST_PACKAGES=(libgmock-dev libgtest-dev python3-grpcio python3-protobuf)
 # pyproject.toml names it too.
 CUDA_PACKAGE=nvidia-cuda-runtime-cu12==12.4.127
 RMM_PACKAGES=(
