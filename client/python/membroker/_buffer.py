@@ -84,7 +84,7 @@ class Buffer(Memory):
         if site is None or not info["data"]:
             pin.close()
             raise StateError("the buffer has no memory yet; resolve or bind it first")
-        return Region(pin, info["data"], info["size_bytes"], site.gpu, readonly=False)
+        return Region(pin, info["data"], info["size_bytes"], site.gpu)
 
     def __repr__(self) -> str:
         return f"<membroker.Buffer {'closed' if self.closed else f'of {self.size} bytes'}>"

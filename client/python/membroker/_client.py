@@ -204,12 +204,12 @@ class Client(Owner):
         """
         if not callable(fill):
             raise TypeError(f"{fill!r} is not callable; give a function that fills the buffer")
-        shared = SharedBuffer(self, name, _shared.GET_OR_CREATE, wait)
+        shared = SharedBuffer(self, name, _shared.GET_OR_CREATE, wait, keep)
         try:
             if shared.state == SharedState.CLAIMED:
                 fill(shared)
             if shared.state != SharedState.SEALED:
-                shared.seal(keep=keep)
+                shared.seal()
         except BaseException:
             shared.close()
             raise

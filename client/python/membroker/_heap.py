@@ -52,7 +52,7 @@ class Block(Memory):
         self.close()
 
     def _region(self) -> Region:
-        return Region(self._handle.pin(), self.ptr, self.size, self._site.gpu, readonly=False)
+        return Region(self._handle.pin(), self.ptr, self.size, self._site.gpu)
 
     def _producer(self, stream: Stream) -> Producer:
         return Producer(self.stream if stream is None else stream, stream_handle(self.stream))

@@ -12,7 +12,7 @@ from membroker._layout import Layout, Shape
 from membroker._names import SharedState
 from membroker._site import Site
 from membroker._values import Size, Stream, Wait, nanoseconds, stream_handle
-from membroker._view import Memory, Region, View
+from membroker._view import Access, Memory, Region, View
 
 if TYPE_CHECKING:
     from membroker._client import Client
@@ -61,14 +61,19 @@ class SharedBuffer(Memory):
     Closing it before it is sealed passes the name on, and publishes nothing.
     """
 
-    def __init__(self, client: "Client", name: str, mode: int, wait: Wait) -> None:
+    def __init__(
+        self, client: "Client", name: str, mode: int, wait: Wait, keep: bool = False
+    ) -> None:
         options = {"mode": mode, "wait_ns": nanoseconds(wait)}
         super().__init__(_native.shared_open(client._handle, name, options))
         self._client = client
+        self._keep = keep
+        self._access = Access()
         self._refresh()
 
     def _refresh(self) -> None:
         self._info: dict[str, Any] = _native.shared_get_info(self._handle)
+        self._access.readonly = self.state == SharedState.SEALED
         vars(self).pop("tensors", None)
         if self.state != SharedState.CLAIMED and "_site" not in vars(self):
             self._site = Site(self._client, self._info["device"])
@@ -161,14 +166,16 @@ class SharedBuffer(Memory):
             "user_data": memoryview(user_data).tobytes(),
         }
         options = {"device": site.device, "wait_ns": nanoseconds(wait)}
-        _native.shared_allocate(self._handle, count, metadata, options)
+        _native.shared_allocate(self._client._handle, self._handle, count, metadata, options)
         self._refresh()
 
-    def seal(self, stream: Stream = None, *, keep: bool = False) -> None:
+    def seal(self, stream: Stream = None, *, keep: bool | None = None) -> None:
         """Waits for the work in `stream`, by default for all, and publishes the buffer.
 
-        Nothing may write to it afterwards. With `keep`, it outlives its last user.
+        Nothing may write to it afterwards. With `keep`, it outlives its last user. The default is
+        what `get_or_create_shared` was given, else False.
         """
+        keep = self._keep if keep is None else keep
         flags = (_KEEP if keep else 0) | (0 if stream is None else _AFTER_STREAM)
         handle = None if stream is None else stream_handle(stream)
         _native.shared_seal(self._handle, {"flags": flags, "stream": handle})
@@ -185,8 +192,7 @@ class SharedBuffer(Memory):
                 f"the shared buffer {self.name!r} has no memory yet; allocate it first"
             )
         pin, info = _native.shared_get_buffer(self._handle), self._info
-        sealed = self.state == SharedState.SEALED
-        return Region(pin, info["data"], info["size_bytes"], self._site.gpu, readonly=sealed)
+        return Region(pin, info["data"], info["size_bytes"], self._site.gpu, self._access)
 
     def _whole(self, region: Region) -> Layout:
         return self.tensors[""] if list(self.tensors) == [""] else super()._whole(region)

@@ -1,8 +1,10 @@
 """Lending memory to array libraries, with no copy."""
 
 import abc
+import array
+import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, SupportsIndex
 
 from membroker import _native
@@ -16,6 +18,21 @@ _FIRST_CODE_OF_DLPACK_1_1 = 7
 _NO_SYNCHRONIZATION = -1
 
 
+# The buffer protocol's names for the types of the array interfaces.
+_FORMATS = {
+    **{"|b1": "?", "<i1": "b", "<i2": "h", "<i4": "i", "<i8": "l"},
+    **{"<u1": "B", "<u2": "H", "<u4": "I", "<u8": "L"},
+    **{"<f2": "e", "<f4": "f", "<f8": "d", "<c8": "Zf", "<c16": "Zd"},
+}
+
+
+@dataclass(slots=True)
+class Access:
+    """A buffer's regions have one in common, so that sealing it tells them all."""
+
+    readonly: bool = False
+
+
 @dataclass(frozen=True, slots=True)
 class Region:
     """Some bytes, which stay mapped for as long as this lasts."""
@@ -24,7 +41,21 @@ class Region:
     address: int
     size: int
     gpu: int | None
+    access: Access = field(default_factory=Access)
+
+
+class Loan(NamedTuple):
+    """What a Py_buffer is filled from, and keeps alive. native/exchange.cc reads it."""
+
+    region: Region
+    address: int
+    size: int
     readonly: bool
+    format: str
+    itemsize: int
+    rank: int
+    extents_address: int
+    extents: object  # The shape and then the strides, as Py_ssize_t.
 
 
 class Producer(NamedTuple):
@@ -68,7 +99,7 @@ class View:
 
     @property
     def readonly(self) -> bool:
-        return self._region.readonly
+        return self._region.access.readonly
 
     @property
     def ptr(self) -> int:
@@ -156,8 +187,8 @@ class View:
             self._interface(on_gpu=False)
         except AttributeError as error:
             raise TypeError(f"NumPy cannot read it: {error}") from None
-        array = sys.modules["numpy"].asarray(self, dtype)
-        return array.copy() if copy else array
+        lent = sys.modules["numpy"].asarray(self, dtype)
+        return lent.copy() if copy else lent
 
     def __jax_array__(self) -> Any:
         """JAX would take the array interface instead, and then keep nothing alive."""
@@ -230,11 +261,31 @@ class Memory(Owner, _native.Bytes, abc.ABC):
     def __jax_array__(self) -> Any:
         return self.view().__jax_array__()
 
-    def _lend_bytes(self, keeps_self: bool) -> tuple[object, int, int, bool]:
+    def _lend(self, keeps_self: bool, typed: bool) -> Loan:
+        """For the buffer protocol. A consumer that takes no type gets all the bytes."""
         region = self._region()
         if region.gpu is not None:
             region.pin.close()
             raise BufferError("this is GPU memory, which has no buffer protocol; use DLPack")
+        layout = self._whole(region) if typed else Layout("uint8", region.size)
+        code, item = _FORMATS.get(DATA_TYPES[layout.dtype].typestr or ""), layout.itemsize
+        if code is None or layout.strides != row_major(layout.shape):
+            region.pin.close()
+            raise BufferError(
+                f"the buffer protocol cannot lend {layout.dtype} with the strides "
+                f"{layout.strides}; use DLPack, or view('uint8') for the bytes"
+            )
         if keeps_self:
             self._lent = region
-        return region, region.address, region.size, region.readonly
+        extents = array.array("l", [*layout.shape, *(step * item for step in layout.strides)])
+        return Loan(
+            region=region,
+            address=region.address + layout.offset,
+            size=math.prod(layout.shape) * item,
+            readonly=region.access.readonly,
+            format=code,
+            itemsize=item,
+            rank=len(layout.shape),
+            extents_address=extents.buffer_info()[0],
+            extents=extents,
+        )

@@ -133,20 +133,38 @@ Ref Synchronize(Frame& frame) {
   });
 }
 
-// The view refers to the owner that `_lend_bytes` names, and so outlasts the closing of `self`.
+// The view refers to the Loan that `_lend` makes, and so outlasts the closing of `self`.
 int GetBuffer(PyObject* self, Py_buffer* view, int flags) {
   view->obj = nullptr;
-  // NumPy's constructor asks like this, and then keeps only `self`.
-  const bool keeps_self = (flags & PyBUF_ANY_CONTIGUOUS) == PyBUF_ANY_CONTIGUOUS;
-  const Ref loan(PyObject_CallMethod(self, "_lend_bytes", "O", keeps_self ? Py_True : Py_False));
-  PyObject* owner = nullptr;
+  const auto asks = [flags](int all) { return (flags & all) == all; };
+  // NumPy's constructor asks for any contiguous bytes, and then keeps only `self`.
+  const bool keeps_self = asks(PyBUF_ANY_CONTIGUOUS);
+  const bool typed = asks(PyBUF_FORMAT | PyBUF_ND) && !asks(PyBUF_F_CONTIGUOUS);
+  const Ref loan(PyObject_CallMethod(self, "_lend", "ii", keeps_self ? 1 : 0, typed ? 1 : 0));
+  PyObject* region = nullptr;
   unsigned long long address = 0;
   Py_ssize_t size = 0;
   int read_only = 0;
-  if (!loan || PyArg_ParseTuple(loan.get(), "OKnp", &owner, &address, &size, &read_only) == 0) {
+  char* format = nullptr;
+  Py_ssize_t item_size = 0;
+  int rank = 0;
+  unsigned long long extents = 0;
+  PyObject* extents_owner = nullptr;
+  if (!loan ||
+      PyArg_ParseTuple(loan.get(), "OKnpsniKO", &region, &address, &size, &read_only, &format,
+                       &item_size, &rank, &extents, &extents_owner) == 0 ||
+      PyBuffer_FillInfo(view, loan.get(), reinterpret_cast<void*>(address), size, read_only,
+                        flags) != 0) {
     return -1;
   }
-  return PyBuffer_FillInfo(view, owner, reinterpret_cast<void*>(address), size, read_only, flags);
+  if (typed) {
+    view->format = format;
+    view->itemsize = item_size;
+    view->ndim = rank;
+    view->shape = rank > 0 ? reinterpret_cast<Py_ssize_t*>(extents) : nullptr;
+    view->strides = rank > 0 && asks(PyBUF_STRIDES) ? view->shape + rank : nullptr;
+  }
+  return 0;
 }
 
 // Without one, NumPy takes the bytes to last as long as the object, and lets go of the view.

@@ -55,6 +55,12 @@ Ref FreeAfter(Frame& frame) {
   return Own(PyObject_CallMethod(handle, "close", nullptr));
 }
 
+// Takes the client first, so that closing it ends the wait, as it does for any other allocation.
+Ref AllocateShared(Frame& frame) {
+  frame.call.Use(frame.Next(), Kind<membroker_client>::kWord);
+  return Plain<membroker_shared_allocate>(frame);
+}
+
 }  // namespace
 
 std::vector<PyMethodDef> LibraryFunctions() {
@@ -113,7 +119,7 @@ std::vector<PyMethodDef> LibraryFunctions() {
           MB_BIND(subscription_next),
 
           MB_BIND(shared_open),
-          MB_BIND(shared_allocate),
+          Define<AllocateShared>("shared_allocate"),
           MB_BIND(shared_seal),
           MB_BIND(shared_get_info),
           MB_BIND(shared_get_buffer),

@@ -124,6 +124,18 @@ def test_a_consumer_of_the_array_interface_keeps_the_memory(daemon: Daemon, clie
     assert daemon.held() == 0
 
 
+def test_a_heap_reports_its_moves(client: Client, request: pytest.FixtureRequest) -> None:
+    if request.config.getoption("--backing") != "vmm":
+        pytest.skip("only chunks move")
+    with client.reserve("768MiB"), client.heap() as heap:
+        blocks = [heap.allocate("32MiB") for _ in range(8)]
+        for block in blocks[::2]:
+            block.close()
+        assert heap.report().moves == 0
+        with heap.allocate("64MiB"):
+            assert heap.report().moves == 1
+
+
 def test_the_host_cannot_read_gpu_memory(client: Client) -> None:
     buffer = client.allocate(1)
     assert buffer.__dlpack_device__() == (2, 0)

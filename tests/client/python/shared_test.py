@@ -1,6 +1,8 @@
 """Named shared buffers."""
 
 import contextlib
+import io
+import math
 import signal
 from typing import Any
 
@@ -67,6 +69,52 @@ def test_a_sealed_buffer_is_read_only_by_every_protocol(client: Client) -> None:
     assert memoryview(shared).readonly
     with pytest.raises(BufferError, match="read-only"):
         shared.__dlpack__()
+
+
+def test_a_view_from_before_the_seal_is_read_only_after_it(client: Client) -> None:
+    shared = client.create_shared("text", 4)
+    view = shared.view()
+    assert numpy.from_dlpack(view).flags.writeable
+    shared.seal()
+    assert not (numpy.from_dlpack(view).flags.writeable or numpy.asarray(view).flags.writeable)
+
+
+@pytest.mark.parametrize("shape", [(), (2, 3), (0, 2)])
+def test_the_buffer_protocol_has_the_arrays_type_and_shape(
+    client: Client, shape: tuple[int, ...]
+) -> None:
+    for dtype in (name for name, kind in membroker._layout.DATA_TYPES.items() if kind.typestr):
+        expected = numpy.arange(1, 1 + math.prod(shape)).reshape(shape).astype(dtype)
+        table = {"": Layout(dtype, shape, offset=16)}
+        with client.create_shared(dtype, 256, tensors=table) as shared:
+            array = numpy.asarray(shared)
+            array[...] = expected
+            assert (array.dtype, array.shape) == (expected.dtype, shape)
+            assert numpy.array_equal(numpy.from_dlpack(shared), expected)
+            assert bytes(shared) == expected.tobytes()
+            assert io.BytesIO(bytes(999)).readinto(shared) == 256
+
+
+def test_what_the_buffer_protocol_cannot_describe_is_not_lent_as_bytes(client: Client) -> None:
+    shared = client.create_shared("columns", tensors={"": Layout("int16", (2, 3), strides=(1, 2))})
+    assert numpy.asarray(shared).strides == (2, 4)
+    with pytest.raises(BufferError, match="use DLPack"):
+        memoryview(shared)
+    with pytest.raises(TypeError, match="bfloat16"):
+        numpy.asarray(client.create_shared("halves", dtype="bfloat16", shape=4))
+
+
+@pytest.mark.parametrize(("options", "kept"), [({}, True), ({"keep": False}, False)])
+def test_a_fill_that_seals_keeps_the_buffer_as_asked(
+    client: Client, options: dict[str, Any], kept: bool
+) -> None:
+    def fill(shared: SharedBuffer) -> None:
+        shared.allocate(8)
+        shared.seal(7, **options)
+
+    with client.get_or_create_shared("own", fill, keep=True) as shared:
+        assert shared.kept == kept
+    assert len(client.list_shared()) == kept
 
 
 def test_an_array_keeps_a_removed_buffer(daemon: Daemon, client: Client) -> None:

@@ -1,5 +1,6 @@
 """Waits, callbacks, signals, threads, fork and the interpreter's exit."""
 
+import functools
 import gc
 import signal
 import sys
@@ -145,11 +146,15 @@ def test_a_signal_handler_runs_during_a_wait_and_may_end_it(client: Client) -> N
         signal.signal(signal.SIGALRM, before)
 
 
-def test_closing_ends_the_waits_of_other_threads(daemon: Daemon, client: Client) -> None:
+@pytest.mark.parametrize("shared", [False, True])
+def test_closing_ends_the_waits_of_other_threads(
+    daemon: Daemon, client: Client, shared: bool
+) -> None:
+    allocate = functools.partial(client.create_shared, "name") if shared else client.allocate
     with client.allocate("1GiB"), ThreadPoolExecutor() as threads:
         with client.watch_failures() as failures:
             reader = threads.submit(list, failures)
-            waiter = threads.submit(client.allocate, 1, wait=PATIENCE)
+            waiter = threads.submit(allocate, 1, wait=PATIENCE)
             assert eventually(lambda: "capped" in (client.describe_wait() or ""))
             client.close()
             assert isinstance(waiter.exception(), membroker.ClosedError)
