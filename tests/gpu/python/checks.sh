@@ -42,7 +42,7 @@ run_tests() {
 names=()
 pids=()
 check() {
-  run_tests "$@" &
+  run_tests "$@" 2>>"$scratch/$1.errors" &
   names+=("$1")
   pids+=($!)
 }
