@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 CONFIGURATION = Path(__file__).resolve().parent.parent / ".clang-tidy"
+# A .cpp file includes RMM or PyTorch, whose headers Debian 12's usual clang-tidy cannot parse.
+LINTERS = {".c": "clang-tidy", ".cc": "clang-tidy", ".cpp": "clang-tidy-19"}
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def read_units(build: Path) -> dict[Path, Unit]:
 
 
 def check(unit: Unit) -> bool:
-    command = ["clang-tidy", "--quiet", str(unit.source), "--", *unit.flags]
+    command = [LINTERS[unit.source.suffix], "--quiet", str(unit.source), "--", *unit.flags]
     result = subprocess.run(command, cwd=unit.directory, capture_output=True, text=True)
     if result.returncode != 0:
         print(result.stdout or result.stderr, flush=True)
@@ -62,8 +64,8 @@ def main() -> int:
     arguments = parser.parse_args()
 
     units = read_units(arguments.build)
-    sources = [path.resolve() for path in arguments.files if path.suffix in (".c", ".cc")]
-    unbuilt = [path for path in sources if path not in units]
+    sources = [path.resolve() for path in arguments.files if path.suffix in LINTERS]
+    unbuilt = [path for path in sources if path not in units and path.suffix != ".cpp"]
     for path in unbuilt:
         print(f"{path}: no target compiles this file; add it to a CMakeLists.txt")
     due = [units[path] for path in sources if path in units and not units[path].passed_already()]

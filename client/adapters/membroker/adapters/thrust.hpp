@@ -16,6 +16,7 @@ namespace membroker {
 // What a ThrustAllocator throws when it is refused, since Thrust's callers expect std::bad_alloc.
 class BadAlloc : public std::bad_alloc {
  public:
+  // NOLINTNEXTLINE(bugprone-throw-keyword-missing): it is kept for its message.
   explicit BadAlloc(const Error& cause) : cause_(cause) {}
   const char* what() const noexcept override { return cause_.what(); }
 
