@@ -52,7 +52,8 @@ def block_emptying(size: str) -> int:
 
 def keep_until_interrupted(size: str) -> int:
     """Asks twice, as PyTorch does. During the wait it sets a handler that only takes a note."""
-    signals, results = [], []
+    signals: list[int] = []
+    results: list[int] = []
 
     def keep() -> None:
         driver.cuCtxSetCurrent(context)
