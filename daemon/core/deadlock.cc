@@ -24,17 +24,20 @@ bool Lacks(const Waiter* waiter) { return waiter->obstacle.reason == FailureReas
 // Works out who is deadlocked, in one trial.
 class Unwinding {
  public:
-  Unwinding(World& world, const std::vector<Waiter*>& waiters) : trial_(world.ledger) {
+  Unwinding(World& world, const Shelf& shelf, const NameWaits& name_waits,
+            const std::vector<Waiter*>& waiters)
+      : trial_(world.ledger) {
     for (Waiter* waiter : waiters) {
       // Thawing is up to an operator, so a frozen request is no part of a deadlock.
       if (waiter->obstacle.reason == FailureReason::kFrozen) continue;
       stuck_.push_back(waiter);
       ++holders_[HolderOf(*waiter)].waiters;
     }
+    FollowNameWaits(shelf, name_waits);
     for (Device& device : world.devices) {
       for (Stake* stake : device.stakes) {
         if (stake->account.held.zero()) continue;
-        const auto holder = holders_.find(HolderOf(*stake->client));
+        const auto holder = holders_.find(LeaderOf(*stake->client));
         if (holder == holders_.end()) {
           trial_.Fall(stake->account);
         } else {
@@ -42,7 +45,7 @@ class Unwinding {
         }
       }
       for (const auto& [id, buffer] : device.buffers) {
-        if (Yields(*buffer) && !buffer->uses.empty()) open_.push_back(buffer);
+        if (Yields(*buffer) && !buffer->sealed->charged.zero()) open_.push_back(buffer);
       }
     }
     do {
@@ -64,16 +67,15 @@ class Unwinding {
   // Whether the waiter's holder has memory that somebody lacks: above its min under their limit, or
   // inside a guarantee that they share.
   bool HoldsContended(const Waiter& waiter) const {
-    for (const Stake* stake : holders_.at(HolderOf(waiter)).stakes) {
-      for (Account* level = stake->account.parent; level != nullptr; level = level->parent) {
-        if (contended_.contains(level)) return true;
-        if (trial_.Inner(*level) > level->min) continue;
-        const auto inside = lacking_inside_.find(level);
-        if (inside != lacking_inside_.end() && inside->second != HolderOf(waiter)) return true;
-        break;
-      }
+    const uint64_t holder = HolderOf(waiter);
+    for (const Stake* stake : holders_.at(holder).stakes) {
+      if (IsContended(*stake->account.parent, holder)) return true;
     }
-    return false;
+    const auto is_own = [&](const auto& use) { return LeaderOf(*use.second) == holder; };
+    return std::any_of(open_.begin(), open_.end(), [&](const SharedBuffer* buffer) {
+      return std::any_of(buffer->uses.begin(), buffer->uses.end(), is_own) &&
+             IsContended(AccountOf(*buffer), holder);
+    });
   }
 
  private:
@@ -84,14 +86,44 @@ class Unwinding {
     std::vector<Stake*> stakes;
   };
 
+  // One that waits for a shared buffer goes on only when its filler does, so what it has counts as
+  // the filler's.
+  void FollowNameWaits(const Shelf& shelf, const NameWaits& name_waits) {
+    for (bool more = true; std::exchange(more, false);) {
+      for (const auto& [place, wait] : name_waits.all()) {
+        const SharedBuffer* buffer = shelf.Find(wait.request.name);
+        if (buffer == nullptr || holders_.contains(LeaderOf(*wait.client))) continue;
+        const uint64_t filler = LeaderOf(*buffer->uses.begin()->second);
+        if (!holders_.contains(filler)) continue;
+        leaders_.emplace(HolderOf(*wait.client), filler);
+        more = true;
+      }
+    }
+  }
+
+  uint64_t LeaderOf(const Client& client) const {
+    const auto leader = leaders_.find(HolderOf(client));
+    return leader == leaders_.end() ? HolderOf(client) : leader->second;
+  }
+
+  bool IsContended(Account& domain, uint64_t holder) const {
+    for (Account* level = &domain; level != nullptr; level = level->parent) {
+      if (contended_.contains(level)) return true;
+      if (trial_.Inner(*level) > level->min) continue;
+      const auto inside = lacking_inside_.find(level);
+      return inside != lacking_inside_.end() && inside->second != holder;
+    }
+    return false;
+  }
+
   const Account* LimitFor(const Waiter& waiter) {
     return trial_.FindLack(*waiter.account, waiter.total).limit;
   }
 
-  // If none of those who have `buffer` open waits, lets them close it.
+  // If none of those who have `buffer` open waits, lets them close it. An idle one is evicted.
   bool Close(const SharedBuffer& buffer) {
     for (const auto& [use, client] : buffer.uses) {
-      const auto holder = holders_.find(HolderOf(*client));
+      const auto holder = holders_.find(LeaderOf(*client));
       if (holder != holders_.end() && holder->second.waiters > 0) return false;
     }
     trial_.Lower(AccountOf(buffer), buffer.sealed->charged);
@@ -122,7 +154,8 @@ class Unwinding {
   std::vector<Waiter*> stuck_;
   std::vector<const SharedBuffer*> open_;  // Those whose room comes back with their last use.
   std::unordered_set<const Waiter*> gone_;
-  std::unordered_map<uint64_t, Holder> holders_;  // Only those that wait.
+  std::unordered_map<uint64_t, Holder> holders_;    // Only those that wait.
+  std::unordered_map<uint64_t, uint64_t> leaders_;  // For each that waits on one of those.
   std::unordered_set<const Account*> contended_;
   std::unordered_map<const Account*, uint64_t> lacking_inside_;  // The holder that does.
 };
@@ -139,7 +172,7 @@ std::optional<Deadlocks::Cure> Deadlocks::Check(const std::vector<Waiter*>& wait
     for (Waiter* waiter : waiters) waiter->deadlocked_since = kNever;
     return std::nullopt;
   }
-  const Unwinding unwinding(world_, waiters);
+  const Unwinding unwinding(world_, shelf_, name_waits_, waiters);
 
   // The stuck waiters are in the order of `waiters`.
   const Duration patience = world_.settings.timing.deadlock;

@@ -4,6 +4,8 @@
 #include <optional>
 #include <vector>
 
+#include "daemon/core/name_waits.h"
+#include "daemon/core/shelf.h"
 #include "daemon/core/waiter.h"
 
 namespace mb::core {
@@ -21,7 +23,13 @@ class Deadlocks {
     bool grant = false;
   };
 
-  explicit Deadlocks(World& world) : world_(world) {}
+  Deadlocks(World& world, const Shelf& shelf, const NameWaits& name_waits)
+      : world_(world), shelf_(shelf), name_waits_(name_waits) {}
+
+  // Changes with whatever a check reads, apart from the waiters themselves.
+  uint64_t version() const {
+    return world_.ledger.version() + shelf_.version() + name_waits_.version();
+  }
 
   // Tells that the ledger or the queue changed while somebody lacks memory. Changes that come close
   // together share one check.
@@ -43,6 +51,8 @@ class Deadlocks {
 
   std::map<uint64_t, Refusals> refusals_;  // By holder.
   World& world_;
+  const Shelf& shelf_;
+  const NameWaits& name_waits_;
   Instant check_at_ = kNever;
 };
 

@@ -39,12 +39,13 @@ struct Parts {
   Casebook casebook;
   Stock stock{world, recorder};
   Shelf shelf{world, recorder, stock};
+  NameWaits name_waits;
   Reclaimer reclaimer{world, recorder, shelf};
   Domains domains{world, stock, shelf};
   Charges charges{world, recorder, stock, reclaimer};
-  WaitQueue queue{world, recorder, stock, reclaimer, unmanaged};
+  WaitQueue queue{world, recorder, stock, reclaimer, unmanaged, shelf, name_waits};
   Grants grants{world, recorder, stock, reclaimer, unmanaged, charges, queue, casebook};
-  Sharing sharing{world, recorder, charges, shelf};
+  Sharing sharing{world, recorder, charges, shelf, name_waits};
   Clients clients{world, recorder, stock, reclaimer, unmanaged, domains, charges, grants, sharing};
   Requests requests{world, recorder, charges, grants, clients, casebook};
   Inspector inspector{world, domains, clients, queue, reclaimer, casebook};

@@ -30,14 +30,14 @@ void CountWaiter(const Waiter& waiter, bool waiting, Instant now) {
 }  // namespace
 
 WaitQueue::WaitQueue(World& world, Recorder& recorder, Stock& stock, Reclaimer& reclaimer,
-                     Unmanaged& unmanaged)
+                     Unmanaged& unmanaged, const Shelf& shelf, const NameWaits& name_waits)
     : world_(world),
       recorder_(recorder),
       stock_(stock),
       reclaimer_(reclaimer),
       unmanaged_(unmanaged),
       safety_(world.ledger),
-      deadlocks_(world),
+      deadlocks_(world, shelf, name_waits),
       queues_(world.devices.size()) {}
 
 void WaitQueue::Add(Waiter& waiter) {
@@ -82,7 +82,7 @@ void WaitQueue::Settle(Outcomes& outcomes) {
       waiting |= !queue.waiters.empty();
     }
   } while (check_is_due && BreakDeadlock(outcomes));
-  const uint64_t state = changes_ + world_.ledger.version();
+  const uint64_t state = changes_ + deadlocks_.version();
   if (std::exchange(checked_state_, state) != state && waiting && !check_is_due) deadlocks_.Arm();
 }
 

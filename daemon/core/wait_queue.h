@@ -27,7 +27,7 @@ class WaitQueue {
   };
 
   WaitQueue(World& world, Recorder& recorder, Stock& stock, Reclaimer& reclaimer,
-            Unmanaged& unmanaged);
+            Unmanaged& unmanaged, const Shelf& shelf, const NameWaits& name_waits);
 
   // The queue borrows a waiter until it is removed or passed to Outcomes.
   void Add(Waiter& waiter);
