@@ -107,6 +107,28 @@ TEST_F(RmmTest, ReplayReadsWhatRmmsLoggerWrites) {
   EXPECT_EQ(JsonAt(json, "/peak_live_bytes"), "6000");
 }
 
+TEST_F(RmmTest, NullIsTheLegacyStreamUntilTheProgramSaysOtherwise) {
+  const auto counted_on = [&](void* meant) {
+    const membroker::Route route = job_.Attach(meant);
+    const rmm::device_buffer buffer(512, cuda::stream_ref{cudaStream_t{}});
+    return route.member().report().used_bytes;
+  };
+  const membroker::Heap heap(client_);
+  const membroker::Member legacy = heap.Attach(cudaStreamLegacy);
+  membroker::ThrustAllocator<char> allocator(heap);
+  EXPECT_EQ(counted_on(cudaStreamLegacy), 512U);
+  EXPECT_EQ(counted_on(cudaStreamPerThread), 0U);
+  allocator.allocate(256);
+  EXPECT_EQ(legacy.report().used_bytes, 256U);
+
+  membroker::UsePerThreadDefaultStream();
+  EXPECT_EQ(counted_on(cudaStreamLegacy), 0U);
+  EXPECT_EQ(counted_on(cudaStreamPerThread), 512U);
+  allocator.allocate(256);
+  EXPECT_EQ(legacy.report().used_bytes, 256U);
+  membroker::detail::null_stream_is_per_thread = false;
+}
+
 using ThrustTest = AdapterTest;
 using Allocator = membroker::ThrustAllocator<int>;
 using Vector = thrust::device_vector<int, Allocator>;

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <cstdint>
 
 #include "membroker/client.hpp"
 #include "tests/support/test_daemon.h"
@@ -13,6 +14,8 @@ namespace mb::test {
 class AdapterTest : public testing::Test {
  protected:
   void* stream(size_t number) { return &labels_.at(number); }
+  static void* LegacyStream() { return reinterpret_cast<void*>(uintptr_t{1}); }
+  static void* PerThreadStream() { return reinterpret_cast<void*>(uintptr_t{2}); }
   // Whether the daemon comes to list just `count` clients.
   bool HasClients(size_t count) const {
     return Eventually([&] { return daemon_.Device().clients.size() == count; });

@@ -11,6 +11,7 @@
 #include <mutex>
 #include <utility>
 
+#include "membroker/adapters/default_stream.hpp"
 #include "membroker/adapters/stream_table.hpp"
 #include "membroker/heap.hpp"
 
@@ -115,7 +116,7 @@ class Job {
  public:
   // A stream has at most one route. `options` make a limit for that stream alone.
   [[nodiscard]] Route Attach(void* stream, const MemberOptions& options = {}) const {
-    return {table_->Add(stream, heap_, options), {table_}};
+    return {table_->Add(detail::ResolveDefaultStream(stream), heap_, options), {table_}};
   }
 
   // For its report, and to trim it.
@@ -151,6 +152,7 @@ class Router {
 
   void* Allocate(uint64_t size, void* stream) const {
     const State& state = *state_;
+    stream = detail::ResolveDefaultStream(stream);
     if (const auto route = state.table->Find(stream)) {
       return route->member.Allocate(size, state.options.wait);
     }
@@ -160,6 +162,7 @@ class Router {
   // Frees a block of any job, on any stream.
   void Free(void* block, void* stream) const {
     const State& state = *state_;
+    stream = detail::ResolveDefaultStream(stream);
     membroker_status status = MEMBROKER_OK;
     if (const auto route = state.table->Find(stream)) {
       status = membroker_member_free(route->member.get(), block);

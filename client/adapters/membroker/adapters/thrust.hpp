@@ -63,7 +63,7 @@ class ThrustAllocator : public thrust::device_malloc_allocator<T> {
     static_assert(alignof(T) <= MEMBROKER_BLOCK_ALIGNMENT);
     if (count > SIZE_MAX / sizeof(T)) throw std::bad_array_new_length();
     try {
-      return pointer(static_cast<T*>(allocate_(source_, count * sizeof(T), stream_)));
+      return pointer(static_cast<T*>(allocate_(source_, count * sizeof(T), stream())));
     } catch (const Error& error) {
       if (error.code() == MEMBROKER_ERROR_OUT_OF_MEMORY) throw BadAlloc(error);
       throw;
@@ -71,17 +71,19 @@ class ThrustAllocator : public thrust::device_malloc_allocator<T> {
   }
 
   void deallocate(pointer block, size_t /*count*/) noexcept {
-    free_(source_, block.get(), stream_);
+    free_(source_, block.get(), stream());
   }
 
   bool operator==(const ThrustAllocator& other) const {
-    return source_ == other.source_ && stream_ == other.stream_;
+    return source_ == other.source_ && stream() == other.stream();
   }
   bool operator!=(const ThrustAllocator& other) const { return !(*this == other); }
 
  private:
   template <typename U>
   friend class ThrustAllocator;
+
+  void* stream() const { return detail::ResolveDefaultStream(stream_); }
 
   const void* source_;
   void* stream_;
