@@ -12,6 +12,7 @@ namespace {
 
 constexpr size_t kLongestRow = 64 << 10;
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+constexpr std::string_view kGzipMark = "\x1F\x8B";
 
 char CommonestDelimiter(const std::string& line) {
   return std::max({',', ';', '\t'}, [&](char a, char b) {
@@ -34,6 +35,9 @@ absl::StatusOr<bool> CsvReader::ReadLine() {
     }
     if (++row_size_ > kLongestRow) break;
     text_ += static_cast<char>(next);
+    if (lines_ == 0 && text_ == kGzipMark) {
+      return absl::InvalidArgumentError("the file is compressed with gzip; gunzip it first");
+    }
   }
   if (++row_size_ > kLongestRow + 1) {
     return absl::InvalidArgumentError("the row is longer than 64 KiB; look for an unclosed quote");
@@ -52,7 +56,8 @@ absl::StatusOr<bool> CsvReader::ReadRow() {
   row_size_ = 0;
   MB_ASSIGN_OR_RETURN(bool more, ReadLine());
   if (!more) return false;
-  if (absl::StripLeadingAsciiWhitespace(text_).substr(0, 1) == "#") {
+  const bool marked = absl::StripLeadingAsciiWhitespace(text_).substr(0, 1) == "#";
+  if (marked && !delimiter_kept_) {
     fields_.emplace_back(absl::StripAsciiWhitespace(text_));
     return true;
   }
@@ -70,6 +75,10 @@ absl::StatusOr<bool> CsvReader::ReadRow() {
       return absl::InternalError(csv_strerror(csv_error(&parser_)));
     }
     if (row_ended_) return true;
+    if (marked) {
+      csv_fini(&parser_, on_field, on_row, this);
+      return true;
+    }
     MB_ASSIGN_OR_RETURN(more, ReadLine());
   }
   return absl::InvalidArgumentError("a quote is never closed");

@@ -27,8 +27,9 @@ class CsvReader {
   // From then on, all are split as the present row was.
   void KeepDelimiter() { delimiter_kept_ = true; }
 
-  // Without the spaces around them, and without empty ones at the end. A comment, which is a line
-  // that starts with '#', is one field.
+  // Without the spaces around them, and without empty ones at the end. A line that starts with
+  // '#' may be a comment, so it ends its row even within quotes. Before KeepDelimiter it is one
+  // field.
   const std::vector<std::string>& fields() const { return fields_; }
   // Where the row starts, from 1.
   uint64_t line() const { return row_line_; }

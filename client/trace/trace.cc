@@ -83,8 +83,8 @@ class Layout {
 
 std::string Named(absl::string_view text) { return Quote({text.data(), text.size()}); }
 
-// One spelling for the forms of an id, pointer or stream: "0x00AB" is "ab", and "(nil)" is "0".
-std::string Label(absl::string_view text) {
+// One spelling for the forms of a pointer: "0x00AB" is "ab", and "(nil)" is "0".
+std::string PointerLabel(absl::string_view text) {
   const std::string lower = absl::AsciiStrToLower(text);
   absl::string_view label = absl::StripPrefix(lower, "0x");
   while (absl::StartsWith(label, "0")) label.remove_prefix(1);
@@ -118,19 +118,22 @@ absl::StatusOr<uint64_t> ParseBytes(absl::string_view text) {
                " is not an exact number of bytes below 2^64; write it in plain digits");
 }
 
+bool IsAllocation(const std::string& op) { return op == "alloc" || op == "allocate"; }
+
 // Checks rows against the blocks that are live, and turns them into steps.
 class Builder {
  public:
   explicit Builder(Layout layout) : layout_(layout) {}
 
   absl::Status Add(const Fields& row, uint64_t line) {
+    if (IsComment(row)) return absl::OkStatus();
     if (row.size() > layout_.width()) {
       return Fault("the row has ", row.size(), " fields, but the header has ", layout_.width());
     }
     const std::string op = absl::AsciiStrToLower(layout_.Get(row, kOp));
     if (op == "allocate failure") return absl::OkStatus();
     const bool frees = op == "free";
-    if (!frees && op != "alloc" && op != "allocate") {
+    if (!frees && !IsAllocation(op)) {
       return Fault(layout_.name(kOp), " is ", Named(layout_.Get(row, kOp)), "; write ",
                    layout_.is_rmm() ? "allocate, free or allocate failure" : "alloc or free");
     }
@@ -144,7 +147,7 @@ class Builder {
       return Fault("the trace has more than 100 million rows; cut it short");
     }
     const absl::string_view stream = layout_.Get(row, kStream);
-    return frees ? Free(id, stream, line) : Allocate(id, bytes, stream, line);
+    return frees ? Free(id, bytes, stream, line) : Allocate(id, bytes, stream, line);
   }
 
   Trace Finish() && {
@@ -161,6 +164,25 @@ class Builder {
   }
 
  private:
+  // Unless the first column is the op, a row of data may start with '#' too.
+  bool IsComment(const Fields& row) const {
+    if (!row[0].starts_with('#')) return false;
+    const std::string op = absl::AsciiStrToLower(layout_.Get(row, kOp));
+    if (op.starts_with('#')) return true;
+    return op != "free" && !IsAllocation(op) && !ParseWholeNumber(layout_.Get(row, kBytes));
+  }
+
+  // RMM's ids and streams are pointers, and ours are text.
+  std::string Label(absl::string_view text) const {
+    return layout_.is_rmm() ? PointerLabel(text) : std::string(text);
+  }
+
+  // Zero says nothing. RMM's callers may free with the size as it was aligned.
+  bool SizesAgree(uint64_t allocated, uint64_t freed) const {
+    const Bytes unit(layout_.is_rmm() ? 256 : 1);
+    return freed == 0 || RoundUp(Bytes(allocated), unit) == RoundUp(Bytes(freed), unit);
+  }
+
   absl::Status Allocate(absl::string_view id, uint64_t bytes, absl::string_view stream,
                         uint64_t line) {
     const auto [entry, added] = live_.try_emplace(Label(id), trace_.steps.size());
@@ -180,9 +202,14 @@ class Builder {
     return absl::OkStatus();
   }
 
-  absl::Status Free(absl::string_view id, absl::string_view stream, uint64_t line) {
+  absl::Status Free(absl::string_view id, uint64_t bytes, absl::string_view stream, uint64_t line) {
     const std::string label = Label(id);
     if (const auto entry = live_.extract(label)) {
+      if (const uint64_t own = trace_.steps[entry.mapped()].bytes; !SizesAgree(own, bytes)) {
+        return Fault("block ", Named(id), " is freed with ", bytes, " bytes, but has ", own,
+                     " from line ", trace_.lines[entry.mapped()],
+                     "; give that size, or leave it empty");
+      }
       Retire(entry.mapped(), stream, line);
     } else if (!IsRmmNull(label)) {
       return Fault("block ", Named(id), " is not live; it was freed already, or never allocated");
@@ -202,7 +229,12 @@ class Builder {
   bool IsRmmNull(const std::string& label) const { return layout_.is_rmm() && label == "0"; }
 
   uint32_t StreamNumber(absl::string_view stream) {
-    return streams_.try_emplace(Label(stream), streams_.size()).first->second;
+    // A data frame writes a column of numbers that has gaps as "0.0", "1.0" and so on.
+    if (const absl::string_view whole = absl::StripSuffix(stream, ".0"); ParseDigits(whole)) {
+      stream = whole;
+    }
+    return streams_.try_emplace(Label(stream.empty() ? "0" : stream), streams_.size())
+        .first->second;
   }
 
   void Append(Step step, uint64_t line) {
@@ -217,8 +249,6 @@ class Builder {
   std::vector<uint32_t> idle_slots_;
   Bytes live_bytes_;
 };
-
-bool IsComment(const Fields& row) { return row.size() == 1 && row[0].starts_with('#'); }
 
 absl::Status CheckVersion(const std::string& comment) {
   const std::string lower = absl::AsciiStrToLower(comment);
@@ -245,7 +275,7 @@ absl::StatusOr<std::optional<Layout>> ReadHeader(CsvReader& csv) {
       csv.KeepDelimiter();
       return best;
     }
-    if (!IsComment(csv.fields())) ++titles;
+    if (!csv.fields()[0].starts_with('#')) ++titles;
   }
   return std::nullopt;
 }
@@ -257,7 +287,7 @@ absl::StatusOr<std::optional<Trace>> ReadRows(CsvReader& csv) {
   while (true) {
     MB_ASSIGN_OR_RETURN(const bool more, csv.Next());
     if (!more) return std::move(builder).Finish();
-    if (!IsComment(csv.fields())) MB_RETURN_IF_ERROR(builder.Add(csv.fields(), csv.line()));
+    MB_RETURN_IF_ERROR(builder.Add(csv.fields(), csv.line()));
   }
 }
 

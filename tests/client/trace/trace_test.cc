@@ -57,7 +57,7 @@ TEST(TraceTest, ReadsTheSameStepsHoweverTheFileWasSaved) {
            "op,id,bytes,stream\nalloc,1,100,0\nalloc,2,7,5\nfree,1,100,5",
            "\xEF\xBB\xBFop,id,bytes,stream\r\nalloc,1,100,0\r\nalloc,2,7,5\r\nfree,1,100,5\r\n",
            "op,id,bytes,stream\ralloc,1,100,0\ralloc,2,7,5\rfree,1,100,5\r",
-           "Stream,BYTES,Id,Op\n0,100,a,ALLOC\n5,7,b,Alloc\n5,100,A,Free\n",
+           "Stream,BYTES,Id,Op\n0,100,a,ALLOC\n5,7,b,Alloc\n5,100,a,Free\n",
            "\n\nop,id,bytes,stream\n\nalloc,1,100,0\n,,,\n  \nalloc,2,7,5\nfree,1,100,5\n\n",
            " op , id,bytes ,stream\n alloc,1 , 100,0\nalloc,\t2,7,5 \nfree,1,100,5\n",
            "\"op\",\"id\",\"bytes\",\"stream\"\n\"alloc\",\"1\",\" 100\",\"0\"\nalloc,2,7,5\n"
@@ -80,6 +80,30 @@ TEST(TraceTest, AFreeWithoutAStreamIsOnItsBlocksOwn) {
             "+1#0@0 +2#1@1 -2#1@1 -1#0@0");
   EXPECT_EQ(Steps("op,id,bytes\nalloc,1,1\nalloc,2,2\n"), "+1#0@0 +2#1@0 -2#1@0 -1#0@0");
   EXPECT_EQ(Steps(kHeader), "");
+}
+
+TEST(TraceTest, IdsAndStreamsAreText) {
+  for (const auto& [a, b] : Cases{{"a", "A"}, {"0x10", "10"}, {"01", "1"}, {"(nil)", "0"}}) {
+    EXPECT_EQ(Steps(absl::StrCat(kHeader, "alloc,", a, ",1,", a, "\nalloc,", b, ",2,", b)),
+              "+1#0@0 +2#1@1 -2#1@1 -1#0@0")
+        << a;
+  }
+  EXPECT_EQ(Steps(absl::StrCat(kHeader, "alloc,1,1,\nalloc,2,2,0.0\nfree,1,1,0\n")),
+            "+1#0@0 +2#1@0 -1#0@0 -2#1@0");
+}
+
+TEST(TraceTest, AnIdMayStartLikeAComment) {
+  EXPECT_EQ(
+      Steps("id,op,bytes\n#1,alloc,5\n# a note, \"unclosed\n# a, b, c, d\n#2,alloc,6\n#1,free"),
+      "+5#0@0 +6#1@0 -5#0@0 -6#1@0");
+  EXPECT_EQ(Steps("op,id,bytes\n#alloc,1,5\nalloc,#1,6\n"), "+6#0@0 -6#0@0");
+  ExpectErrors({{"id,op,bytes\n#1,grow,5\n", "line 2: op is 'grow'"}});
+}
+
+TEST(TraceTest, RmmMayFreeWithTheAlignedSize) {
+  const std::string start = "Action,Pointer,Size\nallocate,0x100,1000\nfree,0x100,";
+  EXPECT_EQ(Steps(start + "1024"), "+1000#0@0 -1000#0@0");
+  ExpectErrors({{"1025", "line 3: block '0x100' is freed with 1025 bytes"}}, start);
 }
 
 TEST(TraceTest, ReadsRmmsLogWithFailuresEmptyBlocksAndReusedPointers) {
@@ -105,6 +129,7 @@ TEST(TraceTest, NamesABadRowByItsLineAndValue) {
                 {"alloc,2,1,024,0", "line 4: the row has 5 fields"},
                 {"alloc,,1,0", "line 4: the row has no id"},
                 {"free,1,many,0", "line 4: the size 'many'"},
+                {"free,1,2,0", "line 4: block '1' is freed with 2 bytes, but has 1 from line 2"},
                 {"alloc,1,1,0", "line 4: block '1' is still live from line 2"},
                 {"free,1,1,0\r\nfree,1,1,0", "line 5: block '1' is not live"},
                 {"free,\x1b[2J,1,0", "line 4: block '\\x1b[2J' is not live"},
@@ -123,6 +148,7 @@ TEST(TraceTest, SaysWhyAFileIsNoTrace) {
        {"Action,Size\n", "line 1: the header lacks 'Pointer'"},
        {"op,id,bytes,Bytes\n", "line 1: two columns are called 'bytes'"},
        {std::string("\xFF\xFEo\0p\0", 6), "save the file as CSV in UTF-8"},
+       {std::string("\x1F\x8B\x08\0", 4), "compressed with gzip; gunzip it"},
        {"# membroker trace version 2\nop,id,bytes\n", "line 1: the trace has version '2'"}});
   for (const char* path : {"/dev/zero", "/", "/no/such/trace.csv"}) {
     const absl::Status status = Read(path).status();
