@@ -31,7 +31,7 @@ Bytes ShareOf(Bytes whole, uint64_t parts) {
 Growth Heap::Request::AskForGrowth(Lock& lock, bool refused) {
   if (!second_look_) ++heap_.traffic_.growth_requests;
   if (size_ > kMaxBlock) return {bytes_, bytes_, bytes_};
-  if (refused) heap_.TrimLocked(lock, Bytes::Unlimited(), true);
+  if (refused) heap_.TrimLocked(lock, Bytes::Unlimited(), true, heap_.HomeOfUnwanted());
   if (heap_.space_ != nullptr) return ChunkGrowth(refused);
   Growth growth = SegmentGrowth();
   // Idle segments that cannot serve the request go back first. Below the level that the heap has

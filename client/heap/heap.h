@@ -32,7 +32,8 @@ struct HeapSettings {
   DomainKind kind = DomainKind::kQuery;  // Decides whether messages say "member" or "scope".
   // Whether giving a segment back may wait for running kernels.
   bool release_blocks = true;
-  // The addresses to reserve for chunks. More are reserved if they run short.
+  // The addresses to reserve for chunks. More are reserved if they run short, and fewer if the
+  // process's AddressBudget is low.
   Bytes address_range = GiB(128);
   // The least that a large block grows the heap by while there is room. Zero leaves it to the heap.
   Bytes least_growth;
@@ -166,8 +167,8 @@ class Heap final : public Reclaimable, public std::enable_shared_from_this<Heap>
   absl::StatusOr<uintptr_t> OpenGround(uint64_t size);
   absl::Status MapChunks(Lock& lock, std::vector<Segment> chunks, uintptr_t at, Kind kind);
   std::vector<Segment> Withdraw(Lock& lock, const std::vector<Holding*>& holdings);
-  Bytes Surrender(Lock& lock, const std::vector<Segment>& unmapped);
-  Bytes Release(Lock& lock, const std::vector<Holding*>& holdings);
+  Bytes Surrender(Lock& lock, const std::vector<Segment>& unmapped, ReturnTo to = ReturnTo::kPool);
+  Bytes Release(Lock& lock, const std::vector<Holding*>& holdings, ReturnTo to);
   void UnreserveEmptyRanges();
 
   // reclaim.cc: which idle segments go back, and when.
@@ -178,7 +179,8 @@ class Heap final : public Reclaimable, public std::enable_shared_from_this<Heap>
   void AwaitReturn(Lock& lock, uint64_t bytes);
   void Follow(const std::vector<Holding*>& idle);
   void Revisit(const std::vector<uintptr_t>& bases);  // Takes the lock itself.
-  Bytes TrimLocked(Lock& lock, Bytes wanted, bool wait);
+  Bytes TrimLocked(Lock& lock, Bytes wanted, bool wait, ReturnTo to);
+  ReturnTo HomeOfUnwanted() const;
   void Rewatch();
   void Announce() const;
   void LockAndAnnounce();

@@ -3,11 +3,14 @@
 #include <algorithm>
 #include <utility>
 
+#include "client/heap/address_budget.h"
 #include "client/heap/heap.h"
 #include "common/status_macros.h"
 
 namespace mb::heap {
 namespace {
+
+constexpr Bytes kLeastSpareAddresses = MiB(64);
 
 std::byte* Pointer(uintptr_t address) { return reinterpret_cast<std::byte*>(address); }
 
@@ -22,15 +25,24 @@ void Heap::Hold(Segment segment, Kind kind) {
 absl::StatusOr<uintptr_t> Heap::OpenGround(uint64_t size) {
   if (const std::optional<uintptr_t> ground = plan_.OpenGround(size)) return *ground;
   const Bytes least(AddressPlan::RangeFor(size));
-  for (Bytes range = settings_.address_range;; range = Bytes(range.count() / 2)) {
-    range = std::max(least, RoundUp(range, kSegmentUnit));
+  // A modest range grows with the heap, so that a heap that gets no others still has few of them.
+  const Bytes modest = least + std::max(Bytes(reserved_.used / 4), kLeastSpareAddresses);
+  AddressBudget& budget = AddressBudget::OfProcess();
+  const Bytes ample = std::max(modest, budget.Share(AddressBudget::ProcessLimit()));
+  absl::Status failure;
+  // Where an ample range fails, the largest that would succeed is all that the program has left.
+  for (const Bytes wish : {ample, modest, least}) {
+    const Bytes range =
+        std::max(least, RoundUp(std::min(wish, settings_.address_range), kSegmentUnit));
     const absl::StatusOr<std::byte*> base = space_->Reserve(range);
     if (base.ok()) {
+      budget.Reserved(range);
       plan_.AddRange({reinterpret_cast<uintptr_t>(*base), range.count()});
       return reinterpret_cast<uintptr_t>(*base);
     }
-    if (range == least) return base.status();
+    failure = base.status();
   }
+  return failure;
 }
 
 // Maps chunks into a hole, and adds them to the pool. If that fails, they go back to the source.
@@ -102,12 +114,12 @@ std::vector<Segment> Heap::Withdraw(Lock& lock, const std::vector<Holding*>& hol
 }
 
 // The heap forgets the segments even if the source fails.
-Bytes Heap::Surrender(Lock& lock, const std::vector<Segment>& unmapped) {
+Bytes Heap::Surrender(Lock& lock, const std::vector<Segment>& unmapped, ReturnTo to) {
   ++traffic_.releases;
   ++surrendering_;
   release_progress_.notify_all();
   lock.unlock();
-  const absl::Status status = settings_.source->Release(unmapped);
+  const absl::Status status = settings_.source->Release(unmapped, to);
   lock.lock();
   --surrendering_;
   reserved_.used -= TotalOf(unmapped);
@@ -115,12 +127,12 @@ Bytes Heap::Surrender(Lock& lock, const std::vector<Segment>& unmapped) {
   return Bytes(status.ok() ? TotalOf(unmapped) : 0);
 }
 
-Bytes Heap::Release(Lock& lock, const std::vector<Holding*>& holdings) {
+Bytes Heap::Release(Lock& lock, const std::vector<Holding*>& holdings, ReturnTo to) {
   if (holdings.empty()) return {};
   uint64_t bytes = 0;
   for (const Holding* holding : holdings) bytes += holding->size();
   releasing_ += bytes;
-  const Bytes given = Surrender(lock, Withdraw(lock, holdings));
+  const Bytes given = Surrender(lock, Withdraw(lock, holdings), to);
   releasing_ -= bytes;
   released_ += bytes;
   release_progress_.notify_all();
@@ -130,7 +142,10 @@ Bytes Heap::Release(Lock& lock, const std::vector<Holding*>& holdings) {
 // A range that cannot be given up costs only addresses.
 void Heap::UnreserveEmptyRanges() {
   for (const Range& range : plan_.TakeEmptyRanges(closed_ ? 0 : 1)) {
-    space_->Unreserve(Pointer(range.address), Bytes(range.size)).IgnoreError();
+    const Bytes size(range.size);
+    if (space_->Unreserve(Pointer(range.address), size).ok()) {
+      AddressBudget::OfProcess().Unreserved(size);
+    }
   }
 }
 

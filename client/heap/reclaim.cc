@@ -84,6 +84,12 @@ uint64_t Heap::SendOff(const std::function<bool(const Holding&)>& unwanted) {
   return ready;
 }
 
+// For what the heap returns of its own accord. Chunks serve any growth, and a closed heap's
+// segments may serve the next heap. Any other segment goes because the heap needs a different one.
+ReturnTo Heap::HomeOfUnwanted() const {
+  return space_ != nullptr || closed_ ? ReturnTo::kPool : ReturnTo::kDriver;
+}
+
 // SendOff, and a chance for it to take effect that does not depend on any kernel.
 void Heap::Dismiss(Lock& lock, const std::function<bool(const Holding&)>& unwanted) {
   if (!settings_.release_blocks) {
@@ -93,7 +99,7 @@ void Heap::Dismiss(Lock& lock, const std::function<bool(const Holding&)>& unwant
         ready.push_back(&holding);
       }
     }
-    Release(lock, ready);
+    Release(lock, ready, HomeOfUnwanted());
   }
   const uint64_t ready = SendOff(unwanted);
   if (ready != 0 && releasing_ == 0 && !closed_) AwaitReturn(lock, ready);
@@ -149,7 +155,7 @@ void Heap::Revisit(const std::vector<uintptr_t>& bases) {
     if (holding.leaving && PollIdle(holding) == Marks::Progress::kFinished)
       ready.push_back(&holding);
   }
-  Release(lock, ready);
+  Release(lock, ready, HomeOfUnwanted());
   SendOff([](const Holding& holding) { return holding.leaving; });
   Announce();
 }
@@ -157,17 +163,17 @@ void Heap::Revisit(const std::vector<uintptr_t>& bases) {
 Bytes Heap::Trim(Bytes wanted, bool wait) {
   if (origin_.inherited() || wanted.zero()) return {};
   Lock lock(mutex_);
-  return TrimLocked(lock, wanted, wait);
+  return TrimLocked(lock, wanted, wait, ReturnTo::kPool);
 }
 
-Bytes Heap::TrimLocked(Lock& lock, Bytes wanted, bool wait) {
+Bytes Heap::TrimLocked(Lock& lock, Bytes wanted, bool wait, ReturnTo to) {
   Bytes given;
   const auto release_ready = [&] {
     std::vector<Holding*> ready;
     for (auto& [base, holding] : holdings_) {
       if (PollIdle(holding) == Marks::Progress::kFinished) ready.push_back(&holding);
     }
-    given += Release(lock, Choose(std::move(ready), wanted - given));
+    given += Release(lock, Choose(std::move(ready), wanted - given), to);
     level_ = reserved_.used;
     encores_ = 0;
   };

@@ -82,6 +82,12 @@ class ChunkSpace {
   virtual absl::Status AwaitDevice() = 0;
 };
 
+// Where segments go when a heap returns them.
+enum class ReturnTo {
+  kPool,    // The domain's, for its next request of that size.
+  kDriver,  // The heap has outgrown them, so in the pool they would only take up the device.
+};
+
 // Where a heap's segments come from: one device of one client. Thread-safe. The heap holds none of
 // its locks while it calls these, because they run callbacks that may allocate and free.
 class SegmentSource {
@@ -95,8 +101,8 @@ class SegmentSource {
   // Unmaps one segment, or chunks that lie back to back. Closing an IPC handle waits for all of the
   // process's running kernels, and unmapping chunks waits for none.
   virtual absl::Status Unmap(std::byte* base, Bytes size) = 0;
-  // Frees segments that have no base any more, and whose work has finished.
-  virtual absl::Status Release(const std::vector<Segment>& segments) = 0;
+  // Frees segments that have no base any more, and whose work has finished. Chunks go to the pool.
+  virtual absl::Status Release(const std::vector<Segment>& segments, ReturnTo to) = 0;
 
   // Null on the ipc backing.
   virtual ChunkSpace* chunk_space() = 0;

@@ -162,9 +162,10 @@ class Source final : public heap::SegmentSource, public heap::ChunkSpace {
                      : mapper_.Unmap(base, size, /*finished=*/true);
   }
 
-  absl::Status Release(const std::vector<heap::Segment>& segments) override {
-    return chunked() ? client_->ReleaseChunks(device_, ToChunks(segments))
-                     : client_->Release(device_, segments, /*finished=*/true);
+  absl::Status Release(const std::vector<heap::Segment>& segments, heap::ReturnTo to) override {
+    if (chunked()) return client_->ReleaseChunks(device_, ToChunks(segments));
+    // The daemon pools only what it is told has finished.
+    return client_->Release(device_, segments, /*finished=*/to == heap::ReturnTo::kPool);
   }
 
   heap::ChunkSpace* chunk_space() override { return chunked() ? this : nullptr; }

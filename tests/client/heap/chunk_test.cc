@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "client/heap/address_budget.h"
 #include "tests/client/heap/heap_fixture.h"
 
 namespace mb::heap {
@@ -165,6 +166,43 @@ TEST_F(ChunkTest, ItMakesDoWithFewerAddressesThanItWouldLike) {
   const Bytes held = source_->held();
   EXPECT_EQ(member_.Allocate(MiB(400).count()).status().code(), StatusCode::kInternal);
   EXPECT_EQ(source_->held(), held);
+}
+
+TEST_F(ChunkTest, ItLeavesTheLastAddressesToTheProgram) {
+  source_->largest_range = GiB(3);
+  Allocate(member_, KiB(1));
+  EXPECT_LT(source_->addresses(), MiB(100));
+}
+
+TEST_F(ChunkTest, AThousandHeapsShareABudgetOfAddressesAndReturnIt) {
+  const auto open = [&] {
+    auto heap = std::make_shared<Heap>(HeapSettings{.source = source_,
+                                                    .timeline = stream::Timeline::ForHost(),
+                                                    .parked = queue_,
+                                                    .release_blocks = false,
+                                                    .address_range = GiB(320)});
+    Must(heap->Allocate(1, a_));
+    return heap;
+  };
+  const Bytes share = AddressBudget::OfProcess().Share(Bytes::Unlimited());
+  std::vector<std::shared_ptr<Heap>> heaps(1000);
+  std::generate(heaps.begin(), heaps.end(), open);
+  EXPECT_LT(source_->addresses(), GiB(16384 + 100));
+
+  const size_t ranges = source_->ranges();
+  for (int i = 0; i < 1000; ++i) Must(heaps.back()->Allocate(MiB(20).count(), a_));
+  EXPECT_LT(source_->ranges() - ranges, 30) << "the last heap grows in ever larger ranges";
+
+  for (const std::shared_ptr<Heap>& heap : heaps) heap->Close();
+  queue_.Drain();
+  EXPECT_EQ(AddressBudget::OfProcess().Share(Bytes::Unlimited()), share);
+}
+
+TEST(AddressBudgetTest, ItIsAQuarterOfALimitedAddressSpace) {
+  AddressBudget budget;
+  EXPECT_EQ(budget.Share(GiB(8)), MiB(128));
+  budget.Reserved(GiB(3));
+  EXPECT_EQ(budget.Share(GiB(8)), Bytes());
 }
 
 TEST_F(ChunkTest, ChunksThatCannotBeMappedGoBack) {

@@ -54,7 +54,7 @@ class FakeSource final : public heap::SegmentSource, public heap::ChunkSpace {
     return absl::OkStatus();
   }
 
-  absl::Status Release(const std::vector<heap::Segment>& segments) override {
+  absl::Status Release(const std::vector<heap::Segment>& segments, heap::ReturnTo) override {
     const std::lock_guard lock(mutex_);
     ++calls_;
     for (const heap::Segment& segment : segments) {
@@ -106,6 +106,11 @@ class FakeSource final : public heap::SegmentSource, public heap::ChunkSpace {
   // Those that stand for an RPC or a driver call.
   uint64_t calls() { return Locked(calls_); }
   size_t ranges() { return Locked(ranges_).size(); }
+  Bytes addresses() {
+    Bytes total;
+    for (const auto& [base, range] : Locked(ranges_)) total += range.size;
+    return total;
+  }
 
   // Whether one segment, or chunks without a gap, contain the range.
   bool Covers(uintptr_t address, uint64_t size) {

@@ -31,6 +31,16 @@ TEST_F(LibraryHeapTest, ThePoolNeverPadsItsSegments) {
   EXPECT_EQ(Held("pooled"), 100_MiB);
 }
 
+TEST_F(LibraryHeapTest, WhatItOutgrowsLeavesTheDeviceAndWhatItTrimsIsPooled) {
+  const Client client = Connect("pooled");
+  const membroker::Heap heap(client);
+  const membroker::Member member = heap.Attach(nullptr);
+  for (const uint64_t size : {20_MiB, 40_MiB, 100_MiB}) member.Free(member.Allocate(size));
+  EXPECT_EQ(client.GetPoolReport().peak_reserved_bytes, 100_MiB);
+  EXPECT_EQ(heap.Trim(100_MiB), 100_MiB);
+  EXPECT_EQ(client.GetPoolReport().cached_bytes, 100_MiB);
+}
+
 TEST_F(LibraryHeapTest, AReportOfTheFirstReleaseIsFilledWithoutItsNewerFields) {
   const membroker::Heap heap(Connect());
   heap.Allocate(1, nullptr);
