@@ -54,11 +54,13 @@ class TargetTest(unittest.TestCase):
         self.assertEqual(self.judged("RPCs after five replays, `vmm`"), ["0, 3", "**missed**"])
 
     def test_a_refusal_under_the_cap_is_a_miss(self) -> None:
-        self.give(VMM, "cap", "free_ms", [10, 2, 1], [10, 2])
-        self.give(VMM, "cap", "capped_ms", [30, 20])
+        for replay in ("first", "last"):
+            self.give(VMM, "cap", f"free_{replay}_ms", [1, 2, 4], [10, 10])
+            self.give(VMM, "cap", f"capped_{replay}_ms", [30, 20, 80], [10])
+        self.give(VMM, "cap", "refused", [], [1])
         self.assertEqual(self.judged("Traces that complete"), ["1", "**missed**"])
-        last = cells(tables.cap_table(self.results), "Last replay")
-        self.assertEqual(last, ["20.0 ms, 10.0 times as long", "refused"])
+        last = cells(tables.cap_table(self.results), "Last replay, times")
+        self.assertEqual(last, ["20.0 (10.0 to 30.0)", "refused"])
 
 
 class RunTest(unittest.TestCase):
@@ -84,6 +86,11 @@ class RunTest(unittest.TestCase):
         self.assertEqual(cells(result.stdout, "RPCs after five replays, `ipc`"), ["0", "0", "met"])
         self.assertEqual(cells(result.stdout, "Traces that complete"), ["all 1", "1", "met"])
         self.assertRegex(cells(result.stdout, "membroker, `ipc`: RPCs")[0], r"^[1-9]")
+
+    def test_segments_that_a_heap_outgrows_are_not_left_on_the_device(self) -> None:
+        rows = "".join(f"alloc,1,{size * 2**20}\nfree,1\n" for size in (100, 200, 400))
+        result = self.bench(f"op,id,bytes\n{rows}", "--only", "pairs")
+        self.assertEqual(cells(result.stdout, "Peak footprint, `ipc`: geo")[1:], ["1", "met"])
 
     def test_a_failure_is_reported_and_gives_no_figure(self) -> None:
         result = self.bench("op,id,bytes\nfree,1,1\n", "--only", "again")

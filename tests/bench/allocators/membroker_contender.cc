@@ -1,5 +1,7 @@
 // membroker, through the public library with its default settings.
 
+#include <algorithm>
+
 #include "membroker/heap.hpp"
 #include "tests/bench/allocators/contender.h"
 
@@ -15,7 +17,10 @@ class JobHeap {
              .job = membroker::JobOptions{.max = setup.cap ? *setup.cap : membroker::Size()}})),
         heap_(client_) {}
 
-  std::optional<uint64_t> PeakBytes() const { return client_.GetUsage().peak_bytes; }
+  // With the idle segments of the job's pool, since those are on the device too.
+  std::optional<uint64_t> PeakBytes() const {
+    return std::max(client_.GetUsage().peak_bytes, client_.GetPoolReport().peak_reserved_bytes);
+  }
 
  protected:
   membroker::Client client_;

@@ -94,15 +94,18 @@ double Throughput(const Bench& bench, const Entrant& entrant, const std::vector<
   return static_cast<double>(pairs) * 1e9 / taken;
 }
 
-// Stops early if the replays are slow.
-std::vector<double> TimeReplays(Entrant& entrant, const trace::Trace& trace) {
+// Adds the times of a new heap's first replay and of its last. Stops early if the replays are slow.
+void TimeReplays(const Bench& bench, const trace::Trace& trace, std::optional<uint64_t> cap,
+                 Figures& figures) {
+  Entrant entrant(bench, trace.streams, trace.slots, cap);
   std::vector<double> times;
   const Instant end = Now() + std::chrono::seconds(1);
   while (times.size() < kWarmingReplays && (times.size() < 2 || Now() < end)) {
     times.push_back(entrant.Run(trace.steps) / 1e6);
     entrant.Synchronize();
   }
-  return times;
+  figures[cap ? "capped_first_ms" : "free_first_ms"].push_back(times.front());
+  figures[cap ? "capped_last_ms" : "free_last_ms"].push_back(times.back());
 }
 
 }  // namespace
@@ -172,14 +175,12 @@ Figures MeasureLiveBlocks(const Bench& bench, uint32_t blocks) {
 
 Figures MeasureUnderCap(const Bench& bench, const trace::Trace& trace) {
   Figures figures;
-  {
-    Entrant free(bench, trace.streams, trace.slots);
-    figures["free_ms"] = TimeReplays(free, trace);
-  }
   const uint64_t live = trace.peak_live.count();
-  Entrant capped(bench, trace.streams, trace.slots, live + live / 20);
   try {
-    figures["capped_ms"] = TimeReplays(capped, trace);
+    Repeat(bench.rounds, milliseconds(0), [&] {
+      TimeReplays(bench, trace, std::nullopt, figures);
+      TimeReplays(bench, trace, live + live / 20, figures);
+    });
   } catch (const membroker::OutOfMemory& refusal) {
     std::fprintf(stderr, "%s\n", refusal.what());
     figures["refused"] = {1};

@@ -30,8 +30,9 @@ Figures MeasureThreads(const Bench& bench);
 // `oldest`, `some` and `any`: ns for a pair among `blocks` live ones, in each round.
 Figures MeasureLiveBlocks(const Bench& bench, uint32_t blocks);
 
-// `free_ms` and `capped_ms`: the first replays, without a cap and under 1.05 times the peak of live
-// bytes. `refused` has an entry if the cap could not be kept.
+// `free_first_ms` and `free_last_ms`: a new heap's first and last replay, in each of up to three
+// rounds. `capped_first_ms` and `capped_last_ms`: the same under 1.05 times the peak of live bytes.
+// `refused` has an entry if the cap could not be kept.
 Figures MeasureUnderCap(const Bench& bench, const trace::Trace& trace);
 
 // `rpcs` and `driver_calls`, in each of eight replays. Nothing can be timed after this.

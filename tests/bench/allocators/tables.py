@@ -107,20 +107,28 @@ def footprint_table(results: Results) -> str:
     return table(["Peak held over peak live bytes", *results.traces, "Geometric mean"], rows)
 
 
-def cap_table(results: Results) -> str:
-    def cell(item: int, replay: int) -> str:
-        free, capped = (results.get(VMM, "cap", name, item) for name in ("free_ms", "capped_ms"))
-        if not capped:
-            return "refused"
-        index = replay % min(len(free), len(capped))
-        slowdown = number(capped[index] / free[index])
-        return f"{number(capped[index])} ms, {slowdown} times as long"
+def completes(results: Results, item: int) -> bool:
+    """Whether the trace ran under the cap in every round."""
+    ran, refused = (results.get(VMM, "cap", name, item) for name in ("capped_last_ms", "refused"))
+    return bool(ran) and not refused
 
-    if not results.by_trace(VMM, "cap", "free_ms"):
+
+def cap_table(results: Results) -> str:
+    def cells(item: int, replay: str) -> Row:
+        if not completes(results, item):
+            return ["refused"] * 2
+        free, capped = (
+            results.get(VMM, "cap", f"{name}_{replay}_ms", item) for name in ("free", "capped")
+        )
+        return [spread(capped), spread([c / f for c, f in zip(capped, free, strict=True)])]
+
+    if not results.by_trace(VMM, "cap", "free_last_ms"):
         return ""
+    items = range(len(results.traces))
     rows = (
-        [name, *(cell(item, replay) for item in range(len(results.traces)))]
-        for name, replay in (("First replay", 0), ("Last replay", -1))
+        [f"{replay.title()} replay, {unit}", *(cells(item, replay)[line] for item in items)]
+        for replay in ("first", "last")
+        for line, unit in enumerate(("ms", "times as long as without"))
     )
     return table(["Under a cap of 1.05 times live bytes, `vmm`", *results.traces], rows)
 
@@ -184,8 +192,8 @@ def footprint_targets(results: Results) -> Iterable[Row]:
     ratios = [own / theirs for own, theirs in pairs]
     yield verdict("Peak footprint, `ipc`, over PyTorch's", "at most 1", ratios, lambda n: n <= 1)
     count = len(results.traces)
-    done = sum(bool(results.get(VMM, "cap", "capped_ms", item)) for item in range(count))
-    tried = [done] if results.by_trace(VMM, "cap", "free_ms") else []
+    done = sum(completes(results, item) for item in range(count))
+    tried = [done] if results.by_trace(VMM, "cap", "free_last_ms") else []
     yield verdict("Traces that complete under the cap", f"all {count}", tried, lambda n: n == count)
 
 
