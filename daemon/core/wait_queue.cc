@@ -210,7 +210,8 @@ bool WaitQueue::ObstructFitting(Waiter& waiter, const Device& device, Queue& que
   }
   if (waiter.forced) return false;
 
-  const bool has_time = world_.now < waiter.deadline;
+  // Only a request that would otherwise fail is granted though it is unsafe.
+  const bool has_time = world_.now < waiter.deadline || waiter.request.only_if_room;
   const bool continues = ContinuesBurst(account, waiter.total);
   const bool starts_burst = has_time && !continues && BursterOver(account) != nullptr;
   if (const std::optional<Obstacle> behind = contention_.FindBlocker(waiter, starts_burst)) {

@@ -54,7 +54,7 @@ class BusyNode final : public FakeNode {
       const Peer peer{ProcessId{index + 1}, index + 1};
       clients_.push_back({peer.process, broker.Attach(peer, request)->client});
       Need(broker.SetOffer(clients_.back(), {.idle = true}).ok());
-      Reserve(clients_.back(), MiB(64));
+      Reserve(clients_.back(), MiB(64), {});
     }
     for (uint32_t index = 0; index < 100 * scale; ++index) {
       Reserve(clients_[index], shape.device_full ? MiB(512) : MiB(1900));

@@ -72,6 +72,14 @@ TEST_F(ChunksTest, TooManyAreRefusedEvenIfFewAreNeeded) {
   EXPECT_TRUE(absl::IsOutOfRange(std::get<absl::Status>(node().answers.at(call))));
 }
 
+TEST_F(ChunksTest, ARequestOnlyIfThereIsRoomTakesNoneThatAPeakNeeds) {
+  const AttachRequest burster{.domain = "team", .peak = SizeSpec(MiB(80))};
+  Take(Join(burster), MiB(40));
+  const Caller heap = Join(burster);
+  EXPECT_EQ(SizesOf(Ask(heap, {.size = MiB(40), .only_if_room = true})), Sizes());
+  EXPECT_EQ(SizesOf(Ask(heap, {.size = MiB(20), .only_if_room = true})), Sizes({MiB(20)}));
+}
+
 TEST_F(ChunksTest, ARequestOnlyIfThereIsRoomDisturbsNobody) {
   const Caller holder = Join("team");
   const ChargeId held = Take(holder, MiB(80));
