@@ -192,7 +192,10 @@ TEST_F(BrokerTest, HeapsWithPeaksOfTwiceTheCardAllFinishAndAGuaranteeNeverQueues
   // Every page that is touched on the stand-in costs host memory.
   const auto touched = [](Bytes size) { return on_stand_in() ? KiB(256) : size; };
   SetDomain("guaranteed", "--min", guarantee);
-  for (int i = 0; i < kTenants; ++i) Start().Send("connect", "default", block * kBlocks);
+  // Blocks end inside chunks, so a vmm heap needs up to 5% more than its live bytes.
+  const Bytes live = block * kBlocks;
+  const Bytes peak = TestBacking() == Backing::kVmm ? live + Bytes(live.count() / 20) : live;
+  for (int i = 0; i < kTenants; ++i) Start().Send("connect", "default", peak);
   for (GpuClient& tenant : clients_) ASSERT_EQ(tenant.ReadLine(), "ok");
   GpuClient& guaranteed = Join("guaranteed");
   // What the contexts of these new processes take must not come out of the guarantee.

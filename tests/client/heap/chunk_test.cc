@@ -1,5 +1,6 @@
 // What only a heap on the vmm backing does.
 
+#include <random>
 #include <vector>
 
 #include "client/heap/address_budget.h"
@@ -42,6 +43,29 @@ TEST_F(ChunkTest, AGrowthStepExtendsTheFreeBytesAtTheEndInOneRequest) {
   EXPECT_EQ(source_->held(), MiB(264));
   EXPECT_EQ(heap_->traffic().growths, 2);
   EXPECT_EQ(timeline_->counts().records, 0);
+}
+
+TEST_F(ChunkTest, LargeBlocksPinAtMostOneChunkEachWhateverIsReclaimedMeanwhile) {
+  const auto heap = std::make_shared<Heap>(HeapSettings{
+      .source = source_, .timeline = timeline_, .parked = queue_, .address_range = GiB(320)});
+  const Member member = Must(Member::Open(heap, a_, {}));
+  std::mt19937 random(1);
+  source_->busy = [&] { return random() % 2 == 0; };
+  for (int round = 0; round < 40; ++round) {
+    const Bytes size = MiB(round % 2 == 0 ? 3378 : 512 + 2 * (random() % 2000));
+    source_->cap = (size + std::min(MiB(64), Bytes(size.count() / 48))) * 8;
+    for (int burst = 0; burst < 4; ++burst) {
+      std::vector<void*> blocks(8);
+      for (void*& block : blocks) {
+        if (random() % 4 == 0) heap->Trim(size * (random() % 8), true);
+        block = Allocate(member, size);
+      }
+      for (void* block : blocks) ASSERT_EQ(heap->Free(block, a_), absl::OkStatus());
+      heap->Trim(MiB(random() % (size.count() >> 17)), true);
+    }
+    heap->Trim(Bytes::Unlimited(), true);
+  }
+  heap->Close();
 }
 
 TEST_F(ChunkTest, TheEndOfTheRangeServesOnlyWhatNoOtherBlockCan) {

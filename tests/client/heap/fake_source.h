@@ -24,7 +24,8 @@ class FakeSource final : public heap::SegmentSource, public heap::ChunkSpace {
     bool refused = false;
     MB_ASSIGN_OR_RETURN(heap::Try result, demand.Place(refused));
     while (const auto* growth = std::get_if<heap::Growth>(&result)) {
-      std::vector<heap::Segment> granted = Grant(*growth);
+      const bool denied = growth->has_fallback && !refused && busy && busy();
+      std::vector<heap::Segment> granted = denied ? std::vector<heap::Segment>() : Grant(*growth);
       if (granted.empty() && std::exchange(refused, true)) {
         return absl::ResourceExhaustedError("the cap is reached");
       }
@@ -126,6 +127,7 @@ class FakeSource final : public heap::SegmentSource, public heap::ChunkSpace {
   Bytes largest_range = Bytes::Unlimited();
   absl::Status map_fault;
   absl::Status unmap_fault;
+  std::function<bool()> busy;  // Whether there is room only for a request that waits.
   std::function<void()> before_adopt;
   std::function<void(heap::Range)> on_unmap;
   std::function<absl::Status()> on_await_device;
