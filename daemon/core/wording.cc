@@ -168,10 +168,13 @@ std::string AskLine(const AskRecord& ask) {
 }
 
 std::string Request(const Case& c) {
-  const std::string asked = FormatBytes(c.failure.requested);
+  std::string asked = FormatBytes(c.failure.requested);
   const std::string charged = FormatBytes(c.requester.bytes);
   if (c.binds) return "a min of " + charged;
-  return asked == charged ? asked : StrFormat("%s (%s in whole segments)", asked, charged);
+  if (asked == charged) return asked;
+  // A heap's free bytes may serve a part of its block.
+  const bool part = c.requester.bytes < c.failure.requested;
+  return StrFormat("%s (%s %s)", asked, charged, part ? "of it new" : "in whole segments");
 }
 
 std::string Taken(const Case& c) {

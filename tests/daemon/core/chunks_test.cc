@@ -31,6 +31,8 @@ TEST_F(ChunksTest, TheNeededChunksComeAllOrNoneAndAFailureShowsWhatWasAskedFor) 
   EXPECT_EQ(Refused(Ask(heap, request)).failure.requested, MiB(62));
   request.size = MiB(61);
   EXPECT_EQ(Refused(Ask(heap, request)).failure.requested, MiB(61));
+  request.size = MiB(70);
+  EXPECT_TRUE(Mentions(Refused(Ask(heap, request)).message, {"70 MiB (62 MiB of it new)"}));
   EXPECT_EQ(Domain("team").held, MiB(40));
 
   request.count = 2;
