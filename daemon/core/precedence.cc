@@ -12,8 +12,6 @@ Instant ClimbEnds(const World& world, const Burster& burster) {
   return burster.grew + (burster.waiters > 0 ? timing.passing : timing.climb);
 }
 
-Bytes TopOf(const Account& account) { return std::min(account.peak, account.max); }
-
 int32_t PriorityOf(const Account& account) {
   const Domain* domain = account.stake != nullptr ? account.stake->client->domain : account.domain;
   return domain->settings.priority;

@@ -6,6 +6,9 @@
 
 namespace mb::core {
 
+// How high a burst can go at the account where its peak was declared.
+inline Bytes TopOf(const Account& account) { return std::min(account.peak, account.max); }
+
 // A "what if" over the ledger's claims, which leaves the real figures alone. It costs only what it
 // touches. One trial exists at a time, and the ledger must not change during it.
 class Trial {
@@ -49,7 +52,7 @@ class Trial {
   // What stops `burster` from reaching its peak on all of its devices.
   Lack FindLackToFinish(const Burster& burster) {
     for (Account* account : burster.accounts) {
-      const Bytes need = std::min(account->peak, account->max) - Inner(*account);
+      const Bytes need = TopOf(*account) - Inner(*account);
       if (const Lack lack = FindLack(*account, need); lack.limit != nullptr) return lack;
     }
     return {};
