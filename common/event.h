@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "common/bytes.h"
 #include "common/ids.h"
@@ -128,6 +129,11 @@ struct Event {
   std::optional<FailureInfo> failure;
   std::optional<FailureAction> action;
   std::optional<uint64_t> callback_generation;
+
+  // Activity records with `held`: the same for the device, then for each ancestor from the top.
+  std::vector<Bytes> enclosing_held;
+  std::optional<uint64_t> waited_ns;  // In the queue, before this grant or failure.
+  std::optional<uint64_t> grant_ns;   // From its admission to this grant.
 
   bool operator==(const Event&) const = default;
 };

@@ -55,6 +55,7 @@ Json Fields(const Message& message, Absent absent) {
         value.push_back(nested ? Fields(read.GetRepeatedMessage(message, field, n), absent)
                                : Json(Printable(read.GetRepeatedString(message, field, n))));
       }
+      if (absent == Absent::kLeftOut && value.empty()) continue;
     } else if (!field->has_presence() || read.HasField(message, field)) {
       value = nested ? Fields(read.GetMessage(message, field), absent) : Scalar(message, field);
     }
