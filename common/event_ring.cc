@@ -12,6 +12,7 @@
 #include <cstring>
 
 #include "absl/strings/str_format.h"
+#include "common/set_aside.h"
 #include "common/status_macros.h"
 #include "common/text.h"
 
@@ -54,15 +55,6 @@ absl::StatusOr<RingSpec> ReadSpec(int file, const std::string& path) {
   return RingSpec{header.kind, header.device,
                   std::string(header.uuid.data(), strnlen(header.uuid.data(), header.uuid.size())),
                   header.capacity};
-}
-
-absl::Status SetAside(const std::string& path) {
-  for (int n = 1;; ++n) {
-    const std::string aside = absl::StrFormat("%s.old-%d", path, n);
-    if (access(aside.c_str(), F_OK) == 0) continue;
-    if (std::rename(path.c_str(), aside.c_str()) == 0 || errno == ENOENT) return absl::OkStatus();
-    return ErrnoError(errno, "cannot set aside " + Quote(path));
-  }
 }
 
 }  // namespace
@@ -147,8 +139,9 @@ absl::StatusOr<EventRing> EventRing::Create(const std::string& path, const RingS
   MB_ASSIGN_OR_RETURN(EventRing ring, CreateEmpty(draft, spec));
   if (earlier.ok() && earlier->spec_.kind == spec.kind && earlier->spec_.uuid == spec.uuid) {
     ring.ContinueFrom(*earlier);
-  } else {
-    MB_RETURN_IF_ERROR(SetAside(path));
+  } else if (absl::Status moved = SetAside(path).status();
+             !moved.ok() && !absl::IsNotFound(moved)) {
+    return moved;
   }
   if (std::rename(draft.c_str(), path.c_str()) != 0) {
     return ErrnoError(errno, "cannot create " + Quote(path));

@@ -15,6 +15,7 @@
 namespace mb::core {
 
 struct Parts;
+struct Plan;
 
 // The daemon's state machine: events come in as calls, and leave as return values and effects.
 // It validates all input, and a call that fails changes nothing.
@@ -81,6 +82,9 @@ class Broker {
   absl::StatusOr<DomainInfo> SetDomain(const std::string& name, const DomainChange& change);
   absl::Status RemoveDomain(const std::string& name);
   absl::Status FreezeDomain(const std::string& name, bool frozen);
+  // Puts all of `plan` in force at once. Clients, charges and generations stay.
+  absl::Status Reconfigure(const Plan& plan);
+  absl::StatusOr<DomainInfo> FindDomain(const std::string& name) const;
   std::vector<DomainInfo> ListDomains() const;
   std::vector<DeviceStatus> Status() const;
   // Only considers the requests of `uid`, if that is given.

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -10,6 +11,8 @@
 #include "daemon/core/stock.h"
 
 namespace mb::core {
+
+struct Plan;
 
 // The tree of domains and jobs. A change that cannot hold is refused whole.
 class Domains {
@@ -26,6 +29,11 @@ class Domains {
   absl::Status Remove(const std::string& name);
   absl::Status Freeze(const std::string& name, bool frozen);
 
+  // Implemented in plan.cc.
+  absl::Status Reconfigure(const Plan& plan);
+  // Removes the retired domains whose last shared buffer has gone.
+  void Sweep();
+
   absl::StatusOr<Domain*> MakeJob(Domain& parent, const JobSpec& job,
                                   const std::vector<DeviceIndex>& devices, const Peer& peer);
   // Removes `domain`, and then its ancestors, for as long as they are jobs with nobody in them.
@@ -41,6 +49,7 @@ class Domains {
 
  private:
   Domain& Create(Domain* parent, const std::string& name);
+  void TakeGeneration(Domain& domain);
   void Destroy(Domain& domain);
   // Gives `domain` these settings if they can hold, and else leaves it as it was.
   absl::Status Configure(Domain& domain, DomainSettings settings);
@@ -56,6 +65,7 @@ class Domains {
   Shelf& shelf_;
   Map domains_;
   std::map<std::string, uint64_t> generations_;  // The latest of each name that was removed.
+  std::set<std::string> lingering_;              // Retired, and kept only by shared buffers.
   uint64_t jobs_made_ = 0;
 };
 

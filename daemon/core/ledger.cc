@@ -82,6 +82,12 @@ void Ledger::SetLimits(Account& account, Bytes min, Bytes max) {
   Refresh(account);
 }
 
+void Ledger::SetBudget(DeviceAccount& root, Bytes budget) {
+  ++epoch_;
+  root.budget = budget;
+  Refresh(root);
+}
+
 void Ledger::SetUsable(DeviceAccount& root, Bytes usable) {
   if (root.usable == usable) return;
   root.usable = usable;

@@ -142,6 +142,7 @@ class Ledger {
   void ChargeShared(Account& account, Bytes size, Instant now);
   void CreditShared(Account& account, Bytes size, Instant now);
   void SetLimits(Account& account, Bytes min, Bytes max);
+  void SetBudget(DeviceAccount& root, Bytes budget);
   void SetUsable(DeviceAccount& root, Bytes usable);
   // Links an empty account to its parent, or unlinks it.
   static void Link(Account& account);

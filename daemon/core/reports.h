@@ -70,6 +70,7 @@ struct DomainInfo {
   bool job = false;
   bool frozen = false;
   DomainSettings settings;
+  bool retired = false;
 };
 
 struct DomainStatus {

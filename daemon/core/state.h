@@ -47,6 +47,7 @@ struct Domain {
   uint32_t owner = 0;              // The user who made the job.
   bool inherits_priority = false;  // A job that was given none follows its parent's.
   bool frozen = false;
+  bool retired = false;  // Left out of the latest Plan; it lasts as long as it is in use.
   DomainSettings settings;
   std::vector<Share> shares;  // By device; never resized.
   Burster burster;
@@ -162,7 +163,7 @@ struct World {
 
   uint64_t NextId() { return next_id++; }
 
-  const Settings settings;
+  Settings settings;  // A Plan changes the budgets, `timing` and `per_user`.
   const Clock& clock;
   Effects& effects;
   Instant now;  // Read once for each event.

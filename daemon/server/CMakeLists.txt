@@ -1,9 +1,9 @@
 # What needs neither gRPC nor protobuf.
 add_library(mb_server_base STATIC
-  acceptor.cc accounts.cc config.cc config_value.cc event_loop.cc evictor.cc files.cc idle_watch.cc
+  acceptor.cc accounts.cc config.cc config_value.cc event_loop.cc evictor.cc idle_watch.cc
   instance.cc log.cc process_table.cc setup.cc)
 target_link_libraries(mb_server_base
-  PUBLIC mb_core mb_device
+  PUBLIC mb_core mb_device mb_state
   PRIVATE spdlog::spdlog tomlplusplus::tomlplusplus)
 
 add_executable(membrokerd

@@ -1,4 +1,4 @@
-#include "daemon/server/files.h"
+#include "common/files.h"
 
 #include <fcntl.h>
 
@@ -8,7 +8,7 @@
 #include "common/text.h"
 #include "common/unique_fd.h"
 
-namespace mb::server {
+namespace mb {
 
 absl::StatusOr<std::string> ReadFileStart(const std::string& path, size_t most) {
   const auto failure = [&path](int error) {
@@ -33,4 +33,4 @@ std::string FolderOf(const std::string& path) {
   return slash == std::string::npos ? "." : path.substr(0, std::max<size_t>(slash, 1));
 }
 
-}  // namespace mb::server
+}  // namespace mb

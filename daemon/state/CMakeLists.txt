@@ -1,0 +1,2 @@
+add_library(mb_state STATIC state_file.cc)
+target_link_libraries(mb_state PUBLIC mb_core PRIVATE ZLIB::ZLIB)
