@@ -33,6 +33,8 @@ struct Peer {
   std::vector<std::string> groups;
   std::string command;  // Already printable.
   bool admin = false;   // Root, the daemon's user or a member of its admin group.
+  // The domain of the listener that it came through, which makes it no operator. Else empty.
+  std::string bound;
 };
 
 // A client, named by the process that claims to be it. A wrong pair is NotFound.

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <map>
+#include <memory>
 #include <set>
 #include <string>
 #include <unordered_map>
@@ -129,6 +130,8 @@ struct Process {
 struct Client {
   ClientId id{};
   Process* process = nullptr;
+  // Who it attached as, once its process has attached again as another user or by another socket.
+  std::shared_ptr<const Peer> earlier_peer;
   Domain* domain = nullptr;
   RequestId attach_request{};
   bool ended = false;  // By Detach, with charges or uses left.
@@ -173,7 +176,9 @@ struct World {
 };
 
 inline Share& ShareOf(const Stake& stake) { return stake.client->domain->shares[stake.device]; }
-inline const Peer& PeerOf(const Client& client) { return client.process->peer; }
+inline const Peer& PeerOf(const Client& client) {
+  return client.earlier_peer ? *client.earlier_peer : client.process->peer;
+}
 
 // Whether the domain called `name` is `ancestor` or below it.
 inline bool IsInDomain(const std::string& name, const std::string& ancestor) {
