@@ -72,6 +72,8 @@ absl::StatusOr<UniqueFd> OpenStartLock(const std::string& socket) {
   return lock;
 }
 
+std::string InstanceLockPath(const std::string& socket) { return socket + ".lock"; }
+
 std::string DescriptorSocketPath(const std::string& socket) { return socket + ".fd"; }
 
 absl::Status CheckSocketPath(const std::string& path) {

@@ -31,6 +31,10 @@ absl::Status CheckOwnFolder(const std::string& socket);
 // The file that is locked, by flock, while a daemon for `socket` starts or exits on demand.
 absl::StatusOr<UniqueFd> OpenStartLock(const std::string& socket);
 
+// The file that a daemon locks, by fcntl, for as long as it runs. It stays when the daemon has
+// gone.
+std::string InstanceLockPath(const std::string& socket);
+
 // The second socket, beside `socket`, which passes descriptors.
 std::string DescriptorSocketPath(const std::string& socket);
 

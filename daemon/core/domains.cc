@@ -170,10 +170,11 @@ absl::StatusOr<Domain*> Domains::MakeJob(Domain& parent, const JobSpec& job,
   MB_RETURN_IF_ERROR(CheckAllowance(settings, parent, peer));
   MB_RETURN_IF_ERROR(CheckCount(1));
 
-  std::string name;
-  do {
+  std::string name = job.former_name;
+  if (!IsNamedAsJob(name) || name.substr(0, name.rfind('/')) != parent.name) name.clear();
+  while (name.empty() || domains_.contains(name)) {
     name = absl::StrFormat("%s/job-%d", parent.name, ++jobs_made_);
-  } while (domains_.contains(name));
+  }
   MB_RETURN_IF_ERROR(CheckDomainName(name));
 
   Domain& domain = Create(&parent, name);

@@ -49,6 +49,7 @@ struct JobSpec {
   std::optional<SizeSpec> peak;
   std::optional<int32_t> priority;
   bool bind_on_use = false;
+  std::string former_name;  // The job gets it again, if it can.
 };
 
 struct AttachRequest {

@@ -18,8 +18,6 @@ namespace {
 
 constexpr int kLockFlags = O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;
 
-std::string LockPath(const std::string& socket) { return socket + ".lock"; }
-
 // Asks the kernel rather than the file, which the holder may not have written yet.
 absl::Status CheckUnlocked(int lock, const std::string& socket) {
   struct flock holder = {.l_type = F_WRLCK};
@@ -75,7 +73,7 @@ absl::Status CheckSockets(const std::string& socket) {
 }  // namespace
 
 absl::Status Instance::CheckVacant(const std::string& socket) {
-  const UniqueFd lock(open(LockPath(socket).c_str(), O_RDONLY | kLockFlags));
+  const UniqueFd lock(open(InstanceLockPath(socket).c_str(), O_RDONLY | kLockFlags));
   if (lock) MB_RETURN_IF_ERROR(CheckUnlocked(lock.get(), socket));
   return CheckSockets(socket);
 }
@@ -84,7 +82,7 @@ absl::Status Instance::Claim(const std::string& socket, bool create_folder) {
   MB_RETURN_IF_ERROR(PrepareFolder(FolderOf(socket), create_folder));
 
   // The file is never removed: a daemon could then lock it while another locks its successor.
-  const std::string path = LockPath(socket);
+  const std::string path = InstanceLockPath(socket);
   UniqueFd lock(open(path.c_str(), O_RDWR | O_CREAT | kLockFlags, 0644));
   if (!lock) return ErrnoError(errno, "cannot open " + Quote(path));
   struct flock whole = {.l_type = F_WRLCK};

@@ -214,6 +214,7 @@ absl::StatusOr<core::AttachRequest> FromWire(const v1::AttachRequest& wire,
     job.min = min.value_or(SizeSpec());
     if (in.has_priority()) job.priority = in.priority();
     job.bind_on_use = in.bind_on_use();
+    job.former_name = in.former_name();
   }
   return request;
 }
