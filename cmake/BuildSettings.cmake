@@ -19,18 +19,32 @@ if(CCACHE_PROGRAM AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER "${CCACHE_PROGRAM}")
 endif()
 
+# Most of a file's compile time goes into headers, so several files of a target compile as one unit.
+# Names in anonymous namespaces must therefore be unique within their target.
+option(CMAKE_UNITY_BUILD "Compile several files as one unit" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 8)
+add_compile_options(-ffunction-sections "-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=")
+add_link_options(LINKER:--gc-sections)
+
 # Options are passed as designated initialisers that leave most fields at their defaults.
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers)
 include_directories("${PROJECT_SOURCE_DIR}")
 
-# GCC 12 reports overlapping copies inside std::string that cannot happen (GCC bug 105329).
+# GCC 12 reports overlapping copies inside std::string that cannot happen (GCC bug 105329), and takes
+# the files of a unit for headers when they use their anonymous namespace.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-  add_compile_options(-Wno-restrict)
+  add_compile_options(-Wno-restrict $<$<COMPILE_LANGUAGE:CXX>:-Wno-subobject-linkage>)
 endif()
 
 set(MEMBROKER_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
 if(MEMBROKER_SANITIZE)
   add_compile_options(-fsanitize=${MEMBROKER_SANITIZE} -fno-sanitize-recover=all
     -fno-omit-frame-pointer -g1)
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=${MEMBROKER_SANITIZE})
+endif()
+
+option(MEMBROKER_FUZZ "Build the fuzz targets for libFuzzer, which needs Clang" OFF)
+if(MEMBROKER_FUZZ)
+  add_compile_options(-fsanitize=fuzzer-no-link)
 endif()

@@ -1,3 +1,6 @@
+# The generated files share the names of their static variables.
+set(CMAKE_UNITY_BUILD OFF)
+
 # Generates C++ for `file`, a .proto path below `root`, and appends the sources to the lists
 # `messages` and, with GRPC, `services`.
 function(generate_proto root file)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -26,7 +27,7 @@ class Unit:
 
     @property
     def stamp(self) -> Path:
-        return self.object_file.with_suffix(".tidy")
+        return self.object_file.with_suffix(f".{self.source.stem}.tidy")
 
     def passed_already(self) -> bool:
         inputs = (self.source, self.object_file, CONFIGURATION)
@@ -35,14 +36,22 @@ class Unit:
         return all(path.stat().st_mtime < self.stamp.stat().st_mtime for path in inputs)
 
 
+def parts_of(source: Path) -> list[Path]:
+    """The project's files behind one compiler call: CMake may have joined several."""
+    if source.parent.name != "Unity":
+        return [source.resolve()]
+    names = re.findall(r'^#include "(.*)"$', source.read_text(), re.MULTILINE)
+    return [Path(name).resolve() for name in names]
+
+
 def read_units(build: Path) -> dict[Path, Unit]:
     """A file that several targets compile gets only one unit."""
     units = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         _compiler, *flags, _o, output, _c, source = shlex.split(entry["command"])
         directory = Path(entry["directory"])
-        path = Path(source).resolve()
-        units[path] = Unit(path, directory, flags, directory / output)
+        for path in parts_of(Path(source)):
+            units[path] = Unit(path, directory, flags, directory / output)
     return units
 
 

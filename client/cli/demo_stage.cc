@@ -20,7 +20,7 @@
 namespace mb::cli {
 namespace {
 
-constexpr std::chrono::seconds kPatience{60};
+constexpr std::chrono::seconds kActorPatience{60};
 constexpr std::chrono::milliseconds kPollInterval{10};
 
 absl::Status Expect(const std::string& output, const std::string& part) {
@@ -65,7 +65,7 @@ absl::Status DemoStage::Open(bool gpu, const std::string& backing) {
 }
 
 absl::Status DemoStage::AwaitDaemon() {
-  const Instant deadline = SystemClock().Now() + kPatience;
+  const Instant deadline = SystemClock().Now() + kActorPatience;
   for (;;) {
     absl::StatusOr<std::unique_ptr<AdminClient>> admin = AdminClient::Connect(socket());
     absl::Status answer = admin.ok() ? (*admin)->Ping() : admin.status();
@@ -103,7 +103,7 @@ absl::Status DemoStage::Run(const std::string& command, const std::string& part,
 }
 
 absl::Status DemoStage::Await(const std::string& outcome, const Condition& condition) {
-  const Instant deadline = SystemClock().Now() + kPatience;
+  const Instant deadline = SystemClock().Now() + kActorPatience;
   while (SystemClock().Now() < deadline) {
     MB_ASSIGN_OR_RETURN(const v1::GetStatusResponse status, admin_->GetStatus());
     if (!status.devices().empty() && condition(status.devices(0))) return absl::OkStatus();

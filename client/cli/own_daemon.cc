@@ -35,7 +35,7 @@ namespace fs = std::filesystem;
 
 constexpr const char* kIdleTime = "30s";
 // A driver that is not in persistence mode takes seconds for each GPU.
-constexpr std::chrono::seconds kPatience{120};
+constexpr std::chrono::seconds kStartPatience{120};
 constexpr int kPollMillis = 5;
 constexpr int kLifeline = 3;
 
@@ -49,7 +49,7 @@ bool Listens(const std::string& socket) {
 }
 
 absl::Status Lock(const UniqueFd& file, int kind) {
-  const Instant deadline = SystemClock().Now() + kPatience;
+  const Instant deadline = SystemClock().Now() + kStartPatience;
   while (flock(file.get(), kind | LOCK_NB) != 0) {
     if (errno != EWOULDBLOCK || SystemClock().Now() > deadline) {
       return ErrnoError(errno, "another process holds the lock for starting a daemon");
@@ -114,7 +114,7 @@ std::string LastLine(const std::string& path) {
 absl::Status Start(const std::string& socket) {
   const std::string log = fs::path(socket).replace_filename("membrokerd.log");
   MB_ASSIGN_OR_RETURN(const UniqueFd lifeline, Spawn(socket, log));
-  const Instant deadline = SystemClock().Now() + kPatience;
+  const Instant deadline = SystemClock().Now() + kStartPatience;
   while (!Listens(socket)) {
     pollfd exited{lifeline.get(), POLLIN};
     // It exits too if a daemon that somebody started by hand came first.

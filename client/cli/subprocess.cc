@@ -20,7 +20,7 @@
 namespace mb::cli {
 namespace {
 
-constexpr std::chrono::seconds kPatience{60};
+constexpr std::chrono::seconds kOutputPatience{60};
 
 // Runs between fork and exec, where the parent's other threads may hold any lock.
 [[noreturn]] void BecomeChild(pid_t parent, int output, const char* program, char* const* argv,
@@ -93,12 +93,12 @@ absl::StatusOr<bool> Subprocess::Collect(Duration span) {
 }
 
 absl::Status Subprocess::CollectUntil(bool line) {
-  const Instant deadline = SystemClock().Now() + kPatience;
+  const Instant deadline = SystemClock().Now() + kOutputPatience;
   while (output_ && !(line && unread_.find('\n') != std::string::npos)) {
     const Duration left = deadline - SystemClock().Now();
     if (left <= Duration::zero()) {
       return absl::DeadlineExceededError(
-          absl::StrCat("pid ", pid_, " was still silent after ", FormatDuration(kPatience)));
+          absl::StrCat("pid ", pid_, " was still silent after ", FormatDuration(kOutputPatience)));
     }
     MB_RETURN_IF_ERROR(Collect(left).status());
   }

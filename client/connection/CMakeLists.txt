@@ -12,6 +12,7 @@ add_custom_command(OUTPUT ${sources} ${headers}
 
 add_library(mb_proto_lite STATIC ${sources} "${proto_root}/convert.cc"
   "${proto_root}/convert_shared.cc")
+set_source_files_properties(${sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(mb_proto_lite SYSTEM PUBLIC "${CMAKE_CURRENT_BINARY_DIR}")
 target_link_libraries(mb_proto_lite PUBLIC mb_common protobuf::libprotobuf)
 

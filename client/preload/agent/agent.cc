@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "client/preload/agent/log.h"
+#include "client/preload/agent/now.h"
 #include "common/status_macros.h"
 
 namespace mb::preload {
@@ -16,8 +17,6 @@ namespace {
 constexpr Duration kAnswerWithin = std::chrono::milliseconds(900);
 constexpr Duration kAnswerPoll = std::chrono::microseconds(500);
 constexpr Duration kExitPatience = std::chrono::seconds(1);
-
-Instant Now() { return SystemClock().Now(); }
 
 }  // namespace
 

@@ -11,6 +11,7 @@
 #include "absl/strings/match.h"
 #include "client/preload/agent/interrupts.h"
 #include "client/preload/agent/log.h"
+#include "client/preload/agent/now.h"
 #include "common/driver.h"
 #include "common/size_spec.h"
 #include "common/text.h"
@@ -27,8 +28,6 @@ constexpr Duration kDefaultWait = std::chrono::minutes(5);
 constexpr Duration kLongWait = std::chrono::milliseconds(1100);
 constexpr Duration kShortestDriverPause = std::chrono::milliseconds(5);
 constexpr Duration kLongestDriverPause = std::chrono::milliseconds(200);
-
-Instant Now() { return SystemClock().Now(); }
 
 bool OnMainThread() { return gettid() == getpid(); }
 

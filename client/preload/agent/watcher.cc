@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "client/preload/agent/log.h"
+#include "client/preload/agent/now.h"
 
 namespace mb::preload {
 namespace {
@@ -17,8 +18,6 @@ constexpr Duration kLately = std::chrono::seconds(10);
 constexpr Duration kLeavingPatience = std::chrono::milliseconds(250);
 
 thread_local bool is_watcher = false;
-
-Instant Now() { return SystemClock().Now(); }
 
 }  // namespace
 

@@ -15,14 +15,14 @@
 namespace mb::preload {
 namespace {
 
-std::atomic<Interceptor*> agent;
+std::atomic<Interceptor*> loaded_agent;
 std::atomic<bool> decided;
 std::atomic<bool> watching_forks;
 std::atomic<bool> complained;
 
 // A child has none of the agent's threads, and the driver does not work there either.
 void ForgetAgent() {
-  agent = nullptr;
+  loaded_agent = nullptr;
   decided = true;
 }
 
@@ -65,10 +65,10 @@ StartAgent OpenAgent() {
 Interceptor* LoadAgent() {
   if (!decided) {
     if (!watching_forks.exchange(true)) pthread_atfork(nullptr, nullptr, ForgetAgent);
-    if (const StartAgent start = OpenAgent()) agent = start(FindInDriver);
+    if (const StartAgent start = OpenAgent()) loaded_agent = start(FindInDriver);
     decided = true;
   }
-  return agent;
+  return loaded_agent;
 }
 
 bool AgentDecided() { return decided; }
