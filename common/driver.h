@@ -84,7 +84,8 @@ struct Driver {
 
   void* library = nullptr;
 
-  // Loads libcuda.so.1 and calls cuInit, once a process. The error names what is missing.
+  // Loads libcuda.so.1 and calls cuInit, unless that has succeeded before. The error names what is
+  // missing.
   static absl::StatusOr<const Driver*> Load();
 
   // OK, or an error that names `call` and the result. Out of memory is ResourceExhausted.
@@ -100,17 +101,20 @@ std::string FormatUuid(const CUuuid& uuid);
 class ScopedContext {
  public:
   ScopedContext(const Driver& driver, CUcontext context)
-      : driver_(driver), pushed_(driver.CtxPushCurrent(context) == CUDA_SUCCESS) {}
+      : driver_(driver), pushed_(driver.CtxPushCurrent(context)) {}
   ScopedContext(const ScopedContext&) = delete;
   ScopedContext& operator=(const ScopedContext&) = delete;
   ~ScopedContext() {
     CUcontext popped = nullptr;
-    if (pushed_) driver_.CtxPopCurrent(&popped);
+    if (pushed_ == CUDA_SUCCESS) driver_.CtxPopCurrent(&popped);
   }
+
+  // After an error another context may be current, and a call would act on that one.
+  absl::Status status() const { return driver_.Check(pushed_, "cuCtxPushCurrent"); }
 
  private:
   const Driver& driver_;
-  bool pushed_;
+  CUresult pushed_;
 };
 
 // Allows this thread the calls that a graph capture elsewhere in the process would forbid.

@@ -95,6 +95,8 @@ struct ChargeRequest {
   // If any, `count` says how many of them are needed, and `size` is only what a failure reports.
   std::vector<Bytes> chunks;
   bool to_share = false;  // It must not come from a pool.
+  // For kReservation: the driver has just refused the client this memory.
+  bool driver_refused = false;
 };
 
 struct FreeRequest {

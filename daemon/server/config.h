@@ -46,6 +46,7 @@ struct Config {
   uint64_t failure_ring = 4096;
   uint64_t activity_ring = 65536;
   core::Timing timing;
+  Duration driver_timeout = std::chrono::seconds(20);
   std::optional<Duration> exit_when_idle;  // Only a flag sets it.
   std::vector<DeviceConfig> devices;
   std::optional<core::PerUser> per_user;

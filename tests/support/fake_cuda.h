@@ -23,7 +23,8 @@ namespace mb::test {
 //
 // Functions are named without their version: "cuMemAlloc", "nvmlDeviceGetMemoryInfo". A process
 // can also be given faults from its start, as FUNCTION:NTH:RESULT[:TIMES] separated by commas:
-// MEMBROKER_FAKE_CUDA_FAIL=cuMemAlloc:3:2.
+// MEMBROKER_FAKE_CUDA_FAIL=cuMemAlloc:3:2. A RESULT of -1 stalls. For faults, "cu*" and "nvml*"
+// stand for all of a library's functions together.
 //
 // Threads: any.
 class FakeCuda {
@@ -53,7 +54,14 @@ class FakeCuda {
             uint64_t times = 1);
   // Makes calls of `function` in the process `pid` block, as in a slow driver, until ClearFaults.
   void Stall(pid_t pid, const std::string& function);
+  // In every process, the calls that reach the device fail as on one that has fallen off the bus,
+  // or block, until ClearFaults.
+  void LoseDevice(int device);
+  void HangDevice(int device);
   void ClearFaults();
+
+  // The function that Fail has lately made fail in the process, if any, which is then forgotten.
+  std::string TakeFailed(pid_t pid);
 
   // How often the process has called `function`, or any function if that is empty. Failed and
   // stalled calls count, and the figure outlives the process.

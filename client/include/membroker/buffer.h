@@ -91,6 +91,12 @@ MEMBROKER_API membroker_status membroker_reservation_shrink(membroker_reservatio
 MEMBROKER_API membroker_status membroker_reservation_create_empty(
     membroker_client* client, int device, membroker_reservation** reservation);
 
+enum {
+  // The driver has just refused the program this memory, although it was reserved. The daemon asks
+  // for memory back at once, and grants when some has returned to the driver, or after a second.
+  MEMBROKER_GROW_DRIVER_REFUSED = 1
+};
+
 typedef struct membroker_grow_options {
   size_t struct_size;
   uint64_t wait_ns;
@@ -99,6 +105,7 @@ typedef struct membroker_grow_options {
   uint64_t preferred_bytes;
   // The slack as the request is sent. Whatever is granted beyond `by` is added to it.
   uint64_t slack_bytes;
+  uint64_t flags;
 } membroker_grow_options;
 
 // Grows by at least `by`. `granted_bytes` receives by how much, and may be null.

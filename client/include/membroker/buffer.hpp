@@ -73,6 +73,7 @@ struct GrowOptions {
   Wait wait{};
   uint64_t preferred = 0;
   uint64_t slack = 0;
+  bool driver_refused = false;
 };
 
 // A charge for memory that the program gets from the driver itself. Destroying it releases it.
@@ -89,8 +90,9 @@ class Reservation : public detail::Owner<membroker_reservation, membroker_reserv
   void Shrink(uint64_t by) const { detail::Check(membroker_reservation_shrink(get(), by)); }
   // Returns how much was granted, which is at least `by`.
   uint64_t GrowAhead(uint64_t by, const GrowOptions& options) const {
-    const membroker_grow_options c{sizeof c, detail::Nanoseconds(options.wait), options.preferred,
-                                   options.slack};
+    membroker_grow_options c{sizeof c, detail::Nanoseconds(options.wait), options.preferred,
+                             options.slack, 0};
+    if (options.driver_refused) c.flags |= MEMBROKER_GROW_DRIVER_REFUSED;
     return detail::Receive<uint64_t>(membroker_reservation_grow_ahead, get(), by, &c);
   }
   void Shrink(uint64_t by, uint64_t slack) const {
