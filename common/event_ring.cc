@@ -22,6 +22,9 @@ namespace {
 using ring_format::Header;
 using ring_format::Slot;
 
+// No daemon gets this far, and a ring that went on from beyond it could wrap around.
+constexpr uint64_t kLastSequence = uint64_t{1} << 63;
+
 // Readers race the writer by design, so every shared word is accessed atomically. Acquire and
 // release on each word order it against the slot's sequence without a fence.
 uint64_t Load(uint64_t& word) { return std::atomic_ref(word).load(std::memory_order_acquire); }
@@ -48,6 +51,7 @@ absl::StatusOr<RingSpec> ReadSpec(int file, const std::string& path) {
   }
   if (header.slot_size != sizeof(Slot) || header.capacity == 0 ||
       header.capacity > EventRing::kMaxCapacity || header.next_sequence == 0 ||
+      header.next_sequence > kLastSequence || header.lost_before > header.next_sequence ||
       static_cast<size_t>(about.st_size) < FileSize(header.capacity)) {
     return absl::InvalidArgumentError(
         absl::StrFormat("the ring file %s is cut short or damaged", Quote(path)));

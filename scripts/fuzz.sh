@@ -11,7 +11,7 @@ for name in "${@:3}"; do
   work=$build/fuzz/$name
   mkdir -p "$work/corpus"
   if "$build/tests/bin/fuzz_$name" -max_total_time="$seconds" -max_len=4096 -timeout=25 \
-    -artifact_prefix="$work/" "$work/corpus" "$inputs/$name" >"$work/log" 2>&1; then
+    -print_funcs=0 -artifact_prefix="$work/" "$work/corpus" "$inputs/$name" >"$work/log" 2>&1; then
     echo "$name: $(tail -n 1 "$work/log")"
   else
     grep -v '^#[0-9]*[[:space:]][A-Za-z]' "$work/log" | tail -n 40
