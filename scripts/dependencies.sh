@@ -5,6 +5,7 @@ BUILD_PACKAGES=(
   ccache cmake g++ ninja-build pkg-config
   grpc-proto libabsl-dev libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
   libcli11-dev libcsv-dev libspdlog-dev libtomlplusplus-dev nlohmann-json3-dev zlib1g-dev
+  libsystemd-dev
   patchelf python3-dev python3-venv # For `pip install .`.
 )
 TEST_PACKAGES=(libgmock-dev libgtest-dev python3-grpcio python3-protobuf)

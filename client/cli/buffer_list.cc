@@ -18,6 +18,7 @@ namespace {
 
 std::string StateOf(const v1::SharedStatus& buffer) {
   if (buffer.state() == v1::SHARED_STATE_REMOVED) return "removed";
+  if (buffer.state() == v1::SHARED_STATE_LOST) return "lost";
   if (buffer.state() != v1::SHARED_STATE_FILLING) return buffer.kept() ? "kept" : "sealed";
   return buffer.waiters() == 0 ? "filling" : "filling, " + Plural(buffer.waiters(), "waiter");
 }

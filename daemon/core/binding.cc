@@ -61,6 +61,7 @@ void Bind(World& world, Domain& job, DeviceIndex device) {
   Share& share = job.shares[device];
   if (share.bound) return;
   share.bound = true;
+  world.changes.domains.push_back(job.name);
   Account& account = share.account;
   world.ledger.SetLimits(account, MinOf(world, job, device), account.max);
   const Bytes peak =

@@ -9,6 +9,7 @@
 #include "daemon/core/invariants.h"
 #include "daemon/core/once.h"
 #include "daemon/core/parts.h"
+#include "daemon/core/restore.h"
 #include "daemon/core/shared_reports.h"
 
 namespace mb::core {
@@ -22,6 +23,17 @@ Broker::Broker(Settings settings, const Clock& clock, Effects& effects)
     : parts_(std::make_unique<Parts>(std::move(settings), clock, effects)) {}
 
 Broker::~Broker() = default;
+
+absl::Status Broker::Restore(Saved saved, const std::set<ChargeId>& at_hand) {
+  MB_RETURN_IF_ERROR(saved.Check());
+  const Parts::Step step(*parts_);
+  core::Restore(*parts_, std::move(saved), at_hand);
+  parts_->run_id = parts_->world.NextId();
+  parts_->scribe.Begin();
+  return absl::OkStatus();
+}
+
+uint64_t Broker::run_id() const { return parts_->run_id; }
 
 absl::StatusOr<DeviceIndex> Broker::FindDevice(const std::string& name) const {
   const std::vector<Device>& devices = parts_->world.devices;
@@ -58,7 +70,15 @@ void Broker::Charge(CallId call, Caller caller, const ChargeRequest& request) {
   const absl::StatusOr<Client*> client = parts_->clients.Find(caller);
   absl::Status status = parts_->stopped ? ShuttingDown() : client.status();
   if (status.ok()) status = parts_->requests.Charge(call, **client, request);
-  if (!status.ok()) parts_->world.effects.Reply(call, status);
+  if (!status.ok()) parts_->world.Reply(call, status);
+}
+
+void Broker::Reissue(CallId call, Caller caller, const std::vector<ChargeId>& segments) {
+  const Parts::Step step(*parts_);
+  const absl::StatusOr<Client*> client = parts_->clients.Find(caller);
+  absl::Status status = parts_->stopped ? ShuttingDown() : client.status();
+  if (status.ok()) status = parts_->reissues.Reissue(call, **client, segments);
+  if (!status.ok()) parts_->world.Reply(call, status);
 }
 
 void Broker::Cancel(CallId call) {
@@ -92,6 +112,7 @@ absl::Status Broker::Shrink(Caller caller, RequestId id, ChargeId reservation, B
 }
 
 absl::StatusOr<HoldId> Broker::BeginHold(Caller caller, RequestId id, DeviceIndex device) {
+  const Parts::Step step(*parts_);
   MB_ASSIGN_OR_RETURN(Client * client, parts_->clients.Find(caller));
   return parts_->requests.BeginHold(*client, id, device);
 }
@@ -142,7 +163,7 @@ std::optional<ChargeId> Broker::MemoryOf(ProcessId process, ChargeId segment) co
   for (const auto& [id, client] : owner->clients) {
     const auto found = client->charges.find(segment);
     if (found != client->charges.end() && found->second.kind == ChargeKind::kSegment) {
-      return found->second.memory;
+      return HasMemoryHere(found->second) ? std::optional(found->second.memory) : std::nullopt;
     }
   }
   for (const Device& device : parts_->world.devices) {
@@ -161,13 +182,18 @@ void Broker::OpenShared(CallId call, Caller caller, const OpenRequest& request) 
   const absl::StatusOr<Client*> client = parts_->clients.Find(caller);
   absl::Status status = parts_->stopped ? ShuttingDown() : client.status();
   if (status.ok()) status = parts_->sharing.Open(call, **client, request);
-  if (!status.ok()) parts_->world.effects.Reply(call, status);
+  if (!status.ok()) parts_->world.Reply(call, status);
 }
 
 absl::StatusOr<ChargeId> Broker::SealShared(Caller caller, SealRequest request) {
-  const Parts::Step step(*parts_);
-  MB_ASSIGN_OR_RETURN(Client * client, parts_->clients.Find(caller));
-  return parts_->sharing.Seal(*client, std::move(request));
+  const auto seal = [&]() -> absl::StatusOr<ChargeId> {
+    const Parts::Step step(*parts_);
+    MB_ASSIGN_OR_RETURN(Client * client, parts_->clients.Find(caller));
+    return parts_->sharing.Seal(*client, std::move(request));
+  };
+  MB_ASSIGN_OR_RETURN(const ChargeId id, seal());
+  if (parts_->scribe.behind()) return parts_->world.journal_problem;
+  return id;
 }
 
 absl::Status Broker::CloseShared(Caller caller, const CloseRequest& request) {
@@ -182,7 +208,7 @@ absl::Status Broker::RemoveShared(const Peer& actor, const std::string& name, Cl
   const auto remove = [&] { return NoSubject(parts_->sharing.Remove(actor, name)); };
   if (Raw(client) == 0) return remove().status();
   MB_ASSIGN_OR_RETURN(Client * known, parts_->clients.Find({actor.process, client}));
-  return Once(*known, id, remove).status();
+  return Once(parts_->world, *known, id, remove).status();
 }
 
 std::vector<SharedStatus> Broker::ListShared(const Peer& reader) const {
@@ -190,6 +216,17 @@ std::vector<SharedStatus> Broker::ListShared(const Peer& reader) const {
 }
 
 bool Broker::HasSharedBuffers() const { return !parts_->shelf.all().empty(); }
+
+std::vector<ChargeId> Broker::WantedFrom(Caller caller) const {
+  const absl::StatusOr<Client*> client = parts_->clients.Find(caller);
+  return client.ok() ? Sharing::WantedFrom(**client) : std::vector<ChargeId>();
+}
+
+absl::Status Broker::HandBack(ProcessId process, ChargeId buffer,
+                              absl::FunctionRef<absl::Status(const Sealed&)> take) {
+  const Parts::Step step(*parts_);
+  return parts_->sharing.HandBack(parts_->clients.Find(process), buffer, take);
+}
 
 void Broker::OnConnection(ProcessId process, bool connected) {
   if (Process* known = parts_->clients.Find(process)) known->connected = connected;
@@ -204,7 +241,7 @@ bool Broker::HasClients() const { return !parts_->clients.processes().empty(); }
 
 void Broker::OnCreated(OrderId order, const absl::Status& result) {
   const Parts::Step step(*parts_);
-  parts_->grants.OnCreated(order, result);
+  if (!parts_->reissues.OnCreated(order, result)) parts_->grants.OnCreated(order, result);
 }
 
 void Broker::OnReleased(ChargeId key, const absl::Status& result) {
@@ -220,7 +257,8 @@ void Broker::OnSample(DeviceIndex device, const std::optional<DeviceSample>& sam
 
 Instant Broker::NextTick() const {
   return std::min({parts_->queue.NextTick(), parts_->reclaimer.NextTick(),
-                   parts_->recorder.NextTick(), parts_->sharing.NextTick()});
+                   parts_->recorder.NextTick(), parts_->sharing.NextTick(),
+                   parts_->scribe.NextTick()});
 }
 
 void Broker::OnTick() {
@@ -300,6 +338,7 @@ void Broker::Shutdown() {
   const Parts::Step step(*parts_);
   parts_->stopped = true;
   parts_->grants.AbandonAll(ShuttingDown());
+  parts_->reissues.AbandonAll(ShuttingDown());
   parts_->sharing.AbandonAll(ShuttingDown());
   parts_->stock.AbortReplies(ShuttingDown());
   parts_->recorder.FlushUntil(kNever);

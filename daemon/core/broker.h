@@ -2,9 +2,11 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "daemon/core/effects.h"
 #include "daemon/core/messages.h"
@@ -16,6 +18,7 @@ namespace mb::core {
 
 struct Parts;
 struct Plan;
+struct Saved;
 
 // The daemon's state machine: events come in as calls, and leave as return values and effects.
 // It validates all input, and a call that fails changes nothing.
@@ -26,6 +29,13 @@ class Broker {
   Broker(Settings settings, const Clock& clock, Effects& effects);
   ~Broker();
 
+  // Takes over what an earlier daemon saved, and begins the journal. Call it once, when domains are
+  // all that there is, and then OnDeath for the processes that have died. `at_hand` are the shared
+  // buffers whose descriptors the server has. It fails only as Saved::Check does.
+  absl::Status Restore(Saved saved, const std::set<ChargeId>& at_hand = {});
+  // An id that differs for each Restore.
+  uint64_t run_id() const;
+
   // A UUID in any letter case, an index as text, or empty for device 0.
   absl::StatusOr<DeviceIndex> FindDevice(const std::string& name) const;
 
@@ -35,6 +45,8 @@ class Broker {
   absl::Status CheckCaller(Caller caller) const;
   // Answers with a Grant or a Refusal.
   void Charge(CallId call, Caller caller, const ChargeRequest& request);
+  // Answers with a Grant.
+  void Reissue(CallId call, Caller caller, const std::vector<ChargeId>& segments);
   // The caller of Charge or OpenShared gave up. If the call has had no answer yet, it gets
   // Cancelled.
   void Cancel(CallId call);
@@ -63,6 +75,12 @@ class Broker {
                             RequestId id = {});
   std::vector<SharedStatus> ListShared(const Peer& reader) const;
   bool HasSharedBuffers() const;
+  // The buffers whose descriptors the caller should hand back.
+  std::vector<ChargeId> WantedFrom(Caller caller) const;
+  // Runs `take` if the buffer lacks a descriptor and `process` may give it. Unless that fails, the
+  // buffer can then be opened again.
+  absl::Status HandBack(ProcessId process, ChargeId buffer,
+                        absl::FunctionRef<absl::Status(const Sealed&)> take);
 
   // Processes. Both ignore one that has no client.
   void OnConnection(ProcessId process, bool connected);

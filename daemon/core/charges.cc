@@ -22,6 +22,7 @@ void Charges::GiveBack(Stake& stake, Bytes size) {
 void Charges::List(Stake& stake, ChargeId id, const Charge& charge) {
   Client& client = *stake.client;
   client.charges.emplace_hint(client.charges.end(), id, charge);
+  world_.changes.charges.emplace_back(client.id, id);
   if (charge.kind == ChargeKind::kReservation) {
     stake.reserved += charge.size;
   } else {
@@ -67,10 +68,11 @@ absl::StatusOr<Charge*> Charges::Find(Client& client, ChargeId id) {
 
 Charge Charges::Extract(Client& client, ChargeId id) {
   const Charge charge = client.charges.extract(id).mapped();
+  world_.changes.charges.emplace_back(client.id, id);
   if (const auto grant = client.grants.find(charge.request);
       grant != client.grants.end() && --grant->second.live == 0) {
     client.grants.erase(grant);
-    client.receipts.Keep(charge.request, {Receipt::Kind::kUndone});
+    world_.KeepReceipt(client, charge.request, {Receipt::Kind::kUndone});
   }
   return charge;
 }
@@ -80,12 +82,18 @@ Charge Charges::Surrender(Client& client, ChargeId segment) {
   Stake& stake = client.stakes[charge.device];
   ShareOf(stake).pool.RemoveLive(charge.size, charge.requested, true);
   --stake.segments;
+  Charge leaving = charge;
+  SetOrigin(world_, stake, leaving, Origin::kOwn);
   // Not GiveBack, since nobody who asked for memory gets any.
   world_.ledger.Credit(stake.account, charge.size, world_.now);
   return charge;
 }
 
 void Charges::End(Client& client, ChargeId id, Fate fate) {
+  if (client.stranded.erase(id) > 0) {
+    world_.changes.charges.emplace_back(client.id, id);
+    return;
+  }
   const Charge charge = Extract(client, id);
   Stake& stake = client.stakes[charge.device];
   Unlist(stake, charge, fate, true);
@@ -94,7 +102,7 @@ void Charges::End(Client& client, ChargeId id, Fate fate) {
   }
 }
 
-void Charges::Unlist(Stake& stake, const Charge& charge, Fate fate, bool may_defer) {
+void Charges::Unlist(Stake& stake, Charge charge, Fate fate, bool may_defer) {
   Share& share = ShareOf(stake);
   if (charge.kind == ChargeKind::kReservation) {
     stake.reserved -= charge.size;
@@ -108,6 +116,8 @@ void Charges::Unlist(Stake& stake, const Charge& charge, Fate fate, bool may_def
     return;
   }
   --stake.segments;
+  if (charge.origin != Origin::kOwn) fate = Fate::kToDriver;
+  SetOrigin(world_, stake, charge, Origin::kOwn);
   const IdleSegment segment{charge.memory, charge.size, PeerOf(*stake.client).uid, charge.backing};
   if (fate == Fate::kReusable && share.pool.on_hold() && may_defer) {
     share.pool.AddDeferred(charge.size);
@@ -123,6 +133,12 @@ void Charges::Unlist(Stake& stake, const Charge& charge, Fate fate, bool may_def
 
 absl::Status Charges::Shrink(Client& client, ChargeId reservation, Bytes by,
                              std::optional<Bytes> slack) {
+  if (const auto found = client.stranded.find(reservation);
+      found != client.stranded.end() && found->second.kind == ChargeKind::kReservation) {
+    found->second.size -= by;
+    world_.changes.charges.emplace_back(client.id, reservation);
+    return absl::OkStatus();
+  }
   MB_ASSIGN_OR_RETURN(Charge * charge, Find(client, reservation));
   if (charge->kind != ChargeKind::kReservation) {
     return absl::InvalidArgumentError(absl::StrFormat(
@@ -135,16 +151,19 @@ absl::Status Charges::Shrink(Client& client, ChargeId reservation, Bytes by,
   }
   Stake& stake = client.stakes[charge->device];
   charge->size -= by;
-  SetSlack(stake, *charge, slack.value_or(charge->slack));
+  SetSlack(client, reservation, slack.value_or(charge->slack));
   if (by.zero()) return absl::OkStatus();
   Unlist(stake, {.kind = ChargeKind::kReservation, .size = by}, Fate::kToDriver, false);
   recorder_.Activity(EventKind::kFree, stake, by, reservation);
   return absl::OkStatus();
 }
 
-void Charges::SetSlack(Stake& stake, Charge& reservation, Bytes slack) {
-  slack = std::min(slack, reservation.size);
-  Ledger::ChangeSlack(stake.account, std::exchange(reservation.slack, slack), slack);
+void Charges::SetSlack(Client& client, ChargeId reservation, Bytes slack) {
+  Charge& charge = client.charges.at(reservation);
+  slack = std::min(slack, charge.size);
+  Ledger::ChangeSlack(client.stakes[charge.device].account, std::exchange(charge.slack, slack),
+                      slack);
+  world_.changes.charges.emplace_back(client.id, reservation);
 }
 
 absl::StatusOr<HoldId> Charges::BeginHold(Client& client, DeviceIndex device) {
@@ -152,7 +171,9 @@ absl::StatusOr<HoldId> Charges::BeginHold(Client& client, DeviceIndex device) {
     return absl::OutOfRangeError(absl::StrFormat(
         "this client has its limit of %d reuse holds; end some first", kMaxHoldsPerClient));
   }
+  MB_RETURN_IF_ERROR(world_.journal_problem);
   const HoldId hold{world_.NextId()};
+  world_.changes.holds.emplace_back(client.id, hold);
   client.holds.emplace(hold, device);
   client.domain->shares[device].pool.BeginHold();
   return hold;
@@ -164,6 +185,7 @@ absl::Status Charges::EndHold(Client& client, HoldId hold) {
     return absl::NotFoundError(absl::StrFormat(
         "this client has no reuse hold %d: it is another's, or has ended", Raw(hold)));
   }
+  world_.changes.holds.emplace_back(client.id, hold);
   Share& share = client.domain->shares[node.mapped()];
   share.pool.EndHold();
   if (share.pool.on_hold()) return absl::OkStatus();

@@ -37,7 +37,7 @@ class Charges {
   Charge Surrender(Client& client, ChargeId segment);
   absl::Status Shrink(Client& client, ChargeId reservation, Bytes by,
                       std::optional<Bytes> slack = std::nullopt);
-  static void SetSlack(Stake& stake, Charge& reservation, Bytes slack);
+  void SetSlack(Client& client, ChargeId reservation, Bytes slack);
 
   absl::StatusOr<HoldId> BeginHold(Client& client, DeviceIndex device);
   absl::Status EndHold(Client& client, HoldId hold);
@@ -48,8 +48,8 @@ class Charges {
   void EndAll(Client& client, Fate fate);
 
  private:
-  static Charge Extract(Client& client, ChargeId id);
-  void Unlist(Stake& stake, const Charge& charge, Fate fate, bool may_defer);
+  Charge Extract(Client& client, ChargeId id);
+  void Unlist(Stake& stake, Charge charge, Fate fate, bool may_defer);
   static void NotePeak(Stake& stake);
 
   World& world_;

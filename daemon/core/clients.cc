@@ -53,26 +53,17 @@ absl::StatusOr<Attachment> Clients::Attach(const Peer& peer, const AttachRequest
 
 absl::StatusOr<Client*> Clients::Create(const Peer& peer, const AttachRequest& request,
                                         Domain& parent) {
-  if (clients_.size() == kMaxClients) {
+  if (clients_.size() >= kMaxClients) {
     return absl::OutOfRangeError(
         absl::StrFormat("the daemon has its limit of %d clients; end some first", kMaxClients));
   }
+  MB_RETURN_IF_ERROR(world_.journal_problem);
   Domain* domain = &parent;
   if (request.job) {
     MB_ASSIGN_OR_RETURN(domain, domains_.MakeJob(parent, *request.job, request.devices, peer));
   }
-  auto owned = std::make_unique<Client>();
+  std::unique_ptr<Client> owned = Make(*domain);
   Client& client = *owned;
-  client.domain = domain;
-  client.stakes = std::vector<Stake>(world_.devices.size());
-  for (DeviceIndex device = 0; device < client.stakes.size(); ++device) {
-    Stake& stake = client.stakes[device];
-    stake.client = &client;
-    stake.device = device;
-    stake.last_active = world_.now;
-    stake.account.stake = &stake;
-    stake.account.parent = &domain->shares[device].account;
-  }
   if (request.peak) {
     const absl::Status status = domains_.Declare(
         client.burster, *domain, *request.peak, request.devices,
@@ -88,17 +79,60 @@ absl::StatusOr<Client*> Clients::Create(const Peer& peer, const AttachRequest& r
   process.connected = true;
   if (request.image != 0) process.image = request.image;
   client.id = ClientId{world_.NextId()};
-  client.process = &process;
   client.attach_request = request.id;
-  process.clients.emplace(client.id, &client);
-  if (Raw(request.id) != 0) process.attaches.emplace(request.id, client.id);
-  ++domain->clients;
-  clients_.emplace(client.id, std::move(owned));
+  Enlist(std::move(owned), process);
   // Where the process has its context already, none is kept free for it.
   for (const DeviceIndex device : process.devices) {
     if (world_.devices[device].account.contexts > 0) Arrive(client.stakes[device]);
   }
   return &client;
+}
+
+std::unique_ptr<Client> Clients::Make(Domain& domain) const {
+  auto owned = std::make_unique<Client>();
+  Client& client = *owned;
+  client.domain = &domain;
+  client.stakes = std::vector<Stake>(world_.devices.size());
+  for (DeviceIndex device = 0; device < client.stakes.size(); ++device) {
+    Stake& stake = client.stakes[device];
+    stake.client = &client;
+    stake.device = device;
+    stake.last_active = world_.now;
+    stake.account.stake = &stake;
+    stake.account.parent = &domain.shares[device].account;
+  }
+  return owned;
+}
+
+void Clients::Enlist(std::unique_ptr<Client> owned, Process& process) {
+  Client& client = *owned;
+  client.process = &process;
+  process.clients.emplace(client.id, &client);
+  if (Raw(client.attach_request) != 0) process.attaches.emplace(client.attach_request, client.id);
+  ++client.domain->clients;
+  clients_.emplace(client.id, std::move(owned));
+  world_.changes.processes.push_back(process.peer.process);
+  world_.changes.clients.push_back(client.id);
+}
+
+Client& Clients::Restore(const ClientRecord& record, const ProcessRecord& owner, Domain& domain) {
+  Process& process = processes_[owner.peer.process];
+  process.peer = owner.peer;
+  process.image = owner.image;
+  process.connected = false;
+  process.devices.insert(owner.devices.begin(), owner.devices.end());
+  std::unique_ptr<Client> owned = Make(domain);
+  Client& client = *owned;
+  client.id = record.id;
+  client.attach_request = record.attach_request;
+  client.ended = record.ended;
+  if (record.earlier_peer) {
+    Peer earlier = *record.earlier_peer;
+    earlier.process = owner.peer.process;
+    client.earlier_peer = std::make_shared<const Peer>(std::move(earlier));
+  }
+  Enlist(std::move(owned), process);
+  return client;
 }
 
 void Clients::Detach(Client& client) {
@@ -109,7 +143,7 @@ void Clients::Detach(Client& client) {
   }
   for (const ChargeId id : lazy) charges_.End(client, id, Charges::Fate::kToDriver);
   sharing_.EndClaims(client);
-  if (client.charges.empty() && client.uses.empty()) Destroy(client);
+  if (client.charges.empty() && client.stranded.empty() && client.uses.empty()) Destroy(client);
 }
 
 absl::StatusOr<Client*> Clients::Find(Caller caller) const {
@@ -119,14 +153,19 @@ absl::StatusOr<Client*> Clients::Find(Caller caller) const {
     return found->second.get();
   }
   return absl::NotFoundError(
-      absl::StrFormat("this process has no client %d: it is another's, has ended, or is from "
-                      "before the daemon restarted; attach again",
+      absl::StrFormat("this process has no client %d: it is another's, has ended, or was in a "
+                      "journal that the daemon lost; attach again",
                       Raw(caller.client)));
 }
 
 Process* Clients::Find(ProcessId process) {
   const auto found = processes_.find(process);
   return found == processes_.end() ? nullptr : &found->second;
+}
+
+Client* Clients::WithId(ClientId id) const {
+  const auto found = clients_.find(id);
+  return found == clients_.end() ? nullptr : found->second.get();
 }
 
 void Clients::Arrive(Stake& stake) {
@@ -137,7 +176,9 @@ void Clients::Arrive(Stake& stake) {
   device.stakes.push_back(&stake);
   world_.ledger.AddUser(stake.account);
   Process& process = *stake.client->process;
+  world_.changes.clients.push_back(stake.client->id);
   if (process.devices.insert(stake.device).second) {
+    world_.changes.processes.push_back(process.peer.process);
     unmanaged_.OnNewProcess(stake.device, process.peer.pid);
     stock_.MakeRoom(stake.device, device.account);
   }
@@ -166,6 +207,7 @@ void Clients::EndProcess(ProcessId id, Charges::Fate fate) {
 
 void Clients::Silence(Client& client) {
   client.ended = true;
+  world_.changes.clients.push_back(client.id);
   client.process->attaches.erase(client.attach_request);
   client.attach_request = {};
   const absl::Status ended = absl::CancelledError("the client has ended");
@@ -189,6 +231,8 @@ void Clients::Destroy(Client& client) {
   Process& process = *client.process;
   Domain& domain = *client.domain;
   process.clients.erase(client.id);
+  world_.changes.processes.push_back(process.peer.process);
+  world_.changes.clients.push_back(client.id);
   if (process.clients.empty()) processes_.erase(ProcessId{process.peer.process});
   clients_.erase(ClientId{client.id});
   --domain.clients;

@@ -24,6 +24,10 @@ class Clients {
   void Detach(Client& client);
   absl::StatusOr<Client*> Find(Caller caller) const;
   Process* Find(ProcessId process);
+  // Also one that has ended. Null if there is none.
+  Client* WithId(ClientId id) const;
+  // Makes a client of an earlier daemon again, with nothing in it. Its process is not connected.
+  Client& Restore(const ClientRecord& record, const ProcessRecord& owner, Domain& domain);
 
   // The client is about to ask for memory on the stake's device.
   void Arrive(Stake& stake);
@@ -33,6 +37,8 @@ class Clients {
 
  private:
   absl::StatusOr<Client*> Create(const Peer& peer, const AttachRequest& request, Domain& parent);
+  std::unique_ptr<Client> Make(Domain& domain) const;
+  void Enlist(std::unique_ptr<Client> owned, Process& process);
   void EndProcess(ProcessId process, Charges::Fate fate);
   // Ends all that the client has but its charges and its uses.
   void Silence(Client& client);

@@ -216,10 +216,10 @@ absl::Status Domains::Declare(Burster& burster, const Domain& domain, const Size
   return absl::OkStatus();
 }
 
-Domain& Domains::Create(Domain* parent, const std::string& name) {
+Domain& Domains::Create(Domain* parent, const std::string& name, DomainId id) {
   Domain& domain = *domains_.emplace(name, std::make_unique<Domain>()).first->second;
   domain.name = name;
-  domain.id = DomainId{world_.NextId()};
+  domain.id = Raw(id) != 0 ? id : DomainId{world_.NextId()};
   domain.parent = parent;
   domain.shares = std::vector<Share>(world_.devices.size());
   for (DeviceIndex device = 0; device < domain.shares.size(); ++device) {
@@ -236,6 +236,7 @@ Domain& Domains::Create(Domain* parent, const std::string& name) {
 }
 
 void Domains::Destroy(Domain& domain) {
+  world_.changes.domains.push_back(domain.name);
   for (DeviceIndex device = 0; device < domain.shares.size(); ++device) {
     stock_.Empty(domain, device);
     world_.ledger.SetLimits(domain.shares[device].account, Bytes(), Bytes());
@@ -266,6 +267,7 @@ absl::Status Domains::Configure(Domain& domain, DomainSettings settings) {
 
 void Domains::ApplyLimits(Domain& domain) {
   for (Domain* level : Subtree(domain)) {
+    world_.changes.domains.push_back(level->name);
     if (level->inherits_priority) level->settings.priority = level->parent->settings.priority;
     for (DeviceIndex device = 0; device < level->shares.size(); ++device) {
       Share& share = level->shares[device];

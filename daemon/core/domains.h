@@ -6,6 +6,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "daemon/core/saved.h"
 #include "daemon/core/shelf.h"
 #include "daemon/core/state.h"
 #include "daemon/core/stock.h"
@@ -45,10 +46,17 @@ class Domains {
                        const std::vector<DeviceIndex>& devices,
                        absl::FunctionRef<Account&(DeviceIndex)> account_on) const;
 
+  // Gives the domains that exist their old ids and generations, and makes the others again.
+  // Implemented in restore.cc.
+  void Restore(const Saved& saved);
+
   const Map& all() const { return domains_; }
+  const std::map<std::string, uint64_t>& generations() const { return generations_; }
+  uint64_t jobs_made() const { return jobs_made_; }
 
  private:
-  Domain& Create(Domain* parent, const std::string& name);
+  Domain& Create(Domain* parent, const std::string& name, DomainId id = {});
+  Domain& Recreate(const DomainRecord& record);
   void TakeGeneration(Domain& domain);
   void Destroy(Domain& domain);
   // Gives `domain` these settings if they can hold, and else leaves it as it was.

@@ -3,8 +3,14 @@
 #include <vector>
 
 #include "daemon/core/messages.h"
+#include "daemon/core/records.h"
 
 namespace mb::core {
+
+struct Rewritten {
+  bool written = true;
+  absl::Status problem;  // Why it was not, or why the state must not grow any more.
+};
 
 // Everything that the core does to the world. No method may call back into the core.
 class Effects {
@@ -24,11 +30,18 @@ class Effects {
   virtual void Create(DeviceIndex device, OrderId order, const std::vector<NewSegment>& segments,
                       Backing backing) = 0;
   // Frees the memory under `key`, then calls Broker::OnReleased. It may follow a Create that is
-  // still under way; if that fails there is nothing to free, and the result is OK.
+  // still under way; if that fails, or the memory is an earlier daemon's, the result is OK.
   virtual void Release(DeviceIndex device, ChargeId key) = 0;
 
   // Takes a reading that starts after this call, then calls Broker::OnSample with `asked` set.
   virtual void Sample(DeviceIndex device) = 0;
+
+  // The journal, from Broker::Restore on. Each takes all of the records or none.
+
+  // Adds one event's changes. If it returns false, Rewrite follows.
+  virtual bool Append(const std::vector<core::Record>& /*changes*/) { return true; }
+  // Replaces all that was written. After a problem it is called again until there is none.
+  virtual Rewritten Rewrite(const std::vector<core::Record>& /*state*/) { return {}; }
 };
 
 }  // namespace mb::core

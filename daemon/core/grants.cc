@@ -41,7 +41,7 @@ void Grants::Open(CallId call, Stake& stake, const ChargeRequest& request, Insta
   waiter.request = request;
   waiter.arrival = arrival;
   waiter.asked = world_.now;
-  waiter.deadline = After(world_.now, request.wait);
+  waiter.deadline = std::max(After(world_.now, request.wait), world_.settled_at);
   stake.client->waiters.push_back(&waiter);
   Enqueue(waiter);
 }
@@ -78,7 +78,7 @@ bool Grants::Requeue() {
 }
 
 void Grants::Redirect(Waiter& waiter, CallId call) {
-  world_.effects.Reply(waiter.call, absl::CancelledError("a retry of the request took its place"));
+  world_.Reply(waiter.call, absl::CancelledError("a retry of the request took its place"));
   auto node = waiters_.extract(waiter.call);
   node.key() = waiter.call = call;
   waiters_.insert(std::move(node));
@@ -231,10 +231,11 @@ void Grants::Complete(Waiter& waiter) {
   if (Raw(request.target) != 0) {
     Charge& charge = client.charges.at(request.target);
     charge.backing = request.backing;
+    world_.changes.charges.emplace_back(client.id, request.target);
     charges_.Fill(stake, charge, waiter.charges.front());
     waiter.charges = {{request.target, charge.size, charge.memory}};
     if (request.kind == ChargeKind::kReservation) {
-      client.receipts.Keep(request.id, {Receipt::Kind::kGrown, Raw(request.target), added});
+      world_.KeepReceipt(client, request.id, {Receipt::Kind::kGrown, Raw(request.target), added});
     }
   } else {
     for (const GrantedCharge& granted : waiter.charges) {
@@ -256,8 +257,8 @@ void Grants::Complete(Waiter& waiter) {
     }
   }
   if (request.kind == ChargeKind::kReservation && added > request.size) {
-    Charge& charge = client.charges.at(waiter.charges.front().id);
-    Charges::SetSlack(stake, charge, charge.slack + (added - request.size));
+    const ChargeId id = waiter.charges.front().id;
+    charges_.SetSlack(client, id, client.charges.at(id).slack + (added - request.size));
   }
   recorder_.Activity(EventKind::kGrant, stake, added, waiter.charges.front().id);
   Close(waiter, core::Grant{stake.device, std::move(waiter.charges), added});
@@ -283,8 +284,8 @@ void Grants::Refuse(Waiter& waiter) {
   Case refusal = Investigate(world_, reclaimer_, waiter);
   const FailureId id =
       recorder_.Failure(*waiter.stake, refusal.failure, waiter.request.has_callback);
-  waiter.stake->client->receipts.Keep(waiter.request.id,
-                                      {.kind = Receipt::Kind::kRefused, .arrival = waiter.arrival});
+  world_.KeepReceipt(*waiter.stake->client, waiter.request.id,
+                     {.kind = Receipt::Kind::kRefused, .arrival = waiter.arrival});
   Close(waiter, Refusal{refusal.failure, OneLine(refusal), id});
   casebook_.File(std::move(refusal));
 }
@@ -293,7 +294,7 @@ void Grants::Close(Waiter& waiter, Answer answer) {
   const CallId call = waiter.call;
   std::erase(waiter.stake->client->waiters, &waiter);
   waiters_.erase(call);
-  world_.effects.Reply(call, std::move(answer));
+  world_.Reply(call, std::move(answer));
 }
 
 }  // namespace mb::core

@@ -31,10 +31,12 @@ class Audit {
     Sums sums;
     Bytes reserved;
     Bytes lazy;
+    Bytes inherited;
     for (const auto& [id, charge] : client.charges) {
       if (charge.device != device_) continue;
       (charge.kind == ChargeKind::kLazySegment ? lazy : sums.held) += charge.size;
       (charge.kind == ChargeKind::kReservation ? reserved : sums.live) += charge.size;
+      if (charge.origin == Origin::kInherited) inherited += charge.size;
       sums.slack += std::min(charge.slack, charge.size);
     }
     for (const Waiter* waiter : client.waiters) {
@@ -51,6 +53,8 @@ class Audit {
     sums.users = stake.present ? 1 : 0;
     Expect(stake.account, "reserved", stake.reserved, reserved);
     Expect(stake.account, "lazy", stake.lazy, lazy);
+    Expect(stake.account, "inherited", stake.inherited, inherited);
+    inherited_ += inherited;
     Close(stake.account, sums);
   }
 
@@ -70,6 +74,7 @@ class Audit {
     sums.cached += idle;
     for (const auto& [id, buffer] : domain.buffers) {
       if (buffer->sealed->device != device_) continue;
+      if (buffer->reach != Reach::kOwn) inherited_ += buffer->sealed->charged;
       for (Bytes* sum : {&sums.held, &sums.inner, &sums.shared, &sums.floors}) {
         *sum += buffer->sealed->charged;
       }
@@ -81,6 +86,7 @@ class Audit {
     Sums sums = Take(device.account);
     sums.held += device.quarantined;
     sums.inner += device.quarantined;
+    Expect(device.account, "inherited", device.inherited, inherited_);
     Close(device.account, sums);
   }
 
@@ -132,6 +138,7 @@ class Audit {
   }
 
   DeviceIndex device_;
+  Bytes inherited_;
   absl::flat_hash_map<const Account*, Sums> sums_;
   absl::Status status_;
 };
@@ -147,7 +154,8 @@ const char* FaultOf(const World& world, const Shelf& shelf, const SharedBuffer& 
   }
   const Sealed* sealed = buffer.sealed.get();
   if (sealed == nullptr) return buffer.uses.size() == 1 ? nullptr : "it has not exactly one filler";
-  if (buffer.uses.empty() && !(sealed->kept && buffer.named)) return "it outlived its last use";
+  if (buffer.uses.empty() && !(sealed->kept && buffer.named && CanOpen(buffer)))
+    return "it outlived its last use";
   const Device& device = world.devices[sealed->device];
   if (!buffer.domain->buffers.contains(sealed->id) || !device.buffers.contains(sealed->id)) {
     return "nobody is charged for it";
@@ -177,7 +185,7 @@ absl::Status CheckSharing(const World& world, const Clients& clients, const Shel
   }
   for (const auto& [place, wait] : sharing.waits().all()) {
     const SharedBuffer* buffer = shelf.Find(wait.request.name);
-    if (buffer != nullptr ? buffer->sealed != nullptr : wait.request.mode != SharedMode::kOpen) {
+    if (buffer != nullptr ? CanOpen(*buffer) : wait.request.mode != SharedMode::kOpen) {
       return Broken(wait.request.name, "a call waits for what it could have");
     }
   }

@@ -35,6 +35,7 @@ struct Peer {
   bool admin = false;   // Root, the daemon's user or a member of its admin group.
   // The domain of the listener that it came through, which makes it no operator. Else empty.
   std::string bound;
+  uint64_t started = 0;  // In clock ticks since the boot; zero if the kernel would not tell.
 };
 
 // A client, named by the process that claims to be it. A wrong pair is NotFound.
@@ -69,7 +70,7 @@ struct Attachment {
   DomainKind kind = DomainKind::kQuery;
 };
 
-enum class ChargeKind { kSegment, kLazySegment, kReservation };
+enum class ChargeKind : uint32_t { kSegment, kLazySegment, kReservation };
 
 // Allocate, Reserve and Bind.
 struct ChargeRequest {

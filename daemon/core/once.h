@@ -15,13 +15,13 @@ inline absl::Status Spent(RequestId id) {
 
 // Runs `change` unless the request has a receipt. Either way, returns what the change returned.
 template <typename Change>
-absl::StatusOr<uint64_t> Once(Client& client, RequestId id, Change change) {
+absl::StatusOr<uint64_t> Once(World& world, Client& client, RequestId id, Change change) {
   if (const Receipt* receipt = client.receipts.Find(id)) {
     if (receipt->kind != Receipt::Kind::kDone) return Spent(id);
     return receipt->subject;
   }
   MB_ASSIGN_OR_RETURN(const uint64_t subject, change());
-  client.receipts.Keep(id, {Receipt::Kind::kDone, subject});
+  world.KeepReceipt(client, id, {Receipt::Kind::kDone, subject});
   return subject;
 }
 

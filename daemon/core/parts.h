@@ -4,12 +4,14 @@
 
 #include "daemon/core/inspector.h"
 #include "daemon/core/requests.h"
+#include "daemon/core/scribe.h"
 
 namespace mb::core {
 
 // The inside of a Broker. Each part uses only those above it.
 struct Parts {
-  // Brackets one event: reads the clock before it, and settles the queues after it.
+  // Brackets one event: reads the clock before it. After it, settles the queues, journals the
+  // changes and answers.
   class Step {
    public:
     explicit Step(Parts& parts) : parts_(parts) { parts.world.now = parts.world.clock.Now(); }
@@ -19,6 +21,7 @@ struct Parts {
       do {
         parts_.queue.Settle(parts_.grants);
       } while (parts_.grants.Requeue());
+      parts_.scribe.Commit();
     }
 
    private:
@@ -47,8 +50,11 @@ struct Parts {
   Grants grants{world, recorder, stock, reclaimer, unmanaged, charges, queue, casebook};
   Sharing sharing{world, recorder, charges, shelf, name_waits};
   Clients clients{world, recorder, stock, reclaimer, unmanaged, domains, charges, grants, sharing};
-  Requests requests{world, recorder, charges, grants, clients, casebook};
+  Reissues reissues{world, stock, clients};
+  Requests requests{world, recorder, charges, grants, clients, reissues, casebook};
   Inspector inspector{world, domains, clients, queue, reclaimer, casebook};
+  Scribe scribe{world, domains, clients, shelf};
+  uint64_t run_id = 0;
   bool stopped = false;
 };
 

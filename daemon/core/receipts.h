@@ -11,7 +11,7 @@ namespace mb::core {
 
 // How one of a client's recent requests ended, so that a retry changes nothing.
 struct Receipt {
-  enum class Kind {
+  enum class Kind : uint32_t {
     kDone,     // `subject` is the hold that it began, if any.
     kGrown,    // `subject` is the reservation, and `size` what was added.
     kRefused,  // `arrival` is its place in the queue.
@@ -48,6 +48,15 @@ class Receipts {
       oldest_ = (oldest_ + 1) % kKept;
     }
     highest_ = std::max(highest_, id);
+  }
+
+  // Calls `visit(id, receipt)`, oldest first.
+  template <typename Visit>
+  void ForEach(Visit visit) const {
+    for (size_t age = 0; age < ids_.size(); ++age) {
+      const size_t place = (oldest_ + age) % ids_.size();
+      visit(ids_[place], receipts_[place]);
+    }
   }
 
  private:

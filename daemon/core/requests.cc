@@ -30,18 +30,6 @@ Waiter* FindWaiter(const Client& client, ChargeId target) {
                     [target](const ChargeRequest& request) { return request.target == target; });
 }
 
-Grant GrantOf(const Client& client, ChargeId first, uint32_t count) {
-  Grant grant;
-  for (uint32_t index = 0; index < count; ++index) {
-    const ChargeId id{Raw(first) + index};
-    const Charge& charge = client.charges.at(id);
-    grant.device = charge.device;
-    grant.charges.push_back({id, charge.size, charge.memory});
-    grant.added = charge.size;
-  }
-  return grant;
-}
-
 absl::Status CheckChunks(const ChargeRequest& request) {
   if (request.kind != ChargeKind::kSegment || Raw(request.target) != 0 ||
       !request.preferred.zero()) {
@@ -66,12 +54,13 @@ absl::Status CheckChunks(const ChargeRequest& request) {
 }  // namespace
 
 Requests::Requests(World& world, Recorder& recorder, Charges& charges, Grants& grants,
-                   Clients& clients, Casebook& casebook)
+                   Clients& clients, Reissues& reissues, Casebook& casebook)
     : world_(world),
       recorder_(recorder),
       charges_(charges),
       grants_(grants),
       clients_(clients),
+      reissues_(reissues),
       casebook_(casebook) {}
 
 absl::Status Requests::Charge(CallId call, Client& client, ChargeRequest request) {
@@ -95,7 +84,7 @@ absl::Status Requests::Charge(CallId call, Client& client, ChargeRequest request
                           growing ? "reservation" : "lazy segment to resolve"));
     }
     if (target->kind == ChargeKind::kSegment) {
-      world_.effects.Reply(call, GrantOf(client, request.target, 1));
+      AnswerWith(call, client, request.target, 1);
       return absl::OkStatus();
     }
     if (!growing && FindWaiter(client, request.target) != nullptr) {
@@ -113,7 +102,7 @@ absl::Status Requests::Charge(CallId call, Client& client, ChargeRequest request
   if (request.kind == ChargeKind::kLazySegment) return MakeLazy(call, stake, request);
   if (request.empty) return MakeEmpty(call, stake, request);
   if (request.kind == ChargeKind::kReservation && request.slack && Raw(request.target) != 0) {
-    Charges::SetSlack(stake, client.charges.at(request.target), *request.slack);
+    charges_.SetSlack(client, request.target, *request.slack);
   }
   if (!request.bind_only) clients_.Arrive(stake);
   const Receipt* refused = client.receipts.Find(request.id);
@@ -129,7 +118,7 @@ absl::StatusOr<bool> Requests::Repeat(CallId call, Client& client, const ChargeR
   if (const auto found = client.grants.find(request.id); found != client.grants.end()) {
     const GrantRecord& record = found->second;
     if (record.live != record.count) return Spent(request.id);
-    world_.effects.Reply(call, GrantOf(client, record.first, record.count));
+    AnswerWith(call, client, record.first, record.count);
     return true;
   }
   const Receipt* receipt = client.receipts.Find(request.id);
@@ -138,10 +127,15 @@ absl::StatusOr<bool> Requests::Repeat(CallId call, Client& client, const ChargeR
   if (receipt->kind != Receipt::Kind::kGrown || !client.charges.contains(grown)) {
     return Spent(request.id);
   }
-  Grant grant = GrantOf(client, grown, 1);
-  grant.added = receipt->size;
-  world_.effects.Reply(call, std::move(grant));
+  reissues_.Repeat(call, client, {grown}, receipt->size);
   return true;
+}
+
+void Requests::AnswerWith(CallId call, Client& client, ChargeId first, uint32_t count) {
+  std::vector<ChargeId> ids(count);
+  for (uint32_t index = 0; index < count; ++index) ids[index] = ChargeId{Raw(first) + index};
+  const Bytes added = client.charges.at(ids.back()).size;
+  reissues_.Repeat(call, client, std::move(ids), added);
 }
 
 absl::Status Requests::Check(const Client& client, const ChargeRequest& request) const {
@@ -176,7 +170,7 @@ absl::Status Requests::Check(const Client& client, const ChargeRequest& request)
     return absl::OutOfRangeError(absl::StrFormat(
         "this client has its limit of %d open requests; wait for one", kMaxWaitersPerClient));
   }
-  return absl::OkStatus();
+  return world_.journal_problem;
 }
 
 absl::Status Requests::MakeLazy(CallId call, Stake& stake, const ChargeRequest& request) {
@@ -193,7 +187,7 @@ absl::Status Requests::MakeLazy(CallId call, Stake& stake, const ChargeRequest& 
                   {request.kind, stake.device, each, request.size, ChargeId{}, request.id});
   }
   if (Raw(request.id) != 0) client.grants[request.id] = {first, request.count, request.count};
-  world_.effects.Reply(call, GrantOf(client, first, request.count));
+  AnswerWith(call, client, first, request.count);
   return absl::OkStatus();
 }
 
@@ -201,7 +195,7 @@ absl::Status Requests::MakeEmpty(CallId call, Stake& stake, const ChargeRequest&
   const ChargeId id{world_.NextId()};
   charges_.List(stake, id, {.kind = request.kind, .device = stake.device, .request = request.id});
   if (Raw(request.id) != 0) stake.client->grants[request.id] = {id, 1, 1};
-  world_.effects.Reply(call, GrantOf(*stake.client, id, 1));
+  AnswerWith(call, *stake.client, id, 1);
   return absl::OkStatus();
 }
 
@@ -214,14 +208,16 @@ absl::Status Requests::Free(Client& client, const FreeRequest& request) {
       return absl::InvalidArgumentError(
           absl::StrFormat("the id %d is listed twice; list each once", Raw(*twice)));
     }
-    for (const ChargeId id : sorted) MB_RETURN_IF_ERROR(Charges::Find(client, id).status());
+    for (const ChargeId id : sorted) {
+      if (!client.stranded.contains(id)) MB_RETURN_IF_ERROR(Charges::Find(client, id).status());
+    }
 
     const auto fate = request.unmapped ? Charges::Fate::kReusable : Charges::Fate::kToDriver;
     for (const ChargeId id : request.charges) End(client, id, fate);
     if (Raw(request.undo) != 0) Undo(client, request.undo, fate);
     return 0;
   };
-  return Once(client, request.id, free).status();
+  return Once(world_, client, request.id, free).status();
 }
 
 void Requests::End(Client& client, ChargeId id, Charges::Fate fate) {
@@ -246,13 +242,13 @@ void Requests::Undo(Client& client, RequestId id, Charges::Fate fate) {
     // It fails only if the client has shrunk or released the reservation since.
     charges_.Shrink(client, ChargeId{receipt->subject}, receipt->size).IgnoreError();
   }
-  client.receipts.Keep(id, {Receipt::Kind::kUndone});
+  world_.KeepReceipt(client, id, {Receipt::Kind::kUndone});
 }
 
 absl::Status Requests::Shrink(Client& client, RequestId id, ChargeId reservation, Bytes by,
                               std::optional<Bytes> slack) {
   const auto shrink = [&] { return NoSubject(charges_.Shrink(client, reservation, by, slack)); };
-  return Once(client, id, shrink).status();
+  return Once(world_, client, id, shrink).status();
 }
 
 absl::StatusOr<HoldId> Requests::BeginHold(Client& client, RequestId id, DeviceIndex device) {
@@ -261,12 +257,13 @@ absl::StatusOr<HoldId> Requests::BeginHold(Client& client, RequestId id, DeviceI
     MB_ASSIGN_OR_RETURN(const HoldId hold, charges_.BeginHold(client, device));
     return Raw(hold);
   };
-  MB_ASSIGN_OR_RETURN(const uint64_t hold, Once(client, id, begin));
+  MB_ASSIGN_OR_RETURN(const uint64_t hold, Once(world_, client, id, begin));
   return HoldId{hold};
 }
 
 absl::Status Requests::EndHold(Client& client, RequestId id, HoldId hold) {
-  return Once(client, id, [&] { return NoSubject(charges_.EndHold(client, hold)); }).status();
+  return Once(world_, client, id, [&] { return NoSubject(charges_.EndHold(client, hold)); })
+      .status();
 }
 
 absl::Status Requests::ReportFailure(Client& client, const FailureReport& report) {
@@ -284,7 +281,7 @@ absl::Status Requests::ReportFailure(Client& client, const FailureReport& report
     casebook_.File(std::move(refusal));
     return 0;
   };
-  return Once(client, report.id, record).status();
+  return Once(world_, client, report.id, record).status();
 }
 
 }  // namespace mb::core

@@ -3,6 +3,7 @@
 #include "daemon/core/charges.h"
 #include "daemon/core/clients.h"
 #include "daemon/core/grants.h"
+#include "daemon/core/reissues.h"
 
 namespace mb::core {
 
@@ -10,7 +11,7 @@ namespace mb::core {
 class Requests {
  public:
   Requests(World& world, Recorder& recorder, Charges& charges, Grants& grants, Clients& clients,
-           Casebook& casebook);
+           Reissues& reissues, Casebook& casebook);
 
   // `call` gets its answer, at once or later, unless this returns an error.
   absl::Status Charge(CallId call, Client& client, ChargeRequest request);
@@ -24,6 +25,8 @@ class Requests {
  private:
   // Returns whether the request was seen before, and is now answered or will be.
   absl::StatusOr<bool> Repeat(CallId call, Client& client, const ChargeRequest& request);
+  // Answers with the `count` charges from `first` on.
+  void AnswerWith(CallId call, Client& client, ChargeId first, uint32_t count);
   absl::Status Check(const Client& client, const ChargeRequest& request) const;
   absl::Status MakeLazy(CallId call, Stake& stake, const ChargeRequest& request);
   absl::Status MakeEmpty(CallId call, Stake& stake, const ChargeRequest& request);
@@ -35,6 +38,7 @@ class Requests {
   Charges& charges_;
   Grants& grants_;
   Clients& clients_;
+  Reissues& reissues_;
   Casebook& casebook_;
 };
 

@@ -32,6 +32,7 @@ struct DeviceSpec {
   Bytes context;
   // The device answers Effects::Sample. Without that, it has no unmanaged memory.
   bool sampled = false;
+  bool always_descriptors = false;  // Also for the ipc backing.
 };
 
 struct Timing {
@@ -49,6 +50,8 @@ struct Timing {
   Duration answer = std::chrono::milliseconds(250);
   // A failure is recorded without an action if its callback has not reported by then.
   Duration callback = std::chrono::seconds(1);
+  // After a restart, the users of a shared buffer have this long to hand its descriptor back.
+  Duration hand_back = std::chrono::seconds(5);
 };
 
 // The numbers equal those of the wire API.
@@ -100,8 +103,8 @@ struct Settings {
   std::vector<DeviceSpec> devices;
   Timing timing;
   std::optional<PerUser> per_user;
-  // Ids count up from here. The daemon passes the wall time in microseconds, so that none repeats
-  // across restarts.
+  // Ids count up from here, or from the journal's last. The daemon passes the wall time in
+  // microseconds, so that none repeats even if the journal is lost.
   uint64_t first_id = 1;
 };
 

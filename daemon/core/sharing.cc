@@ -1,5 +1,6 @@
 #include "daemon/core/sharing.h"
 
+#include <set>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -35,12 +36,6 @@ absl::StatusOr<SharedBuffer*> FindUse(const Client& client, UseId use) {
       Raw(use)));
 }
 
-Opened List(Client& client, RequestId id, UseId use, SharedBuffer& buffer) {
-  client.uses.emplace(use, Use{&buffer, id});
-  if (Raw(id) != 0) client.opens.emplace(id, use);
-  return {use, buffer.sealed};
-}
-
 }  // namespace
 
 absl::Status Sharing::Open(CallId call, Client& client, const OpenRequest& request) {
@@ -55,8 +50,13 @@ absl::Status Sharing::Open(CallId call, Client& client, const OpenRequest& reque
     return absl::OutOfRangeError(absl::StrFormat(
         "this client has its limit of %d open shared buffers; close some", kMaxUsesPerClient));
   }
+  MB_RETURN_IF_ERROR(world_.journal_problem);
 
   SharedBuffer* buffer = shelf_.Find(request.name);
+  if (buffer != nullptr && request.mode != SharedMode::kOpen && IsLost(*buffer)) {
+    MB_RETURN_IF_ERROR(CheckMayOpen(*buffer, PeerOf(client)));
+    shelf_.Unname(*std::exchange(buffer, nullptr));
+  }
   if (buffer == nullptr && request.mode != SharedMode::kOpen) {
     Reply(call, Claim(client, request));
     return absl::OkStatus();
@@ -67,17 +67,19 @@ absl::Status Sharing::Open(CallId call, Client& client, const OpenRequest& reque
         Quote(request.name), buffer->sealed ? "exists already" : "is being filled already"));
   }
   if (buffer != nullptr) MB_RETURN_IF_ERROR(CheckMayOpen(*buffer, PeerOf(client)));
-  if (buffer != nullptr && buffer->sealed) {
+  if (buffer != nullptr && CanOpen(*buffer)) {
     Reply(call, Hold(client, request.id, *buffer));
     return absl::OkStatus();
   }
-  if (request.wait <= Duration::zero()) return NotSealed(request.name, {});
+  Instant deadline = After(world_.now, std::max(request.wait, Duration::zero()));
+  if (buffer != nullptr && IsAwaited(*buffer)) deadline = std::max(deadline, hand_backs_due_);
+  if (deadline <= world_.now) return NotSealed(request.name, {});
   if (client.name_waits.size() == kMaxWaitersPerClient) {
     return absl::OutOfRangeError(
         absl::StrFormat("this client has its limit of %d waits for shared buffers; let one end",
                         kMaxWaitersPerClient));
   }
-  waits_.Add({call, &client, request, world_.now, After(world_.now, request.wait)});
+  waits_.Add({call, &client, request, world_.now, deadline});
   return absl::OkStatus();
 }
 
@@ -88,11 +90,26 @@ absl::StatusOr<bool> Sharing::Repeat(CallId call, Client& client, const OpenRequ
     return true;
   }
   if (const auto found = client.opens.find(request.id); found != client.opens.end()) {
-    Reply(call, Opened{found->second, client.uses.at(found->second).buffer->sealed});
-    return true;
+    const UseId id = found->second;
+    Use& use = client.uses.at(id);
+    if (use.buffer->reach != Reach::kMissing || id == use.buffer->key) {
+      Reply(call, Opened{id, use.buffer->sealed});
+      return true;
+    }
+    // The daemon went before the client had mapped the buffer, so the request starts afresh.
+    client.opens.erase(std::exchange(use.request, RequestId{}));
+    End(client, id);
+    return false;
   }
   if (client.receipts.Find(request.id) != nullptr) return Spent(request.id);
   return false;
+}
+
+Opened Sharing::List(Client& client, RequestId id, UseId use, SharedBuffer& buffer) {
+  client.uses.emplace(use, Use{&buffer, id});
+  if (Raw(id) != 0) client.opens.emplace(id, use);
+  world_.changes.uses.emplace_back(client.id, use);
+  return {use, buffer.sealed};
 }
 
 absl::StatusOr<Opened> Sharing::Claim(Client& client, const OpenRequest& request) {
@@ -112,7 +129,7 @@ absl::StatusOr<Opened> Sharing::Hold(Client& client, RequestId id, SharedBuffer&
 }
 
 void Sharing::Reply(CallId call, absl::StatusOr<Opened> result) {
-  world_.effects.Reply(call, result.ok() ? Answer(*std::move(result)) : result.status());
+  world_.Reply(call, result.ok() ? Answer(*std::move(result)) : result.status());
 }
 
 absl::StatusOr<ChargeId> Sharing::Seal(Client& client, SealRequest request) {
@@ -139,14 +156,28 @@ absl::StatusOr<ChargeId> Sharing::Seal(Client& client, SealRequest request) {
     const Charge segment = charges_.Surrender(client, request.segment);
     sealed.device = segment.device;
     sealed.charged = segment.size;
+    buffer->by_descriptor =
+        segment.backing == Backing::kVmm || world_.devices[segment.device].spec.always_descriptors;
+    if (!HasMemoryHere(segment)) buffer->reach = Reach::kMissing;
   }
-  shelf_.Seal(*buffer, std::move(sealed));
+  const ChargeId id = sealed.id;
+  shelf_.Seal(*buffer, std::make_shared<const Sealed>(std::move(sealed)));
   Record(EventKind::kBufferSeal, *buffer, client);
-  for (NameWait* waiting : waits_.For(buffer->name)) {
-    const NameWait wait = waits_.Take(*waiting);
-    Reply(wait.call, Hold(*wait.client, wait.request.id, *buffer));
+  if (CanOpen(*buffer)) {
+    Serve(*buffer);
+  } else {
+    AwaitHandBacks();
+    HandOver(std::string(buffer->name));
   }
-  return buffer->sealed->id;
+  return id;
+}
+
+void Sharing::Serve(SharedBuffer& buffer) {
+  if (!buffer.named) return;
+  for (NameWait* waiting : waits_.For(buffer.name)) {
+    const NameWait wait = waits_.Take(*waiting);
+    Reply(wait.call, Hold(*wait.client, wait.request.id, buffer));
+  }
 }
 
 absl::Status Sharing::CheckSeal(Client& client, const SealRequest& request) const {
@@ -158,8 +189,8 @@ absl::Status Sharing::CheckSeal(Client& client, const SealRequest& request) cons
     MB_RETURN_IF_ERROR(CheckDevice(world_, request.device));
   } else {
     MB_ASSIGN_OR_RETURN(const Charge* charge, Charges::Find(client, request.segment));
-    // One from a pool has a new id over old memory, with data that was never meant for others.
-    if (charge->kind != ChargeKind::kSegment || charge->memory != request.segment) {
+    if (charge->kind != ChargeKind::kSegment || !IsFresh(request.segment, *charge) ||
+        charge->origin == Origin::kReissuing) {
       return absl::InvalidArgumentError(absl::StrFormat(
           "%d is not a fresh segment; allocate one with to_share", Raw(request.segment)));
     }
@@ -171,7 +202,7 @@ absl::Status Sharing::CheckSeal(Client& client, const SealRequest& request) cons
   }
   MB_RETURN_IF_ERROR(CheckMetadata(request.metadata, request.size));
   if (shelf_.metadata_bytes() + WeightOf(request.metadata) <= kMaxMetadataInAll) {
-    return absl::OkStatus();
+    return world_.journal_problem;
   }
   return absl::OutOfRangeError(absl::StrFormat(
       "the metadata of all shared buffers would pass the limit of %s; remove some buffers",
@@ -190,16 +221,17 @@ absl::Status Sharing::Close(Client& client, const CloseRequest& request) {
     } else if (const auto found = client.opens.find(request.undo); found != client.opens.end()) {
       End(client, found->second);
     }
-    client.receipts.Keep(request.undo, {Receipt::Kind::kUndone});
+    world_.KeepReceipt(client, request.undo, {Receipt::Kind::kUndone});
     return 0;
   };
-  return Once(client, request.id, close).status();
+  return Once(world_, client, request.id, close).status();
 }
 
 void Sharing::End(Client& client, UseId use) {
   const Use ended = client.uses.extract(use).mapped();
+  world_.changes.uses.emplace_back(client.id, use);
   client.opens.erase(ended.request);
-  client.receipts.Keep(ended.request, {Receipt::Kind::kUndone});
+  world_.KeepReceipt(client, ended.request, {Receipt::Kind::kUndone});
   SharedBuffer& buffer = *ended.buffer;
   const std::string name = buffer.name;
   if (buffer.sealed) Record(EventKind::kBufferClose, buffer, client);
@@ -229,9 +261,14 @@ absl::Status Sharing::Remove(const Peer& actor, const std::string& name) {
 }
 
 void Sharing::HandOver(const std::string& name) {
-  if (shelf_.Find(name) != nullptr) return;
+  SharedBuffer* lost = shelf_.Find(name);
+  if (lost != nullptr && !IsLost(*lost)) return;
   for (NameWait* waiting : waits_.For(name)) {
     if (waiting->request.mode != SharedMode::kGetOrCreate) continue;
+    if (lost != nullptr) {
+      if (!CheckMayOpen(*lost, PeerOf(*waiting->client)).ok()) continue;
+      shelf_.Unname(*std::exchange(lost, nullptr));
+    }
     const NameWait wait = waits_.Take(*waiting);
     absl::StatusOr<Opened> claim = Claim(*wait.client, wait.request);
     const bool claimed = claim.ok();
@@ -264,6 +301,12 @@ void Sharing::EndUses(Client& client) {
 }
 
 void Sharing::OnTick() {
+  if (hand_backs_due_ <= world_.now) {
+    hand_backs_due_ = kNever;
+    std::set<std::string> names;
+    for (const auto& [place, wait] : waits_.all()) names.insert(wait.request.name);
+    for (const std::string& name : names) HandOver(name);
+  }
   while (const NameWait* wait = waits_.FirstDueBy(world_.now)) {
     Abandon(wait->call, NotSealed(wait->request.name, world_.now - wait->arrival));
   }
@@ -271,6 +314,9 @@ void Sharing::OnTick() {
 
 absl::Status Sharing::NotSealed(const std::string& name, Duration waited) const {
   const SharedBuffer* buffer = shelf_.Find(name);
+  if (buffer != nullptr ? buffer->sealed != nullptr : shelf_.WasLost(name)) {
+    return OutOfReach(name, buffer);
+  }
   if (buffer == nullptr) return Unknown(name);
   return absl::AbortedError(absl::StrFormat(
       "pid %d is still filling the shared buffer %s%s; wait longer or, if it is stuck, revoke its "

@@ -6,8 +6,10 @@
 #include <set>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
+#include "daemon/core/changes.h"
 #include "daemon/core/effects.h"
 #include "daemon/core/ledger.h"
 #include "daemon/core/pool.h"
@@ -87,11 +89,20 @@ struct Stake {
   Account account;
   Bytes reserved;
   Bytes reserved_high;  // Since the device's latest sample.
+  Bytes inherited;      // Its segments whose memory an earlier daemon made.
   Bytes lazy;
   Bytes peak;  // Of held and lazy bytes together.
   uint64_t segments = 0;
   std::array<Debt, 2> debts;
   bool pressed = false;  // It must hear Relief when the shortage ends.
+};
+
+// Which daemon made a segment's memory. Only kOwn may enter a pool.
+enum class Origin : uint8_t {
+  kOwn,
+  kInherited,  // An earlier one. The memory lasts for as long as the client maps it.
+  kReissuing,  // The client could not open that, and the driver is making new memory.
+  kReissued,
 };
 
 struct Charge {
@@ -103,7 +114,18 @@ struct Charge {
   RequestId request{};
   Bytes slack;  // The part of a reservation that its client has not allocated.
   Backing backing = Backing::kIpc;
+  bool secondhand = false;  // An earlier daemon took it from a pool.
+  Origin origin = Origin::kOwn;
 };
+
+// One from a pool has a new id over old memory, with data that was never meant for others.
+inline bool IsFresh(ChargeId id, const Charge& segment) {
+  return segment.memory == id && !segment.secondhand;
+}
+
+inline bool HasMemoryHere(const Charge& segment) {
+  return segment.origin == Origin::kOwn || segment.origin == Origin::kReissued;
+}
 
 // The charges that one request made. Their ids are consecutive.
 struct GrantRecord {
@@ -139,6 +161,7 @@ struct Client {
   std::vector<Stake> stakes;  // By device; never resized.
   Burster burster;
   std::map<ChargeId, Charge> charges;
+  std::map<ChargeId, ChargeRecord> stranded;  // Its charges on World::absent_devices.
   std::map<HoldId, DeviceIndex> holds;
   std::vector<Waiter*> waiters;  // Its requests that have no answer yet.
   std::unordered_map<RequestId, GrantRecord> grants;
@@ -154,7 +177,10 @@ struct Device {
   std::vector<Stake*> stakes;
   Bytes unmanaged;
   std::vector<ProcessUse> unmanaged_by_process;
-  Bytes quarantined;  // Charged to `account` itself.
+  // Charged, but an earlier daemon's memory, which a sample cannot tell from a stranger's.
+  Bytes inherited;
+  Bytes inherited_high;  // Since the latest sample.
+  Bytes quarantined;     // Charged to `account` itself.
   std::string unhealthy;
   uint64_t returns = 0;  // Counts the times that memory went back to the driver.
   std::map<ChargeId, SharedBuffer*> buffers;       // The sealed ones.
@@ -165,6 +191,9 @@ struct World {
   World(Settings initial, const Clock& time, Effects& out);
 
   uint64_t NextId() { return next_id++; }
+  // A success waits for the end of the event, when the journal has it.
+  void Reply(CallId call, Answer answer);
+  void KeepReceipt(Client& client, RequestId id, const Receipt& receipt);
 
   Settings settings;  // A Plan changes the budgets, `timing` and `per_user`.
   const Clock& clock;
@@ -173,7 +202,19 @@ struct World {
   uint64_t next_id;
   Ledger ledger;
   std::vector<Device> devices;  // Never resized.
+
+  Changes changes;
+  std::vector<std::pair<CallId, Answer>> answers;
+  // Unavailable while the journal has no room. It is then the answer to whatever adds to the state.
+  absl::Status journal_problem;
+  // The UUIDs that restored records name and this daemon lacks. Their indexes follow `devices`.
+  std::vector<std::string> absent_devices;
+  // Until then clients are coming back after a restart, and cannot all be asked for memory yet.
+  Instant settled_at{};
 };
+
+// Keeps the sums of inherited bytes in step.
+void SetOrigin(World& world, Stake& stake, Charge& segment, Origin origin);
 
 inline Share& ShareOf(const Stake& stake) { return stake.client->domain->shares[stake.device]; }
 inline const Peer& PeerOf(const Client& client) {

@@ -143,12 +143,12 @@ void Stock::Step(CallId call, const absl::Status& result) {
   Reply& reply = found->second;
   reply.status.Update(result);
   if (--reply.outstanding > 0) return;
-  world_.effects.Reply(call, reply.status.ok() ? Answer(Released{reply.bytes}) : reply.status);
+  world_.Reply(call, reply.status.ok() ? Answer(Released{reply.bytes}) : reply.status);
   replies_.erase(found);
 }
 
 void Stock::AbortReplies(const absl::Status& status) {
-  for (const auto& [call, reply] : replies_) world_.effects.Reply(call, status);
+  for (const auto& [call, reply] : replies_) world_.Reply(call, status);
   replies_.clear();
 }
 

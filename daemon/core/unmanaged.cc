@@ -45,8 +45,8 @@ void Unmanaged::UpdateUsable(DeviceIndex index) {
 
 void Unmanaged::OnSample(DeviceIndex device, const std::optional<DeviceSample>& sample,
                          bool asked) {
-  if (sample) Apply(device, *sample);
   Progress& progress = devices_[device];
+  if (sample) Apply(device, progress.latest = *sample);
   if (asked && progress.done < progress.wanted && ++progress.done < progress.wanted) {
     world_.effects.Sample(device);
   }
@@ -56,16 +56,25 @@ void Unmanaged::OnSample(DeviceIndex device, const std::optional<DeviceSample>& 
   UpdateUsable(device);
 }
 
+void Unmanaged::Reconsider() {
+  for (DeviceIndex device = 0; device < devices_.size(); ++device) {
+    Apply(device, devices_[device].latest);
+    UpdateUsable(device);
+  }
+}
+
 // What a process took from the driver under its reservations is on the ledger already. The highest
 // reservation since the last sample counts, so that a race under-reports rather than refuses.
 void Unmanaged::Apply(DeviceIndex index, const DeviceSample& sample) {
   Device& device = world_.devices[index];
   std::map<uint32_t, Bytes> reserved;
+  std::map<uint32_t, Bytes> inherited_by;
   Bytes all_reserved;
   for (Stake* stake : device.stakes) {
     const Bytes high = std::exchange(stake->reserved_high, stake->reserved);
     if (!high.zero()) reserved[PeerOf(*stake->client).pid] += high;
     all_reserved += high;
+    if (!stake->inherited.zero()) inherited_by[PeerOf(*stake->client).pid] += stake->inherited;
   }
   Bytes managed = sample.processes.empty() ? all_reserved : Bytes();
   Bytes unlisted = sample.used;
@@ -79,13 +88,26 @@ void Unmanaged::Apply(DeviceIndex index, const DeviceSample& sample) {
     unlisted -= use.bytes;
     if (use.bytes > own) device.unmanaged_by_process.push_back({use.pid, use.bytes - own});
   }
+  // The memory that an earlier daemon made has lost its owner. What the driver does not leave
+  // unlisted, it lists under those who map it.
+  const Bytes inherited =
+      std::max(std::exchange(device.inherited_high, device.inherited), device.inherited);
+  Bytes listed = inherited - unlisted;
+  for (ProcessUse& use : device.unmanaged_by_process) {
+    const auto found = inherited_by.find(use.pid);
+    if (found == inherited_by.end()) continue;
+    const Bytes own = std::min({listed, found->second, use.bytes - device.spec.context});
+    use.bytes -= own;
+    listed -= own;
+  }
   std::stable_sort(device.unmanaged_by_process.begin(), device.unmanaged_by_process.end(),
                    [](const ProcessUse& a, const ProcessUse& b) { return a.bytes > b.bytes; });
   // The total and the list are read one after the other, so what a process frees between the two
   // looks like a stranger's memory. A rise that reservations can explain must show twice.
   const Bytes rise = unlisted - std::exchange(devices_[index].unlisted, unlisted);
   managed += std::min(rise, all_reserved - managed);
-  device.unmanaged = std::min(sample.used - managed - device.quarantined, device.spec.total);
+  device.unmanaged =
+      std::min(sample.used - managed - inherited - device.quarantined, device.spec.total);
 }
 
 }  // namespace mb::core

@@ -27,6 +27,8 @@ class Unmanaged {
   void OnNewProcess(DeviceIndex device, uint32_t pid);
 
   void OnSample(DeviceIndex device, const std::optional<DeviceSample>& sample, bool asked);
+  // Charges were restored, which may explain what the latest samples found.
+  void Reconsider();
 
  private:
   // At most one asked sample is under way on a device.
@@ -34,6 +36,7 @@ class Unmanaged {
     uint64_t done = 0;
     uint64_t wanted = 0;
     Instant asked{};
+    DeviceSample latest;
     Bytes unlisted;  // What the last sample found in use beyond its list of processes.
     std::vector<std::pair<uint64_t, uint32_t>>
         unseen;  // New pids, by the sample that will have each.

@@ -2,6 +2,7 @@
 add_library(mb_server_base STATIC
   acceptor.cc accounts.cc config.cc config_value.cc event_loop.cc evictor.cc idle_watch.cc
   instance.cc log.cc process_table.cc setup.cc)
+target_sources(mb_server_base PRIVATE recovery.cc systemd.cc)
 target_link_libraries(mb_server_base
   PUBLIC mb_core mb_device mb_state
   PRIVATE spdlog::spdlog tomlplusplus::tomlplusplus)
@@ -9,7 +10,7 @@ target_link_libraries(mb_server_base
 add_executable(membrokerd
   admin_service.cc broker_service.cc client_links.cc connections.cc daemon.cc descriptor_server.cc
   device_set.cc direct_call.cc event_log.cc main.cc transport.cc wire.cc)
-target_sources(membrokerd PRIVATE shared_service.cc)
+target_sources(membrokerd PRIVATE buffer_descriptors.cc shared_service.cc)
 target_link_libraries(membrokerd PRIVATE
   mb_server_base mb_grpc mb_health_descriptor CLI11::CLI11 "${GRPC_REFLECTION_LIBRARY}")
 # Parsing seven flags once is not worth the time that optimising CLI11 takes.

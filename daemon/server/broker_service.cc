@@ -56,6 +56,7 @@ void BrokerService::AddTo(Routes& routes) {
   routes.Add(this, &BrokerService::Reserve);
   routes.Add(this, &BrokerService::Shrink);
   routes.Add(this, &BrokerService::Free);
+  routes.Add(this, &BrokerService::Reissue);
   routes.Add(this, &BrokerService::ReportFailure);
   routes.Add(this, &BrokerService::WatchFailures);
   routes.Add(this, &BrokerService::GetUsage);
@@ -77,6 +78,11 @@ void BrokerService::Reply(core::CallId id, const core::Answer& answer) {
   switch (pending.asked) {
     case Asked::kSegments:
       return call.Send(SegmentsResponse(answer));
+    case Asked::kReissue: {
+      v1::ReissueResponse response;
+      *response.mutable_grant() = SegmentsResponse(answer).grant();
+      return call.Send(response);
+    }
     case Asked::kReservation:
       return call.Send(ReservationResponse(answer));
     case Asked::kBinding:
@@ -101,7 +107,9 @@ absl::Status BrokerService::Attach(const Identity& identity, const v1::AttachReq
         identity.peer.pid));
   }
   MB_ASSIGN_OR_RETURN(const core::AttachRequest request, FromWire(wire, broker_));
-  const absl::StatusOr<core::Attachment> attachment = broker_.Attach(identity.peer, request);
+  core::Peer peer = identity.peer;
+  peer.started = processes_.StartOf(process);
+  const absl::StatusOr<core::Attachment> attachment = broker_.Attach(peer, request);
   if (request.image != 0) links_.DropEnded(process);  // It may have revealed an exec.
   MB_RETURN_IF_ERROR(attachment.status());
   // The connection may have closed while the core had no client to tell that about.
@@ -117,6 +125,7 @@ absl::Status BrokerService::Attach(const Identity& identity, const v1::AttachReq
   response.set_daemon_version(MEMBROKER_VERSION);
   response.set_daemon_pid(getpid());
   response.set_direct_calls(true);
+  response.set_run_id(broker_.run_id());
   return absl::OkStatus();
 }
 
@@ -210,6 +219,14 @@ absl::Status BrokerService::Free(const CallPtr& call, const v1::FreeRequest& wir
                             .undo = RequestId{wire.undo_request_id()}};
   for (const uint64_t id : wire.ids()) request.charges.push_back(ChargeId{id});
   broker_.Free(Keep(call, Asked::kFree), caller, request);
+  return absl::OkStatus();
+}
+
+absl::Status BrokerService::Reissue(const CallPtr& call, const v1::ReissueRequest& wire) {
+  MB_ASSIGN_OR_RETURN(const core::Caller caller, CallerOf(call->identity(), wire.client_id()));
+  std::vector<ChargeId> segments;
+  for (const uint64_t id : wire.ids()) segments.push_back(ChargeId{id});
+  broker_.Reissue(Keep(call, Asked::kReissue), caller, segments);
   return absl::OkStatus();
 }
 
@@ -334,6 +351,7 @@ v1::AllocateResponse BrokerService::SegmentsResponse(const core::Answer& answer)
   const auto& grant = std::get<core::Grant>(answer);
   if (grant.charges.empty()) return response;  // It was only wanted if there was room.
   response.mutable_grant()->set_device(grant.device);
+  response.mutable_grant()->set_run_id(broker_.run_id());
   for (const core::GrantedCharge& charge : grant.charges) {
     *response.mutable_grant()->add_segments() = ToWire(charge, devices_.Find(charge.memory));
   }

@@ -35,7 +35,7 @@ class BrokerService {
   void Reply(core::CallId id, const core::Answer& answer);
 
  private:
-  enum class Asked { kSegments, kReservation, kBinding, kFree, kTrim };
+  enum class Asked { kSegments, kReissue, kReservation, kBinding, kFree, kTrim };
   struct Pending {
     CallPtr call;
     Asked asked;
@@ -48,6 +48,7 @@ class BrokerService {
   absl::Status Reserve(const CallPtr&, const v1::ReserveRequest&);
   absl::Status Shrink(const Identity&, const v1::ShrinkRequest&, v1::ShrinkResponse&);
   absl::Status Free(const CallPtr&, const v1::FreeRequest&);
+  absl::Status Reissue(const CallPtr&, const v1::ReissueRequest&);
   absl::Status ReportFailure(const Identity&, const v1::ReportFailureRequest&,
                              v1::ReportFailureResponse&);
   absl::Status WatchFailures(const CallPtr&, const v1::WatchFailuresRequest&);

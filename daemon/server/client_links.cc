@@ -17,7 +17,14 @@ void ClientLinks::Listen(core::Caller caller, const CallPtr& stream) {
   EndStream(link, absl::AbortedError("a newer Listen stream replaced this one"));
   link.stream = stream;
   stream->OnAbandoned([this, &link] { EndStream(link, absl::CancelledError()); });
-  stream->Send(v1::Notice());
+  v1::Notice first;
+  first.set_run_id(broker_.run_id());
+  stream->Send(first);
+  v1::Notice wanted;
+  for (const ChargeId id : broker_.WantedFrom(caller)) {
+    wanted.mutable_descriptors_wanted()->add_ids(Raw(id));
+  }
+  if (wanted.has_descriptors_wanted()) stream->Send(wanted);
   broker_.SetOffer(caller, link.offer).IgnoreError();
 }
 

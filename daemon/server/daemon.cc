@@ -24,6 +24,7 @@
 #include "daemon/server/idle_watch.h"
 #include "daemon/server/instance.h"
 #include "daemon/server/log.h"
+#include "daemon/server/recovery.h"
 #include "daemon/server/setup.h"
 #include "daemon/server/shared_service.h"
 #include "daemon/server/transport.h"
@@ -79,6 +80,8 @@ class Daemon final : public core::Effects {
       MB_RETURN_IF_ERROR(
           devices_.Start(std::move(devices[i]), settings_.devices[i].budget, config_.backing));
     }
+    MB_RETURN_IF_ERROR(recovery_.Restore(socket, broker_, processes_, buffers_.TakeStored()));
+    buffers_.DropUnclaimed();
     MB_RETURN_IF_ERROR(Listen(socket));
     broker_service_.AddTo(routes_);
     admin_service_.AddTo(routes_);
@@ -119,8 +122,17 @@ class Daemon final : public core::Effects {
               const std::vector<core::NewSegment>& segments, Backing backing) override {
     devices_.Create(device, order, segments, backing);
   }
-  void Release(DeviceIndex device, ChargeId key) override { devices_.Release(device, key); }
+  void Release(DeviceIndex device, ChargeId key) override {
+    buffers_.OnRelease(key);
+    devices_.Release(device, key);
+  }
   void Sample(DeviceIndex device) override { devices_.Sample(device); }
+  bool Append(const std::vector<core::Record>& changes) override {
+    return recovery_.Append(changes);
+  }
+  core::Rewritten Rewrite(const std::vector<core::Record>& state) override {
+    return recovery_.Rewrite(state);
+  }
 
  private:
   absl::Status OpenRings(const std::string& folder, DeviceIndex device) {
@@ -146,7 +158,9 @@ class Daemon final : public core::Effects {
   }
 
   void Redeem(core::ProcessId process, ChargeId segment, const DescriptorServer::Found& found) {
-    devices_.Export(broker_.MemoryOf(process, segment).value_or(ChargeId{}), found);
+    const ChargeId key = broker_.MemoryOf(process, segment).value_or(ChargeId{});
+    if (const device::Descriptor inherited = buffers_.Find(key)) return found(inherited);
+    devices_.Export(key, found);
   }
 
   void OnDeath(core::ProcessId process) {
@@ -182,6 +196,8 @@ class Daemon final : public core::Effects {
   const core::Settings settings_;
   core::Broker broker_;
   DeviceSet devices_{loop_, broker_};
+  BufferDescriptors buffers_{broker_, devices_};
+  Recovery recovery_;
   EventLog events_{loop_};
   ClientLinks links_{loop_, broker_};
   ProcessTable processes_{loop_, [this](core::ProcessId process) { OnDeath(process); }};
@@ -189,12 +205,13 @@ class Daemon final : public core::Effects {
   Connections connections_{loop_, processes_, broker_, config_.admin_group,
                            [this](UniqueFd socket) { transport_->Serve(std::move(socket)); }};
   Routes routes_;
-  DescriptorServer descriptors_{loop_, processes_, routes_, std::bind_front(&Daemon::Redeem, this)};
+  DescriptorServer descriptors_{loop_, processes_, routes_, std::bind_front(&Daemon::Redeem, this),
+                                std::bind_front(&BufferDescriptors::HandBack, &buffers_)};
   BrokerService broker_service_{
       broker_, devices_, processes_,
       links_,  events_,  [this](core::ProcessId id) { return connections_.IsConnected(id); }};
   AdminService admin_service_{broker_, devices_, links_, events_, evictor_};
-  SharedService shared_service_{broker_, devices_};
+  SharedService shared_service_{broker_, devices_, buffers_};
   std::unique_ptr<Transport> transport_;
   std::unique_ptr<EventLoop::Watch> signals_;
   std::optional<IdleWatch> idle_watch_;

@@ -15,11 +15,12 @@ constexpr size_t kMaxUnsent = 8;
 }  // namespace
 
 DescriptorServer::DescriptorServer(EventLoop& loop, ProcessTable& processes, const Routes& routes,
-                                   Lookup lookup)
+                                   Lookup lookup, Take take)
     : loop_(loop),
       processes_(processes),
       routes_(routes),
       lookup_(std::move(lookup)),
+      take_(std::move(take)),
       acceptor_(loop, [this](UniqueFd socket, bool /*scarce*/) { Admit(std::move(socket)); }),
       buffer_(kMaxPacketBytes) {}
 
@@ -37,12 +38,18 @@ bool DescriptorServer::Serve(const std::shared_ptr<Peer>& peer) {
   // If the socket is broken rather than full, this second try fails too.
   if (peer->awaited == EPOLLOUT) return Flush(*peer);
   if (peer->awaited != EPOLLIN) return false;  // Only a hang-up comes unasked.
-  const absl::StatusOr<Packet> packet = ReceivePacket(peer->watch->fd(), buffer_);
+  absl::StatusOr<Packet> packet = ReceivePacket(peer->watch->fd(), buffer_);
   if (!packet.ok() || (!peer->answers.empty() && !peer->call.expired())) return false;
 
   const Fill fill = Promise(peer);
   if (packet->bytes.size() == sizeof(uint64_t)) {
     const uint64_t ticket = TicketOf(packet->bytes);
+    if (packet->descriptor) {
+      const absl::Status taken =
+          take_(peer->process, ChargeId{ticket}, std::move(packet->descriptor));
+      fill({TicketBytes(ticket) + std::string(taken.message())});
+      return true;
+    }
     lookup_(peer->process, ChargeId{ticket},
             [fill, ticket](const absl::StatusOr<device::Descriptor>& found) {
               Answer answer{TicketBytes(ticket), found.value_or(nullptr)};

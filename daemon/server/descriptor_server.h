@@ -26,8 +26,11 @@ class DescriptorServer {
   // Takes the descriptor behind a ticket, at once or later. NotFound if the process has none.
   using Found = std::function<void(absl::StatusOr<device::Descriptor>)>;
   using Lookup = std::function<void(core::ProcessId process, ChargeId ticket, const Found& found)>;
+  // Gets the descriptor that came with a ticket, which is a shared buffer's being handed back.
+  using Take = std::function<absl::Status(core::ProcessId process, ChargeId ticket, UniqueFd)>;
 
-  DescriptorServer(EventLoop& loop, ProcessTable& processes, const Routes& routes, Lookup lookup);
+  DescriptorServer(EventLoop& loop, ProcessTable& processes, const Routes& routes, Lookup lookup,
+                   Take take);
 
   absl::Status Start(UniqueFd listener) { return acceptor_.Start(std::move(listener)); }
   void Stop() { acceptor_.Stop(); }
@@ -60,6 +63,7 @@ class DescriptorServer {
   ProcessTable& processes_;
   const Routes& routes_;
   Lookup lookup_;
+  Take take_;
   Acceptor acceptor_;
   std::unordered_map<int, std::shared_ptr<Peer>> peers_;
   std::vector<char> buffer_;

@@ -83,14 +83,58 @@ absl::StatusOr<core::ProcessId> ProcessTable::Identify(int socket) {
         "dies; run membrokerd in the host's PID namespace");
   }
   if (const auto known = by_pid_.find(peer.pid); known != by_pid_.end()) {
-    if (!HasDied(processes_.at(known->second))) return known->second;
+    Process& process = processes_.at(known->second);
+    const uid_t expected = std::exchange(process.expected_uid, std::nullopt).value_or(peer.uid);
+    if (expected == peer.uid && !HasDied(process)) return known->second;
     Bury(known->second);
   }
-  const core::ProcessId id{++last_id_};
+  const core::ProcessId id = NewId();
   MB_ASSIGN_OR_RETURN(Process process, Follow(socket, peer.pid, id));
   processes_.emplace(id, std::move(process));
   by_pid_.emplace(peer.pid, id);
   return id;
+}
+
+core::ProcessId ProcessTable::Adopt(const core::Peer& peer) {
+  const core::ProcessId id = NewId();
+  const auto pid = static_cast<pid_t>(peer.pid);
+  if (pid <= 0 || by_pid_.contains(pid)) return id;
+  absl::StatusOr<Process> process = Follow(/*socket=*/-1, pid, id);
+  if (!process.ok()) {
+    // Without a descriptor to spare, it can still be polled.
+    if (kill(pid, 0) != 0 && errno == ESRCH) return id;
+    process = Process{.pid = pid, .start_time = peer.started};
+    PollSoon();
+  }
+  const absl::StatusOr<uint64_t> start = ReadStart(*process);
+  if (!start.ok() || peer.started == 0) {
+    process->expected_uid = peer.uid;
+  } else if (*start != peer.started) {
+    return id;
+  }
+  if (HasDied(*process)) return id;
+  processes_.emplace(id, *std::move(process));
+  by_pid_.emplace(pid, id);
+  return id;
+}
+
+uint64_t ProcessTable::StartOf(core::ProcessId process) const {
+  const auto found = processes_.find(process);
+  return found == processes_.end() ? 0 : ReadStart(found->second).value_or(0);
+}
+
+absl::StatusOr<uint64_t> ProcessTable::ReadStart(const Process& process) {
+  pid_t pid = process.pid;
+  if (process.pidfd) {
+    // A pidfd's entry has the number under which /proc lists it, if that is another namespace's.
+    const std::string text =
+        ReadFileStart(absl::StrFormat("/proc/self/fdinfo/%d", process.pidfd->fd()), 1024)
+            .value_or("");
+    if (const size_t line = text.find("\nPid:"); line != std::string::npos) {
+      std::istringstream(text.substr(line + 5)) >> pid;
+    }
+  }
+  return StartTime(pid);
 }
 
 pid_t ProcessTable::PidOf(core::ProcessId process) const {

@@ -32,6 +32,13 @@ class ProcessTable {
   // process that had the same pid.
   absl::StatusOr<core::ProcessId> Identify(int socket);
 
+  // A new id for a process that an earlier daemon knew since this boot. If that has died, the id is
+  // as one whose death has been reported, and so is that of NewId().
+  core::ProcessId Adopt(const core::Peer& peer);
+  core::ProcessId NewId() { return core::ProcessId{++last_id_}; }
+  // For core::Peer::started.
+  uint64_t StartOf(core::ProcessId process) const;
+
   // Zero once its death has been reported.
   pid_t PidOf(core::ProcessId process) const;
 
@@ -46,10 +53,14 @@ class ProcessTable {
     pid_t pid = 0;
     std::unique_ptr<EventLoop::Watch> pidfd;  // Null if it is polled.
     uint64_t start_time = 0;                  // Only if it is polled.
+    // Of an adopted process whose start time is hidden, and whose pid may be another's by now.
+    std::optional<uid_t> expected_uid;
     mutable std::optional<bool> has_our_pid;  // Absent until it has been read.
   };
 
   static bool HasDied(const Process& process);
+  static absl::StatusOr<uint64_t> ReadStart(const Process& process);
+  // `socket` is one of the process's, or negative.
   absl::StatusOr<Process> Follow(int socket, pid_t pid, core::ProcessId id);
   void Bury(core::ProcessId id);
   void PollSoon();

@@ -101,8 +101,8 @@ absl::StatusOr<core::Settings> MakeSettings(const Config& config,
                           .per_user = config.per_user,
                           .first_id = SystemClock().WallNanos() / 1000};
   for (const device::DeviceInfo& info : devices) {
-    settings.devices.push_back(
-        {info.uuid, info.total, info.default_budget, info.context, info.sampled});
+    settings.devices.push_back({info.uuid, info.total, info.default_budget, info.context,
+                                info.sampled, info.backend == device::Backend::kHost});
   }
 
   // The core knows what names a device, but needs the budgets before it is made for good.

@@ -1,2 +1,3 @@
 add_library(mb_state STATIC state_file.cc)
+target_sources(mb_state PRIVATE journal.cc journal_format.cc record_codec.cc)
 target_link_libraries(mb_state PUBLIC mb_core PRIVATE ZLIB::ZLIB)

@@ -87,11 +87,12 @@ TEST_F(Ownership, L5_NobodyFreesOrMapsAnothersSegmentOrFreesOneTwice) {
   EXPECT_EQ(observer_.Held(), MiB(8));
 }
 
-TEST_F(Ownership, L5_IdsFromBeforeARestartNameNothing) {
+TEST_F(Ownership, L5_IdsThatEndedBeforeARestartNameNothing) {
   RawClient client(daemon_, "a");
   const uint64_t old_client = client.id();
   const uint64_t old_segment = client.Hold(MiB(2));
   ASSERT_TRUE(client.Free(old_segment).ok());
+  ASSERT_TRUE(client.Try("Detach").ok());
   daemon_.Restart();
   client.Do("disconnect");
 
@@ -100,7 +101,7 @@ TEST_F(Ownership, L5_IdsFromBeforeARestartNameNothing) {
   client.Hold(MiB(2));
   EXPECT_TRUE(FailsWith(client.Free(old_segment), StatusCode::kNotFound));
   EXPECT_TRUE(FailsWith(client.Try("Detach", StrCat("client_id: ", old_client)),
-                        StatusCode::kNotFound, {"restarted"}));
+                        StatusCode::kNotFound, {"has ended"}));
   EXPECT_EQ(client.Held(), MiB(2));
 }
 

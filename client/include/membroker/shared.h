@@ -116,7 +116,8 @@ enum {
   MEMBROKER_SHARED_CLAIMED = 1,
   MEMBROKER_SHARED_FILLING = 2,
   MEMBROKER_SHARED_SEALED = 3,
-  MEMBROKER_SHARED_REMOVED = 4  // Only in a listing: it has lost its name, but is still open.
+  MEMBROKER_SHARED_REMOVED = 4,  // Only in a listing: it has lost its name, but is still open.
+  MEMBROKER_SHARED_LOST = 5      // Only in a listing: since a restart, nobody new can open it.
 };
 
 // What it points to lasts as long as the handle. While that is CLAIMED, only `name` and `state` are

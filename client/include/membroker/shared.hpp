@@ -45,7 +45,8 @@ enum class SharedState : uint32_t {
   kClaimed = MEMBROKER_SHARED_CLAIMED,
   kFilling,
   kSealed,
-  kRemoved
+  kRemoved,
+  kLost
 };
 
 // The fields are those of membroker_shared_entry.

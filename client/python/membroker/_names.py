@@ -105,3 +105,4 @@ class SharedState(Named):
     FILLING = enum.auto()
     SEALED = enum.auto()
     REMOVED = enum.auto()
+    LOST = enum.auto()

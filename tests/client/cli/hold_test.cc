@@ -86,12 +86,11 @@ TEST_F(HoldTest, D2_AWaiterExits4WhenTheDaemonShutsDown) {
   EXPECT_EQ(waiter.Wait(), 4) << waiter.err();
 }
 
-TEST_F(HoldTest, AHolderExits4IfItsDaemonHasRestartedOrStopped) {
-  Child forgotten = Hold("--domain default --size 2M");
+TEST_F(HoldTest, AHolderOutlivesARestartAndExits4IfItsDaemonIsStopped) {
+  Child restored = Hold("--domain default --size 2M");
   daemon_.Restart();
-  forgotten.Signal(SIGTERM);
-  EXPECT_EQ(forgotten.Wait(), 4);
-  EXPECT_TRUE(Has(forgotten.err(), {"has shut down"}));
+  restored.Signal(SIGTERM);
+  EXPECT_EQ(restored.Wait(), 0) << restored.err();
 
   Child unanswered = Hold("--domain default --size 2M");
   daemon_.Signal(SIGSTOP);

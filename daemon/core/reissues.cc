@@ -1,0 +1,107 @@
+#include "daemon/core/reissues.h"
+
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "common/status_macros.h"
+
+namespace mb::core {
+
+void Reissues::Repeat(CallId call, Client& client, std::vector<ChargeId> ids, Bytes added) {
+  const DeviceIndex device = client.charges.at(ids.front()).device;
+  const auto order = [&](ChargeId id, const std::vector<NewSegment>& segments, Backing backing) {
+    const OrderId placed{world_.NextId()};
+    orders_[placed] = {client.id, id, call};
+    world_.effects.Create(device, placed, segments, backing);
+  };
+  bool waits = false;
+  for (const ChargeId id : ids) {
+    Charge& charge = client.charges.at(id);
+    if (charge.origin == Origin::kInherited) {
+      SetOrigin(world_, client.stakes[device], charge, Origin::kReissuing);
+      order(id, {{id, charge.size}}, charge.backing);
+    }
+    waits |= charge.origin == Origin::kReissuing;
+  }
+  Pending pending{call, {PeerOf(client).process, client.id}, std::move(ids), added};
+  if (!waits) return world_.Reply(call, AnswerTo(pending));
+  pending_.emplace(call, std::move(pending));
+  order({}, {}, Backing::kIpc);
+}
+
+absl::Status Reissues::Reissue(CallId call, Client& client, const std::vector<ChargeId>& ids) {
+  if (ids.empty() || ids.size() > kMaxSegmentsPerRequest) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "the request lists %d segments; list from 1 to %d", ids.size(), kMaxSegmentsPerRequest));
+  }
+  for (const ChargeId id : ids) {
+    MB_ASSIGN_OR_RETURN(const Charge* charge, Charges::Find(client, id));
+    if (charge->kind != ChargeKind::kSegment) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "%d is a reservation or a lazy segment, and has no memory to issue; leave it out",
+          Raw(id)));
+    }
+    if (charge->device != client.charges.at(ids.front()).device) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "the segments %d and %d are on different devices; ask for each device's separately",
+          Raw(ids.front()), Raw(id)));
+    }
+  }
+  Repeat(call, client, ids, Bytes());
+  return absl::OkStatus();
+}
+
+bool Reissues::OnCreated(OrderId order, const absl::Status& result) {
+  const auto node = orders_.extract(order);
+  if (node.empty()) return false;
+  if (Raw(node.mapped().segment) != 0) {
+    OnSegment(node.mapped(), result);
+  } else if (const auto done = pending_.extract(node.mapped().call); !done.empty()) {
+    world_.Reply(done.key(), AnswerTo(done.mapped()));
+  }
+  return true;
+}
+
+void Reissues::OnSegment(const Order& order, const absl::Status& result) {
+  if (const auto pending = pending_.find(order.call); pending != pending_.end()) {
+    pending->second.failure.Update(result);
+  }
+  // If the charge has ended meanwhile, its release follows the order.
+  Client* client = clients_.WithId(order.client);
+  if (client == nullptr || !client->charges.contains(order.segment)) return;
+  Charge& charge = client->charges.at(order.segment);
+  SetOrigin(world_, client->stakes[charge.device], charge,
+            result.ok() ? Origin::kReissued : Origin::kInherited);
+  if (absl::IsResourceExhausted(result)) stock_.Empty(charge.device);
+}
+
+Answer Reissues::AnswerTo(const Pending& pending) const {
+  const absl::StatusOr<Client*> client = clients_.Find(pending.caller);
+  if (!client.ok()) return client.status();
+  Grant grant{.added = pending.added};
+  for (const ChargeId id : pending.ids) {
+    const absl::StatusOr<Charge*> found = Charges::Find(**client, id);
+    if (!found.ok()) return found.status();
+    const Charge& charge = **found;
+    if (!HasMemoryHere(charge) && charge.kind == ChargeKind::kSegment) {
+      // The driver may still be taking back what the last daemon left, so that is worth a retry.
+      const absl::Status& cause = pending.failure;
+      return absl::Status(
+          cause.ok() || absl::IsResourceExhausted(cause) ? absl::StatusCode::kUnavailable
+                                                         : absl::StatusCode::kInternal,
+          absl::StrFormat(
+              "device %d could not allocate %s for segment %d again after a restart: %s",
+              charge.device, FormatBytes(charge.size), Raw(id),
+              cause.ok() ? "an earlier attempt failed" : cause.message()));
+    }
+    grant.device = charge.device;
+    grant.charges.push_back({id, charge.size, charge.memory});
+  }
+  return grant;
+}
+
+void Reissues::AbandonAll(const absl::Status& why) {
+  for (const auto& [call, pending] : std::exchange(pending_, {})) world_.Reply(call, why);
+}
+
+}  // namespace mb::core

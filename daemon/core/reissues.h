@@ -1,0 +1,52 @@
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "daemon/core/clients.h"
+
+namespace mb::core {
+
+// Answers with charges that exist already. A segment from before a restart gets new memory first,
+// under the charge that it has, since its client could not open the old.
+class Reissues {
+ public:
+  Reissues(World& world, Stock& stock, Clients& clients)
+      : world_(world), stock_(stock), clients_(clients) {}
+
+  // `ids` are charges of `client` on one device, and `added` is as in Grant.
+  void Repeat(CallId call, Client& client, std::vector<ChargeId> ids, Bytes added);
+  // The same for a client's own list. It answers `call` unless it returns an error.
+  absl::Status Reissue(CallId call, Client& client, const std::vector<ChargeId>& ids);
+
+  // Returns false if the order is another's.
+  bool OnCreated(OrderId order, const absl::Status& result);
+  void AbandonAll(const absl::Status& why);
+
+ private:
+  struct Pending {
+    CallId call{};
+    Caller caller;
+    std::vector<ChargeId> ids;
+    Bytes added;
+    absl::Status failure;
+  };
+  struct Order {
+    ClientId client{};
+    ChargeId segment{};
+    CallId call{};
+  };
+
+  void OnSegment(const Order& order, const absl::Status& result);
+  Answer AnswerTo(const Pending& pending) const;
+
+  World& world_;
+  Stock& stock_;
+  Clients& clients_;
+  std::map<CallId, Pending> pending_;
+  // Each segment has an order, and then the call an empty one. That also waits for the segments
+  // which earlier calls have ordered.
+  std::map<OrderId, Order> orders_;
+};
+
+}  // namespace mb::core

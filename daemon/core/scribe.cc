@@ -1,0 +1,235 @@
+#include "daemon/core/scribe.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace mb::core {
+namespace {
+
+// Ids are recorded this far ahead, so that few events have to mention them.
+constexpr uint64_t kIdsAhead = 65536;
+// How often a journal without room is tried again.
+constexpr Duration kRewritePeriod = std::chrono::milliseconds(250);
+
+template <typename Key>
+const std::vector<Key>& Distinct(std::vector<Key>& keys) {
+  if (keys.size() < 2) return keys;
+  std::sort(keys.begin(), keys.end());
+  keys.erase(std::unique(keys.begin(), keys.end()), keys.end());
+  return keys;
+}
+
+DomainRecord RecordOf(const Domain& domain) {
+  DomainRecord record{.name = domain.name,
+                      .id = domain.id,
+                      .generation = domain.generation,
+                      .job = domain.job,
+                      .owner = domain.owner,
+                      .inherits_priority = domain.inherits_priority,
+                      .frozen = domain.frozen,
+                      .settings = domain.settings,
+                      .peak_to_bind = domain.peak_to_bind};
+  for (DeviceIndex device = 0; device < domain.shares.size(); ++device) {
+    const Share& share = domain.shares[device];
+    if (share.bound) record.bound.push_back(device);
+    if (share.account.burster != nullptr) record.peaks.push_back({device, share.account.peak});
+  }
+  return record;
+}
+
+ProcessRecord RecordOf(const Process& process) {
+  return {process.peer, process.image, {process.devices.begin(), process.devices.end()}};
+}
+
+ClientRecord RecordOf(const Client& client) {
+  ClientRecord record{client.id, client.process->peer.process, client.domain->name,
+                      client.attach_request, client.ended};
+  record.earlier_peer = client.earlier_peer;
+  for (const Stake& stake : client.stakes) {
+    if (stake.present) record.present.push_back(stake.device);
+    if (stake.account.burster != nullptr)
+      record.peaks.push_back({stake.device, stake.account.peak});
+  }
+  return record;
+}
+
+ChargeRecord RecordOf(const Client& client, ChargeId id, const Charge& charge) {
+  ChargeRecord record{.client = client.id,
+                      .id = id,
+                      .kind = charge.kind,
+                      .device = charge.device,
+                      .size = charge.size,
+                      .requested = charge.requested,
+                      .slack = charge.slack,
+                      .backing = charge.backing,
+                      .secondhand = charge.kind == ChargeKind::kSegment && !IsFresh(id, charge)};
+  if (const auto grant = client.grants.find(charge.request); grant != client.grants.end()) {
+    record.request = charge.request;
+    record.place = static_cast<uint32_t>(Raw(id) - Raw(grant->second.first));
+    record.count = grant->second.count;
+  }
+  return record;
+}
+
+UseRecord RecordOf(const Client& client, UseId id, const Use& use) {
+  return {client.id, id, use.buffer->key, use.request};
+}
+
+BufferRecord RecordOf(const SharedBuffer& buffer) {
+  return {buffer.key,        buffer.name,        buffer.named,        buffer.owner,
+          buffer.owner_name, buffer.owner_bound, buffer.domain->name, buffer.idle_place};
+}
+
+SealRecord SealOf(const SharedBuffer& buffer) {
+  return {buffer.key, buffer.sealed, buffer.by_descriptor};
+}
+
+void AddRecordsOf(const Client& client, std::vector<Record>& records) {
+  records.emplace_back(RecordOf(client));
+  for (const auto& [id, charge] : client.charges)
+    records.emplace_back(RecordOf(client, id, charge));
+  for (const auto& [id, charge] : client.stranded) records.emplace_back(charge);
+  for (const auto& [id, device] : client.holds) {
+    records.emplace_back(HoldRecord{client.id, id, device});
+  }
+  for (const auto& [id, use] : client.uses) records.emplace_back(RecordOf(client, id, use));
+  client.receipts.ForEach([&](RequestId id, const Receipt& receipt) {
+    records.emplace_back(ReceiptRecord{client.id, id, receipt});
+  });
+}
+
+}  // namespace
+
+void Scribe::Begin() {
+  begun_ = true;
+  rewrite_at_ = world_.now;
+}
+
+void Scribe::Commit() {
+  if (begun_) Write();
+  world_.changes.Clear();
+  for (auto& [call, answer] : world_.answers) {
+    // To its caller this is a lost reply: it repeats the request or undoes it. What gives memory
+    // back never fails, and at worst stays charged after a restart.
+    if (behind_ && !std::holds_alternative<Released>(answer)) answer = world_.journal_problem;
+    world_.effects.Reply(call, std::move(answer));
+  }
+  world_.answers.clear();
+}
+
+void Scribe::Write() {
+  const bool counted = world_.next_id > id_limit_ || domains_.jobs_made() != jobs_recorded_;
+  if (counted) {
+    id_limit_ = world_.next_id + kIdsAhead;
+    jobs_recorded_ = domains_.jobs_made();
+  }
+  if (world_.now >= rewrite_at_) return Rewrite();
+  if (behind_) return;
+  if (counted) records_.emplace_back(Counters());
+  Collect(world_.changes);
+  if (!records_.empty() && !world_.effects.Append(records_)) Rewrite();
+  records_.clear();
+}
+
+void Scribe::Rewrite() {
+  const Rewritten result = world_.effects.Rewrite(Snapshot());
+  behind_ = !result.written;
+  world_.journal_problem =
+      result.problem.ok() ? absl::OkStatus() : absl::UnavailableError(result.problem.message());
+  rewrite_at_ = world_.journal_problem.ok() ? kNever : world_.clock.Now() + kRewritePeriod;
+}
+
+void Scribe::Collect(Changes& changes) {
+  for (const std::string& name : Distinct(changes.domains)) {
+    if (const auto found = domains_.all().find(name); found != domains_.all().end()) {
+      records_.emplace_back(RecordOf(*found->second));
+      continue;
+    }
+    const auto last = domains_.generations().find(name);
+    records_.emplace_back(DomainEnd{name, last == domains_.generations().end() ? 0 : last->second});
+  }
+  for (const ProcessId id : Distinct(changes.processes)) {
+    if (const auto found = clients_.processes().find(id); found != clients_.processes().end()) {
+      records_.emplace_back(RecordOf(found->second));
+    } else {
+      records_.emplace_back(EndRecord{EndRecord::Of::kProcess, Raw(id)});
+    }
+  }
+  for (const ClientId id : Distinct(changes.clients)) {
+    if (const Client* client = clients_.WithId(id)) {
+      records_.emplace_back(RecordOf(*client));
+    } else {
+      records_.emplace_back(EndRecord{EndRecord::Of::kClient, Raw(id)});
+    }
+  }
+  for (const UseId key : Distinct(changes.buffers)) {
+    if (const auto found = shelf_.all().find(key); found != shelf_.all().end()) {
+      records_.emplace_back(RecordOf(found->second));
+    } else {
+      records_.emplace_back(EndRecord{EndRecord::Of::kBuffer, Raw(key)});
+    }
+  }
+  for (const UseId key : changes.seals) {
+    const auto found = shelf_.all().find(key);
+    if (found != shelf_.all().end()) records_.emplace_back(SealOf(found->second));
+  }
+  CollectOwnParts(changes);
+}
+
+// Those of a client that has ended need no record.
+void Scribe::CollectOwnParts(Changes& changes) {
+  for (const auto& [owner, id] : Distinct(changes.charges)) {
+    const Client* client = clients_.WithId(owner);
+    if (client == nullptr) continue;
+    if (const auto found = client->charges.find(id); found != client->charges.end()) {
+      records_.emplace_back(RecordOf(*client, id, found->second));
+    } else if (client->stranded.contains(id)) {
+      records_.emplace_back(client->stranded.at(id));
+    } else {
+      records_.emplace_back(EndRecord{EndRecord::Of::kCharge, Raw(id), owner});
+    }
+  }
+  for (const auto& [owner, id] : changes.holds) {
+    const Client* client = clients_.WithId(owner);
+    if (client == nullptr) continue;
+    if (const auto found = client->holds.find(id); found != client->holds.end()) {
+      records_.emplace_back(HoldRecord{owner, id, found->second});
+    } else {
+      records_.emplace_back(EndRecord{EndRecord::Of::kHold, Raw(id), owner});
+    }
+  }
+  for (const auto& [owner, id] : changes.uses) {
+    const Client* client = clients_.WithId(owner);
+    if (client == nullptr) continue;
+    if (const auto found = client->uses.find(id); found != client->uses.end()) {
+      records_.emplace_back(RecordOf(*client, id, found->second));
+    } else {
+      records_.emplace_back(EndRecord{EndRecord::Of::kUse, Raw(id), owner});
+    }
+  }
+  for (const ReceiptRecord& receipt : changes.receipts) {
+    if (clients_.WithId(receipt.client) != nullptr) records_.emplace_back(receipt);
+  }
+}
+
+std::vector<Record> Scribe::Snapshot() const {
+  DevicesRecord devices;
+  for (const Device& device : world_.devices) devices.uuids.push_back(device.spec.uuid);
+  for (const std::string& uuid : world_.absent_devices) devices.uuids.push_back(uuid);
+  std::vector<Record> records = {std::move(devices), Counters()};
+  for (const auto& [name, generation] : domains_.generations()) {
+    records.emplace_back(DomainEnd{name, generation});
+  }
+  for (const auto& [name, domain] : domains_.all()) records.emplace_back(RecordOf(*domain));
+  for (const auto& [process_id, process] : clients_.processes()) {
+    records.emplace_back(RecordOf(process));
+    for (const auto& [id, client] : process.clients) AddRecordsOf(*client, records);
+  }
+  for (const auto& [key, buffer] : shelf_.all()) {
+    records.emplace_back(RecordOf(buffer));
+    if (buffer.sealed) records.emplace_back(SealOf(buffer));
+  }
+  return records;
+}
+
+}  // namespace mb::core

@@ -1,0 +1,96 @@
+#include "daemon/server/recovery.h"
+
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
+#include "common/files.h"
+#include "common/status_macros.h"
+#include "common/text.h"
+#include "daemon/server/log.h"
+
+namespace mb::server {
+namespace {
+
+// Empty if the kernel will not tell. Start times alone then tell processes apart.
+std::string BootId() {
+  return std::string(absl::StripAsciiWhitespace(
+      ReadFileStart("/proc/sys/kernel/random/boot_id", 64).value_or("")));
+}
+
+void LogRestored(const core::Broker& broker, size_t living, size_t dead) {
+  Bytes held;
+  for (const core::DeviceStatus& device : broker.Status()) held += device.held;
+  LogInfo(absl::StrFormat("restored from the journal: %s held; processes: %d alive, %d ended since",
+                          FormatBytes(held), living, dead));
+}
+
+}  // namespace
+
+absl::Status Recovery::Restore(const std::string& socket, core::Broker& broker,
+                               ProcessTable& processes, const std::set<ChargeId>& at_hand) {
+  journal_.emplace(socket + ".journal", BootId());
+  MB_ASSIGN_OR_RETURN(state::JournalContents earlier, Read());
+  const bool rebooted = earlier.boot_id != journal_->boot_id();
+  std::vector<core::ProcessId> dead;
+  for (auto& [key, record] : earlier.saved.processes) {
+    core::Peer& peer = record.peer;
+    peer.process = rebooted ? processes.NewId() : processes.Adopt(peer);
+    if (processes.PidOf(peer.process) == 0) dead.push_back(peer.process);
+  }
+  const size_t living = earlier.saved.processes.size() - dead.size();
+  std::vector<std::pair<std::string, ChargeId>> kept;
+  for (const auto& [key, buffer] : earlier.saved.buffers) {
+    const core::Sealed* sealed = buffer.seal.sealed.get();
+    if (sealed != nullptr && sealed->kept && buffer.record.named) {
+      kept.emplace_back(buffer.record.name, sealed->id);
+    }
+  }
+
+  MB_RETURN_IF_ERROR(broker.Restore(std::move(earlier.saved), at_hand));
+  for (const core::ProcessId process : dead) broker.OnDeath(process);
+
+  if (living + dead.size() + kept.size() > 0) LogRestored(broker, living, dead.size());
+  std::set<ChargeId> present;
+  for (const core::SharedStatus& buffer : broker.ListShared({.admin = true})) {
+    if (buffer.sealed) present.insert(buffer.sealed->id);
+  }
+  for (const auto& [name, id] : kept) {
+    if (present.contains(id)) continue;
+    LogWarning(absl::StrFormat(
+        "the kept shared buffer %s ended with the last daemon; fill it again", Quote(name)));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<state::JournalContents> Recovery::Read() const {
+  absl::StatusOr<state::JournalContents> contents = journal_->Read();
+  if (contents.ok()) return contents;
+  if (absl::IsNotFound(contents.status())) return state::JournalContents();
+  const std::string trouble =
+      absl::StrFormat("the journal %s cannot be used: %s", Printable(journal_->path()),
+                      contents.status().message());
+  const absl::StatusOr<std::string> aside = journal_->SetAside();
+  if (!aside.ok()) {
+    return absl::FailedPreconditionError(
+        absl::StrFormat("%s; move it away (%s)", trouble, aside.status().message()));
+  }
+  LogError(
+      absl::StrFormat("%s; it is set aside as %s, and the memory of earlier clients now counts "
+                      "as unmanaged",
+                      trouble, Printable(*aside)));
+  return state::JournalContents();
+}
+
+core::Rewritten Recovery::Rewrite(const std::vector<core::Record>& state) {
+  core::Rewritten result = journal_->Rewrite(state);
+  if (std::exchange(logged_, result.problem) == result.problem) return result;
+  if (result.problem.ok()) {
+    LogInfo("the journal has room again");
+  } else {
+    LogError(std::string(result.problem.message()));
+  }
+  return result;
+}
+
+}  // namespace mb::server

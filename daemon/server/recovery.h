@@ -1,0 +1,35 @@
+#pragma once
+
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "daemon/core/broker.h"
+#include "daemon/server/process_table.h"
+#include "daemon/state/journal.h"
+
+namespace mb::server {
+
+// Takes over from the last daemon on a socket, and keeps the journal for the next. It tells the log
+// what it found, and when the journal runs out of room.
+// Threads: the loop's.
+class Recovery {
+ public:
+  // Call it once the socket is claimed and the devices run, before anybody can connect. It fails
+  // only if a journal that it cannot use is in the way.
+  absl::Status Restore(const std::string& socket, core::Broker& broker, ProcessTable& processes,
+                       const std::set<ChargeId>& at_hand);
+
+  // As in core::Effects.
+  bool Append(const std::vector<core::Record>& changes) { return journal_->Append(changes); }
+  core::Rewritten Rewrite(const std::vector<core::Record>& state);
+
+ private:
+  absl::StatusOr<state::JournalContents> Read() const;
+
+  std::optional<state::Journal> journal_;
+  absl::Status logged_;
+};
+
+}  // namespace mb::server

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/unique_fd.h"
+#include "daemon/core/effects.h"
+#include "daemon/state/journal_format.h"
+
+namespace mb::state {
+
+// The journal's file, and a spare of the same size in which its successor is written. Both take
+// their space in advance, so a full disk matters only once the state has outgrown them. Nothing is
+// synced: the processes that it describes end with the system.
+// Threads: one, in the one daemon that holds the socket's lock.
+class Journal {
+ public:
+  Journal(std::string path, std::string boot_id)
+      : path_(std::move(path)), spare_(path_ + ".spare"), boot_id_(std::move(boot_id)) {}
+
+  const std::string& path() const { return path_; }
+  const std::string& boot_id() const { return boot_id_; }
+
+  // NotFound if there is no file. After any other error, call SetAside() before writing.
+  absl::StatusOr<JournalContents> Read() const;
+  // Returns the file's new name.
+  absl::StatusOr<std::string> SetAside() const;
+
+  // As in core::Effects.
+  bool Append(const std::vector<core::Record>& changes);
+  core::Rewritten Rewrite(const std::vector<core::Record>& state);
+
+ private:
+  // If it fails, errno says why.
+  UniqueFd OpenSpare() const;
+  // Tries to give the spare `size` bytes, and returns how many of them it has.
+  size_t PrepareSpare(size_t size) const;
+  absl::Status Problem(int error) const;
+
+  const std::string path_;
+  const std::string spare_;
+  const std::string boot_id_;
+  UniqueFd file_;
+  size_t end_ = 0;     // Of its frames.
+  size_t limit_ = 0;   // Frames that would pass it cause a rewrite.
+  std::string frame_;  // Kept for its capacity.
+};
+
+}  // namespace mb::state

@@ -1,0 +1,116 @@
+#include "daemon/state/journal_format.h"
+
+#include <optional>
+
+#include "absl/strings/str_format.h"
+#include "common/status_macros.h"
+#include "daemon/state/record_codec.h"
+#include "daemon/state/state_file.h"
+
+namespace mb::state {
+namespace {
+
+constexpr std::string_view kJournalMagic = "MBJOURNL";
+constexpr size_t kWord = 4;
+constexpr size_t kFrameStart = 2 * kWord;  // The payload's length, and the checksum of that.
+constexpr size_t kFrameEnd = kWord + 1;    // The payload's checksum, and kEndMark.
+// A write that a kill cuts short leaves its first bytes, so a frame with this one is whole.
+constexpr char kEndMark = '\xff';
+
+std::string Word(uint32_t value) {
+  std::string bytes(kWord, '\0');
+  for (size_t i = 0; i < kWord; ++i) bytes[i] = static_cast<char>(value >> (8 * i));
+  return bytes;
+}
+
+uint32_t WordAt(std::string_view bytes, size_t place) {
+  uint32_t value = 0;
+  for (size_t i = 0; i < kWord; ++i) {
+    value |= uint32_t{static_cast<uint8_t>(bytes[place + i])} << (8 * i);
+  }
+  return value;
+}
+
+bool IsBlank(std::string_view bytes) {
+  return bytes.find_first_not_of('\0') == std::string_view::npos;
+}
+
+template <typename Fill>
+void AddFrame(std::string& out, Fill fill) {
+  const size_t start = out.size();
+  out.append(kFrameStart, '\0');
+  fill();
+  const std::string_view payload = std::string_view(out).substr(start + kFrameStart);
+  const std::string length = Word(static_cast<uint32_t>(payload.size()));
+  out += Word(Checksum(payload));
+  out += kEndMark;
+  out.replace(start, kFrameStart, length + Word(Checksum(length)));
+}
+
+absl::Status DamagedAt(size_t place) {
+  return absl::DataLossError(absl::StrFormat("it is damaged at byte %d", place));
+}
+
+// The payload of the frame at `place`, which moves past it. Nothing at the journal's end.
+absl::StatusOr<std::optional<std::string_view>> NextFrame(std::string_view bytes, size_t& place) {
+  const std::string_view rest = bytes.substr(place);
+  if (rest.size() < kFrameStart) return absl::DataLossError("it is cut short");
+  if (WordAt(rest, kWord) != Checksum(rest.substr(0, kWord))) {
+    if (IsBlank(rest.substr(kFrameStart))) return std::nullopt;
+    return DamagedAt(place);
+  }
+  const size_t length = WordAt(rest, 0);
+  const size_t size = kFrameStart + length + kFrameEnd;
+  if (size > rest.size()) return absl::DataLossError("it is cut short");
+  const std::string_view payload = rest.substr(kFrameStart, length);
+  if (IsBlank(rest.substr(size - 1, 1)) && IsBlank(rest.substr(size))) return std::nullopt;
+  if (rest[size - 1] != kEndMark || WordAt(rest, kFrameStart + length) != Checksum(payload)) {
+    return DamagedAt(place);
+  }
+  place += size;
+  return payload;
+}
+
+}  // namespace
+
+std::string EncodeHead(const std::string& boot_id, const std::vector<core::Record>& state) {
+  std::string out = std::string(kJournalMagic) + Word(kJournalVersion);
+  AddFrame(out, [&] { out += boot_id; });
+  EncodeFrame(state, out);
+  return out;
+}
+
+void EncodeFrame(const std::vector<core::Record>& records, std::string& out) {
+  AddFrame(out, [&] {
+    for (const core::Record& record : records) EncodeRecord(record, out);
+  });
+}
+
+absl::StatusOr<JournalContents> DecodeJournal(std::string_view bytes) {
+  size_t place = kJournalMagic.size() + kWord;
+  if (bytes.size() < place || !bytes.starts_with(kJournalMagic)) {
+    return absl::DataLossError("it is damaged, or is no journal");
+  }
+  if (const uint32_t version = WordAt(bytes, kJournalMagic.size()); version != kJournalVersion) {
+    return absl::DataLossError(
+        absl::StrFormat("it is %s: it has format %d, and this daemon reads format %d",
+                        version > kJournalVersion ? "newer" : "damaged", version, kJournalVersion));
+  }
+  JournalContents contents;
+  for (size_t frames = 0;; ++frames) {
+    const size_t start = place;
+    MB_ASSIGN_OR_RETURN(const std::optional<std::string_view> payload, NextFrame(bytes, place));
+    // The head is whole before the file gets its name.
+    if (!payload && frames < 2) return DamagedAt(start);
+    if (!payload) break;
+    if (frames == 0) {
+      contents.boot_id = *payload;
+    } else if (!DecodeRecords(*payload, contents.saved)) {
+      return DamagedAt(start);
+    }
+  }
+  MB_RETURN_IF_ERROR(contents.saved.Check());
+  return contents;
+}
+
+}  // namespace mb::state

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "daemon/core/saved.h"
+
+// The bytes of a journal: a head with the whole state, a frame for each later event, and then
+// zeros, into which the next frames go. docs/restarts.md has the layout.
+namespace mb::state {
+
+inline constexpr uint32_t kJournalVersion = 1;
+// At least this many zeros end every journal, so one that was cut short shows.
+inline constexpr size_t kJournalTail = 8;
+
+struct JournalContents {
+  std::string boot_id;  // Of the system whose pids it has.
+  core::Saved saved;
+};
+
+std::string EncodeHead(const std::string& boot_id, const std::vector<core::Record>& state);
+void EncodeFrame(const std::vector<core::Record>& records, std::string& out);
+
+// Takes any bytes. A last frame that was only begun is left out. The result has passed
+// Saved::Check, and an error completes the sentence "the journal cannot be used: ".
+absl::StatusOr<JournalContents> DecodeJournal(std::string_view bytes);
+
+}  // namespace mb::state
