@@ -82,7 +82,7 @@ membroker_status membroker_client_start_job(membroker_client* parent,
     MB_REQUIRE(job);
     MB_ASSIGN_OR_RETURN(const auto named, mb::abi::ReadDevices(devices, device_count));
     mb::v1::AttachRequest request;
-    request.set_domain(parent->client->attachment()->facts().domain());
+    request.set_domain(parent->client->attachment()->domain());
     MB_RETURN_IF_ERROR(mb::abi::PutJob(options, *request.mutable_job()));
     MB_ASSIGN_OR_RETURN(auto made, parent->client->Attach(std::move(request), named));
     *job = new membroker_client{std::move(made)};
@@ -113,7 +113,7 @@ membroker_status membroker_client_get_info(membroker_client* client, membroker_c
     MB_REQUIRE(client);
     const mb::connection::Attachment& attachment = *client->client->attachment();
     const mb::v1::AttachResponse& facts = attachment.facts();
-    return WriteReport({.id = facts.client_id(),
+    return WriteReport({.id = attachment.client_id(),
                         .domain = facts.domain().c_str(),
                         .domain_id = facts.domain_id(),
                         .generation = facts.generation(),

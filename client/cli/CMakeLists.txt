@@ -9,7 +9,7 @@ add_executable(membroker_cli
   demo_stage.cc domain.cc event_printer.cc events.cc flags.cc hold.cc interrupts.cc json.cc main.cc
   names.cc output.cc ring_file.cc status.cc subprocess.cc why_and_evict.cc)
 target_sources(membroker_cli PRIVATE
-  device_choice.cc env.cc group_witness.cc job.cc own_daemon.cc programs.cc run.cc
+  device_choice.cc env.cc group_witness.cc job.cc own_daemon.cc programs.cc restarts.cc run.cc
   shim_environment.cc supervisor.cc)
 target_sources(membroker_cli PRIVATE buffer_copy.cc buffer_list.cc user_files.cc)
 target_sources(membroker_cli PRIVATE progress_bar.cc replay.cc streams.cc)

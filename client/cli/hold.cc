@@ -14,12 +14,16 @@
 #include "client/cli/interrupts.h"
 #include "client/cli/library_errors.h"
 #include "client/cli/output.h"
+#include "client/cli/restarts.h"
 #include "common/socket_path.h"
 #include "common/status_macros.h"
 #include "common/text.h"
+#include "membroker/interrupt.hpp"
 
 namespace mb::cli {
 namespace {
+
+constexpr std::chrono::seconds kRestartTime{5};
 
 struct Plan {
   std::string socket;
@@ -74,15 +78,17 @@ absl::Status CheckAmounts(const Plan& plan, Bytes total) {
   return absl::OkStatus();
 }
 
-// Else the library's error, that it has no such client, would count as bad usage.
-absl::Status Free(membroker::Buffer& buffer) {
-  absl::Status status = CatchLibraryErrors([&] {
-    buffer.Free();
-    return absl::OkStatus();
-  });
-  if (!absl::IsNotFound(status)) return status;
-  return absl::UnavailableError(
-      "the daemon that granted the memory has shut down, and its successor does not know of it");
+// It waits out a daemon that was killed. One that is shut down ends the waits that it has.
+absl::StatusOr<membroker::Buffer> Acquire(const Plan& plan, const membroker::Client& client,
+                                          Bytes size, int device) {
+  const membroker::InterruptScope scope([&] { return HasShutDown(plan.socket); });
+  try {
+    return client.Allocate(size.count(), {.device = device, .wait = plan.wait});
+  } catch (const membroker::Error& error) {
+    if (error.code() != MEMBROKER_ERROR_CANCELLED) throw;
+    return absl::UnavailableError(
+        absl::StrFormat("the daemon at %s has shut down", Quote(plan.socket)));
+  }
 }
 
 absl::Status Execute(const Plan& plan) {
@@ -104,7 +110,7 @@ absl::Status Execute(const Plan& plan) {
 
   const Bytes size = plan.size.Resolve(total);
   BufferPattern pattern(client, device);
-  membroker::Buffer buffer = client.Allocate(size.count(), {.device = device, .wait = plan.wait});
+  MB_ASSIGN_OR_RETURN(membroker::Buffer buffer, Acquire(plan, client, size, device));
   MB_RETURN_IF_ERROR(NoteInterrupts());
   MB_RETURN_IF_ERROR(pattern.Fill(buffer));
   MB_RETURN_IF_ERROR(
@@ -112,11 +118,13 @@ absl::Status Execute(const Plan& plan) {
                             Quote(client.domain()), index, getpid())));
   AwaitInterrupt(plan.duration);
   MB_RETURN_IF_ERROR(pattern.Verify(buffer));
+  AwaitDaemon(plan.socket, kRestartTime);
   if (absl::Status daemon = CheckDaemon(plan.socket); absl::IsUnavailable(daemon)) {
     abandoned.emplace(std::move(client), std::move(buffer));
     return daemon;
   }
-  return Free(buffer);
+  buffer.Free();
+  return absl::OkStatus();
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "client/cli/device_choice.h"
+#include "client/cli/library_errors.h"
 #include "client/cli/output.h"
 #include "common/status_macros.h"
 
@@ -25,14 +26,25 @@ class Starter {
   Starter(const membroker::Client& parent, const JobPlan& plan)
       : parent_(parent), plan_(plan), silent_(plan.quiet) {}
 
+  // A call that names no wait puts up with only a short absence of the daemon.
   absl::StatusOr<Job> Start() {
+    while (true) {
+      try {
+        return StartOnce();
+      } catch (const membroker::Error& error) {
+        if (error.code() != MEMBROKER_ERROR_NO_DAEMON || SystemClock().Now() >= deadline_) throw;
+      }
+    }
+  }
+
+ private:
+  absl::StatusOr<Job> StartOnce() {
     if (plan_.devices == "auto") return StartOnRoomiest();
     if (!plan_.devices) return StartOnVisible();
     MB_ASSIGN_OR_RETURN(const Devices devices, ListedDevices(parent_, *plan_.devices));
     return StartOn(devices, deadline_);
   }
 
- private:
   bool has_min() const { return plan_.min.value_or(SizeSpec()) != SizeSpec(); }
 
   Bytes MinOn(int device) const {
@@ -56,7 +68,12 @@ class Starter {
     auto bound = std::async(std::launch::async,
                             [&] { job.client.BindDevice(device, deadline - SystemClock().Now()); });
     if (!silent_ && bound.wait_for(kNoticeableWait) == std::future_status::timeout) {
-      const std::string wait = job.client.DescribeWait();
+      std::string wait;
+      // The daemon may be away, which the wait itself puts up with.
+      CatchLibraryErrors([&] {
+        wait = job.client.DescribeWait();
+        return absl::OkStatus();
+      }).IgnoreError();
       silent_ = !wait.empty();
       if (silent_) Warn("waiting for " + wait);
     }

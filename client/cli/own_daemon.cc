@@ -8,11 +8,13 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <csignal>
 #include <filesystem>
 #include <fstream>
+#include <thread>
 #include <tuple>
 
 #include "absl/strings/str_cat.h"
@@ -33,10 +35,13 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr const char* kIdleFlag = "--exit-when-idle";
 constexpr const char* kIdleTime = "30s";
 // A driver that is not in persistence mode takes seconds for each GPU.
 constexpr std::chrono::seconds kStartPatience{120};
 constexpr int kPollMillis = 5;
+constexpr int kRestartMillis = 50;
+constexpr int kMostDoublings = 7;
 constexpr int kLifeline = 3;
 
 absl::Status AsUnreachable(const absl::Status& status) {
@@ -81,17 +86,18 @@ absl::Status Lock(const UniqueFd& file, int kind) {
 }
 
 // Returns a pipe that hangs up when the daemon has exited.
-absl::StatusOr<UniqueFd> Spawn(const std::string& socket, const std::string& log_path) {
+absl::StatusOr<UniqueFd> Spawn(const std::string& socket, const std::string& log_path, bool again) {
   MB_ASSIGN_OR_RETURN(const std::string program, OwnProgram());
-  std::vector<std::string> arguments = {DaemonBeside(program), "--socket", socket,
-                                        "--exit-when-idle", kIdleTime};
+  std::vector<std::string> arguments = {DaemonBeside(program), "--socket", socket, kIdleFlag,
+                                        kIdleTime};
   std::vector<std::string> environment =
       EnvironmentWith({}, {"CUDA_VISIBLE_DEVICES", "LD_PRELOAD"});
   const std::vector<char*> argv = ExecList(arguments);
   const std::vector<char*> envp = ExecList(environment);
 
-  const UniqueFd log(
-      open(log_path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_APPEND | O_CLOEXEC, 0600));
+  // The log of a daemon that has died under its jobs is worth keeping.
+  const UniqueFd log(open(log_path.c_str(),
+                          O_WRONLY | O_CREAT | (again ? 0 : O_TRUNC) | O_APPEND | O_CLOEXEC, 0600));
   if (!log) return ErrnoError(errno, "cannot write to " + Quote(log_path));
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) return ErrnoError(errno, "cannot make a pipe");
@@ -111,9 +117,9 @@ std::string LastLine(const std::string& path) {
   return Printable(last);
 }
 
-absl::Status Start(const std::string& socket) {
+absl::Status Start(const std::string& socket, bool again) {
   const std::string log = fs::path(socket).replace_filename("membrokerd.log");
-  MB_ASSIGN_OR_RETURN(const UniqueFd lifeline, Spawn(socket, log));
+  MB_ASSIGN_OR_RETURN(const UniqueFd lifeline, Spawn(socket, log, again));
   const Instant deadline = SystemClock().Now() + kStartPatience;
   while (!Listens(socket)) {
     pollfd exited{lifeline.get(), POLLIN};
@@ -123,13 +129,13 @@ absl::Status Start(const std::string& socket) {
           "no daemon answers, and your own did not start (%s); see %s", LastLine(log), Quote(log)));
     }
   }
-  Warn(absl::StrFormat("started your own daemon on %s; it exits after %s without a client",
-                       Quote(socket), kIdleTime));
+  Warn(absl::StrFormat("%s your own daemon on %s; it exits after %s without a client",
+                       again ? "restarted" : "started", Quote(socket), kIdleTime));
   return absl::OkStatus();
 }
 
 // Returns the start lock, which keeps the daemon from exiting.
-absl::StatusOr<UniqueFd> EnsureOwnDaemon(const std::string& socket) {
+absl::StatusOr<UniqueFd> EnsureOwnDaemon(const std::string& socket, bool again) {
   MB_RETURN_IF_ERROR(CheckSocketPath(socket));
   const std::string folder = fs::path(socket).parent_path();
   if (mkdir(folder.c_str(), 0700) != 0 && errno != EEXIST) {
@@ -138,8 +144,33 @@ absl::StatusOr<UniqueFd> EnsureOwnDaemon(const std::string& socket) {
   MB_RETURN_IF_ERROR(CheckOwnFolder(socket));
   MB_ASSIGN_OR_RETURN(UniqueFd lock, OpenStartLock(socket));
   MB_RETURN_IF_ERROR(Lock(lock, LOCK_EX));
-  if (!Listens(socket)) MB_RETURN_IF_ERROR(Start(socket));
+  if (!Listens(socket)) MB_RETURN_IF_ERROR(Start(socket, again));
   return lock;
+}
+
+// A daemon that somebody started by hand has settings that we could not give its successor.
+bool StartedOnDemand(const std::string& socket) {
+  std::string pid;
+  std::ifstream(InstanceLockPath(socket)) >> pid;
+  std::ifstream arguments("/proc/" + pid + "/cmdline");
+  for (std::string argument; !pid.empty() && std::getline(arguments, argument, '\0');) {
+    if (argument == kIdleFlag) return true;
+  }
+  return false;
+}
+
+[[noreturn]] void Attend(const std::string& socket) {
+  for (int failures = 0;;) {
+    if (const absl::StatusOr<UniqueFd> line = ConnectUnix(socket, SOCK_STREAM); line.ok()) {
+      pollfd closed{line->get(), POLLRDHUP};
+      TEMP_FAILURE_RETRY(poll(&closed, 1, -1));
+      failures = 0;
+    }
+    // The last daemon may not have let go of its lock yet.
+    poll(nullptr, 0, kRestartMillis << std::min(failures, kMostDoublings));
+    const absl::Status status = EnsureOwnDaemon(socket, /*again=*/true).status();
+    if (!status.ok() && ++failures == kMostDoublings) Warn(std::string(status.message()));
+  }
 }
 
 }  // namespace
@@ -161,9 +192,15 @@ absl::StatusOr<membroker::Client> JoinOrStart(const std::string& named, const st
     return Join(ClientSocketPath(named), domain);
   }
   const std::string socket = fs::absolute(OwnSocketPath());
-  const absl::StatusOr<UniqueFd> lock = EnsureOwnDaemon(socket);
+  const absl::StatusOr<UniqueFd> lock = EnsureOwnDaemon(socket, /*again=*/false);
   MB_RETURN_IF_ERROR(AsUnreachable(lock.status()));
   return Join(socket, domain);
+}
+
+void KeepOwnDaemon(const std::string& socket) {
+  if (socket == fs::absolute(OwnSocketPath()) && StartedOnDemand(socket)) {
+    std::thread(Attend, socket).detach();
+  }
 }
 
 }  // namespace mb::cli

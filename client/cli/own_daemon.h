@@ -14,4 +14,8 @@ absl::StatusOr<membroker::Client> Join(const std::string& socket, const std::str
 // daemon answers, it starts the user's own and says so. Processes that do that at once share one.
 absl::StatusOr<membroker::Client> JoinOrStart(const std::string& named, const std::string& domain);
 
+// If `socket` is that of a daemon which a `run` has started, a thread starts another whenever it
+// has gone, for as long as this process lasts.
+void KeepOwnDaemon(const std::string& socket);
+
 }  // namespace mb::cli

@@ -1,3 +1,7 @@
+#include <future>
+#include <thread>
+#include <utility>
+
 #include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
 #include "client/cli/flags.h"
@@ -8,10 +12,14 @@
 #include "client/cli/programs.h"
 #include "client/cli/shim_environment.h"
 #include "client/cli/supervisor.h"
+#include "common/socket_path.h"
 #include "common/status_macros.h"
+#include "common/text.h"
 
 namespace mb::cli {
 namespace {
+
+constexpr std::chrono::seconds kReportTime{2};
 
 absl::Status ReadSize(const char* flag, const Flag& text, std::optional<SizeSpec>& size) {
   if (text) {
@@ -35,12 +43,33 @@ absl::StatusOr<JobPlan> ReadPlan(const RunFlags& flags) {
   return plan;
 }
 
-// A daemon that has gone meanwhile must not change how the command ended.
+// A daemon that has gone or is stopped must neither change how the command ended nor hold that up.
 void Report(const Job& job) {
+  std::packaged_task<std::string()> ask([&job] { return Summary(job); });
+  std::future<std::string> answer = ask.get_future();
+  std::thread(std::move(ask)).detach();  // The process ends without unwinding.
+  if (answer.wait_for(kReportTime) != std::future_status::ready) return;
   CatchLibraryErrors([&] {
-    if (const std::string summary = Summary(job); !summary.empty()) Warn(summary);
+    if (const std::string summary = answer.get(); !summary.empty()) Warn(summary);
     return absl::OkStatus();
   }).IgnoreError();
+}
+
+// As one of another job's programs, this must not fail while that job's daemon is away.
+absl::StatusOr<membroker::Client> Enter(const std::string& socket, const std::string& domain,
+                                        bool quiet) {
+  const std::string enclosing = Variable(kSocketVariable);
+  const Duration wait = ParseDuration(Variable(kWaitVariable)).value_or(Duration());
+  const bool enclosed = !enclosing.empty() && (socket.empty() || socket == enclosing);
+  for (const Instant began = SystemClock().Now();;) {
+    absl::StatusOr<membroker::Client> client = JoinOrStart(socket, domain);
+    const Duration waited = SystemClock().Now() - began;
+    if (!enclosed || !absl::IsUnavailable(client.status()) || waited >= wait) return client;
+    if (waited >= kReportTime && !std::exchange(quiet, true)) {
+      Warn("waiting for the daemon at " + Quote(enclosing));
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(40));
+  }
 }
 
 }  // namespace
@@ -50,8 +79,9 @@ absl::Status RunCommand(const std::string& socket, const RunFlags& flags,
   MB_ASSIGN_OR_RETURN(const JobPlan plan, ReadPlan(flags));
   MB_ASSIGN_OR_RETURN(const std::string domain, ChooseDomain(flags.domain, socket));
   MB_ASSIGN_OR_RETURN(const std::string preload, PreloadWithShim());
-  MB_ASSIGN_OR_RETURN(membroker::Client parent, JoinOrStart(socket, domain));
+  MB_ASSIGN_OR_RETURN(membroker::Client parent, Enter(socket, domain, plan.quiet));
   return CatchLibraryErrors([&]() -> absl::Status {
+    KeepOwnDaemon(parent.info().socket);
     MB_ASSIGN_OR_RETURN(const Job job, StartJob(parent, plan));
     parent = {};
 

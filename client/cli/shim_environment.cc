@@ -68,7 +68,7 @@ Variables ShimVariables(const std::string& preload, const std::string& socket,
   return {{"LD_PRELOAD", preload},
           {kSocketVariable, fs::absolute(socket)},
           {kDomainVariable, domain},
-          {"MEMBROKER_WAIT", wait}};
+          {kWaitVariable, wait}};
 }
 
 }  // namespace mb::cli

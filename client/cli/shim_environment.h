@@ -10,6 +10,7 @@
 namespace mb::cli {
 
 inline constexpr const char* kDefaultWait = "5m";
+inline constexpr const char* kWaitVariable = "MEMBROKER_WAIT";
 inline constexpr const char* kQuietVariable = "MEMBROKER_QUIET";
 
 using Variables = std::map<std::string, std::string>;

@@ -17,6 +17,6 @@ target_include_directories(mb_proto_lite SYSTEM PUBLIC "${CMAKE_CURRENT_BINARY_D
 target_link_libraries(mb_proto_lite PUBLIC mb_common protobuf::libprotobuf)
 
 add_library(mb_connection STATIC
-  attachment.cc callbacks.cc channel.cc connection.cc fork.cc interrupt.cc line.cc strand.cc
-  subscription.cc)
+  attachment.cc backlog.cc callbacks.cc channel.cc connection.cc fork.cc interrupt.cc keeper.cc
+  line.cc link.cc patience.cc strand.cc subscription.cc)
 target_link_libraries(mb_connection PUBLIC mb_proto_lite PRIVATE mb_stream PkgConfig::GRPC)

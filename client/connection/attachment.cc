@@ -2,13 +2,20 @@
 
 #include <sys/auxv.h>
 
+#include <algorithm>
 #include <atomic>
+#include <limits>
 #include <span>
 
-#include "client/stream/process.h"
+#include "common/job_name.h"
+#include "common/text.h"
+#include "proto/protocols.h"
 
 namespace mb::connection {
 namespace {
+
+// How long a client waits for the maker of its forgotten job to make it again.
+constexpr std::chrono::seconds kJobRevival{2};
 
 // FNV-1a, which every copy of the library computes alike. The bytes seed the stack protector, so
 // the daemon gets only a digest that is half their size.
@@ -20,6 +27,10 @@ uint64_t ImageId() {
   return hash | 1U;
 }
 
+absl::Status CheckDaemonsProtocols(const v1::AttachResponse& facts) {
+  return CheckProtocols(OwnProtocols(), facts.protocols(), Printable(facts.daemon_version()));
+}
+
 }  // namespace
 
 uint64_t NewRequestId() {
@@ -27,17 +38,47 @@ uint64_t NewRequestId() {
   return ++last;
 }
 
+void DeviceOrder::Update(const v1::AttachResponse& first, const v1::AttachResponse& latest) {
+  const std::lock_guard lock(mutex_);
+  own_.clear();
+  for (const v1::Device& device : latest.devices()) {
+    const auto found =
+        std::find_if(first.devices().begin(), first.devices().end(),
+                     [&](const v1::Device& known) { return known.uuid() == device.uuid(); });
+    own_.push_back(found - first.devices().begin());
+  }
+}
+
+DeviceIndex DeviceOrder::Own(DeviceIndex daemons) const {
+  const std::lock_guard lock(mutex_);
+  return daemons < own_.size() ? own_[daemons] : std::numeric_limits<DeviceIndex>::max();
+}
+
 absl::StatusOr<std::shared_ptr<Attachment>> Attachment::Create(
     std::shared_ptr<Connection> connection, v1::AttachRequest request) {
   request.set_image_id(ImageId());
   request.set_request_id(NewRequestId());
+  *request.mutable_protocols() = OwnProtocols();
   v1::AttachResponse facts;
   MB_RETURN_IF_ERROR(connection->Call(request, facts));
   connection->AllowDirectCalls(facts.direct_calls());
-  return std::make_shared<Attachment>(std::move(connection), std::move(facts));
+  auto made =
+      std::make_shared<Attachment>(std::move(connection), std::move(request), std::move(facts));
+  MB_RETURN_IF_ERROR(CheckDaemonsProtocols(made->facts()));
+  made->connection_->Watch(made);
+  return made;
 }
 
-// If the daemon cannot be told, the client ends with the process.
+Attachment::Attachment(std::shared_ptr<Connection> connection, v1::AttachRequest request,
+                       v1::AttachResponse facts)
+    : connection_(std::move(connection)),
+      request_(std::move(request)),
+      facts_(std::move(facts)),
+      client_id_(facts_.client_id()),
+      domain_(facts_.domain()) {
+  order_->Update(facts_, facts_);
+}
+
 Attachment::~Attachment() { GiveBack<v1::DetachResponse>(v1::DetachRequest()).IgnoreError(); }
 
 uint64_t Attachment::MillisUntil(Instant deadline) {
@@ -52,22 +93,76 @@ void Attachment::Undo(uint64_t request_id) {
   GiveBack<v1::FreeResponse>(undo).IgnoreError();
 }
 
-absl::Status Attachment::Deliver(Send send) {
-  if (stream::ExitGuard::Exiting()) return absl::OkStatus();
-  absl::Status status = SendBacklog();
-  if (status.ok()) status = send();
-  if (ReplyLost(status)) {
-    const std::lock_guard lock(backlog_mutex_);
-    backlog_.push_back(std::move(send));
-  }
-  return status;
+absl::Status Attachment::Free(v1::FreeRequest request) {
+  Address(request);
+  return connection_->Deliver([request](Connection::Post post) {
+    v1::FreeResponse response;
+    if (absl::Status status = post(request, response); !absl::IsNotFound(status)) return status;
+    if (request.ids_size() == 1) return absl::OkStatus();
+    // One unknown id has made the daemon refuse them all.
+    v1::FreeRequest one = request;
+    one.set_request_id(0);
+    for (const uint64_t id : request.ids()) {
+      one.clear_ids();
+      one.add_ids(id);
+      if (absl::Status status = post(one, response); ReplyLost(status)) return status;
+    }
+    return absl::OkStatus();
+  });
 }
 
-absl::Status Attachment::SendBacklog() {
-  const std::lock_guard lock(backlog_mutex_);
-  for (; !backlog_.empty(); backlog_.pop_front()) {
-    if (absl::Status status = backlog_.front()(); ReplyLost(status)) return status;
+std::string Attachment::domain() const {
+  const std::lock_guard lock(mutex_);
+  return domain_;
+}
+
+absl::Status Attachment::AsClient(const Patience& patience,
+                                  absl::FunctionRef<absl::Status(uint64_t)> send) {
+  if (mismatched_) MB_RETURN_IF_ERROR(Rejoin(patience.return_by));
+  while (true) {
+    const uint64_t client = client_id_;
+    absl::Status status = send(client);
+    if (!absl::IsNotFound(status)) return status;
+    MB_RETURN_IF_ERROR(Rejoin(patience.return_by));
+    if (client_id_ == client) return status;
   }
+}
+
+void Attachment::OnReturn() {
+  // After an error, the client's next call tries again and tells why.
+  Rejoin(Patience::Usual().return_by).IgnoreError();
+  watchers_.ForEach([](ReturnWatcher& watcher) { watcher.OnReturn(); });
+}
+
+// Threads may do this at once, since the request id makes them all get the same client.
+absl::Status Attachment::Rejoin(Instant return_by) {
+  const Patience patience{.return_by = return_by};
+  v1::AttachRequest request = request_;
+  if (request.has_job()) request.mutable_job()->set_former_name(domain());
+  v1::AttachResponse facts;
+  absl::Status status = connection_->Call(request, facts, patience);
+  // If nobody makes the job again, the domain over it is the best that is left.
+  const Instant orphaned = SystemClock().Now() + kJobRevival;
+  while ((absl::IsNotFound(status) || absl::IsPermissionDenied(status)) &&
+         IsNamedAsJob(request.domain())) {
+    if (SystemClock().Now() < orphaned) {
+      MB_RETURN_IF_ERROR(
+          patience.Nap(absl::UnavailableError("the daemon has restarted, and the job " +
+                                              Quote(request.domain()) + " is not back yet")));
+    } else {
+      request.mutable_domain()->resize(request.domain().rfind('/'));
+    }
+    status = connection_->Call(request, facts, patience);
+  }
+  if (status.ok()) status = CheckDaemonsProtocols(facts);
+  mismatched_ = absl::IsFailedPrecondition(status);
+  MB_RETURN_IF_ERROR(status);
+
+  const std::lock_guard lock(mutex_);
+  connection_->AllowDirectCalls(facts.direct_calls());
+  order_->Update(facts_, facts);
+  domain_ = facts.domain();
+  client_id_ = facts.client_id();
   return absl::OkStatus();
 }
 

@@ -1,44 +1,39 @@
 #include "client/connection/connection.h"
 
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <condition_variable>
 #include <filesystem>
 #include <optional>
+#include <thread>
 
 #include "absl/strings/str_cat.h"
-#include "client/connection/fork.h"
+#include "client/connection/interrupt.h"
+#include "client/stream/process.h"
 #include "common/socket_path.h"
 #include "common/status_macros.h"
 #include "common/text.h"
-#include "common/unix_socket.h"
 #include "proto/direct.h"
 
 namespace mb::connection {
 namespace {
 
-// How long the daemon may take over an answer, beyond the time that a request may queue.
-constexpr std::chrono::seconds kPatience{30};
-constexpr int kSends = 3;
+// Before the first pause.
+constexpr int kQuickSends = 2;
 // Each takes a descriptor here and in the daemon. More calls at once than this go over gRPC.
 constexpr size_t kMaxLines = 16;
 
-absl::Status Silent(const std::string& path) {
-  return absl::DeadlineExceededError(absl::StrCat("the daemon at ", Quote(path),
-                                                  " did not answer in ", FormatDuration(kPatience),
-                                                  "; check whether it is stopped"));
+absl::Status Silent(const std::string& path, const Patience& patience) {
+  return absl::DeadlineExceededError(
+      absl::StrCat("the daemon at ", Quote(path), " did not answer in ",
+                   FormatDuration(patience.silence), "; check whether it is stopped"));
 }
 
-absl::StatusOr<UniqueFd> Dial(const std::string& path, int type) {
-  const auto no_fork = HoldOffFork();
-  absl::StatusOr<UniqueFd> socket = ConnectUnix(path, type | SOCK_NONBLOCK);
-  if (socket.ok()) CloseInChild(socket->get(), no_fork);
-  if (absl::IsNotFound(socket.status()) || absl::IsUnavailable(socket.status())) {
-    return absl::UnavailableError(absl::StrCat(
-        socket.status().message(), "; start membrokerd, or name its socket in $", kSocketVariable));
-  }
-  return socket;
+// A daemon that was killed leaves its socket, and one that shut down its lock file.
+bool HasBeenServed(const std::string& path) {
+  return access(path.c_str(), F_OK) == 0 || access(InstanceLockPath(path).c_str(), F_OK) == 0;
 }
 
 // Whether a stream was confirmed, or why not. The first verdict stands.
@@ -53,9 +48,9 @@ class Confirmation {
     return false;
   }
 
-  absl::Status Await() {
+  absl::Status Await(Instant deadline) {
     std::unique_lock lock(mutex_);
-    if (!decided_.wait_for(lock, kPatience, [&] { return verdict_.has_value(); })) {
+    if (!decided_.wait_until(lock, deadline, [&] { return verdict_.has_value(); })) {
       verdict_ = absl::DeadlineExceededError("");
     }
     return *verdict_;
@@ -69,62 +64,113 @@ class Confirmation {
 
 }  // namespace
 
-bool ReplyLost(const absl::Status& status) {
-  return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
-}
-
 absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const std::string& socket) {
   const std::string path = ClientSocketPath(socket);
   MB_RETURN_IF_ERROR(CheckSocketPath(path));
+  MB_ASSIGN_OR_RETURN(Keeper * keeper, Keeper::Get());
   // The program may change its directory before we reconnect.
-  auto connection = std::make_shared<Connection>(std::filesystem::absolute(path).string());
-  MB_RETURN_IF_ERROR(connection->Replace(nullptr).status());
-  return connection;
-}
-
-absl::StatusOr<std::shared_ptr<Channel>> Connection::Replace(
-    const std::shared_ptr<Channel>& broken) {
-  const std::lock_guard lock(channel_mutex_);
-  if (channel_ == broken) {
-    MB_ASSIGN_OR_RETURN(UniqueFd socket, Dial(path_, SOCK_STREAM));
-    channel_ = std::make_shared<Channel>(std::move(socket));
+  auto connection = std::make_shared<Connection>(std::filesystem::absolute(path).string(), *keeper);
+  absl::Status status = connection->link_.Open();
+  keeper->Adopt(connection);
+  // The socket may have closed before the keeper knew whose it is.
+  if (status.ok()) connection->link_.Check();
+  if (absl::IsUnavailable(status) && HasBeenServed(path)) {
+    keeper->Wake();
+    const absl::Status waited = connection->link_.Await(Patience::Usual()).status();
+    if (!absl::IsUnavailable(waited)) status = waited;
   }
-  return channel_;
+  if (status.ok()) return connection;
+  if (!absl::IsUnavailable(status)) return status;
+  return absl::UnavailableError(absl::StrCat(
+      status.message(), "; start membrokerd, or name its socket in $", kSocketVariable));
 }
 
-absl::Status Connection::Retry(const std::function<absl::Status(const Channel&)>& send, int sends) {
-  std::shared_ptr<Channel> channel;
-  absl::Status status;
-  for (; sends < kSends; ++sends) {
-    absl::StatusOr<std::shared_ptr<Channel>> next = Replace(channel);
-    if (!next.ok()) {
-      return absl::UnavailableError(
-          absl::StrCat("lost the daemon (", status.message(), "), and ", next.status().message()));
+Instant Connection::Tend() {
+  const Link::Round round = link_.Tend();
+  if (!round.returned) return round.next;
+  {
+    const std::lock_guard lock(lines_mutex_);
+    idle_lines_.clear();
+  }
+  if (backlog_.Mark() != 0) FlushSoon();
+  watcher_strand_.Post([self = shared_from_this()] {
+    self->watchers_.ForEach([](ReturnWatcher& watcher) {
+      if (!stream::ExitGuard::Exiting()) watcher.OnReturn();
+    });
+  });
+  return round.next;
+}
+
+absl::Status Connection::Deliver(std::function<absl::Status(Post)> send) {
+  // An exiting process sends nothing: its death gives everything back.
+  if (stream::ExitGuard::Exiting()) return absl::OkStatus();
+  Backlog::Send once = [self = shared_from_this(), send = std::move(send)] {
+    return send([&](const Message& request, Message& response) {
+      return self->Exchange(request, response, Patience::Brief());
+    });
+  };
+  if (backlog_.Mark() == 0) {
+    if (absl::Status status = once(); !ReplyLost(status)) return status;
+  }
+  if (backlog_.Add(std::move(once))) FlushSoon();
+  return absl::OkStatus();
+}
+
+// While there is no channel it leaves off, since the next one starts it again.
+void Connection::FlushSoon() {
+  backlog_strand_.Post([self = shared_from_this()] {
+    if (self->backlog_.Flush() || !self->link_.Check()) return;
+    std::this_thread::sleep_for(kCheckPeriod);
+    self->FlushSoon();
+  });
+}
+
+absl::Status Connection::AwaitBacklog(const Patience& patience) {
+  const uint64_t mark = backlog_.Mark();
+  if (mark == 0) return absl::OkStatus();
+  const Instant deadline = patience.AnswerBy();
+  while (true) {
+    MB_RETURN_IF_ERROR(link_.Await(patience).status());
+    if (backlog_.Await(mark, SystemClock().Now() + kCheckPeriod)) return absl::OkStatus();
+    if (SystemClock().Now() >= deadline || stream::ExitGuard::Exiting()) {
+      return Silent(path_, patience);
     }
-    channel = *std::move(next);
-    status = send(*channel);
-    if (absl::IsDeadlineExceeded(status)) return Silent(path_);
-    if (!absl::IsUnavailable(status)) return status;
+    MB_RETURN_IF_ERROR(CheckInterrupt());
   }
-  return absl::UnavailableError(
-      absl::StrCat("the daemon at ", Quote(path_), " is unavailable: ", status.message()));
 }
 
-absl::Status Connection::Call(const Message& request, Message& response, Instant queued_until,
-                              const std::function<void()>& before_resend) {
-  const auto deadline = [&] {
-    return After(std::max(queued_until, SystemClock().Now()), kPatience);
-  };
-  absl::Status direct = CallDirectly(request, response, deadline());
-  if (absl::IsDeadlineExceeded(direct)) return Silent(path_);
-  if (!absl::IsUnimplemented(direct) && !absl::IsUnavailable(direct)) return direct;
+absl::Status Connection::Retry(absl::FunctionRef<absl::Status(const Channel&)> send,
+                               const Patience& patience) {
+  for (int sends = 1;; ++sends) {
+    MB_ASSIGN_OR_RETURN(const std::shared_ptr<Channel> channel, link_.Await(patience));
+    if (patience.before_send) patience.before_send();
+    absl::Status status = send(*channel);
+    if (absl::IsDeadlineExceeded(status)) return Silent(path_, patience);
+    if (!absl::IsUnavailable(status)) return status;
+    link_.Check();
+    if (sends < kQuickSends) continue;
+    // The daemon may be there and say so itself: it is shutting down, or cannot record a change.
+    MB_RETURN_IF_ERROR(patience.Nap(absl::UnavailableError(
+        absl::StrCat("the daemon at ", Quote(path_), " is unavailable: ", status.message()))));
+  }
+}
 
-  bool sent = absl::IsUnavailable(direct);
+absl::Status Connection::Call(const Message& request, Message& response, const Patience& patience) {
+  MB_RETURN_IF_ERROR(AwaitBacklog(patience));
+  return Exchange(request, response, patience);
+}
+
+absl::Status Connection::Exchange(const Message& request, Message& response,
+                                  const Patience& patience) {
+  bool first = true;
   const auto send = [&](const Channel& channel) {
-    if (std::exchange(sent, true) && before_resend) before_resend();
-    return channel.Call(request, response, deadline());
+    if (std::exchange(first, false)) {
+      absl::Status direct = CallDirectly(request, response, patience.AnswerBy());
+      if (!absl::IsUnimplemented(direct)) return direct;
+    }
+    return channel.Call(request, response, patience.AnswerBy());
   };
-  return Retry(send, sent ? 1 : 0);
+  return Retry(send, patience);
 }
 
 absl::Status Connection::CallDirectly(const Message& request, Message& response, Instant deadline) {
@@ -142,9 +188,10 @@ absl::Status Connection::CallDirectly(const Message& request, Message& response,
 }
 
 absl::StatusOr<std::shared_ptr<Stream>> Connection::Subscribe(const Message& request,
-                                                              const StreamHandlers& handlers) {
+                                                              const StreamHandlers& handlers,
+                                                              const Patience& patience) {
   std::shared_ptr<Stream> stream;
-  MB_RETURN_IF_ERROR(Retry([&](const Channel& channel) {
+  const auto open = [&](const Channel& channel) {
     const auto confirmation = std::make_shared<Confirmation>();
     const auto on_message = [confirmation, handle = handlers.on_message](const std::string& bytes) {
       return !confirmation->Decide(absl::OkStatus()) || handle(bytes);
@@ -153,20 +200,22 @@ absl::StatusOr<std::shared_ptr<Stream>> Connection::Subscribe(const Message& req
       if (confirmation->Decide(status)) handle(status);
     };
     stream = channel.Open(request, {on_message, on_end});
-    absl::Status verdict = confirmation->Await();
+    absl::Status verdict = confirmation->Await(patience.AnswerBy());
     if (!verdict.ok()) stream->Cancel();
     return verdict;
-  }));
+  };
+  MB_RETURN_IF_ERROR(Retry(open, patience));
   return stream;
 }
 
 absl::Status Connection::Redeem(std::span<const uint64_t> tickets, Line::Use use) {
+  const Patience patience;
   for (size_t next = 0;;) {
     bool fresh = false;
     MB_ASSIGN_OR_RETURN(std::unique_ptr<Line> line, TakeLine(fresh));
-    absl::Status status = line->Redeem(tickets, next, kPatience, use);
+    absl::Status status = line->Redeem(tickets, next, patience.silence, use);
     PutBack(std::move(line));
-    if (absl::IsDeadlineExceeded(status)) return Silent(path_);
+    if (absl::IsDeadlineExceeded(status)) return Silent(path_, patience);
     // An idle line may have closed long ago.
     if (fresh || !absl::IsUnavailable(status)) return status;
   }

@@ -1,12 +1,9 @@
 #include "client/connection/interrupt.h"
 
-#include <chrono>
 #include <utility>
 
 namespace mb::connection {
 namespace {
-
-constexpr std::chrono::milliseconds kCheckPeriod{20};
 
 thread_local InterruptCheck thread_check;
 thread_local bool interruptible = false;

@@ -11,6 +11,8 @@
 // The check by which a program gives up a wait. Everything here concerns the calling thread only.
 namespace mb::connection {
 
+inline constexpr std::chrono::milliseconds kCheckPeriod{20};
+
 struct InterruptCheck {
   int32_t (*interrupted)(void* user) = nullptr;
   void* user = nullptr;

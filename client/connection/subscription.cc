@@ -1,6 +1,7 @@
 #include "client/connection/subscription.h"
 
 #include <condition_variable>
+#include <deque>
 #include <mutex>
 #include <utility>
 
@@ -8,16 +9,18 @@
 #include "client/connection/interrupt.h"
 
 namespace mb::connection {
+namespace {
 
-struct Subscription::Inbox {
+// What the stream thread shares with the reader. That thread must not own the attachment.
+struct Inbox {
   // Returns whether there is room for another message.
   bool Put(const std::string& bytes) {
     v1::WatchFailuresResponse message;
     const bool parsed = message.ParseFromString(bytes);
     const std::lock_guard lock(mutex);
-    delivery.lost += parsed ? message.lost() : 1;
+    lost += parsed ? message.lost() : 1;
     if (!parsed || !message.has_event() || !end.ok()) return true;
-    delivery.event = FromWire(message.event());
+    records.push_back({FromWire(message.event()), std::exchange(lost, 0)});
     changed.notify_all();
     return false;
   }
@@ -30,49 +33,124 @@ struct Subscription::Inbox {
 
   std::mutex mutex;
   std::condition_variable changed;
-  Delivery delivery;
+  std::deque<Subscription::Delivery> records;  // A stream pauses after each.
+  uint64_t lost = 0;                           // Since the last of those.
   absl::Status end;
+  std::shared_ptr<Stream> stream;
+  uint64_t streams = 0;  // The number of the latest.
+  bool flowing = false;  // It has not ended.
 };
 
-Subscription::Subscription(std::shared_ptr<Attachment> attachment)
-    : attachment_(std::move(attachment)), inbox_(std::make_shared<Inbox>()) {}
+absl::Status SubscriptionEnded(const absl::Status& why) {
+  return {why.code(),
+          absl::StrCat("the subscription has ended (", why.message(), "); open a new one")};
+}
+
+}  // namespace
+
+class Subscription::Feed final : public ReturnWatcher, public std::enable_shared_from_this<Feed> {
+ public:
+  explicit Feed(std::shared_ptr<Attachment> attachment) : attachment_(std::move(attachment)) {}
+
+  Inbox& inbox() const { return *inbox_; }
+
+  // One call at a time.
+  absl::Status Open(const Patience& patience) {
+    std::unique_lock lock(inbox_->mutex);
+    const uint64_t number = ++inbox_->streams;
+    inbox_->flowing = true;
+    lock.unlock();
+    const absl::StatusOr<std::shared_ptr<Stream>> stream =
+        attachment_->Subscribe(v1::WatchFailuresRequest(), Handlers(number), patience);
+    lock.lock();
+    if (!stream.ok()) {
+      inbox_->flowing = false;
+      return stream.status();
+    }
+    inbox_->stream = *stream;
+    const bool cancelled = !inbox_->end.ok();
+    // The reader may have taken this stream's first record, and resumed the stream before it.
+    const bool emptied = number > 1 && inbox_->records.empty();
+    lock.unlock();
+    if (cancelled) (*stream)->Cancel();
+    if (emptied) (*stream)->Resume();
+    return absl::OkStatus();
+  }
+
+  void OnReturn() override { RenewSoon(strand_, weak_from_this()); }
+
+ private:
+  static void RenewSoon(const Strand& strand, std::weak_ptr<Feed> feed) {
+    strand.Post([feed = std::move(feed)] {
+      if (const std::shared_ptr<Feed> self = feed.lock()) self->Renew();
+    });
+  }
+
+  StreamHandlers Handlers(uint64_t number) {
+    const auto on_end = [inbox = inbox_, number, strand = strand_,
+                         feed = weak_from_this()](const absl::Status& why) {
+      std::unique_lock lock(inbox->mutex);
+      if (inbox->streams != number) return;
+      inbox->flowing = false;
+      lock.unlock();
+      ReplyLost(why) ? RenewSoon(strand, feed) : inbox->End(SubscriptionEnded(why));
+    };
+    return {[inbox = inbox_](const std::string& bytes) { return inbox->Put(bytes); }, on_end};
+  }
+
+  // A stream that waits for the reader does not notice its own end, so it is replaced in any case.
+  void Renew() {
+    std::unique_lock lock(inbox_->mutex);
+    if (!inbox_->end.ok() || !inbox_->stream || (inbox_->flowing && inbox_->records.empty()))
+      return;
+    ++inbox_->streams;
+    const std::shared_ptr<Stream> former = inbox_->stream;
+    lock.unlock();
+    former->Cancel();
+    const absl::Status status = Open(Patience());
+    if (absl::IsDeadlineExceeded(status)) return OnReturn();
+    if (!status.ok() && !ReplyLost(status)) inbox_->End(SubscriptionEnded(status));
+  }
+
+  const std::shared_ptr<Attachment> attachment_;
+  const std::shared_ptr<Inbox> inbox_ = std::make_shared<Inbox>();
+  const Strand strand_;
+};
 
 absl::StatusOr<std::unique_ptr<Subscription>> Subscription::Open(
-    std::shared_ptr<Attachment> attachment) {
-  std::unique_ptr<Subscription> self(new Subscription(std::move(attachment)));
-  v1::WatchFailuresRequest request;
-  request.set_client_id(self->attachment_->facts().client_id());
-  const std::shared_ptr<Inbox> inbox = self->inbox_;
-  const StreamHandlers handlers{
-      .on_message = [inbox](const std::string& bytes) { return inbox->Put(bytes); },
-      .on_end =
-          [inbox](const absl::Status& why) {
-            inbox->End({why.code(), absl::StrCat("the subscription has ended (", why.message(),
-                                                 "); open a new one")});
-          }};
-  MB_ASSIGN_OR_RETURN(self->stream_, self->attachment_->connection()->Subscribe(request, handlers));
-  return self;
+    const std::shared_ptr<Attachment>& attachment) {
+  const auto feed = std::make_shared<Feed>(attachment);
+  attachment->Watch(feed);
+  MB_RETURN_IF_ERROR(feed->Open(Patience::Usual()));
+  return std::unique_ptr<Subscription>(new Subscription(feed));
 }
 
 absl::StatusOr<Subscription::Delivery> Subscription::Next(Duration wait) {
-  std::unique_lock lock(inbox_->mutex);
+  Inbox& inbox = feed_->inbox();
+  std::unique_lock lock(inbox.mutex);
   const Interruptible waiting;
-  MB_RETURN_IF_ERROR(AwaitOrInterrupt(inbox_->changed, lock, After(SystemClock().Now(), wait),
-                                      [&] { return inbox_->delivery.event || !inbox_->end.ok(); }));
-  if (!inbox_->delivery.event && !inbox_->end.ok()) return inbox_->end;
-  Delivery delivery = std::exchange(inbox_->delivery, {});
+  MB_RETURN_IF_ERROR(AwaitOrInterrupt(inbox.changed, lock, After(SystemClock().Now(), wait),
+                                      [&] { return !inbox.records.empty() || !inbox.end.ok(); }));
+  if (inbox.records.empty()) {
+    if (!inbox.end.ok()) return inbox.end;
+    return Delivery{.lost = std::exchange(inbox.lost, 0)};
+  }
+  Delivery delivery = std::move(inbox.records.front());
+  inbox.records.pop_front();
+  const std::shared_ptr<Stream> paused = inbox.records.empty() ? inbox.stream : nullptr;
   lock.unlock();
-  if (delivery.event) stream_->Resume();
+  if (paused) paused->Resume();
   return delivery;
 }
 
 void Subscription::Cancel() {
-  inbox_->End(absl::FailedPreconditionError("the subscription was cancelled"));
-  {
-    const std::lock_guard lock(inbox_->mutex);
-    inbox_->delivery = {};
-  }
-  if (stream_) stream_->Cancel();
+  Inbox& inbox = feed_->inbox();
+  inbox.End(absl::FailedPreconditionError("the subscription was cancelled"));
+  std::unique_lock lock(inbox.mutex);
+  inbox.records.clear();
+  const std::shared_ptr<Stream> stream = inbox.stream;
+  lock.unlock();
+  stream->Cancel();
 }
 
 }  // namespace mb::connection

@@ -11,7 +11,7 @@
 namespace mb::connection {
 
 // The failure records of the clients that this user may see. It reads one message ahead, so the
-// daemon counts what a slow subscriber loses. Thread-safe.
+// daemon counts what a slow subscriber loses, and goes on after a restart. Thread-safe.
 class Subscription {
  public:
   struct Delivery {
@@ -19,23 +19,23 @@ class Subscription {
     uint64_t lost = 0;
   };
 
-  static absl::StatusOr<std::unique_ptr<Subscription>> Open(std::shared_ptr<Attachment> attachment);
+  static absl::StatusOr<std::unique_ptr<Subscription>> Open(
+      const std::shared_ptr<Attachment>& attachment);
   Subscription(const Subscription&) = delete;
   Subscription& operator=(const Subscription&) = delete;
   ~Subscription() { Cancel(); }
 
-  // An error once the stream has ended and its records have been taken.
+  // An error once it has been cancelled, or the daemon has refused it and its records have been
+  // taken.
   absl::StatusOr<Delivery> Next(Duration wait);
   void Cancel();
 
  private:
-  struct Inbox;
+  class Feed;
 
-  explicit Subscription(std::shared_ptr<Attachment> attachment);
+  explicit Subscription(std::shared_ptr<Feed> feed) : feed_(std::move(feed)) {}
 
-  const std::shared_ptr<Attachment> attachment_;
-  const std::shared_ptr<Inbox> inbox_;
-  std::shared_ptr<Stream> stream_;
+  const std::shared_ptr<Feed> feed_;
 };
 
 }  // namespace mb::connection

@@ -26,19 +26,29 @@ absl::Status Allocation::Acquire(Duration wait, bool lazy) {
     MB_ASSIGN_OR_RETURN(next.mapper, client_->devices().Open(next.device));
     client_->PrepareToPark();
   }
-  SegmentRequest request(*client_, next.device, next.size);
+  const ChargeId target = next.segment.id;
+  bool granted = false;
+  SegmentRequest request(*client_, next.device, next.size, [&](const v1::Segment& segment) {
+    granted = true;
+    next.segment = {ChargeId{segment.id()}};
+    next.ipc_handle = segment.ipc_handle();
+    if (lazy) return absl::OkStatus();
+    const absl::StatusOr<std::byte*> base = next.mapper->Map(segment);
+    if (base.ok()) next.segment = {next.segment.id, *base, Bytes(segment.size_bytes())};
+    return base.status();
+  });
   request.wire.set_lazy(lazy);
-  request.wire.set_resolve_id(Raw(next.segment.id));
-  MB_RETURN_IF_ERROR(RunAttempts(*client_, next.device, wait, request));
+  request.wire.set_resolve_id(Raw(target));
+  absl::Status status = RunAttempts(*client_, next.device, wait, request);
 
-  const absl::StatusOr<heap::Segment> segment = lazy ? heap::Segment{ChargeId{request.granted.id()}}
-                                                     : client_->Map(*next.mapper, request.granted);
-  next.ipc_handle = request.granted.ipc_handle();
   const std::lock_guard lock(mutex_);
-  if (segment.ok()) info_ = std::move(next);
-  // A segment that could not be mapped was freed with its id, so the next try asks for a new one.
-  info_.segment = segment.value_or(heap::Segment{});
-  return segment.status();
+  if (status.ok()) {
+    info_ = std::move(next);
+  } else if (granted) {
+    // A segment that could not be mapped was freed with its id, so the next try asks for a new one.
+    info_.segment = {};
+  }
+  return status;
 }
 
 absl::StatusOr<std::byte*> Allocation::Resolve(Duration wait) {

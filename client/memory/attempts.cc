@@ -11,6 +11,9 @@ namespace {
 
 constexpr const char* kFailurePayload = "type.googleapis.com/membroker.v1.FailureInfo";
 
+// How often one grant is tried while the descriptor socket keeps failing.
+constexpr int kOpenings = 3;
+
 absl::Status ToStatus(const Refusal& refusal) {
   absl::Status status = absl::ResourceExhaustedError(Printable(refusal.message));
   status.SetPayload(kFailurePayload, absl::Cord(ToWire(refusal.failure).SerializeAsString()));
@@ -23,6 +26,7 @@ class Attempts {
       : client_(client),
         callbacks_(client.listener().failure_callback()),
         device_(device),
+        names_wait_(wait > Duration()),
         deadline_(After(SystemClock().Now(), wait)),
         request_(request) {}
 
@@ -66,6 +70,7 @@ class Attempts {
     callback_ = callbacks_.ForThisThread();
     queues_ = !callback_ || callback_->latched || declined_ || number == kMaxAttempts;
     attempt_.queue_until = queues_ ? deadline_ : Instant();
+    attempt_.return_by = names_wait_ ? deadline_ : connection::Patience::Usual().return_by;
     attempt_.wire.set_has_callback(callback_ != nullptr);
     attempt_.wire.set_callback_attempt(number);
     attempt_.wire.set_trim_retry_count(trims_);
@@ -107,12 +112,15 @@ class Attempts {
       report.set_action(static_cast<v1::FailureAction>(*action));
       report.set_callback_generation(callback_->generation);
     }
-    client_.attachment()->Call<v1::ReportFailureResponse>(report).IgnoreError();
+    client_.attachment()
+        ->Call<v1::ReportFailureResponse>(report, connection::Patience::Brief())
+        .IgnoreError();
   }
 
   const Client& client_;
   const connection::FailureCallback& callbacks_;
   const DeviceIndex device_;
+  const bool names_wait_;
   const Instant deadline_;
   Request& request_;
 
@@ -157,16 +165,45 @@ Outcome SendAllocate(const Client& client, const v1::AllocateRequest& request,
   return std::nullopt;
 }
 
-Outcome SendAllocate(const Client& client, const v1::AllocateRequest& request,
-                     const Attempt& attempt, v1::Segment& granted) {
-  v1::Grant grant;
-  Outcome outcome = SendAllocate(client, request, attempt, grant);
-  if (!outcome.ok() || outcome->has_value()) return outcome;
-  if (grant.segments_size() != 1) {
-    return absl::InternalError("the daemon's answer is neither one segment nor a refusal");
+Outcome OpenGrant(const Client& client, const v1::AllocateRequest& request, const Attempt& attempt,
+                  v1::Grant granted, absl::FunctionRef<absl::Status(const v1::Grant&)> open) {
+  for (int tries = 1;; ++tries) {
+    const absl::Status opened = open(granted);
+    if (opened.ok()) return std::nullopt;
+    // No error of the driver's says that the owner has died, so only the daemon can tell.
+    v1::Grant again;
+    Outcome outcome = opened;
+    if (!absl::IsDeadlineExceeded(opened) || SystemClock().Now() < attempt.return_by) {
+      outcome = SendAllocate(client, request, attempt, again);
+    }
+    if (!again.segments().empty()) {
+      const bool same =
+          again.run_id() == granted.run_id() && again.segments(0).id() == granted.segments(0).id();
+      granted = std::move(again);
+      if (!same) tries = 0;
+      if (!same || (connection::ReplyLost(opened) && tries < kOpenings)) continue;
+      outcome = opened;
+    }
+    // Not into the pool, in case a segment itself is at fault.
+    v1::FreeRequest unopened;
+    for (const v1::Segment& segment : granted.segments()) unopened.add_ids(segment.id());
+    client.attachment()->Free(unopened).IgnoreError();
+    return outcome;
   }
-  granted = grant.segments(0);
-  return std::nullopt;
+}
+
+Outcome SegmentRequest::Try(Attempt& attempt) {
+  const auto open_one = [&](const v1::Grant& granted) {
+    if (granted.segments_size() == 1) return open(granted.segments(0));
+    return absl::InternalError("the daemon's answer is neither one segment nor a refusal");
+  };
+  v1::Grant grant;
+  Outcome outcome = SendAllocate(client, wire, attempt, grant);
+  if (!grant.segments().empty()) outcome = OpenGrant(client, wire, attempt, grant, open_one);
+  if (wire.resolve_id() == 0 || !absl::IsNotFound(outcome.status())) return outcome;
+  // The daemon has forgotten the lazy segment, so a new one takes its place.
+  wire.set_resolve_id(0);
+  return Try(attempt);
 }
 
 }  // namespace mb::memory

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -16,7 +17,9 @@ inline constexpr uint32_t kMaxAttempts = 8;
 
 struct Attempt {
   uint64_t request_id = 0;
-  Instant queue_until;  // In the past if the attempt does not queue.
+  Instant queue_until;              // In the past if the attempt does not queue.
+  Instant return_by;                // Until when it waits for a daemon that is away.
+  std::function<bool()> withdrawn;  // Ends that wait early.
   v1::Attempt wire;
 };
 
@@ -52,8 +55,10 @@ Outcome Send(const Client& client, Wire request, const Attempt& attempt, Respons
   client.listener().Recover();
   request.set_request_id(attempt.request_id);
   *request.mutable_attempt() = attempt.wire;
-  MB_ASSIGN_OR_RETURN(response,
-                      client.attachment()->Charge<Response>(request, attempt.queue_until));
+  const connection::Patience patience{.queued_until = attempt.queue_until,
+                                      .return_by = attempt.return_by,
+                                      .withdrawn = attempt.withdrawn};
+  MB_ASSIGN_OR_RETURN(response, client.attachment()->Charge<Response>(request, patience));
   if (!response.has_refusal()) return std::nullopt;
   const v1::Refusal& refusal = response.refusal();
   return Refusal{FromWire(refusal.failure()), refusal.message(), FailureId{refusal.failure_id()}};
@@ -62,25 +67,29 @@ Outcome Send(const Client& client, Wire request, const Attempt& attempt, Respons
 // A request for segments on `device`, of the backing that the client has there.
 v1::AllocateRequest AllocateOn(const Client& client, DeviceIndex device);
 
-// Send for a request of several segments. `granted` has none if the request was only wanted if
+// Send for a request of segments. `granted` has none if the request was only wanted if
 // there was room, and there was not.
 Outcome SendAllocate(const Client& client, const v1::AllocateRequest& request,
                      const Attempt& attempt, v1::Grant& granted);
-// Send for a request of one segment.
-Outcome SendAllocate(const Client& client, const v1::AllocateRequest& request,
-                     const Attempt& attempt, v1::Segment& granted);
 
-// One whole segment.
+// Has `open` map or import what `request` was `granted` as `attempt`. If its memory has gone with
+// the daemon, it repeats the request and opens the new grant. One that stays unopened is freed.
+Outcome OpenGrant(const Client& client, const v1::AllocateRequest& request, const Attempt& attempt,
+                  v1::Grant granted, absl::FunctionRef<absl::Status(const v1::Grant&)> open);
+
+// One whole segment, which `open` maps.
 struct SegmentRequest final : Request {
-  SegmentRequest(const Client& owner, DeviceIndex device, Bytes size)
-      : client(owner), wire(AllocateOn(owner, device)) {
+  using Open = std::function<absl::Status(const v1::Segment&)>;
+
+  SegmentRequest(const Client& owner, DeviceIndex device, Bytes size, Open opener)
+      : client(owner), wire(AllocateOn(owner, device)), open(std::move(opener)) {
     wire.set_size_bytes(size.count());
   }
-  Outcome Try(Attempt& attempt) override { return SendAllocate(client, wire, attempt, granted); }
+  Outcome Try(Attempt& attempt) override;
 
   const Client& client;
   v1::AllocateRequest wire;
-  v1::Segment granted;
+  Open open;
 };
 
 }  // namespace mb::memory

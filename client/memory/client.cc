@@ -79,25 +79,6 @@ void Client::PrepareToPark() const {
   holdings().parked();
 }
 
-absl::StatusOr<heap::Segment> Client::Map(Mapper& mapper, const v1::Segment& segment) const {
-  const absl::StatusOr<std::byte*> base = mapper.Map(segment);
-  if (base.ok()) return heap::Segment{ChargeId{segment.id()}, *base, Bytes(segment.size_bytes())};
-  // Not into the pool, in case the segment itself is at fault.
-  v1::FreeRequest request;
-  request.add_ids(segment.id());
-  attachment_->GiveBack<v1::FreeResponse>(request).IgnoreError();
-  return base.status();
-}
-
-absl::StatusOr<std::vector<Chunk>> Client::Import(Mapper& mapper, const v1::Grant& grant) const {
-  absl::StatusOr<std::vector<Chunk>> chunks = mapper.Import(grant);
-  if (chunks.ok()) return chunks;
-  v1::FreeRequest request;
-  for (const v1::Segment& segment : grant.segments()) request.add_ids(segment.id());
-  attachment_->GiveBack<v1::FreeResponse>(request).IgnoreError();
-  return chunks;
-}
-
 template <typename Pieces, typename LetGo>
 absl::Status Client::Free(DeviceIndex device, const Pieces& pieces, bool finished,
                           LetGo let_go) const {
@@ -117,7 +98,7 @@ absl::Status Client::Free(DeviceIndex device, const Pieces& pieces, bool finishe
     bytes += piece.size;
   }
   if (request.ids().empty()) return status;
-  status.Update(attachment_->GiveBack<v1::FreeResponse>(request));
+  status.Update(attachment_->Free(request));
   holdings().CountFreed(device, bytes);
   return status;
 }

@@ -41,11 +41,6 @@ class Client {
   // job that shares a connection goes without, to stay cheap.
   void PrepareToPark() const;
 
-  // Maps a granted segment. One that cannot be mapped is freed.
-  absl::StatusOr<heap::Segment> Map(Mapper& mapper, const v1::Segment& segment) const;
-  // Imports a grant's vmm segments in one batch. If any cannot be imported, all are freed.
-  absl::StatusOr<std::vector<Chunk>> Import(Mapper& mapper, const v1::Grant& grant) const;
-
   // Unmaps and frees segments; one without a base was never mapped. Unless their work has
   // `finished`, they bypass the daemon's pool. One that cannot be unmapped stays charged.
   absl::Status Release(DeviceIndex device, const std::vector<heap::Segment>& segments,

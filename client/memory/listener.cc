@@ -29,11 +29,20 @@ Listener::~Listener() {
 
 absl::Status Listener::Listen() {
   const std::lock_guard lock(stream_mutex_);
+  if (!std::exchange(watching_, true)) attachment_->Watch(weak_from_this());
   lost_ = true;
+  const absl::Status status = Announce();
+  lost_ = !status.ok();
+  // A daemon that was only stopped makes no return.
+  if (absl::IsDeadlineExceeded(status)) {
+    Post(report_strand_, weak_from_this(), [](Listener& self) { self.Recover(); });
+  }
+  return connection::ReplyLost(status) ? absl::OkStatus() : status;
+}
+
+absl::Status Listener::Announce() {
   if (!stream_) {
-    v1::ListenRequest request;
-    request.set_client_id(attachment_->facts().client_id());
-    MB_ASSIGN_OR_RETURN(stream_, attachment_->connection()->Subscribe(request, Handlers()));
+    MB_ASSIGN_OR_RETURN(stream_, attachment_->Subscribe(v1::ListenRequest(), Handlers(), {}));
     offered_ = {};
   }
   if (const Offer offer{has_idle_ || idle_callback_.installed(), pressure_callback_.installed()};
@@ -41,10 +50,9 @@ absl::Status Listener::Listen() {
     v1::OfferRequest request;
     request.set_idle(offer.idle);
     request.set_callback(offer.callback);
-    MB_RETURN_IF_ERROR(attachment_->Call<v1::OfferResponse>(request).status());
+    MB_RETURN_IF_ERROR(attachment_->Call<v1::OfferResponse>(request, {}).status());
     offered_ = offer;
   }
-  lost_ = false;
   return absl::OkStatus();
 }
 
@@ -95,10 +103,16 @@ absl::Status Listener::Install(connection::PressureCallback& callback,
 
 connection::StreamHandlers Listener::Handlers() {
   const auto on_message = [listener = weak_from_this(), devices = debts_.size(),
-                           idle = idle_strand_, callback = callback_strand_,
+                           order = attachment_->device_order(), idle = idle_strand_,
+                           callback = callback_strand_,
                            report = report_strand_](const std::string& bytes) {
     v1::Notice notice;
     if (!notice.ParseFromString(bytes)) return true;
+    if (notice.has_pressure()) {
+      notice.mutable_pressure()->set_device(order->Own(notice.pressure().device()));
+    } else if (notice.has_relief()) {
+      notice.mutable_relief()->set_device(order->Own(notice.relief().device()));
+    }
     const v1::Pressure& pressure = notice.pressure();
     if (notice.has_report_wanted()) {
       Post(report, listener, [](Listener& self) { self.OnReportWanted(); });
@@ -189,7 +203,7 @@ void Listener::OnCallbackPressure(const v1::Pressure& pressure) {
 void Listener::Answer(const v1::Pressure& pressure) {
   v1::AnswerPressureRequest request;
   request.set_ask_id(pressure.ask_id());
-  attachment_->Call<v1::AnswerPressureResponse>(request).IgnoreError();
+  attachment_->Call<v1::AnswerPressureResponse>(request, {}).IgnoreError();
 }
 
 void Listener::OnReportWanted() {
@@ -199,7 +213,7 @@ void Listener::OnReportWanted() {
     request.mutable_report()->set_callback_generation(callback->generation);
     request.mutable_report()->set_callback_latched(callback->latched);
   }
-  attachment_->Call<v1::ReportResponse>(request).IgnoreError();
+  attachment_->Call<v1::ReportResponse>(request, {}).IgnoreError();
 }
 
 }  // namespace mb::memory

@@ -16,17 +16,19 @@ namespace mb::memory {
 // Answers the daemon's notices to one client.
 // Threads: any. Idle memory, the application's callback and reports each have a strand, so none of
 // them waits for another's callback, nor for a thread that is allocating.
-class Listener : public std::enable_shared_from_this<Listener> {
+class Listener final : public connection::ReturnWatcher,
+                       public std::enable_shared_from_this<Listener> {
  public:
   explicit Listener(std::shared_ptr<connection::Attachment> attachment);
   Listener(const Listener&) = delete;
   Listener& operator=(const Listener&) = delete;
-  ~Listener();
+  ~Listener() override;
 
   Holdings& holdings() { return holdings_; }
   connection::FailureCallback& failure_callback() { return failure_callback_; }
 
-  // Listens, unless it already does, and brings the daemon's idea of our offer up to date.
+  // Listens, unless it already does, and brings the daemon's idea of our offer up to date. If the
+  // daemon is away, that is no error: it happens on its return, and again after every restart.
   absl::Status Listen();
   // Listens again if the stream was lost while the daemon could not be reached.
   void Recover();
@@ -55,6 +57,9 @@ class Listener : public std::enable_shared_from_this<Listener> {
 
   absl::Status Install(connection::PressureCallback& callback, const connection::Strand& strand,
                        connection::PressureCallback::Function function);
+  // Needs the stream's lock.
+  absl::Status Announce();
+  void OnReturn() override { Recover(); }
   connection::StreamHandlers Handlers();
   void OnStreamEnd(const absl::Status& why);
   void OnIdlePressure(const v1::Pressure& pressure);
@@ -83,6 +88,7 @@ class Listener : public std::enable_shared_from_this<Listener> {
   std::atomic<bool> lost_ = false;
   std::mutex stream_mutex_;
   std::shared_ptr<connection::Stream> stream_;
+  bool watching_ = false;
   Offer offered_;
 };
 

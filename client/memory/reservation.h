@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -10,12 +9,12 @@
 
 namespace mb::memory {
 
-// A charge without memory. MakeEmpty or the first Grow makes it, and Release ends it.
+// A charge without memory. MakeEmpty or the first Grow makes it, and Release ends it. If a daemon
+// has forgotten it, it is made again under a new id, and with its size if there is room.
 // Threads: any, between those two.
 class Reservation {
  public:
-  Reservation(std::shared_ptr<Client> client, DeviceIndex device)
-      : client_(std::move(client)), device_(device) {}
+  Reservation(std::shared_ptr<Client> client, DeviceIndex device);
 
   absl::Status MakeEmpty();
   // Returns how much was added. An absent `slack` leaves the declared one as it is.
@@ -24,14 +23,13 @@ class Reservation {
   absl::Status Shrink(Bytes by, std::optional<Bytes> slack = std::nullopt);
   absl::Status Release();
 
-  ChargeId id() const { return id_; }
-  Bytes size() const { return Bytes(size_); }
+  ChargeId id() const;
+  Bytes size() const;
 
  private:
-  const std::shared_ptr<Client> client_;
-  const DeviceIndex device_;
-  std::atomic<ChargeId> id_{};
-  std::atomic<uint64_t> size_ = 0;
+  struct Books;
+
+  const std::shared_ptr<Books> books_;
 };
 
 // Waits for the min of the jobs over `client` that bind on use.

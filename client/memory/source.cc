@@ -45,8 +45,12 @@ class DemandRequest final : public Request {
         MB_ASSIGN_OR_RETURN(result, demand_.Place(refused));
         continue;
       }
+      std::vector<heap::Segment> segments;
+      outcome =
+          OpenGrant(client_, Wire(*growth), attempt, std::move(grant),
+                    [&](const v1::Grant& granted) { return Receive(*growth, granted, segments); });
+      if (!outcome.ok() || outcome->has_value()) return outcome;
       attempt.request_id = connection::NewRequestId();
-      MB_ASSIGN_OR_RETURN(std::vector<heap::Segment> segments, Receive(*growth, grant));
       MB_ASSIGN_OR_RETURN(result, demand_.Adopt(std::move(segments)));
     }
     const auto* refusal = std::get_if<heap::LimitRefusal>(&result);
@@ -71,38 +75,46 @@ class DemandRequest final : public Request {
     return std::nullopt;
   }
 
-  // Neither a grant nor a refusal if the request was withdrawn from the daemon's queue, because
-  // frees made room in the heap meanwhile. The daemon cannot see those.
+  // Neither a grant nor a refusal if the request was withdrawn, because frees made room in the heap
+  // while it queued or while the daemon was away. The daemon cannot see those.
   Outcome Ask(const heap::Growth& growth, Attempt& attempt, v1::Grant& grant) {
+    const Instant first_look = After(SystemClock().Now(), pause_);
     std::optional<Lookout> lookout;
-    if (attempt.queue_until > After(SystemClock().Now(), pause_)) {
+    if (attempt.queue_until > first_look) {
       lookout.emplace(pause_, [this, id = attempt.request_id] {
         if (!demand_.HasFallback()) return false;
-        v1::FreeRequest undo;
-        undo.set_undo_request_id(id);
-        client_.attachment()->GiveBack<v1::FreeResponse>(undo).IgnoreError();
+        client_.attachment()->Undo(id);
         return true;
       });
     }
-    Outcome outcome = SendAllocate(client_, Wire(growth), attempt, grant);
-    if (!lookout || !lookout->Stop()) return outcome;
+    bool withdrawn = false;
+    Attempt watchful = attempt;
+    watchful.withdrawn = [&] {
+      return withdrawn = SystemClock().Now() >= first_look && demand_.HasFallback();
+    };
+    Outcome outcome = SendAllocate(client_, Wire(growth), watchful, grant);
+    if (lookout && lookout->Stop()) withdrawn = true;
+    if (!withdrawn) return outcome;
+    // The first undo may have gone to a daemon that had forgotten the client.
+    if (!grant.segments().empty()) client_.attachment()->Undo(attempt.request_id);
+    grant.Clear();
     attempt.request_id = connection::NewRequestId();
     if (outcome.ok() ? outcome->has_value() : absl::IsCancelled(outcome.status())) return outcome;
-    grant.Clear();  // One that crossed the withdrawal has been undone by it.
     pause_ = std::min(pause_ * 2, kLongestPause);
     return std::nullopt;
   }
 
-  absl::StatusOr<std::vector<heap::Segment>> Receive(const heap::Growth& growth,
-                                                     const v1::Grant& grant) const {
-    std::vector<heap::Segment> segments;
+  absl::Status Receive(const heap::Growth& growth, const v1::Grant& grant,
+                       std::vector<heap::Segment>& segments) const {
     if (growth.chunks.empty()) {
-      MB_ASSIGN_OR_RETURN(segments.emplace_back(), client_.Map(mapper_, grant.segments(0)));
-      return segments;
+      const v1::Segment& one = grant.segments(0);
+      MB_ASSIGN_OR_RETURN(std::byte * base, mapper_.Map(one));
+      segments.push_back({ChargeId{one.id()}, base, Bytes(one.size_bytes())});
+      return absl::OkStatus();
     }
-    MB_ASSIGN_OR_RETURN(const std::vector<Chunk> chunks, client_.Import(mapper_, grant));
+    MB_ASSIGN_OR_RETURN(const std::vector<Chunk> chunks, mapper_.Import(grant));
     for (const Chunk& one : chunks) segments.push_back({one.id, nullptr, one.size, one.handle});
-    return segments;
+    return absl::OkStatus();
   }
 
   v1::AllocateRequest Wire(const heap::Growth& growth) const {

@@ -15,8 +15,8 @@ add_library(mb_preload_books STATIC
 target_link_libraries(mb_preload_books PUBLIC mb_common)
 
 add_library(membroker_agent MODULE
-  agent/agent.cc agent/broker.cc agent/calls.cc agent/interrupts.cc agent/log.cc agent/pools.cc
-  agent/python.cc agent/queries.cc agent/watcher.cc)
+  agent/absence.cc agent/agent.cc agent/broker.cc agent/calls.cc agent/interrupts.cc agent/log.cc
+  agent/pools.cc agent/python.cc agent/queries.cc agent/watcher.cc)
 target_link_libraries(membroker_agent PRIVATE mb_preload_books membroker_client)
 set(exports "${CMAKE_CURRENT_SOURCE_DIR}/agent/exports.map")
 target_link_options(membroker_agent PRIVATE

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "common/job_name.h"
 #include "common/status_macros.h"
 #include "common/text.h"
 #include "daemon/core/domain_rules.h"
@@ -24,11 +25,6 @@ std::vector<Domain*> Subtree(Domain& domain) {
 // So that one request for a whole peak fits under the cap that the peak implies.
 SizeSpec InWholeSegments(const SizeSpec& size) {
   return size.is_share() ? size : SizeSpec(RoundUp(size.Resolve(Bytes()), kSegmentUnit));
-}
-
-bool IsNamedAsJob(const std::string& name) {
-  const size_t end = name.find_last_not_of("0123456789") + 1;
-  return end < name.size() && name.substr(0, end).ends_with("/job-");
 }
 
 bool HasDevice(const Domain& domain) {

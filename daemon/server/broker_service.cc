@@ -7,6 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "common/status_macros.h"
 #include "common/text.h"
+#include "proto/protocols.h"
 
 namespace mb::server {
 namespace {
@@ -98,6 +99,7 @@ void BrokerService::Reply(core::CallId id, const core::Answer& answer) {
 
 absl::Status BrokerService::Attach(const Identity& identity, const v1::AttachRequest& wire,
                                    v1::AttachResponse& response) {
+  MB_RETURN_IF_ERROR(CheckProtocols(wire.protocols(), OwnProtocols(), MEMBROKER_VERSION));
   MB_RETURN_IF_ERROR(identity.unwatched);
   const core::ProcessId process = identity.peer.process;
   if (processes_.PidOf(process) == 0) {
@@ -126,6 +128,7 @@ absl::Status BrokerService::Attach(const Identity& identity, const v1::AttachReq
   response.set_daemon_pid(getpid());
   response.set_direct_calls(true);
   response.set_run_id(broker_.run_id());
+  *response.mutable_protocols() = OwnProtocols();
   return absl::OkStatus();
 }
 

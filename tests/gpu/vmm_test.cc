@@ -34,7 +34,7 @@ class VmmTest : public GpuTest {
     request.set_count(sizes.size());
     v1::Grant grant;
     EXPECT_FALSE(memory::SendAllocate(*client_, request, {}, grant).value().has_value());
-    return client_->Import(*mapper_, grant).value();
+    return mapper_->Import(grant).value();
   }
 
   memory::AddressSpace& space() const { return mapper_->address_space(); }

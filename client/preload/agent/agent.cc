@@ -36,10 +36,10 @@ Agent::Agent(const Cuda& cuda, Bell& bell, Broker& broker)
 // Nothing here is ever destroyed, since the program may call the driver until its last moment.
 absl::StatusOr<Agent*> Agent::Start(const Cuda& driver) {
   const Instant began = Now();
-  const ScopedSignalBlock block;
   static const Cuda cuda = driver;
   static Bell* const bell = new Bell;
   MB_ASSIGN_OR_RETURN(Broker * broker, Broker::Attach(cuda, *bell));
+  const ScopedSignalBlock block;
   static auto* const agent = new Agent(cuda, *bell, *broker);
   MB_RETURN_IF_ERROR(broker->Listen([](CUdevice device) { agent->OnAsk(device); }));
   agent->StopAtExit();

@@ -9,11 +9,13 @@
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "client/preload/agent/absence.h"
 #include "client/preload/agent/interrupts.h"
 #include "client/preload/agent/log.h"
 #include "client/preload/agent/now.h"
 #include "common/driver.h"
 #include "common/size_spec.h"
+#include "common/status_macros.h"
 #include "common/text.h"
 #include "membroker/buffer.h"
 #include "membroker/failure.h"
@@ -24,10 +26,9 @@ namespace mb::preload {
 namespace {
 
 constexpr Duration kDefaultWait = std::chrono::minutes(5);
-// A little over the second after which the daemon refuses a job that waits for itself.
-constexpr Duration kLongWait = std::chrono::milliseconds(1100);
 constexpr Duration kShortestDriverPause = std::chrono::milliseconds(5);
 constexpr Duration kLongestDriverPause = std::chrono::milliseconds(200);
+constexpr Duration kUsagePause = std::chrono::milliseconds(20);
 
 bool OnMainThread() { return gettid() == getpid(); }
 
@@ -65,7 +66,7 @@ Refusal LastRefusal() {
 // Made at the first request, so that a device which the program only lists is left alone.
 class Broker::Reservation final : public Ledger {
  public:
-  Reservation(const Broker& broker, std::optional<uint32_t> index)
+  Reservation(Broker& broker, std::optional<uint32_t> index)
       : broker_(broker), client_(broker.client_), index_(index) {}
 
   std::optional<uint32_t> index() const { return index_; }
@@ -85,7 +86,6 @@ class Broker::Reservation final : public Ledger {
     return answer;
   }
 
-  // If the daemon cannot be told, it keeps the charge until this process ends.
   void Shrink(Bytes by, Bytes slack_left) override {
     if (membroker_reservation_shrink_to_slack(handle_, by.count(), slack_left.count()) !=
         MEMBROKER_OK) {
@@ -95,12 +95,29 @@ class Broker::Reservation final : public Ledger {
     }
   }
 
+  // A program that sizes itself by the whole device would then be refused, so the first figures are
+  // worth the whole wait. The time counts from the first call that found the daemon away.
   std::optional<Usage> GetUsage() override {
+    if (!index_) return std::nullopt;
+    const Instant since = std::min(away_since_.load(), Now());
+    const Instant deadline =
+        After(since, heard_ ? std::min(broker_.wait_, kShortAbsence) : broker_.wait_);
     membroker_usage usage = MEMBROKER_INIT(membroker_usage);
-    if (!index_ || membroker_client_get_usage(client_, MEMBROKER_DAEMON_DEVICE(*index_), &usage) !=
-                       MEMBROKER_OK) {
-      return std::nullopt;
+    const auto ask = [&] {
+      return membroker_client_get_usage(client_, MEMBROKER_DAEMON_DEVICE(*index_), &usage);
+    };
+    membroker_status status = UnlessAway(ask);
+    if (WasAway(status)) {
+      for (InterruptWatch watch; WasAway(status) && Now() < deadline && !broker_.WhyNotWait();) {
+        if (Now() - since >= kLongWait) broker_.AnnounceAbsence();
+        watch.Arm();
+        std::this_thread::sleep_for(kUsagePause);
+        status = UnlessAway(ask);
+      }
     }
+    away_since_ = WasAway(status) ? since : kNever;
+    if (status != MEMBROKER_OK) return std::nullopt;
+    heard_ = true;
     return Usage{Bytes(usage.limit_bytes), Bytes(usage.domain_used_bytes)};
   }
 
@@ -121,11 +138,17 @@ class Broker::Reservation final : public Ledger {
 
   Answer Ask(Bytes by, Bytes preferred, Duration wait) {
     const Instant began = Now();
+    const Instant deadline = After(began, wait);
+    membroker_status status = Open();
+    if (status != MEMBROKER_OK) {
+      while (status == MEMBROKER_ERROR_NO_DAEMON && Now() < deadline) status = Open();
+      if (status != MEMBROKER_OK) return {.refusal = LastRefusal()};
+      if (deadline != kNever) wait = std::max(deadline - Now(), Duration());
+    }
     const membroker_grow_options options{sizeof options, static_cast<uint64_t>(wait.count()),
                                          preferred.count()};
     uint64_t granted = 0;
-    if (!Open() ||
-        membroker_reservation_grow_ahead(handle_, by.count(), &options, &granted) != MEMBROKER_OK) {
+    if (membroker_reservation_grow_ahead(handle_, by.count(), &options, &granted) != MEMBROKER_OK) {
       return {.refusal = LastRefusal()};
     }
     Debug("grow %d MiB, got %d MiB after %d us", by.count() >> 20, granted >> 20,
@@ -133,16 +156,17 @@ class Broker::Reservation final : public Ledger {
     return {Bytes(granted)};
   }
 
-  bool Open() {
+  membroker_status Open() {
     const std::lock_guard lock(mutex_);
-    return handle_ != nullptr ||
-           membroker_reservation_create_empty(client_, MEMBROKER_DAEMON_DEVICE(*index_),
-                                              &handle_) == MEMBROKER_OK;
+    if (handle_ != nullptr) return MEMBROKER_OK;
+    return membroker_reservation_create_empty(client_, MEMBROKER_DAEMON_DEVICE(*index_), &handle_);
   }
 
-  const Broker& broker_;
+  Broker& broker_;
   membroker_client* const client_;
   const std::optional<uint32_t> index_;
+  std::atomic<bool> heard_ = false;  // The daemon has told the usage before.
+  std::atomic<Instant> away_since_ = kNever;
   std::mutex mutex_;
   membroker_reservation* handle_ = nullptr;
 };
@@ -157,12 +181,8 @@ absl::StatusOr<Broker*> Broker::Attach(const Cuda& cuda, Bell& bell) {
     }
     wait = *parsed;
   }
-  membroker_connect_options options = MEMBROKER_INIT(membroker_connect_options);
-  options.domain = std::getenv("MEMBROKER_DOMAIN");
-  membroker_client* client = nullptr;
-  if (membroker_connect(&options, &client) != MEMBROKER_OK) {
-    return absl::UnavailableError(membroker_last_error());
-  }
+  MB_ASSIGN_OR_RETURN(membroker_client * client,
+                      ConnectWithin(wait, SwitchedOn("MEMBROKER_QUIET")));
   return new Broker(cuda, bell, client, wait);
 }
 
@@ -261,11 +281,18 @@ void Broker::Freeze() {
   refusals_.Flush(kNever);
 }
 
+void Broker::AnnounceAbsence() {
+  if (!announced_.exchange(true)) Say(AbsenceLine());
+}
+
 Instant Broker::AnnounceWait(Instant since, Instant now) {
   if (announced_ || since == kNever) return kNever;
   if (now < since + kLongWait) return since + kLongWait;
   std::array<char, 2048> line{};
-  membroker_client_describe_wait(client_, line.data(), line.size());
+  const auto describe = [&] {
+    return membroker_client_describe_wait(client_, line.data(), line.size());
+  };
+  if (WasAway(UnlessAway(describe))) AnnounceAbsence();
   if (line[0] == '\0') return now + kLongWait;
   if (!announced_.exchange(true)) Say("waiting for " + Printable(line.data()));
   return kNever;

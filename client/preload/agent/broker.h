@@ -20,7 +20,8 @@ namespace mb::preload {
 // user is told about them. Threads: any. Ownership: never destroyed once it is made.
 class Broker {
  public:
-  // Attaches as the environment says. `bell` rings when Tend should be called.
+  // Attaches as the environment says, waiting for a daemon that is away. `bell` rings when Tend
+  // should be called.
   static absl::StatusOr<Broker*> Attach(const Cuda& cuda, Bell& bell);
 
   int device_count() const { return static_cast<int>(accounts_.size()); }
@@ -60,6 +61,7 @@ class Broker {
   const char* WhyNotWait() const;
   void OnPressure(uint32_t daemon_index, Bytes wanted);
   void Refuse(CUdevice device, Bytes request, const Refusal& refusal);
+  void AnnounceAbsence();
   Instant AnnounceWait(Instant since, Instant now);
 
   Bell& bell_;

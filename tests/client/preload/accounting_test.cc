@@ -157,8 +157,9 @@ TEST_F(PreloadTest, P6_AJobSeesItsOwnCapAndUseWhateverOtherJobsDo) {
 }
 
 TEST_F(PreloadTest, WithoutItsDaemonAProcessSaysSoAndGetsNoMemory) {
-  Program early = Job("");
-  Program late = Start("", {TestProgram("preload_program")});
+  Program early = Job("--wait 1s");
+  early.Do({"plain 2"});
+  Program late = Start("--wait 1s", {TestProgram("preload_program")});
   late.Pid();
   daemon_.Stop();
 
@@ -166,8 +167,8 @@ TEST_F(PreloadTest, WithoutItsDaemonAProcessSaysSoAndGetsNoMemory) {
   EXPECT_EQ(early.Said("refused 256 MiB"), 1) << early.child.err();
   EXPECT_NE(late.Ask("use 0"), kDone);
   EXPECT_NE(late.Ask("create 256"), kDone);
-  EXPECT_EQ(late.Said(daemon_.socket()), 1) << late.child.err();
-  EXPECT_EQ(daemon_.fake_cuda().Allocations(), 0);
+  EXPECT_EQ(late.Said("no daemon has answered at '" + daemon_.socket()), 1) << late.child.err();
+  EXPECT_EQ(daemon_.fake_cuda().Allocations(), 1);
 }
 
 TEST_F(PreloadTest, WithoutItsAgentTheShimSaysSoAndGivesNoMemory) {

@@ -1,0 +1,39 @@
+#include "client/connection/backlog.h"
+
+#include <utility>
+
+#include "client/stream/process.h"
+
+namespace mb::connection {
+
+bool Backlog::Add(Send send) {
+  const std::lock_guard lock(mutex_);
+  sends_.push_back(std::move(send));
+  return sends_.size() == 1;
+}
+
+bool Backlog::Flush() {
+  std::unique_lock lock(mutex_);
+  while (!sends_.empty()) {
+    const Send send = sends_.front();
+    lock.unlock();
+    if (stream::ExitGuard::Exiting() || ReplyLost(send())) return false;
+    lock.lock();
+    sends_.pop_front();
+    ++answered_;
+    progress_.notify_all();
+  }
+  return true;
+}
+
+uint64_t Backlog::Mark() const {
+  const std::lock_guard lock(mutex_);
+  return sends_.empty() ? 0 : answered_ + sends_.size();
+}
+
+bool Backlog::Await(uint64_t mark, Instant deadline) {
+  std::unique_lock lock(mutex_);
+  return progress_.wait_until(lock, deadline, [&] { return answered_ >= mark; });
+}
+
+}  // namespace mb::connection

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "client/connection/weak_list.h"
+#include "common/clock.h"
+#include "common/unique_fd.h"
+
+namespace mb::connection {
+
+// The one thread of a process that notices closed sockets and has new ones opened. It sleeps while
+// every daemon is there.
+// Ownership: never destroyed. Threads: any.
+class Keeper {
+ public:
+  class Ward {
+   public:
+    virtual ~Ward() = default;
+    // Runs on the keeper's thread after every wake-up, so it must not block. Returns when to run
+    // again at the latest.
+    virtual Instant Tend() = 0;
+  };
+
+  // Starts it, if need be.
+  static absl::StatusOr<Keeper*> Get();
+
+  void Adopt(std::weak_ptr<Ward> ward) { wards_.Add(std::move(ward)); }
+  void Wake() const;
+  // Wakes it once when `socket` has one of the epoll `events`. Unwatch before closing the socket.
+  absl::Status Watch(int socket, uint32_t events) const;
+  void Unwatch(int socket) const;
+
+ private:
+  Keeper(UniqueFd poller, UniqueFd bell) : poller_(std::move(poller)), bell_(std::move(bell)) {}
+  [[noreturn]] void Run();
+
+  const UniqueFd poller_;
+  const UniqueFd bell_;
+  WeakList<Ward> wards_;
+};
+
+}  // namespace mb::connection

@@ -1,0 +1,133 @@
+#include "client/connection/link.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <random>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "client/connection/fork.h"
+#include "common/status_macros.h"
+#include "common/text.h"
+#include "common/unix_socket.h"
+
+namespace mb::connection {
+namespace {
+
+// Pauses are random, so that the clients of a node do not all come at once.
+constexpr Duration kShortestRedial = std::chrono::milliseconds(25);
+constexpr Duration kLongestRedial = std::chrono::milliseconds(50);
+// A process that has had no use for an absent daemon for this long tries less often.
+constexpr Duration kEagerFor = std::chrono::minutes(1);
+constexpr int kIdleSlowdown = 10;
+
+// What has happened on `socket`, of the poll `events`.
+int Happened(const UniqueFd& socket, short events) {
+  pollfd one{.fd = socket.get(), .events = events};
+  return TEMP_FAILURE_RETRY(poll(&one, 1, 0)) > 0 ? one.revents : 0;
+}
+
+}  // namespace
+
+absl::StatusOr<UniqueFd> Dial(const std::string& path, int type) {
+  const auto no_fork = HoldOffFork();
+  absl::StatusOr<UniqueFd> socket = ConnectUnix(path, type | SOCK_NONBLOCK);
+  if (socket.ok()) CloseInChild(socket->get(), no_fork);
+  if (absl::IsNotFound(socket.status())) return absl::UnavailableError(socket.status().message());
+  return socket;
+}
+
+absl::Status Link::Open() {
+  const std::lock_guard lock(mutex_);
+  absl::StatusOr<UniqueFd> socket = Dial(path_, SOCK_STREAM);
+  if (socket.ok()) watched_ = *std::move(socket);
+  absl::Status status = socket.ok() ? MakeChannel() : socket.status();
+  if (!status.ok()) Lose(status);
+  return status;
+}
+
+// gRPC tells nobody when its socket closes, so it gets a copy.
+absl::Status Link::MakeChannel() {
+  MB_RETURN_IF_ERROR(keeper_.Watch(watched_.get(), EPOLLRDHUP));
+  std::unique_lock no_fork = HoldOffFork();
+  UniqueFd copy(fcntl(watched_.get(), F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
+  if (!copy) return ErrnoError(errno, "cannot connect to " + Quote(path_));
+  CloseInChild(copy.get(), no_fork);
+  no_fork.unlock();
+  channel_ = std::make_shared<Channel>(std::move(copy));
+  returned_.notify_all();
+  return absl::OkStatus();
+}
+
+void Link::Lose(absl::Status cause) {
+  if (channel_) last_wanted_ = SystemClock().Now();
+  channel_.reset();
+  keeper_.Unwatch(watched_.get());
+  watched_.Reset();
+  cause_ = std::move(cause);
+}
+
+absl::StatusOr<std::shared_ptr<Channel>> Link::Await(const Patience& patience) {
+  std::unique_lock lock(mutex_);
+  while (!channel_) {
+    const Instant now = SystemClock().Now();
+    if (now - std::exchange(last_wanted_, now) >= kEagerFor || next_dial_ > now + kLongestRedial) {
+      next_dial_ = now;
+      keeper_.Wake();
+    }
+    const absl::Status away = absl::UnavailableError(absl::StrFormat(
+        "the daemon at %s has gone and has not returned in time (%s); start membrokerd",
+        Quote(path_), cause_.message()));
+    lock.unlock();
+    MB_RETURN_IF_ERROR(patience.Persist(away));
+    lock.lock();
+    returned_.wait_until(lock, patience.NextLook(), [&] { return channel_ != nullptr; });
+  }
+  return channel_;
+}
+
+bool Link::Check() {
+  const std::lock_guard lock(mutex_);
+  if (channel_ && Happened(watched_, POLLRDHUP) != 0) {
+    Lose(absl::UnavailableError("it closed the connection"));
+    keeper_.Wake();
+  }
+  return channel_ != nullptr;
+}
+
+Link::Round Link::Tend() {
+  const std::lock_guard lock(mutex_);
+  if (watched_) {
+    // A service manager that holds the socket lets us connect to no daemon. A daemon speaks first.
+    const int events = Happened(watched_, channel_ ? POLLRDHUP : POLLRDHUP | POLLIN);
+    if (events == 0) return {};
+    absl::Status status =
+        events == POLLIN ? MakeChannel() : absl::UnavailableError("it closed the connection");
+    if (status.ok()) return {.returned = true};
+    Lose(std::move(status));
+  }
+  const Instant now = SystemClock().Now();
+  if (now < next_dial_) return {next_dial_};
+  next_dial_ = now + Pause();
+  absl::StatusOr<UniqueFd> socket = Dial(path_, SOCK_STREAM);
+  cause_ = socket.ok() ? keeper_.Watch(socket->get(), EPOLLIN) : socket.status();
+  if (!cause_.ok()) return {next_dial_};
+  watched_ = *std::move(socket);
+  cause_ = absl::UnavailableError("nobody has answered on its socket");
+  return {};
+}
+
+Duration Link::Pause() const {
+  const Instant now = SystemClock().Now();
+  static std::minstd_rand random(now.time_since_epoch().count() + getpid());
+  const Duration pause(std::uniform_int_distribution<Duration::rep>(
+      kShortestRedial.count(), kLongestRedial.count())(random));
+  return now - last_wanted_ < kEagerFor ? pause : pause * kIdleSlowdown;
+}
+
+}  // namespace mb::connection

@@ -1,0 +1,66 @@
+#include "client/preload/agent/absence.h"
+
+#include <cstdlib>
+#include <thread>
+#include <utility>
+
+#include "client/preload/agent/interrupts.h"
+#include "client/preload/agent/log.h"
+#include "client/preload/agent/threads.h"
+#include "common/job_name.h"
+#include "common/socket_path.h"
+#include "common/text.h"
+#include "membroker/interrupt.h"
+
+namespace mb::preload {
+namespace {
+
+constexpr Duration kConnectPause = std::chrono::milliseconds(40);
+// A daemon that has lost its journal knows a job again once its `run` has reconnected.
+constexpr Duration kJobsReturn = std::chrono::seconds(1);
+
+}  // namespace
+
+membroker_status UnlessAway(absl::FunctionRef<membroker_status()> call) {
+  const auto at_once = [](void* /*user*/) -> int32_t { return 1; };
+  const membroker_interrupt_check before = membroker_set_interrupt_check({at_once, nullptr});
+  const membroker_status status = call();
+  membroker_set_interrupt_check(before);
+  return status;
+}
+
+std::string AbsenceLine() { return "waiting for the daemon at " + Quote(ClientSocketPath("")); }
+
+absl::StatusOr<membroker_client*> ConnectWithin(Duration wait, bool quiet) {
+  if (wait == Duration()) wait = kShortAbsence;
+  membroker_connect_options options = MEMBROKER_INIT(membroker_connect_options);
+  options.domain = std::getenv("MEMBROKER_DOMAIN");
+  const bool in_job = options.domain != nullptr && IsNamedAsJob(options.domain);
+  const Instant began = SystemClock().Now();
+  InterruptWatch watch;
+  for (Instant last_away = began;;) {
+    membroker_client* client = nullptr;
+    const membroker_status status = UnlessAway([&] {
+      const ScopedSignalBlock block;
+      return membroker_connect(&options, &client);
+    });
+    if (status == MEMBROKER_OK) return client;
+
+    const Instant now = SystemClock().Now();
+    if (WasAway(status)) {
+      last_away = now;
+      if (now - began >= wait || InterruptWatch::Interrupted()) {
+        return absl::UnavailableError(
+            absl::StrFormat("no daemon has answered at %s in %s; start membrokerd",
+                            Quote(ClientSocketPath("")), FormatDuration(now - began)));
+      }
+      if (now - began >= kLongWait && !std::exchange(quiet, true)) Say(AbsenceLine());
+    } else if (status != MEMBROKER_ERROR_NOT_FOUND || !in_job || now - last_away >= kJobsReturn) {
+      return absl::UnavailableError(membroker_last_error());
+    }
+    watch.Arm();
+    std::this_thread::sleep_for(kConnectPause);
+  }
+}
+
+}  // namespace mb::preload

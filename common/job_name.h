@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string_view>
+
+namespace mb {
+
+// Whether a domain's full name ends as a job's does, like "vision/job-12".
+inline bool IsNamedAsJob(std::string_view name) {
+  const size_t end = name.find_last_not_of("0123456789") + 1;
+  return end < name.size() && name.substr(0, end).ends_with("/job-");
+}
+
+}  // namespace mb
