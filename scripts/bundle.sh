@@ -18,6 +18,7 @@ cp --parents "${programs[@]}" examples/*.py examples/membroker/v1/*.py gpu_*test
 cp "$scripts"/{gpu-checks.sh,hollow_wheel.py} bundle/
 bundle=$PWD/bundle
 (cd "$scripts/.." && cp --parents tests/gpu/run/*.{sh,py,cu} tests/bench/sharing/*.py "$bundle")
+(cd "$scripts/.." && cp --parents tests/soak/{gpu_restarts,steady_job,victim}.py "$bundle")
 # `./dev bench` compiles PyTorch's part where it runs.
 (cd "$scripts/.." && cp --parents dev client/trace/step.h tests/bench/traces/*.csv \
   tests/bench/allocators/{*.py,contender.h,torch_contender.cpp} "$bundle")

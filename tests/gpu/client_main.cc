@@ -15,6 +15,7 @@
 //   zero                        answers "yes" or "no"
 //   burst SIZE BLOCKS USE SEED  take blocks of SIZE from a heap, write and verify the first USE
 //                               bytes of each, and free them; answers the number of wrong words
+//   trim                        give that heap's memory back
 //
 // A refusal answers "refused SOURCE", any other error "error: ...", and the rest "ok".
 
@@ -96,6 +97,8 @@ class Session {
       shared_.Seal({.keep = Word() == "keep"});
     } else if (command == "unshare") {
       shared_.Close();
+    } else if (command == "trim") {
+      heap_.Trim();
     } else if (command == "fill") {
       gpu_.Fill(memory(), size_, Number());
     } else if (command == "spin") {

@@ -101,6 +101,17 @@ TEST_F(HoldTest, AHolderOutlivesARestartAndExits4IfItsDaemonIsStopped) {
   EXPECT_TRUE(Eventually([&] { return daemon_.Held("default").zero(); }));
 }
 
+TEST_F(HoldTest, AWaiterOutlastsADaemonThatIsKilled) {
+  Child holder = Hold("--domain default --size 12G");
+  Child waiter = Wait("--domain default --size 8G");
+  daemon_.Stop(SIGKILL);
+  EXPECT_EQ(waiter.Wait(std::chrono::milliseconds(200)), std::nullopt) << waiter.err();
+  holder.Signal(SIGTERM);
+  daemon_.Restart();
+  EXPECT_EQ(holder.Wait(), 0) << holder.err();
+  EXPECT_TRUE(Holds(waiter));
+}
+
 TEST_F(HoldTest, D5_ADaemonWithoutDescriptorsIsAFailureAndNotBadUsage) {
   Do("status");
   const rlimit limit{64, 64};

@@ -91,6 +91,19 @@ TEST_F(OwnDaemonTest, WithoutARuntimeFolderItLivesUnderTmpAndIsReplacedAfterACra
   EXPECT_EQ(result.out, "/tmp/membroker-0/broker.sock\n700\ndefault/job-1\n") << result;
 }
 
+TEST_F(OwnDaemonTest, ARunStartsAnotherWhenItsDaemonHasGone) {
+  const RunResult result = Isolated(R"(
+    $mb run --max 8M -- sh -c 'for signal in KILL TERM; do
+      pid=$(cat /run/user/membroker/broker.sock.lock)
+      kill -$signal $pid
+      while grep -qs "^State:.[^Z]" /proc/$pid/task/*/status; do sleep 0.01; done
+      $mb run -- printenv MEMBROKER_DOMAIN
+    done'
+    grep -c serves /run/user/membroker/membrokerd.log)");
+  EXPECT_TRUE(Has(result.out, {"default/job-1/job-2\n", "default/job-1/job-3\n3\n"})) << result;
+  EXPECT_TRUE(Has(result.err, {"restarted your own daemon"}));
+}
+
 TEST_F(OwnDaemonTest, AFolderThatOthersMayWriteToIsRefused) {
   EXPECT_TRUE(Failed(
       Isolated("unset XDG_RUNTIME_DIR; mkdir -m 777 /tmp/membroker-0; $mb run -- echo started"), 4,

@@ -95,6 +95,20 @@ TEST_F(RelayTest, ValuesFromANewerDaemonSurvive) {
   EXPECT_EQ(Name(failure.reason), "unknown(98)");
 }
 
+TEST_F(RelayTest, ADaemonOfAnotherVersionWorksOrSaysWhyNot) {
+  const auto protocols = [](char oldest, char newest) {
+    return std::string{0x5a, 4, 0x08, oldest, 0x10, newest};
+  };
+  for (const std::string& fitting : {protocols(0, 0), protocols(2, 9)}) {
+    relay_.Rewrite(protocols(1, 2), fitting);
+    EXPECT_EQ(Connect().Allocate(2_MiB).size(), 2_MiB);
+  }
+  relay_.Rewrite(protocols(1, 2), protocols(8, 9));
+  const membroker::Error error = Thrown([&] { Connect(); });
+  EXPECT_EQ(error.code(), MEMBROKER_ERROR_FAILED_PRECONDITION);
+  EXPECT_TRUE(Mentions(error.what(), "speaks versions 8 to 9; update the client's libmembroker"));
+}
+
 TEST_F(RelayTest, ReadingARingGivesOneOfFourResults) {
   const Client client = Connect();
   const std::string path = relay_.folder().Path("activity-0.ring");

@@ -60,7 +60,11 @@ class Daemon:
         self.socket = folder / "broker.sock"
         (folder / "config.toml").write_text(DOMAINS)
         command = ["--socket", str(self.socket), "--config", str(folder / "config.toml"), *options]
-        self.process = subprocess.Popen([PROGRAMS / "membrokerd", *command])
+        self._command = [str(PROGRAMS / "membrokerd"), *command]
+        self.start()
+
+    def start(self) -> None:
+        self.process = subprocess.Popen(self._command)
         assert eventually(self._answers)
 
     def _answers(self) -> bool:
@@ -75,6 +79,9 @@ class Daemon:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.kill()
+
+    def kill(self) -> None:
         self.process.kill()
         self.process.wait()
 

@@ -3,6 +3,7 @@
 import functools
 import gc
 import signal
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -258,3 +259,42 @@ def test_python_exits_cleanly_with(daemon: Daemon, state: str) -> None:
     """
     assert run(start + EXITS[state] + "    print('leaving')") == "leaving"
     assert eventually(lambda: daemon.device().held_bytes == 0)
+
+
+def test_a_client_outlasts_the_daemon(daemon: Daemon, client: Client) -> None:
+    failures: list[Failure] = []
+    client.on_failure(failures.append)
+    freed = client.allocate("768M")
+    daemon.kill()
+    freed.close()
+    with pytest.raises(membroker.NoDaemonError, match="has not returned"):
+        client.allocate("2M", wait=0.1)
+    with ThreadPoolExecutor() as pool:
+        waiter = pool.submit(client.allocate, "512M", wait=PATIENCE)
+        daemon.start()
+        with waiter.result(), pytest.raises(membroker.OutOfMemoryError):
+            assert daemon.held() == 512 * MIB
+            client.allocate("2G")
+    assert len(failures) == 1
+
+
+def test_ctrl_c_ends_a_wait_for_the_daemon(daemon: Daemon) -> None:
+    code = """
+        client = membroker.connect("capped")
+        print("connected")
+        input()
+        try:
+            print("asking")
+            client.allocate("2M", wait=600)
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    with Script(code) as script:
+        assert script.line() == "connected"
+        daemon.kill()
+        print(file=script.process.stdin, flush=True)
+        assert script.line() == "asking"
+        with pytest.raises(subprocess.TimeoutExpired):
+            script.process.wait(0.2)
+        script.process.send_signal(signal.SIGINT)
+        assert script.finish() == "interrupted"
