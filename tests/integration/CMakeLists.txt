@@ -5,6 +5,7 @@ target_link_libraries(raw_client PRIVATE mb_common PkgConfig::GRPC)
 membroker_test(daemon_integration_test LABEL integration
   SOURCES accounting_test.cc backing_test.cc driver_test.cc lifecycle_test.cc operator_test.cc
           ownership_test.cc raw_client.cc
-  LIBRARIES mb_proto mb_test_support
+  LIBRARIES mb_proto mb_state mb_test_support
   DEPENDS fake_cuda membrokerd raw_client
-  VMM "Accounting.*" "CudaBackend.*" "Ownership.*")
+  VMM "Accounting.*" "CudaBackend.*" "Ownership.*" "Restart.*")
+target_sources(daemon_integration_test PRIVATE restart_test.cc)

@@ -26,13 +26,16 @@ class Chaos final : public CheckedNode {
  public:
   Chaos(Random& random, const Settings& settings)
       : CheckedNode(settings),
+        settings_(settings),
         random_(random),
         // Small crowds meet rare states sooner, and large ones make long queues.
         actors_(random.OneIn(12) ? random.Between(200, 400) : random.Between(3, 24)),
-        releases_fail_(random.OneIn(8)) {}
+        releases_fail_(random.OneIn(8)),
+        restarts_(random.OneIn(3)) {}
 
   Outcome Run(uint64_t steps) {
     outcome_.most_clients = actors_.size();
+    if (restarts_) Restart(settings_);
     for (int i = 0; i < 6; ++i) SetDomain();
     while (outcome_.steps < steps && Check()) Step();
     for (Actor& actor : actors_) {
@@ -86,6 +89,8 @@ class Chaos final : public CheckedNode {
       Operate();
     } else if (roll < 338) {
       Disturb();
+    } else if (roll < 340 && restarts_) {
+      KillDaemon();
     } else {
       Act(random_.Pick(actors_));
     }
@@ -129,6 +134,8 @@ class Chaos final : public CheckedNode {
         return broker.TrimPool(Open({IndexOf(actor)}), actor.caller(), RandomDevice());
       case 95:
         return Leave(actor);
+      case 96:
+        return Recover(actor);
       default:
         return Shrink(actor);
     }
@@ -295,6 +302,41 @@ class Chaos final : public CheckedNode {
     broker.ReportFailure(actor.caller(), report).IgnoreError();
   }
 
+  // Ids start from 1 again, as if the wall clock had stepped back.
+  void KillDaemon() {
+    std::set<ChargeId> stored;
+    for (const SharedStatus& buffer : broker.ListShared({.admin = true})) {
+      const Sealed* sealed = buffer.sealed.get();
+      if (sealed != nullptr && devices[sealed->device].memory.contains(sealed->id) &&
+          random_.OneIn(2)) {
+        stored.insert(sealed->id);
+      }
+    }
+    CheckRestart(settings_, stored);
+    for (Actor& actor : actors_) {
+      actor.asks.clear();
+      if (random_.OneIn(2)) broker.SetOffer(actor.caller(), {true, false}).IgnoreError();
+    }
+  }
+
+  // Hands a shared buffer back, or asks for a segment's memory anew.
+  void Recover(Actor& actor) {
+    for (const ChargeId id : broker.WantedFrom(actor.caller())) {
+      const auto take = [&](const Sealed& sealed) {
+        devices[sealed.device].memory.emplace(id, sealed.charged);
+        devices[sealed.device].backed += sealed.charged;
+        return absl::OkStatus();
+      };
+      if (!broker.HandBack(actor.peer.process, id, take).ok())
+        Fail("a wanted descriptor was refused");
+    }
+    if (actor.owned.empty()) return;
+    const Owned owned = random_.Pick(actor.owned);
+    const ChargeRequest like{.size = owned.size, .target = owned.id};
+    broker.Reissue(Open({IndexOf(actor), actor.attachment.domain_id, actor.peer.uid, like}),
+                   actor.caller(), {owned.id});
+  }
+
   void Operate() {
     const uint64_t roll = random_.Below(20);
     if (roll < 12) return SetDomain();
@@ -353,9 +395,11 @@ class Chaos final : public CheckedNode {
     return random_.OneIn(4) ? size - Bytes(random_.Below(1000)) : size;
   }
 
+  const Settings settings_;
   Random& random_;
   std::vector<Actor> actors_;
   const bool releases_fail_;
+  const bool restarts_;
   std::unordered_map<ClientId, std::pair<size_t, DomainId>> clients_;  // With each one's actor.
   uint64_t processes_ = 0;
   std::string frozen_;

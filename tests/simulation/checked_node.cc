@@ -1,8 +1,10 @@
 #include "tests/simulation/checked_node.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "absl/strings/str_format.h"
+#include "daemon/core/parts.h"
 #include "daemon/core/waiter.h"
 
 namespace mb::core {
@@ -17,7 +19,11 @@ void CheckedNode::Reply(CallId id, Answer answer) {
   if (const auto* grant = std::get_if<Grant>(&answer)) CheckGrant(call, *grant);
   if (const auto* opened = std::get_if<Opened>(&answer); opened != nullptr && opened->sealed) {
     const Sealed& sealed = *opened->sealed;
-    if (!devices[sealed.device].memory.contains(sealed.id)) Fail("an open buffer has no memory");
+    // A filler that repeats its claim has the memory mapped already.
+    const bool own = broker.parts().shelf.all().contains(opened->use);
+    if (!own && !devices[sealed.device].memory.contains(sealed.id)) {
+      Fail("an open buffer has no memory");
+    }
   }
   if (const auto* refusal = std::get_if<Refusal>(&answer)) {
     ++outcome_.counts["refused: " + Name(refusal->failure.reason)];
@@ -91,6 +97,23 @@ void CheckedNode::Fail(const std::string& violation) {
   outcome_.violation = absl::StrFormat("step %d: %s", outcome_.steps, violation);
 }
 
+void CheckedNode::CheckRestart(const Settings& settings, const std::set<ChargeId>& at_hand) {
+  const auto books = [this] {
+    std::vector<std::tuple<ClientId, ChargeId, ChargeKind, Bytes, Bytes>> lines;
+    for (const core::Record& record : broker.parts().scribe.Snapshot()) {
+      if (const auto* charge = std::get_if<ChargeRecord>(&record)) {
+        lines.emplace_back(charge->client, charge->id, charge->kind, charge->size, charge->slack);
+      }
+    }
+    return lines;
+  };
+  if (!JournalAgrees()) Fail("the journal does not add up to the state");
+  const auto before = books();
+  Restart(settings, at_hand);
+  if (books() != before) Fail("a restart changed the charges");
+  ++restarts_;
+}
+
 bool CheckedNode::Check() {
   ++outcome_.steps;
   if (const absl::Status status = broker.CheckInvariants(); !status.ok()) {
@@ -126,6 +149,7 @@ Outcome CheckedNode::Finish() {
   for (const auto& [name, count] : outcome_.counts) refusals += count;
   if (records_[EventKind::kFailure] != refusals) Fail("refusals and failure records differ");
   for (const auto& [kind, count] : records_) outcome_.counts[Name(kind)] = count;
+  if (restarts_ > 0) outcome_.counts["restart"] = restarts_;
   return outcome_;
 }
 

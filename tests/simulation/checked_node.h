@@ -30,6 +30,8 @@ class CheckedNode : public FakeNode {
   virtual void OnAnswer(const Call& call, const Answer& answer) = 0;
 
   CallId Open(const Call& call);
+  // Replaces the core with one that is restored from its journal, and must hold the same.
+  void CheckRestart(const Settings& settings, const std::set<ChargeId>& at_hand);
   // Ends a step. Returns whether all is well so far.
   bool Check();
   // Once every process has died: each call was answered, and nothing is held.
@@ -48,6 +50,7 @@ class CheckedNode : public FakeNode {
   std::unordered_map<ChargeId, std::pair<DomainId, uint32_t>> first_owner_;  // Of each memory.
   std::unordered_map<ChargeId, int> published_;  // Every shared buffer, with its uses.
   std::map<EventKind, uint64_t> records_;
+  uint64_t restarts_ = 0;
 };
 
 }  // namespace mb::core

@@ -36,7 +36,8 @@ TEST(SimulationTest, ReachesEveryKindOfRefusalAndRecord) {
                            "buffer_open",
                            "buffer_close",
                            "buffer_removal",
-                           "buffer_eviction"}) {
+                           "buffer_eviction",
+                           "restart"}) {
     EXPECT_GT(counts[name], 0) << name;
   }
 }

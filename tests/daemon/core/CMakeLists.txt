@@ -1,5 +1,5 @@
 add_library(mb_fake_node STATIC fake_node.cc)
-target_link_libraries(mb_fake_node PUBLIC mb_core)
+target_link_libraries(mb_fake_node PUBLIC mb_core mb_state)
 
 add_library(mb_broker_fixture STATIC broker_fixture.cc)
 target_compile_options(mb_broker_fixture PRIVATE -O0)
@@ -9,5 +9,6 @@ membroker_test(core_test
   SOURCES admission_test.cc chunks_test.cc job_test.cc ledger_test.cc peak_test.cc reclaim_test.cc
   LIBRARIES mb_broker_fixture)
 target_sources(core_test PRIVATE shared_pressure_test.cc shared_test.cc)
+target_sources(core_test PRIVATE restart_test.cc shared_restart_test.cc)
 # A program of its own, since it replaces operator new.
 membroker_test(pool_test SOURCES pool_test.cc LIBRARIES mb_broker_fixture)

@@ -1,9 +1,51 @@
 #include "tests/daemon/core/fake_node.h"
 
 #include <algorithm>
+#include <memory>
+#include <stdexcept>
 #include <utility>
 
+#include "daemon/core/parts.h"
+#include "daemon/state/journal_format.h"
+#include "daemon/state/record_codec.h"
+
 namespace mb::core {
+namespace {
+
+Saved Replay(const std::string& journal) {
+  if (journal.empty()) return {};
+  return state::DecodeJournal(journal + std::string(state::kJournalTail, '\0')).value().saved;
+}
+
+// Equal for equal states.
+std::string Canonical(const Saved& saved) {
+  std::string bytes;
+  const auto add = [&](const Record& record) { state::EncodeRecord(record, bytes); };
+  const auto add_all = [&](const auto& records) {
+    for (const auto& [key, record] : records) add(record);
+  };
+  add(saved.devices);
+  add(saved.counters);
+  add_all(saved.domains);
+  for (const auto& [name, generation] : saved.generations) add(DomainEnd{name, generation});
+  add_all(saved.processes);
+  for (const auto& [id, client] : saved.clients) {
+    add(client.record);
+    add_all(client.charges);
+    add_all(client.holds);
+    add_all(client.uses);
+    client.receipts.ForEach([&](RequestId request, const Receipt& receipt) {
+      add(ReceiptRecord{{}, request, receipt});
+    });
+  }
+  for (const auto& [key, buffer] : saved.buffers) {
+    add(buffer.record);
+    add(buffer.seal);
+  }
+  return bytes;
+}
+
+}  // namespace
 
 FakeNode::FakeNode(const Settings& settings) : broker(settings, *this, *this) {
   for (const DeviceSpec& spec : settings.devices) devices.push_back({.total = spec.total});
@@ -16,6 +58,44 @@ void FakeNode::Create(DeviceIndex device, OrderId order, const std::vector<NewSe
 
 void FakeNode::Release(DeviceIndex device, ChargeId key) {
   devices[device].orders.push_back({.segments = {{key}}});
+}
+
+bool FakeNode::Append(const std::vector<core::Record>& changes) {
+  constexpr size_t kRoom = 64 << 10;
+  const size_t before = journal.size();
+  if (disk.written) state::EncodeFrame(changes, journal);
+  return disk.written && before / kRoom == journal.size() / kRoom;
+}
+
+Rewritten FakeNode::Rewrite(const std::vector<core::Record>& state) {
+  if (disk.written) journal = state::EncodeHead("", state);
+  return disk;
+}
+
+void FakeNode::Restart(const Settings& settings, const std::set<ChargeId>& at_hand,
+                       const std::function<void()>& configure) {
+  Saved saved = Replay(journal);
+  broker.Shutdown();
+  std::vector<FakeDevice> before = std::exchange(devices, {});
+  for (const DeviceSpec& spec : settings.devices) devices.push_back({.total = spec.total});
+  for (size_t index = 0; index < std::min(before.size(), devices.size()); ++index) {
+    for (const auto& [key, size] : before[index].memory) {
+      if (!at_hand.contains(key)) continue;
+      devices[index].memory.emplace(key, size);
+      devices[index].backed += size;
+    }
+  }
+  std::destroy_at(&broker);
+  std::construct_at(&broker, settings, *this, *this);
+  if (configure) configure();
+  const absl::Status restored = broker.Restore(std::move(saved), at_hand);
+  if (!restored.ok()) throw std::logic_error(restored.ToString());
+}
+
+bool FakeNode::JournalAgrees() const {
+  Saved present;
+  for (const core::Record& record : broker.parts().scribe.Snapshot()) present.Apply(record);
+  return Canonical(Replay(journal)) == Canonical(present);
 }
 
 bool FakeNode::StepDevice(DeviceIndex index) {

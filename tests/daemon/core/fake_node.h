@@ -1,8 +1,11 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <map>
 #include <optional>
+#include <set>
+#include <string>
 #include <vector>
 
 #include "daemon/core/broker.h"
@@ -41,6 +44,16 @@ class FakeNode : public Clock, public Effects {
               Backing backing) override;
   void Release(DeviceIndex device, ChargeId key) override;
   void Sample(DeviceIndex device) override { devices[device].sample_wanted = true; }
+  bool Append(const std::vector<core::Record>& changes) override;
+  Rewritten Rewrite(const std::vector<core::Record>& state) override;
+
+  // Kills the core, answers its open calls with Unavailable, and restores a new one from `journal`.
+  // The devices lose all their memory but the shared buffers `at_hand`. `configure` may make
+  // domains.
+  void Restart(const Settings& settings, const std::set<ChargeId>& at_hand = {},
+               const std::function<void()>& configure = nullptr);
+  // Whether `journal` adds up to the core's present state.
+  bool JournalAgrees() const;
 
   // Carries out the device's next order or sample. Returns false if it had none.
   bool StepDevice(DeviceIndex index);
@@ -56,6 +69,8 @@ class FakeNode : public Clock, public Effects {
 
  public:
   std::vector<FakeDevice> devices;
+  std::string journal;  // Empty until the first Restore or Restart.
+  Rewritten disk;       // What becomes of each write.
   Broker broker;
 };
 

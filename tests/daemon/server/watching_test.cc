@@ -62,6 +62,36 @@ class Deaths : public testing::TestWithParam<Method> {
   pid_t child_ = 0;
 };
 
+TEST_P(Deaths, AnAdoptedProcessIsKnownByItsPidAndItsStartTime) {
+  Fork([] { pause(); });
+  core::Peer peer{.pid = static_cast<uint32_t>(child_), .uid = getuid()};
+  {
+    ProcessTable earlier(*loop_, nullptr);
+    const UniqueFd connection(accept(listener_.get(), nullptr, nullptr));
+    peer.started = earlier.StartOf(earlier.Identify(connection.get()).value());
+  }
+  ASSERT_NE(peer.started, 0U);
+  core::Peer forerunner = peer;
+  --forerunner.started;
+  EXPECT_EQ(table_.PidOf(table_.Adopt(forerunner)), 0);
+
+  const core::ProcessId id = table_.Adopt(peer);
+  EXPECT_EQ(IdentifyNext(), id);
+  kill(child_, SIGKILL);
+  RunLoop(test::kPatience);
+  EXPECT_EQ(dead_, std::vector{id});
+  EXPECT_EQ(table_.PidOf(table_.Adopt(peer)), 0);
+}
+
+TEST_P(Deaths, WithoutAStartTimeAnotherUserWithThePidEndsTheAdoptedProcess) {
+  Fork([] { pause(); });
+  const core::ProcessId id =
+      table_.Adopt({.pid = static_cast<uint32_t>(child_), .uid = getuid() + 1});
+  EXPECT_EQ(table_.PidOf(id), child_);
+  EXPECT_NE(IdentifyNext(), id);
+  EXPECT_EQ(dead_, std::vector{id});
+}
+
 TEST_P(Deaths, AProcessKeepsOneIdAndIsReportedOnceWithoutBeingReaped) {
   Fork([] { pause(); });
   const core::ProcessId id = IdentifyNext();
