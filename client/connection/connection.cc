@@ -221,6 +221,16 @@ absl::Status Connection::Redeem(std::span<const uint64_t> tickets, Line::Use use
   }
 }
 
+absl::Status Connection::HandBack(uint64_t buffer, int descriptor) {
+  while (true) {
+    bool fresh = false;
+    MB_ASSIGN_OR_RETURN(std::unique_ptr<Line> line, TakeLine(fresh));
+    absl::Status status = line->HandBack(buffer, descriptor, Patience::Brief().silence);
+    PutBack(std::move(line));
+    if (fresh || !absl::IsUnavailable(status)) return status;
+  }
+}
+
 absl::StatusOr<std::unique_ptr<Line>> Connection::TakeLine(bool& fresh) {
   if (const std::lock_guard lock(lines_mutex_); !idle_lines_.empty()) {
     std::unique_ptr<Line> line = std::move(idle_lines_.back());

@@ -57,6 +57,8 @@ class Connection final : public Keeper::Ward, public std::enable_shared_from_thi
 
   // Calls `use` with the descriptor behind each ticket, in order, until one fails.
   absl::Status Redeem(std::span<const uint64_t> tickets, Line::Use use);
+  // See Line::HandBack. It does not wait for a daemon that is away, since the next one asks again.
+  absl::Status HandBack(uint64_t buffer, int descriptor);
 
   void Watch(std::weak_ptr<ReturnWatcher> watcher) { watchers_.Add(std::move(watcher)); }
 

@@ -79,6 +79,16 @@ absl::Status Line::Redeem(std::span<const uint64_t> tickets, size_t& next, Durat
   return absl::OkStatus();
 }
 
+absl::Status Line::HandBack(uint64_t buffer, int descriptor, Duration patience) {
+  CountRpc();
+  ++unanswered_;
+  MB_RETURN_IF_ERROR(SendPacket(socket_.get(), TicketBytes(buffer), descriptor));
+  MB_RETURN_IF_ERROR(AwaitAnswer(After(SystemClock().Now(), patience)));
+  MB_ASSIGN_OR_RETURN(const TicketMessage answer, ReceiveUninherited(socket_.get()));
+  --unanswered_;
+  return answer.problem.empty() ? absl::OkStatus() : absl::FailedPreconditionError(answer.problem);
+}
+
 absl::Status Line::AwaitAnswer(Instant deadline) const {
   pollfd answer{.fd = socket_.get(), .events = POLLIN};
   while (true) {

@@ -30,6 +30,8 @@ class Line {
   // Calls `use` for each ticket from `next` on, and counts `next` up after each. The daemon exports
   // the following ones meanwhile.
   absl::Status Redeem(std::span<const uint64_t> tickets, size_t& next, Duration patience, Use use);
+  // Gives the daemon the descriptor of the shared buffer with this id.
+  absl::Status HandBack(uint64_t buffer, int descriptor, Duration patience);
 
   // False once an answer is outstanding for good. Destroying the line then cancels its call.
   bool usable() const { return unanswered_ == 0; }

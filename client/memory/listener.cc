@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "client/memory/shared_mappings.h"
 #include "client/stream/process.h"
 #include "common/status_macros.h"
 
@@ -116,6 +117,12 @@ connection::StreamHandlers Listener::Handlers() {
     const v1::Pressure& pressure = notice.pressure();
     if (notice.has_report_wanted()) {
       Post(report, listener, [](Listener& self) { self.OnReportWanted(); });
+    } else if (notice.has_descriptors_wanted()) {
+      Post(report, listener, [wanted = notice.descriptors_wanted()](Listener& self) {
+        for (const uint64_t id : wanted.ids()) {
+          HandBackShared(*self.attachment_->connection(), ChargeId{id});
+        }
+      });
     } else if (notice.has_relief() && notice.relief().device() < devices) {
       Post(idle, listener, [notice](Listener& self) { self.OnRelief(notice.relief().device()); });
     } else if (pressure.kind() == v1::PRESSURE_KIND_IDLE && pressure.device() < devices) {

@@ -1,5 +1,6 @@
 #include "client/memory/mapper.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <array>
@@ -7,6 +8,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "client/connection/fork.h"
 #include "client/stream/process.h"
 #include "common/backing.h"
 #include "common/driver.h"
@@ -34,13 +36,14 @@ class CudaMapper final : public Mapper {
         context_(context),
         daemon_pid_(daemon_pid) {}
 
-  absl::StatusOr<std::byte*> Map(const v1::Segment& segment, Access access) override {
+  absl::StatusOr<std::byte*> Map(const v1::Segment& segment, Access access,
+                                 UniqueFd* kept) override {
     if (!segment.has_ticket()) return OpenIpc(segment);
     const Bytes size(segment.size_bytes());
     // Before the ticket, since the daemon is still exporting.
     MB_ASSIGN_OR_RETURN(std::byte* const base, address_space().Reserve(size));
-    absl::StatusOr<std::byte*> mapped =
-        MapTicket(segment, [&](int descriptor) { return MapAt(base, descriptor, size, access); });
+    absl::StatusOr<std::byte*> mapped = MapTicket(
+        segment, kept, [&](int descriptor) { return MapAt(base, descriptor, size, access); });
     if (!mapped.ok()) {
       address_space().Free(base, size).IgnoreError();
       return mapped;
@@ -119,8 +122,9 @@ class HostMapper final : public Mapper {
   explicit HostMapper(std::shared_ptr<connection::Connection> connection)
       : Mapper(std::move(connection), stream::Timeline::ForHost(), AddressSpace::ForHost()) {}
 
-  absl::StatusOr<std::byte*> Map(const v1::Segment& segment, Access access) override {
-    return MapTicket(segment, [&](int descriptor) {
+  absl::StatusOr<std::byte*> Map(const v1::Segment& segment, Access access,
+                                 UniqueFd* kept) override {
+    return MapTicket(segment, kept, [&](int descriptor) {
       return MapHostSegment(descriptor, Bytes(segment.size_bytes()), access);
     });
   }
@@ -173,11 +177,17 @@ absl::StatusOr<std::vector<Chunk>> Mapper::Import(const v1::Grant& grant) {
 }
 
 absl::StatusOr<std::byte*> Mapper::MapTicket(
-    const v1::Segment& segment, absl::FunctionRef<absl::StatusOr<std::byte*>(int)> map) {
+    const v1::Segment& segment, UniqueFd* kept,
+    absl::FunctionRef<absl::StatusOr<std::byte*>(int)> map) {
   absl::StatusOr<std::byte*> base;
   const std::array<uint64_t, 1> tickets = {segment.ticket()};
   MB_RETURN_IF_ERROR(connection_->Redeem(tickets, [&](size_t /*index*/, int descriptor) {
     base = map(descriptor);
+    if (base.ok() && kept != nullptr) {
+      const auto no_fork = connection::HoldOffFork();
+      kept->Reset(fcntl(descriptor, F_DUPFD_CLOEXEC, 0));
+      if (*kept) connection::CloseInChild(kept->get(), no_fork);
+    }
     return base.status();
   }));
   return base;

@@ -9,6 +9,7 @@
 #include "client/memory/address_space.h"
 #include "client/stream/timeline.h"
 #include "common/bytes.h"
+#include "common/unique_fd.h"
 #include "membroker/v1/broker.pb.h"
 #include "proto/convert.h"
 
@@ -31,9 +32,10 @@ class Mapper {
   virtual ~Mapper() = default;
 
   // Maps a segment of either backing at an address of its own. An ipc segment on a GPU is writable
-  // whatever `access` says.
+  // whatever `access` says. If the segment has a descriptor, `kept` gets a copy of it.
   virtual absl::StatusOr<std::byte*> Map(const v1::Segment& segment,
-                                         Access access = Access::kReadWrite) = 0;
+                                         Access access = Access::kReadWrite,
+                                         UniqueFd* kept = nullptr) = 0;
   // Closing an ipc segment waits for the process's running kernels. Unmapping a vmm segment waits
   // for nothing, so unless the work on it is known to have `finished`, that is an error.
   virtual absl::Status Unmap(std::byte* base, Bytes size, bool finished) = 0;
@@ -48,7 +50,7 @@ class Mapper {
 
  protected:
   // Trades one segment's ticket for its descriptor, and returns what `map` makes of that.
-  absl::StatusOr<std::byte*> MapTicket(const v1::Segment& segment,
+  absl::StatusOr<std::byte*> MapTicket(const v1::Segment& segment, UniqueFd* kept,
                                        absl::FunctionRef<absl::StatusOr<std::byte*>(int)> map);
 
  private:

@@ -197,6 +197,11 @@ Domain& Domains::Recreate(const DomainRecord& record) {
   for (Share& share : domain.shares) share.bound = !record.job;
   for (const DeviceIndex device : record.bound) domain.shares[device].bound = true;
   ApplyLimits(domain);
+  // A guarantee that today's limits cannot keep would make every request near it hopeless.
+  if (!CheckTree(domain).ok()) {
+    domain.settings.min = SizeSpec();
+    ApplyLimits(domain);
+  }
   FitPools(domain);
   for (const auto& [device, peak] : record.peaks) {
     if (record.job && domain.shares[device].bound) {

@@ -10,7 +10,7 @@ membroker_gpu_test(gpu_broker_test SOURCES broker_test.cc
   DEPENDS gpu_client membroker_cli membrokerd python_examples)
 
 # The stand-in has no kernels that fault; a write to read-only memory ends its process.
-membroker_gpu_test(gpu_shared_test SOURCES shared_test.cc LIBRARIES membroker::membroker
+membroker_gpu_test(gpu_shared_test SOURCES shared_test.cc shared_restart_test.cc LIBRARIES membroker::membroker
   DEPENDS gpu_client membroker_cli membrokerd REAL_ONLY "*AKernelCannotChange*")
 
 membroker_gpu_test(gpu_heap_test SOURCES heap_mapping_test.cc heap_test.cc

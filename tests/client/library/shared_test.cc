@@ -1,8 +1,16 @@
 // Shared buffers through the public library. tests/gpu/shared_test.cc has the races of processes.
 
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+
+#include <algorithm>
 #include <cstring>
 #include <deque>
 
+#include "absl/cleanup/cleanup.h"
+#include "common/socket_path.h"
+#include "common/unix_socket.h"
 #include "tests/client/library/fixture.h"
 #include "tests/client/library/relay.h"
 
@@ -229,6 +237,39 @@ TEST_F(HostSharedTest, AForkedChildNeitherMapsNorClosesItsParentsBuffer) {
   EXPECT_EQ(Held(), 2_MiB);
   EXPECT_EQ(parent.Do("free"), "ok");
   EXPECT_EQ(Held(), 0);
+}
+
+TEST_F(HostSharedTest, ItsUserCarriesABufferAcrossARestart) {
+  const SharedBuffer made = Make(Connect(), "x", "hello");
+  daemon_.Restart();
+  const std::string copy = daemon_.folder().Path("copy");
+  daemon_.CliOutput({"buffer", "get", "x", copy});
+  EXPECT_EQ(ReadFile(copy), "hello");
+  EXPECT_EQ(Held(), 2_MiB);
+}
+
+TEST_F(HostSharedTest, AProcessKeepsFewDescriptorsAndCannotHandBackJustAnyFile) {
+  rlimit before{};
+  getrlimit(RLIMIT_NOFILE, &before);
+  const rlimit few{128, before.rlim_max};
+  setrlimit(RLIMIT_NOFILE, &few);
+  const absl::Cleanup restore = [&] { setrlimit(RLIMIT_NOFILE, &before); };
+  const Client client = Connect();
+  std::deque<SharedBuffer> buffers;
+  for (int i = 0; i < 150; ++i) buffers.push_back(Make(client, std::to_string(i), "data"));
+  daemon_.Restart();
+
+  const UniqueFd line = ConnectUnix(DescriptorSocketPath(daemon_.socket()), SOCK_SEQPACKET).value();
+  const UniqueFd shrinkable(memfd_create("forged", MFD_CLOEXEC));
+  ASSERT_EQ(ftruncate(shrinkable.get(), 2_MiB), 0);
+  ASSERT_TRUE(SendPacket(line.get(), TicketBytes(buffers.back().info().id), shrinkable.get()).ok());
+  EXPECT_TRUE(Mentions(ReceiveTicket(line.get()).value().problem, "not that of a segment"));
+  EXPECT_TRUE(Eventually([&] {
+    const std::vector<membroker::SharedEntry> list = SharedBuffer::List(client);
+    return std::count_if(list.begin(), list.end(), [](const membroker::SharedEntry& entry) {
+             return entry.state == membroker::SharedState::kSealed;
+           }) == 128 / 4;
+  }));
 }
 
 TEST_F(HostSharedTest, TheExampleFillsItsTableOnce) {

@@ -227,6 +227,7 @@ TEST_F(RestartTest, ChargesStayUnderALowerCapAndASmallerBudget) {
 
   EXPECT_EQ(Domain("a").held, GiB(5));
   EXPECT_EQ(Domain("a").excess, GiB(4));
+  EXPECT_EQ(Domain("a/job-1").min, Bytes());
   const CallId waiting = Ask(client, MiB(2), kLong);
   EXPECT_EQ(State(waiting), "waiting");
   Free(client, segment);

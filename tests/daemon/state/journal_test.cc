@@ -90,7 +90,12 @@ TEST_F(JournalBytes, FormatOneDoesNotChange) {
       core::SealRecord{UseId{6}, sealed, true},
       core::UseRecord{client, UseId{8}, UseId{6}, RequestId{7}},
       core::EndRecord{core::EndRecord::Of::kHold, 5, client}};
-  const std::string stored = "GOLDEN";
+  const std::string stored =
+      "4d424a4f55524e4c01000000040000004b4826ae626f6f74c4aeed46ffad000000c41e459e0001054750552d"
+      "3001ac0209020161010200030001000506f9ffffff0f0201000101750101670100808080800280014000ffff"
+      "ffffffffffffff010100010004000003017a0504010204030175010167016301016206010005020101610301"
+      "01000000060204020007060502010401030702050008020601040200090601780103017501620161090a0601"
+      "070008808080010101740575696e74380101020103016401010b020806070c03050226d79e0aff";
   EXPECT_EQ(absl::BytesToHexString(EncodeHead("boot", records)), stored);
   const JournalContents contents = DecodeJournal(absl::HexStringToBytes(stored) + blank_).value();
   EXPECT_EQ(contents.boot_id, "boot");
