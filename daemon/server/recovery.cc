@@ -1,5 +1,6 @@
 #include "daemon/server/recovery.h"
 
+#include <map>
 #include <utility>
 
 #include "absl/strings/ascii.h"
@@ -25,6 +26,42 @@ void LogRestored(const core::Broker& broker, size_t living, size_t dead) {
                           FormatBytes(held), living, dead));
 }
 
+void LogAbsentDevices(const core::Broker& broker, const core::Saved& saved) {
+  std::map<DeviceIndex, Bytes> charged;
+  for (const auto& [client_id, client] : saved.clients) {
+    for (const auto& [id, charge] : client.charges) charged[charge.device] += charge.size;
+  }
+  for (const auto& [device, size] : charged) {
+    const std::string& uuid = saved.devices.uuids[device];
+    if (broker.FindDevice(uuid).ok()) continue;
+    LogWarning(absl::StrFormat(
+        "the journal has charges of %s on %s, which this daemon does not serve; they count again "
+        "once one does",
+        FormatBytes(size), Printable(uuid)));
+  }
+}
+
+std::map<ChargeId, std::string> KeptBuffers(const core::Saved& saved) {
+  std::map<ChargeId, std::string> names;
+  for (const auto& [key, buffer] : saved.buffers) {
+    const core::Sealed* sealed = buffer.seal.sealed.get();
+    if (sealed != nullptr && sealed->kept && buffer.record.named) {
+      names.emplace(sealed->id, buffer.record.name);
+    }
+  }
+  return names;
+}
+
+void LogEndedBuffers(const core::Broker& broker, std::map<ChargeId, std::string> kept) {
+  for (const core::SharedStatus& buffer : broker.ListShared({.admin = true})) {
+    if (buffer.sealed) kept.erase(buffer.sealed->id);
+  }
+  for (const auto& [id, name] : kept) {
+    LogWarning(absl::StrFormat(
+        "the kept shared buffer %s ended with the last daemon; fill it again", Quote(name)));
+  }
+}
+
 }  // namespace
 
 absl::Status Recovery::Restore(const std::string& socket, core::Broker& broker,
@@ -39,27 +76,14 @@ absl::Status Recovery::Restore(const std::string& socket, core::Broker& broker,
     if (processes.PidOf(peer.process) == 0) dead.push_back(peer.process);
   }
   const size_t living = earlier.saved.processes.size() - dead.size();
-  std::vector<std::pair<std::string, ChargeId>> kept;
-  for (const auto& [key, buffer] : earlier.saved.buffers) {
-    const core::Sealed* sealed = buffer.seal.sealed.get();
-    if (sealed != nullptr && sealed->kept && buffer.record.named) {
-      kept.emplace_back(buffer.record.name, sealed->id);
-    }
-  }
+  const std::map<ChargeId, std::string> kept = KeptBuffers(earlier.saved);
+  LogAbsentDevices(broker, earlier.saved);
 
   MB_RETURN_IF_ERROR(broker.Restore(std::move(earlier.saved), at_hand));
   for (const core::ProcessId process : dead) broker.OnDeath(process);
 
   if (living + dead.size() + kept.size() > 0) LogRestored(broker, living, dead.size());
-  std::set<ChargeId> present;
-  for (const core::SharedStatus& buffer : broker.ListShared({.admin = true})) {
-    if (buffer.sealed) present.insert(buffer.sealed->id);
-  }
-  for (const auto& [name, id] : kept) {
-    if (present.contains(id)) continue;
-    LogWarning(absl::StrFormat(
-        "the kept shared buffer %s ended with the last daemon; fill it again", Quote(name)));
-  }
+  LogEndedBuffers(broker, kept);
   return absl::OkStatus();
 }
 

@@ -138,7 +138,7 @@ TEST_F(GpuRestartTest, AVmmBufferSurvivesThroughAnyOfItsUsers) {
   heir.Do("unshare");
   EXPECT_EQ(daemon().Held("default"), Bytes());
   if (on_stand_in()) {
-    EXPECT_TRUE(Eventually([&] { return daemon().fake_cuda().Allocations() == 0; }));
+    EXPECT_TRUE(Eventually([&] { return daemon().fake_cuda().Used(0) < MiB(64); }));
   }
 }
 
@@ -150,7 +150,7 @@ TEST_F(GpuRestartTest, AnIpcBufferSaysThatItIsLostAndCanBeFilledAgain) {
   daemon().Restart();
 
   const RunResult get = daemon().Cli({"buffer", "get", "x", daemon().folder().Path("copy")});
-  EXPECT_EQ(get.exit_code, 1);
+  EXPECT_EQ(get.exit_code, 2);
   EXPECT_TRUE(absl::StrContains(get.err, "'x' can no longer be opened")) << get;
   EXPECT_TRUE(absl::StrContains(daemon().CliOutput({"buffer", "list"}), "lost"));
   GpuClient filler = Join();

@@ -329,8 +329,10 @@ TEST(Shutdown, D2_EveryWaiterAndFollowerIsTold) {
   }
   holder.process().Signal(SIGCONT);
   EXPECT_EQ(holder.Do("contents", data), "h");
-  EXPECT_EQ(Files(daemon.folder().path()),
-            (std::set<std::string>{"activity-0.ring", "broker.sock.lock", "failures-0.ring"}));
+  EXPECT_EQ(
+      Files(daemon.folder().path()),
+      (std::set<std::string>{"activity-0.ring", "broker.sock.journal", "broker.sock.journal.spare",
+                             "broker.sock.lock", "failures-0.ring"}));
 }
 
 TEST(Shutdown, SigintStopsItAndSighupDoesNot) {
