@@ -90,8 +90,8 @@ absl::StatusOr<UniqueFd> Spawn(const std::string& socket, const std::string& log
   MB_ASSIGN_OR_RETURN(const std::string program, OwnProgram());
   std::vector<std::string> arguments = {DaemonBeside(program), "--socket", socket, kIdleFlag,
                                         kIdleTime};
-  std::vector<std::string> environment =
-      EnvironmentWith({}, {"CUDA_VISIBLE_DEVICES", "LD_PRELOAD"});
+  std::vector<std::string> environment = EnvironmentWith(
+      {}, {"CUDA_VISIBLE_DEVICES", "LD_PRELOAD", "NOTIFY_SOCKET", "STATE_DIRECTORY"});
   const std::vector<char*> argv = ExecList(arguments);
   const std::vector<char*> envp = ExecList(environment);
 

@@ -285,6 +285,21 @@ absl::Status Broker::FreezeDomain(const std::string& name, bool frozen) {
   return parts_->domains.Freeze(name, frozen);
 }
 
+absl::Status Broker::Reconfigure(const Plan& plan) {
+  const Parts::Step step(*parts_);
+  MB_RETURN_IF_ERROR(parts_->domains.Reconfigure(plan));
+  for (DeviceIndex device = 0; device < parts_->world.devices.size(); ++device) {
+    parts_->stock.MakeRoom(device, parts_->world.devices[device].account);
+  }
+  parts_->OnLimitsChanged();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<DomainInfo> Broker::FindDomain(const std::string& name) const {
+  MB_ASSIGN_OR_RETURN(const Domain* domain, parts_->domains.Find(name));
+  return InfoOf(*domain);
+}
+
 std::vector<DomainInfo> Broker::ListDomains() const {
   std::vector<DomainInfo> domains;
   for (const auto& [name, domain] : parts_->domains.all()) domains.push_back(InfoOf(*domain));

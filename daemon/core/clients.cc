@@ -12,6 +12,12 @@ Attachment AttachmentOf(const Client& client) {
   return {client.id, domain.name, domain.id, domain.generation, domain.settings.kind};
 }
 
+bool IsMember(const Process& process, const Domain& domain) {
+  return std::any_of(process.clients.begin(), process.clients.end(), [&](const auto& client) {
+    return IsInDomain(client.second->domain->name, domain.name);
+  });
+}
+
 }  // namespace
 
 Clients::Clients(World& world, Recorder& recorder, Stock& stock, Reclaimer& reclaimer,
@@ -40,6 +46,9 @@ absl::StatusOr<Attachment> Clients::Attach(const Peer& peer, const AttachRequest
   MB_ASSIGN_OR_RETURN(Domain * domain, request.domain.empty() ? domains_.DefaultFor(peer)
                                                               : domains_.Find(request.domain));
   MB_RETURN_IF_ERROR(CheckAccess(*domain, peer));
+  if (domain->retired && !(known != nullptr && IsMember(*known, *domain))) {
+    return RetiredError(*domain);
+  }
 
   // The domain may be a job whose only client is the program that exec replaced.
   ++domain->clients;

@@ -80,6 +80,27 @@ absl::Status CheckSettings(const World& world, const std::string& name,
   return absl::OkStatus();
 }
 
+absl::Status CheckKind(const Domain& domain, DomainKind kind) {
+  if (kind == domain.settings.kind || domain.clients == 0) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrFormat("%s has clients, so its kind cannot change to %s; wait for them to end",
+                      Quote(domain.name), Name(kind)));
+}
+
+absl::Status CheckHasDevice(const Domain& domain) {
+  const auto allowed = [](const Share& share) { return share.allowed; };
+  if (std::any_of(domain.shares.begin(), domain.shares.end(), allowed)) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "%s would have no device that its parent may use; choose other devices", Quote(domain.name)));
+}
+
+absl::Status RetiredError(const Domain& domain) {
+  return absl::NotFoundError(absl::StrFormat(
+      "the domain %s is no longer in the configuration, and only waits for its clients and shared "
+      "buffers to end; use another, or have it put back",
+      Quote(domain.name)));
+}
+
 absl::Status CheckGuarantees(const World& world, DeviceIndex device, const Account& account) {
   const Bytes limit = account.parent == nullptr ? world.devices[device].spec.budget : account.max;
   if (account.guarantee <= limit) return absl::OkStatus();

@@ -11,8 +11,6 @@
 namespace mb::core {
 namespace {
 
-constexpr const char* kDefault = "default";
-
 // `domain` and everything below it, parents first.
 std::vector<Domain*> Subtree(Domain& domain) {
   std::vector<Domain*> all = {&domain};
@@ -25,11 +23,6 @@ std::vector<Domain*> Subtree(Domain& domain) {
 // So that one request for a whole peak fits under the cap that the peak implies.
 SizeSpec InWholeSegments(const SizeSpec& size) {
   return size.is_share() ? size : SizeSpec(RoundUp(size.Resolve(Bytes()), kSegmentUnit));
-}
-
-bool HasDevice(const Domain& domain) {
-  return std::any_of(domain.shares.begin(), domain.shares.end(),
-                     [](const Share& share) { return share.allowed; });
 }
 
 // One device that the peak fits on will do, since the job may never use the others.
@@ -48,7 +41,7 @@ absl::Status CheckPeakToBind(const World& world, const Domain& job) {
 
 Domains::Domains(World& world, Stock& stock, Shelf& shelf)
     : world_(world), stock_(stock), shelf_(shelf) {
-  Create(nullptr, kDefault).generation = 1;
+  Create(nullptr, kDefaultDomain).generation = 1;
 }
 
 absl::StatusOr<Domain*> Domains::Find(const std::string& name) const {
@@ -67,7 +60,7 @@ absl::StatusOr<Domain*> Domains::Find(const std::string& name) const {
 }
 
 absl::StatusOr<Domain*> Domains::DefaultFor(const Peer& peer) {
-  if (!world_.settings.per_user) return Find(kDefault);
+  if (!world_.settings.per_user) return Find(kDefaultDomain);
   std::string name = "users/" + peer.user;
   if (peer.user.find('/') != std::string::npos || !CheckDomainName(name).ok()) {
     name = "users/" + std::to_string(peer.uid);
@@ -94,6 +87,7 @@ absl::StatusOr<Domain*> Domains::Set(const std::string& name, const DomainChange
         absl::StrFormat("%s is a job and ends with its clients; put %s elsewhere",
                         Quote(domain->name), Quote(name)));
   }
+  if (!missing.empty() && domain != nullptr && domain->retired) return RetiredError(*domain);
   MB_RETURN_IF_ERROR(CheckCount(missing.size()));
 
   std::vector<Domain*> created;
@@ -109,15 +103,14 @@ absl::StatusOr<Domain*> Domains::Set(const std::string& name, const DomainChange
     return status;
   }
   for (Domain* level : created) {
-    const auto earlier = generations_.extract(level->name);
-    level->generation = earlier.empty() ? 1 : earlier.mapped() + 1;
+    TakeGeneration(*level);
   }
   return domain;
 }
 
 absl::Status Domains::Remove(const std::string& name) {
   MB_ASSIGN_OR_RETURN(Domain * domain, Find(name));
-  if (name == kDefault) {
+  if (name == kDefaultDomain) {
     return absl::FailedPreconditionError("the domain 'default' always exists; set its max instead");
   }
   Bytes held;
@@ -193,9 +186,29 @@ absl::StatusOr<Domain*> Domains::MakeJob(Domain& parent, const JobSpec& job,
 }
 
 void Domains::Prune(Domain& domain) {
-  for (Domain* level = &domain; level->job && level->clients == 0 && level->children.empty();) {
-    shelf_.PassUp(*level);
+  for (Domain* level = &domain; level != nullptr && (level->job || level->retired) &&
+                                level->clients == 0 && level->children.empty();) {
+    if (level->job) {
+      shelf_.PassUp(*level);
+    } else if (level->buffers.empty()) {
+      generations_[level->name] = level->generation;
+    } else {
+      lingering_.insert(level->name);
+      return;
+    }
     Destroy(*std::exchange(level, level->parent));
+  }
+}
+
+void Domains::Sweep() {
+  for (auto name = lingering_.begin(); name != lingering_.end();) {
+    const auto found = domains_.find(*name);
+    if (found != domains_.end() && found->second->retired && !found->second->buffers.empty()) {
+      ++name;
+      continue;
+    }
+    name = lingering_.erase(name);
+    if (found != domains_.end() && found->second->retired) Prune(*found->second);
   }
 }
 
@@ -231,6 +244,11 @@ Domain& Domains::Create(Domain* parent, const std::string& name, DomainId id) {
   return domain;
 }
 
+void Domains::TakeGeneration(Domain& domain) {
+  const auto earlier = generations_.extract(domain.name);
+  domain.generation = earlier.empty() ? 1 : earlier.mapped() + 1;
+}
+
 void Domains::Destroy(Domain& domain) {
   world_.changes.domains.push_back(domain.name);
   for (DeviceIndex device = 0; device < domain.shares.size(); ++device) {
@@ -244,11 +262,7 @@ void Domains::Destroy(Domain& domain) {
 
 absl::Status Domains::Configure(Domain& domain, DomainSettings settings) {
   MB_RETURN_IF_ERROR(CheckSettings(world_, domain.name, settings));
-  if (settings.kind != domain.settings.kind && domain.clients > 0) {
-    return absl::FailedPreconditionError(
-        absl::StrFormat("%s has clients, so its kind cannot change to %s; wait for them to end",
-                        Quote(domain.name), Name(settings.kind)));
-  }
+  MB_RETURN_IF_ERROR(CheckKind(domain, settings.kind));
   std::swap(domain.settings, settings);
   ApplyLimits(domain);
   absl::Status status = CheckTree(domain);
@@ -280,11 +294,7 @@ void Domains::ApplyLimits(Domain& domain) {
 }
 
 absl::Status Domains::CheckTree(Domain& domain) const {
-  if (!HasDevice(domain)) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("%s would have no device that its parent may use; choose other devices",
-                        Quote(domain.name)));
-  }
+  MB_RETURN_IF_ERROR(CheckHasDevice(domain));
   const std::vector<Domain*> subtree = Subtree(domain);
   for (DeviceIndex device = 0; device < domain.shares.size(); ++device) {
     for (const Domain* level : subtree) {

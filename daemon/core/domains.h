@@ -37,8 +37,8 @@ class Domains {
 
   absl::StatusOr<Domain*> MakeJob(Domain& parent, const JobSpec& job,
                                   const std::vector<DeviceIndex>& devices, const Peer& peer);
-  // Removes `domain`, and then its ancestors, for as long as they are jobs with nobody in them.
-  // Their shared buffers pass to the first that stays.
+  // Removes `domain`, and then its ancestors, for as long as they are jobs or retired, with nobody
+  // in them. The shared buffers of jobs pass to the first that stays.
   void Prune(Domain& domain);
 
   // Declares `peak` at `account_on(device)` for each of `devices` that `domain` may use.

@@ -37,7 +37,8 @@ DomainStatus StatusOf(const Domain& domain, const Share& share) {
 }  // namespace
 
 DomainInfo InfoOf(const Domain& domain) {
-  return {domain.name, domain.id, domain.generation, domain.job, domain.frozen, domain.settings};
+  return {domain.name,   domain.id,       domain.generation, domain.job,
+          domain.frozen, domain.settings, domain.retired};
 }
 
 Usage UsageOf(const Stake& stake, Instant now) {

@@ -21,6 +21,7 @@ struct Parts {
       do {
         parts_.queue.Settle(parts_.grants);
       } while (parts_.grants.Requeue());
+      parts_.domains.Sweep();
       parts_.scribe.Commit();
     }
 

@@ -4,6 +4,7 @@
 #include "common/status_macros.h"
 #include "common/text.h"
 #include "daemon/server/log.h"
+#include "daemon/server/stored_answer.h"
 
 namespace mb::server {
 namespace {
@@ -67,31 +68,33 @@ absl::Status AdminService::ListDomains(const Identity& /*identity*/,
   return absl::OkStatus();
 }
 
-absl::Status AdminService::SetDomain(const Identity& identity, const v1::SetDomainRequest& wire,
-                                     v1::SetDomainResponse& response) {
-  MB_RETURN_IF_ERROR(CheckOperator(identity.peer, "change domains"));
+absl::Status AdminService::SetDomain(const CallPtr& call, const v1::SetDomainRequest& wire) {
+  const core::Peer& peer = call->identity().peer;
+  MB_RETURN_IF_ERROR(CheckOperator(peer, "change domains"));
   MB_ASSIGN_OR_RETURN(const core::DomainChange change, FromWire(wire.settings(), broker_));
-  MB_ASSIGN_OR_RETURN(const core::DomainInfo domain, broker_.SetDomain(wire.name(), change));
-  LogChange(identity.peer, "set", domain.name);
+  MB_ASSIGN_OR_RETURN(const core::DomainInfo domain, domains_.Set(wire.name(), change));
+  LogChange(peer, "set", domain.name);
+  v1::SetDomainResponse response;
   *response.mutable_domain() = ToWire(domain);
+  AnswerOnceStored(store_, call, std::move(response));
   return absl::OkStatus();
 }
 
-absl::Status AdminService::RemoveDomain(const Identity& identity,
-                                        const v1::RemoveDomainRequest& wire,
-                                        v1::RemoveDomainResponse& /*response*/) {
-  MB_RETURN_IF_ERROR(CheckOperator(identity.peer, "remove domains"));
-  MB_RETURN_IF_ERROR(broker_.RemoveDomain(wire.name()));
-  LogChange(identity.peer, "removed", wire.name());
+absl::Status AdminService::RemoveDomain(const CallPtr& call, const v1::RemoveDomainRequest& wire) {
+  const core::Peer& peer = call->identity().peer;
+  MB_RETURN_IF_ERROR(CheckOperator(peer, "remove domains"));
+  MB_RETURN_IF_ERROR(domains_.Remove(wire.name()));
+  LogChange(peer, "removed", wire.name());
+  AnswerOnceStored(store_, call, v1::RemoveDomainResponse());
   return absl::OkStatus();
 }
 
-absl::Status AdminService::FreezeDomain(const Identity& identity,
-                                        const v1::FreezeDomainRequest& wire,
-                                        v1::FreezeDomainResponse& /*response*/) {
-  MB_RETURN_IF_ERROR(CheckOperator(identity.peer, "freeze or thaw domains"));
-  MB_RETURN_IF_ERROR(broker_.FreezeDomain(wire.name(), wire.frozen()));
-  LogChange(identity.peer, wire.frozen() ? "froze" : "thawed", wire.name());
+absl::Status AdminService::FreezeDomain(const CallPtr& call, const v1::FreezeDomainRequest& wire) {
+  const core::Peer& peer = call->identity().peer;
+  MB_RETURN_IF_ERROR(CheckOperator(peer, "freeze or thaw domains"));
+  MB_RETURN_IF_ERROR(domains_.Freeze(wire.name(), wire.frozen()));
+  LogChange(peer, wire.frozen() ? "froze" : "thawed", wire.name());
+  AnswerOnceStored(store_, call, v1::FreezeDomainResponse());
   return absl::OkStatus();
 }
 

@@ -7,6 +7,7 @@
 #include "daemon/server/event_log.h"
 #include "daemon/server/evictor.h"
 #include "daemon/server/wire.h"
+#include "daemon/state/domain_keeper.h"
 
 namespace mb::server {
 
@@ -16,8 +17,14 @@ namespace mb::server {
 class AdminService {
  public:
   AdminService(core::Broker& broker, const DeviceSet& devices, ClientLinks& links, EventLog& events,
-               Evictor& evictor)
-      : broker_(broker), devices_(devices), links_(links), events_(events), evictor_(evictor) {}
+               Evictor& evictor, state::DomainKeeper& domains, state::Store& store)
+      : broker_(broker),
+        devices_(devices),
+        links_(links),
+        events_(events),
+        evictor_(evictor),
+        domains_(domains),
+        store_(store) {}
 
   void AddTo(Routes& routes);
 
@@ -25,11 +32,9 @@ class AdminService {
   absl::Status GetStatus(const CallPtr&, const v1::GetStatusRequest&);
   absl::Status ListDomains(const Identity&, const v1::ListDomainsRequest&,
                            v1::ListDomainsResponse&);
-  absl::Status SetDomain(const Identity&, const v1::SetDomainRequest&, v1::SetDomainResponse&);
-  absl::Status RemoveDomain(const Identity&, const v1::RemoveDomainRequest&,
-                            v1::RemoveDomainResponse&);
-  absl::Status FreezeDomain(const Identity&, const v1::FreezeDomainRequest&,
-                            v1::FreezeDomainResponse&);
+  absl::Status SetDomain(const CallPtr&, const v1::SetDomainRequest&);
+  absl::Status RemoveDomain(const CallPtr&, const v1::RemoveDomainRequest&);
+  absl::Status FreezeDomain(const CallPtr&, const v1::FreezeDomainRequest&);
   absl::Status GetRingBounds(const Identity&, const v1::GetRingBoundsRequest&, v1::RingBounds&);
   absl::Status ReadEvent(const Identity&, const v1::ReadEventRequest&, v1::ReadEventResponse&);
   absl::Status ReadEvents(const CallPtr&, const v1::ReadEventsRequest&);
@@ -46,6 +51,8 @@ class AdminService {
   ClientLinks& links_;
   EventLog& events_;
   Evictor& evictor_;
+  state::DomainKeeper& domains_;
+  state::Store& store_;
 };
 
 }  // namespace mb::server

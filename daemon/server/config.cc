@@ -1,6 +1,7 @@
 #include "daemon/server/config.h"
 
 #include <algorithm>
+#include <climits>
 #include <functional>
 #include <limits>
 #include <map>
@@ -177,12 +178,18 @@ absl::Status ReadDaemon(const ConfigValue& table, Config& config) {
     MB_RETURN_IF_ERROR(CheckSocket(path));
     return path;
   };
+  const auto state_dir = [](const ConfigValue& value) -> absl::StatusOr<std::string> {
+    MB_ASSIGN_OR_RETURN(std::string path, Text(value));
+    MB_RETURN_IF_ERROR(CheckStateDir(path));
+    return path;
+  };
   const auto ring = Integer<uint64_t, 1, EventRing::kMaxCapacity>;
   return ReadTable(
       table, {Into("socket", config.socket, socket),
               Into("backend", config.backend, [](const auto& v) { return ParseBackend(v.text); }),
               Into("backing", config.backing, [](const auto& v) { return ParseBacking(v.text); }),
               {"metrics", [](const ConfigValue& /*value*/) { return RefuseMetrics(); }},
+              Into("state_dir", config.state_dir, state_dir),
               Into("admin_group", config.admin_group, Group),
               Into("failure_ring", config.failure_ring, ring),
               Into("activity_ring", config.activity_ring, ring),
@@ -288,6 +295,14 @@ absl::Status RefuseMetrics() {
   return absl::InvalidArgumentError(
       "this version does not have a metrics endpoint; leave it out, and read `membroker status "
       "--json` instead");
+}
+
+absl::Status CheckStateDir(const std::string& path) {
+  if (!path.empty() && path.size() < PATH_MAX && path.front() != '~' &&
+      path.find('\0') == std::string::npos) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError("this must be the path of a folder, like /var/lib/membroker");
 }
 
 absl::Status CheckSocket(const std::string& path) {

@@ -39,7 +39,8 @@ struct DomainConfig {
 
 // Well-formed, but not yet checked against the devices or the core's rules.
 struct Config {
-  std::string socket;  // Empty if none is named.
+  std::string socket;     // Empty if none is named.
+  std::string state_dir;  // The same.
   device::Backend backend = device::Backend::kCuda;
   Backing backing = Backing::kIpc;
   std::optional<gid_t> admin_group;
@@ -63,6 +64,7 @@ absl::StatusOr<Config> ParseConfig(const std::string& text, const std::string& p
 absl::StatusOr<device::Backend> ParseBackend(const std::string& text);
 absl::StatusOr<Backing> ParseBacking(const std::string& text);
 absl::Status RefuseMetrics();
+absl::Status CheckStateDir(const std::string& path);
 absl::Status CheckSocket(const std::string& path);
 
 }  // namespace mb::server

@@ -20,6 +20,7 @@
 #include "daemon/server/broker_service.h"
 #include "daemon/server/connections.h"
 #include "daemon/server/descriptor_server.h"
+#include "daemon/server/domain_news.h"
 #include "daemon/server/files.h"
 #include "daemon/server/idle_watch.h"
 #include "daemon/server/instance.h"
@@ -66,15 +67,21 @@ void ExitAnywaySoon() {
 // Wires the parts together, and carries the core's effects to them.
 class Daemon final : public core::Effects {
  public:
-  Daemon(EventLoop& loop, Instance& instance, const Config& config, core::Settings settings)
+  Daemon(EventLoop& loop, Instance& instance, Config config, core::Settings settings,
+         state::Baseline baseline, const std::string& socket)
       : loop_(loop),
         instance_(instance),
-        config_(config),
+        config_(std::move(config)),
         settings_(std::move(settings)),
-        broker_(settings_, SystemClock(), *this) {}
+        broker_(settings_, SystemClock(), *this),
+        store_(state::StateFilePath(config_.state_dir, socket),
+               [&loop](EventLoop::Task task) { loop.Post(std::move(task)); }),
+        domains_(broker_, store_, std::move(baseline)) {}
 
-  absl::Status Run(device::Devices devices, const std::string& socket) {
-    MB_RETURN_IF_ERROR(ApplyDomains(config_, broker_));
+  absl::Status Run(device::Devices devices, const std::string& socket, Reloader::Load reload) {
+    MB_RETURN_IF_ERROR(StartDomains(store_, domains_));
+    reloader_.emplace(loop_, config_, device::Describe(devices), domains_, std::move(reload),
+                      [this](const absl::Status& outcome) { OnReloaded(outcome); });
     for (DeviceIndex i = 0; i < devices.size(); ++i) {
       MB_RETURN_IF_ERROR(OpenRings(FolderOf(socket), i));
       MB_RETURN_IF_ERROR(
@@ -82,6 +89,7 @@ class Daemon final : public core::Effects {
     }
     MB_RETURN_IF_ERROR(recovery_.Restore(socket, broker_, processes_, buffers_.TakeStored()));
     buffers_.DropUnclaimed();
+    SettleRestoredDomains(domains_);
     MB_RETURN_IF_ERROR(Listen(socket));
     broker_service_.AddTo(routes_);
     admin_service_.AddTo(routes_);
@@ -172,10 +180,16 @@ class Daemon final : public core::Effects {
   void OnSignal() {
     signalfd_siginfo signal{};
     if (read(signals_->fd(), &signal, sizeof signal) != sizeof signal) return;
-    if (signal.ssi_signo == SIGHUP) {
-      return LogWarning("SIGHUP is ignored; change domains with `membroker domain set`");
-    }
+    if (signal.ssi_signo == SIGHUP) return reloader_->Request();
     Stop(signal.ssi_signo == SIGINT ? "shutting down on SIGINT" : "shutting down on SIGTERM");
+  }
+
+  void OnReloaded(const absl::Status& outcome) {
+    if (outcome.ok()) {
+      const std::vector<Bytes>& budgets = domains_.baseline().budgets();
+      for (DeviceIndex i = 0; i < budgets.size(); ++i) devices_.SetBudget(i, budgets[i]);
+    }
+    ReportReload(outcome, store_, domains_);
   }
 
   void Stop(const std::string& message) {
@@ -192,9 +206,11 @@ class Daemon final : public core::Effects {
 
   EventLoop& loop_;
   Instance& instance_;
-  const Config& config_;
+  Config config_;
   const core::Settings settings_;
   core::Broker broker_;
+  state::Store store_;
+  state::DomainKeeper domains_;
   DeviceSet devices_{loop_, broker_};
   BufferDescriptors buffers_{broker_, devices_};
   Recovery recovery_;
@@ -210,11 +226,12 @@ class Daemon final : public core::Effects {
   BrokerService broker_service_{
       broker_, devices_, processes_,
       links_,  events_,  [this](core::ProcessId id) { return connections_.IsConnected(id); }};
-  AdminService admin_service_{broker_, devices_, links_, events_, evictor_};
+  AdminService admin_service_{broker_, devices_, links_, events_, evictor_, domains_, store_};
   SharedService shared_service_{broker_, devices_, buffers_};
   std::unique_ptr<Transport> transport_;
   std::unique_ptr<EventLoop::Watch> signals_;
   std::optional<IdleWatch> idle_watch_;
+  std::optional<Reloader> reloader_;
   bool stopping_ = false;
 };
 
@@ -228,13 +245,15 @@ void BlockSignals() {
 }
 
 absl::Status Serve(const Config& config, device::Devices devices, const std::string& socket,
-                   bool create_folder) {
+                   bool create_folder, Reloader::Load reload) {
   MB_RETURN_IF_ERROR(RaiseDescriptorLimit());
   MB_ASSIGN_OR_RETURN(core::Settings settings, MakeSettings(config, device::Describe(devices)));
+  MB_ASSIGN_OR_RETURN(state::Baseline baseline, MakeBaseline(config, device::Describe(devices)));
   Instance instance;
   MB_RETURN_IF_ERROR(instance.Claim(socket, create_folder));
   MB_ASSIGN_OR_RETURN(const std::unique_ptr<EventLoop> loop, EventLoop::Create());
-  return Daemon(*loop, instance, config, std::move(settings)).Run(std::move(devices), socket);
+  return Daemon(*loop, instance, config, std::move(settings), std::move(baseline), socket)
+      .Run(std::move(devices), socket, std::move(reload));
 }
 
 }  // namespace mb::server

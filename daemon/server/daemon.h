@@ -5,15 +5,16 @@
 #include "absl/status/status.h"
 #include "daemon/device/device.h"
 #include "daemon/server/config.h"
+#include "daemon/server/reloader.h"
 
 namespace mb::server {
 
 // Holds back the signals that Serve() handles. Threads inherit that, so call it before any starts.
 void BlockSignals();
 
-// Serves `socket` until SIGTERM, SIGINT or, if asked, idleness. An error means that the daemon
-// could not start.
+// Serves `socket` until SIGTERM, SIGINT or, if asked, idleness. SIGHUP calls `reload`. An error
+// means that the daemon could not start.
 absl::Status Serve(const Config& config, device::Devices devices, const std::string& socket,
-                   bool create_folder);
+                   bool create_folder, Reloader::Load reload);
 
 }  // namespace mb::server

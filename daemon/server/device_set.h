@@ -26,6 +26,10 @@ class DeviceSet {
     return running_[device]->description;
   }
 
+  void SetBudget(DeviceIndex device, Bytes budget) {
+    running_[device]->description.set_budget_bytes(budget.count());
+  }
+
   // As in core::Effects.
   void Create(DeviceIndex device, core::OrderId order,
               const std::vector<core::NewSegment>& segments, Backing backing);

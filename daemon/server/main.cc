@@ -1,3 +1,5 @@
+#include <sys/stat.h>
+
 #include <CLI/CLI.hpp>
 #include <cstdlib>
 #include <iostream>
@@ -31,11 +33,13 @@ constexpr const char* kExamples = R"(Examples:
   membrokerd --backend host --host-devices 8G,4G --socket /tmp/broker.sock
                                                    two pretend devices, without a GPU
 
+SIGHUP reloads the configuration.
 Exit codes: 0 done, 1 failed, 2 bad usage or configuration.)";
 
 struct Flags {
   std::optional<std::string> config;
   std::optional<std::string> socket;
+  std::optional<std::string> state_dir;
   std::optional<std::string> backend;
   std::optional<std::string> backing;
   std::optional<std::string> host_devices;
@@ -61,6 +65,10 @@ absl::StatusOr<Config> Configure(const Flags& flags) {
     MB_RETURN_IF_ERROR(About("--socket", *flags.socket, CheckSocket(*flags.socket)));
     config.socket = *flags.socket;
   }
+  if (flags.state_dir) {
+    MB_RETURN_IF_ERROR(About("--state-dir", *flags.state_dir, CheckStateDir(*flags.state_dir)));
+    config.state_dir = *flags.state_dir;
+  }
   if (flags.backend) {
     const absl::StatusOr<device::Backend> backend = ParseBackend(*flags.backend);
     MB_RETURN_IF_ERROR(About("--backend", *flags.backend, backend.status()));
@@ -85,6 +93,18 @@ absl::StatusOr<Config> Configure(const Flags& flags) {
     return absl::InvalidArgumentError("--host-devices is for the host backend; add --backend host");
   }
   return config;
+}
+
+// A pipe would now read as empty, and so as a configuration without domains.
+absl::StatusOr<Config> ConfigureAgain(const Flags& flags) {
+  if (!flags.config) {
+    return absl::FailedPreconditionError("the daemon was started without --config");
+  }
+  if (struct stat file{}; stat(flags.config->c_str(), &file) == 0 && !S_ISREG(file.st_mode)) {
+    return absl::FailedPreconditionError(Quote(*flags.config) +
+                                         " is not a plain file, so it cannot be read again");
+  }
+  return Configure(flags);
 }
 
 absl::StatusOr<std::vector<Bytes>> ParseHostDevices(const std::string& list) {
@@ -153,11 +173,11 @@ absl::Status Run(const Flags& flags) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "%s; to run without a GPU, use --backend host", devices.status().message()));
   }
-  MB_RETURN_IF_ERROR(CheckConfig(config, device::Describe(*devices)));
 
   const char* variable = std::getenv(kSocketVariable);
   const bool named = !config.socket.empty() || (variable != nullptr && *variable != '\0');
-  return Serve(config, *std::move(devices), socket, /*create_folder=*/!named);
+  return Serve(config, *std::move(devices), socket, /*create_folder=*/!named,
+               [&flags] { return ConfigureAgain(flags); });
 }
 
 int Fail(const std::string& message, int code) {
@@ -179,6 +199,8 @@ int Main(int argc, char** argv) {
   add("--config", flags.config, "FILE", "Budgets, domains and settings, in TOML");
   add("--socket", flags.socket, "PATH",
       "Default: $MEMBROKER_SOCKET, else /run/membroker/broker.sock, else the user's own");
+  add("--state-dir", flags.state_dir, "FOLDER",
+      "Where changes to domains are kept; default /var/lib/membroker for the system's socket");
   add("--backend", flags.backend, "cuda|host", "Where memory comes from; default cuda");
   add("--backing", flags.backing, "ipc|vmm", "How memory is shared with clients (default: ipc)");
   add("--host-devices", flags.host_devices, "SIZE[,SIZE...]",

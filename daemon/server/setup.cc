@@ -32,22 +32,24 @@ absl::StatusOr<DeviceIndex> FindDevice(const core::Broker& broker, const Located
   return device.ok() ? device : id.Error(device.status().message());
 }
 
-absl::Status ApplyDomain(const DomainConfig& domain, core::Broker& broker) {
+// One at a time, to find the line that is at fault. Returns the domain's settings.
+absl::StatusOr<core::DomainChange> TryDomain(const DomainConfig& domain, core::Broker& broker) {
   std::vector<DeviceIndex> devices;
   for (const Located<std::string>& id : domain.devices) {
     MB_ASSIGN_OR_RETURN(devices.emplace_back(), FindDevice(broker, id));
   }
-  const auto apply = [&](core::DomainChange change) {
+  const auto apply = [&](core::DomainChange change) -> absl::StatusOr<core::DomainChange> {
     if (!devices.empty()) change.devices = devices;
-    return broker.SetDomain(domain.name, change).status();
+    MB_RETURN_IF_ERROR(broker.SetDomain(domain.name, change).status());
+    return change;
   };
-  if (apply(domain.steps.back().value).ok()) return absl::OkStatus();
+  absl::StatusOr<core::DomainChange> applied = apply(domain.steps.back().value);
+  if (applied.ok()) return applied;
   for (const Located<core::DomainChange>& step : domain.steps) {
-    if (const absl::Status status = apply(step.value); !status.ok()) {
-      return step.Error(status.message());
-    }
+    applied = apply(step.value);
+    if (!applied.ok()) return step.Error(applied.status().message());
   }
-  return absl::OkStatus();
+  return applied;
 }
 
 // One device for each index up to the highest that is named, and one for each UUID.
@@ -127,20 +129,30 @@ absl::StatusOr<core::Settings> MakeSettings(const Config& config,
   return settings;
 }
 
-absl::Status ApplyDomains(const Config& config, core::Broker& broker) {
+absl::StatusOr<state::Baseline> MakeBaseline(const Config& config,
+                                             const std::vector<device::DeviceInfo>& devices) {
+  MB_ASSIGN_OR_RETURN(core::Settings settings, MakeSettings(config, devices));
+  core::Plan plan{.timing = settings.timing, .per_user = settings.per_user};
+  std::vector<std::string> uuids;
+  for (const core::DeviceSpec& device : settings.devices) {
+    plan.budgets.push_back(device.budget);
+    uuids.push_back(device.uuid);
+  }
+
+  NoEffects effects;
+  core::Broker broker(std::move(settings), SystemClock(), effects);
   std::multimap<ptrdiff_t, const DomainConfig*> by_depth;
   for (const DomainConfig& domain : config.domains) {
     by_depth.emplace(std::count(domain.name.begin(), domain.name.end(), '/'), &domain);
   }
-  for (const auto& [depth, domain] : by_depth) MB_RETURN_IF_ERROR(ApplyDomain(*domain, broker));
-  return absl::OkStatus();
+  for (const auto& [depth, domain] : by_depth) {
+    MB_ASSIGN_OR_RETURN(plan.domains[domain->name].settings, TryDomain(*domain, broker));
+  }
+  return state::Baseline(std::move(plan), std::move(uuids));
 }
 
 absl::Status CheckConfig(const Config& config, const std::vector<device::DeviceInfo>& devices) {
-  MB_ASSIGN_OR_RETURN(core::Settings settings, MakeSettings(config, devices));
-  NoEffects effects;
-  core::Broker broker(std::move(settings), SystemClock(), effects);
-  return ApplyDomains(config, broker);
+  return MakeBaseline(config, devices).status();
 }
 
 absl::Status CheckConfigWithoutDevices(const Config& config) {

@@ -5,6 +5,7 @@
 #include "daemon/core/broker.h"
 #include "daemon/device/device.h"
 #include "daemon/server/config.h"
+#include "daemon/state/baseline.h"
 
 // Brings a configuration together with the devices and the core. Every error is InvalidArgument,
 // and names the file, the line and the value.
@@ -13,10 +14,9 @@ namespace mb::server {
 absl::StatusOr<core::Settings> MakeSettings(const Config& config,
                                             const std::vector<device::DeviceInfo>& devices);
 
-// Creates the domains, parents first. After an error, the broker is good for nothing.
-absl::Status ApplyDomains(const Config& config, core::Broker& broker);
-
-// Tries both of the above on a core that is connected to nothing.
+// Tries the configuration by itself, on a core that is connected to nothing.
+absl::StatusOr<state::Baseline> MakeBaseline(const Config& config,
+                                             const std::vector<device::DeviceInfo>& devices);
 absl::Status CheckConfig(const Config& config, const std::vector<device::DeviceInfo>& devices);
 
 // Finds what would be wrong on any devices: byte counts are checked against each other, and so are

@@ -91,6 +91,7 @@ v1::Domain ToWire(const core::DomainInfo& domain) {
   wire.set_generation(domain.generation);
   wire.set_job(domain.job);
   wire.set_frozen(domain.frozen);
+  wire.set_retired(domain.retired);
 
   const core::DomainSettings& settings = domain.settings;
   v1::DomainSettings& out = *wire.mutable_settings();

@@ -338,7 +338,9 @@ TEST(Shutdown, D2_EveryWaiterAndFollowerIsTold) {
 TEST(Shutdown, SigintStopsItAndSighupDoesNot) {
   TestDaemon daemon;
   daemon.Signal(SIGHUP);
-  ASSERT_TRUE(Eventually([&] { return Mentions(daemon.Log(), {"SIGHUP is ignored"}); }));
+  ASSERT_TRUE(Eventually([&] {
+    return Mentions(daemon.Log(), {"not reloaded", "without --config"});
+  }));
   EXPECT_EQ(RawClient(daemon).Held(), Bytes());
   EXPECT_EQ(daemon.Stop(SIGINT), 0);
 }

@@ -1,0 +1,76 @@
+#include "daemon/server/reloader.h"
+
+#include <memory>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "common/status_macros.h"
+#include "daemon/server/setup.h"
+
+namespace mb::server {
+namespace {
+
+absl::Status CheckFixedKeys(const Config& now, const Config& next) {
+  std::vector<const char*> changed;
+  if (next.socket != now.socket) changed.push_back("socket");
+  if (next.backend != now.backend) changed.push_back("backend");
+  if (next.backing != now.backing) changed.push_back("backing");
+  if (next.state_dir != now.state_dir) changed.push_back("state_dir");
+  if (next.failure_ring != now.failure_ring) changed.push_back("failure_ring");
+  if (next.activity_ring != now.activity_ring) changed.push_back("activity_ring");
+  if (changed.empty()) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "%s in [daemon] cannot change while the daemon runs; undo that, or restart the daemon",
+      absl::StrJoin(changed, " and ")));
+}
+
+}  // namespace
+
+Reloader::Reloader(EventLoop& loop, Config& config, std::vector<device::DeviceInfo> devices,
+                   state::DomainKeeper& domains, Load load, Done done)
+    : loop_(loop),
+      config_(config),
+      devices_(std::move(devices)),
+      domains_(domains),
+      load_(std::move(load)),
+      done_(std::move(done)) {}
+
+void Reloader::Request() {
+  asked_again_ = std::exchange(reading_, true);
+  if (asked_again_) return;
+  reader_.Push([this] {
+    loop_.Post([this, loaded = std::make_shared<absl::StatusOr<Loaded>>(Read())] {
+      done_(loaded->ok() ? Apply(std::move(**loaded)) : loaded->status());
+      reading_ = false;
+      if (asked_again_) Request();
+    });
+  });
+}
+
+absl::StatusOr<Reloader::Loaded> Reloader::Read() const {
+  MB_ASSIGN_OR_RETURN(Config config, load_());
+  MB_ASSIGN_OR_RETURN(state::Baseline baseline, MakeBaseline(config, devices_));
+  return Loaded{std::move(config), std::move(baseline)};
+}
+
+absl::Status Reloader::Apply(Loaded loaded) {
+  MB_RETURN_IF_ERROR(CheckFixedKeys(config_, loaded.config));
+  std::vector<Commit> commits;
+  for (const Prepare& prepare : parts_) {
+    MB_ASSIGN_OR_RETURN(commits.emplace_back(), prepare(loaded.config));
+  }
+  // Last, because it cannot be taken back.
+  if (const absl::Status status = domains_.Reload(std::move(loaded.baseline)); !status.ok()) {
+    return {
+        status.code(),
+        absl::StrFormat("the file is valid by itself, but not with the daemon's clients and the "
+                        "changes made by `membroker domain`: %s",
+                        status.message())};
+  }
+  for (const Commit& commit : commits) commit();
+  config_ = std::move(loaded.config);
+  return absl::OkStatus();
+}
+
+}  // namespace mb::server

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+#include <utility>
+
+#include "daemon/server/call.h"
+#include "daemon/server/log.h"
+#include "daemon/state/store.h"
+
+namespace mb::server {
+
+// Answers a call that has changed `store`, once the change is on the disk.
+template <typename Response>
+void AnswerOnceStored(state::Store& store, CallPtr call, Response response) {
+  store.Sync([call = std::move(call), response = std::move(response)](const absl::Status& stored) {
+    if (stored.ok()) return call->Send(response);
+    const std::string text =
+        "the change is in force, but would be lost in a restart: " + std::string(stored.message()) +
+        "; once that is mended, the next change or reload stores it";
+    LogError(text);
+    call->Finish(absl::DataLossError(text));
+  });
+}
+
+}  // namespace mb::server

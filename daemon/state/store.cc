@@ -1,0 +1,147 @@
+#include "daemon/state/store.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <filesystem>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "common/files.h"
+#include "common/set_aside.h"
+#include "common/socket_path.h"
+#include "common/status_macros.h"
+#include "common/text.h"
+#include "daemon/state/state_file.h"
+
+namespace mb::state {
+namespace {
+
+// Above what the most domains take with every setting.
+constexpr size_t kMaxStoredBytes = size_t{256} << 20;
+
+// Empty unless the variable holds an absolute path.
+std::string FolderIn(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value != nullptr && *value == '/' ? value : "";
+}
+
+// However they are written: /var/run is /run.
+bool IsSamePath(const std::string& one, const std::string& other) {
+  std::error_code error;
+  const std::filesystem::path resolved = std::filesystem::weakly_canonical(one, error);
+  return one == other || (!error && resolved == std::filesystem::weakly_canonical(other, error));
+}
+
+std::string StateFolder(const std::string& socket) {
+  // systemd lists several folders with colons.
+  const std::string given = FolderIn("STATE_DIRECTORY");
+  if (!given.empty()) return given.substr(0, given.find(':'));
+  if (IsSamePath(socket, kSystemSocket)) return "/var/lib/membroker";
+  if (IsSamePath(socket, OwnSocketPath())) {
+    if (const auto base = FolderIn("XDG_STATE_HOME"); !base.empty()) return base + "/membroker";
+    if (const auto home = FolderIn("HOME"); !home.empty()) return home + "/.local/state/membroker";
+  }
+  return FolderOf(socket);
+}
+
+bool IsAbsent(const std::string& path) {
+  struct stat about {};
+  return lstat(path.c_str(), &about) != 0 && (errno == ENOENT || errno == ENOTDIR);
+}
+
+}  // namespace
+
+std::string StateFilePath(const std::string& named, const std::string& socket) {
+  return absl::StrCat(named.empty() ? StateFolder(socket) : named, "/",
+                      socket.substr(socket.rfind('/') + 1), ".state");
+}
+
+absl::Status Store::Load() {
+  if (IsAbsent(path_)) return absl::OkStatus();
+  // What a read-only folder holds still counts.
+  if (absl::Status locked = Lock(); absl::IsAlreadyExists(locked)) return locked;
+
+  const absl::StatusOr<std::string> bytes = ReadStateFile(path_, kMaxStoredBytes);
+  if (!bytes.ok() && !absl::IsDataLoss(bytes.status())) return bytes.status();
+  std::string fault(bytes.status().message());
+  if (bytes.ok()) {
+    absl::StatusOr<StoredState> decoded = DecodeStoredState(*bytes);
+    owns_file_ = decoded.ok();
+    if (decoded.ok()) {
+      copy_ = state_ = *std::move(decoded);
+      return absl::OkStatus();
+    }
+    fault = absl::StrCat(Quote(path_), " ", decoded.status().message());
+  }
+  const absl::StatusOr<std::string> aside = SetAside(path_);
+  return absl::DataLossError(absl::StrCat(
+      fault, "; ",
+      aside.ok() ? "it is set aside as " + Quote(*aside) : std::string(aside.status().message())));
+}
+
+void Store::Change(Edit edit) {
+  edit(state_);
+  const std::lock_guard lock(mutex_);
+  edits_.push_back(std::move(edit));
+}
+
+void Store::Sync(Done done) {
+  {
+    const std::lock_guard lock(mutex_);
+    waiting_.push_back(std::move(done));
+  }
+  writer_.Push([this] { WriteBatch(); });
+}
+
+absl::Status Store::Lock() {
+  if (lock_) return absl::OkStatus();
+  const std::string path = path_ + ".lock";
+  UniqueFd lock(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
+  if (!lock) return ErrnoError(errno, "cannot open " + Quote(path));
+  if (struct flock whole = {.l_type = F_WRLCK}; fcntl(lock.get(), F_SETLK, &whole) != 0) {
+    if (errno != EAGAIN && errno != EACCES) return ErrnoError(errno, "cannot lock " + Quote(path));
+    return absl::AlreadyExistsError("another membrokerd keeps its state in " + Quote(path_) +
+                                    "; give each a --state-dir of its own");
+  }
+  lock_ = std::move(lock);
+  return absl::OkStatus();
+}
+
+absl::Status Store::Write() {
+  MB_RETURN_IF_ERROR(MakeFolders(FolderOf(path_)));
+  MB_RETURN_IF_ERROR(Lock());
+  if (!owns_file_ && !IsAbsent(path_)) {
+    return absl::FailedPreconditionError(
+        Quote(path_) + " was not read when the daemon started, so it is kept; move it away");
+  }
+  owns_file_ = true;
+  const std::string bytes = EncodeStoredState(copy_);
+  if (bytes.size() > kMaxStoredBytes) {
+    return absl::OutOfRangeError(absl::StrCat("the state is above its limit of ",
+                                              FormatBytes(Bytes(kMaxStoredBytes)),
+                                              "; remove some domains"));
+  }
+  return ReplaceFile(path_, bytes, Survives::kReboot).status();
+}
+
+// Whatever came during one write goes into the next, together.
+void Store::WriteBatch() {
+  std::unique_lock lock(mutex_);
+  if (waiting_.empty()) return;
+  const std::vector<Edit> edits = std::exchange(edits_, {});
+  std::vector<Done> waiting = std::exchange(waiting_, {});
+  lock.unlock();
+
+  for (const Edit& edit : edits) edit(copy_);
+  const absl::Status result = unwritten_ || !edits.empty() ? Write() : absl::OkStatus();
+  unwritten_ = !result.ok();
+  // Moved, so that what they hold is let go of on the caller's thread.
+  post_([waiting = std::move(waiting), result] {
+    for (const Done& done : waiting) done(result);
+  });
+}
+
+}  // namespace mb::state

@@ -1,0 +1,196 @@
+// How the changes made at run time combine with the configuration, at a reload and at a start.
+
+#include "daemon/state/domain_keeper.h"
+
+#include <gtest/gtest.h>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "tests/daemon/core/broker_fixture.h"
+#include "tests/daemon/core/random.h"
+
+namespace mb::state {
+namespace {
+
+using Entries = std::map<std::string, core::DomainChange>;
+using Uuids = std::vector<std::string>;
+
+// A daemon's domains on devices of 8 GiB. It never syncs, so nothing reaches the disk.
+class KeptNode {
+ public:
+  explicit KeptNode(const Entries& entries, const StoredState& stored = {},
+                    const Uuids& uuids = {"GPU-a", "GPU-b"})
+      : uuids_(uuids), node_(SettingsFor(uuids)), domains(node_.broker, store_, Read(entries)) {
+    const StoredState decoded = DecodeStoredState(EncodeStoredState(stored)).value();
+    store_.Change([decoded](StoredState& state) { state = decoded; });
+    dropped = domains.Start().value();
+  }
+
+  Baseline Read(const Entries& entries) const {
+    core::Plan plan{.budgets = std::vector<Bytes>(uuids_.size(), GiB(8))};
+    for (const auto& [name, settings] : entries) plan.domains[name] = {settings};
+    return {plan, uuids_};
+  }
+  absl::Status Reload(const Entries& entries) { return domains.Reload(Read(entries)); }
+  void Set(const std::string& name, const core::DomainChange& change) {
+    EXPECT_EQ(domains.Set(name, change).status(), absl::OkStatus());
+  }
+
+  const StoredState& stored() const { return store_.state(); }
+  core::DomainSettings Of(const std::string& name) const {
+    return node_.broker.FindDomain(name).value().settings;
+  }
+  bool Has(const std::string& name) const { return node_.broker.FindDomain(name).ok(); }
+  std::string Describe() const {
+    std::string text;
+    for (const core::DomainInfo& domain : node_.broker.ListDomains()) {
+      const core::DomainSettings& has = domain.settings;
+      absl::StrAppend(&text, domain.name, " ", has.min.ToString(), " ", has.max.ToString(), " ",
+                      has.priority, " ", absl::StrJoin(has.devices, ","),
+                      domain.frozen ? " frozen\n" : "\n");
+    }
+    return text;
+  }
+
+ private:
+  static core::Settings SettingsFor(const Uuids& uuids) {
+    core::Settings settings;
+    for (const std::string& uuid : uuids) settings.devices.push_back({uuid, GiB(8), GiB(8)});
+    return settings;
+  }
+
+  Uuids uuids_;
+  core::RecordingNode node_;
+  Store store_{"never-written", [](const std::function<void()>& /*task*/) {}};
+
+ public:
+  DomainKeeper domains;
+  std::vector<std::string> dropped;
+};
+
+SizeSpec Gigs(uint32_t count) { return SizeSpec(GiB(count)); }
+
+TEST(DomainKeeper, AChangeHoldsUntilTheFilesOwnValueForThatKeyChanges) {
+  KeptNode node({{"a", {.max = Gigs(4), .priority = 1}}});
+  node.Set("a", {.max = Gigs(2), .priority = 7});
+
+  const Entries edited = {{"a", {.min = Gigs(1), .max = Gigs(4), .priority = 2}}};
+  const KeptNode restarted(edited, node.stored());
+  ASSERT_EQ(node.Reload(edited), absl::OkStatus());
+  EXPECT_EQ(node.Describe(), "a 1 GiB 2 GiB 2 \ndefault 0 B unlimited 0 \n");
+  EXPECT_EQ(restarted.Describe(), node.Describe());
+  EXPECT_EQ(node.domains.Overridden(), std::vector<std::string>{"a"});
+
+  // Going back to the old value does not bring the change back.
+  ASSERT_EQ(node.Reload({{"a", {.max = Gigs(4), .priority = 1}}}), absl::OkStatus());
+  EXPECT_EQ(node.Of("a").priority, 1);
+}
+
+TEST(DomainKeeper, TheFileTakesOverADomainThatItNames) {
+  KeptNode node({});
+  node.Set("a", {.max = Gigs(2), .priority = 7});
+  ASSERT_EQ(node.Reload({{"a", {.max = Gigs(3)}}}), absl::OkStatus());
+  EXPECT_EQ(node.Of("a").max, Gigs(3));
+  EXPECT_EQ(node.Of("a").priority, 7);
+  ASSERT_EQ(node.Reload({}), absl::OkStatus());
+  EXPECT_FALSE(node.Has("a"));
+  EXPECT_TRUE(node.stored().domains.empty());
+}
+
+TEST(DomainKeeper, ARemovalHoldsUntilTheEntryChangesOrTheDomainIsSetAgain) {
+  const Entries entries = {{"a/b", {.max = Gigs(4)}}};
+  KeptNode node(entries);
+  ASSERT_EQ(node.domains.Remove("a/b"), absl::OkStatus());
+  EXPECT_FALSE(KeptNode(entries, node.stored()).Has("a/b"));
+  EXPECT_TRUE(KeptNode(entries, node.stored()).Has("a"));
+  EXPECT_EQ(KeptNode({{"a/b", {.max = Gigs(5)}}}, node.stored()).Of("a/b").max, Gigs(5));
+
+  node.Set("a/b", {.priority = 1});
+  EXPECT_EQ(node.Of("a/b").max, Gigs(4));
+}
+
+TEST(DomainKeeper, RemovedNamesLeaveNothingBehind) {
+  KeptNode node({});
+  for (int i = 0; i < 10; ++i) {
+    node.Set(absl::StrCat("pods/", i), {.max = Gigs(1)});
+    ASSERT_EQ(node.domains.Remove(absl::StrCat("pods/", i)), absl::OkStatus());
+  }
+  EXPECT_EQ(node.stored().domains, (StoredDomains{{"pods", {}}}));
+}
+
+TEST(DomainKeeper, AClashRefusesAReloadButOnlyLosesItsKeyAtAStart) {
+  KeptNode node({{"z", {.min = Gigs(6)}}});
+  node.Set("z", {.min = Gigs(1)});
+  node.Set("a", {.min = Gigs(4)});
+  node.Set("b", {.min = Gigs(3), .max = Gigs(3)});
+  const std::string before = node.Describe();
+  const StoredState stored = node.stored();
+
+  const Entries edited = {{"z", {.min = Gigs(6)}}, {"y", {.min = Gigs(2)}}};
+  EXPECT_TRUE(core::Mentions(node.Reload(edited).message(), {"10 GiB", "budget of 8 GiB"}));
+  EXPECT_EQ(node.Describe(), before);
+  EXPECT_EQ(node.stored(), stored);
+
+  const KeptNode restarted(edited, stored);
+  EXPECT_EQ(restarted.Of("z").min, Gigs(1));
+  EXPECT_EQ(restarted.Of("a").min, Gigs(4));
+  EXPECT_EQ(restarted.Of("b").min, SizeSpec());
+  EXPECT_EQ(restarted.Of("b").max, Gigs(3));
+  ASSERT_EQ(restarted.dropped.size(), 1);
+  EXPECT_TRUE(core::Mentions(restarted.dropped[0], {"min of domain 'b'", "dropped", "budget"}));
+}
+
+TEST(DomainKeeper, DevicesAreKeptByUuid) {
+  KeptNode node({});
+  node.Set("a", {.max = Gigs(1), .devices = std::vector<DeviceIndex>{1}});
+  EXPECT_EQ(KeptNode({}, node.stored(), {"GPU-b", "GPU-c"}).Of("a").devices,
+            std::vector<DeviceIndex>{0});
+
+  const KeptNode replaced({}, node.stored(), {"GPU-c"});
+  EXPECT_EQ(replaced.Of("a").max, Gigs(1));
+  ASSERT_EQ(replaced.dropped.size(), 1);
+  EXPECT_TRUE(core::Mentions(replaced.dropped[0], {"devices of domain 'a'", "GPU-b"}));
+}
+
+TEST(DomainKeeper, ARestartAtAnyPointGivesTheSameDomains) {
+  const std::vector<std::string> names = {"default", "a", "a-b", "a/x", "a/x/p", "a/y", "b", "b/x"};
+  for (uint64_t seed = 1; seed <= 20; ++seed) {
+    core::Random random(seed);
+    const auto any_name = [&] { return names[random.Below(names.size())]; };
+    const auto any_change = [&](bool guarantee) {
+      core::DomainChange change;
+      if (guarantee && random.OneIn(2)) change.min = Gigs(static_cast<uint32_t>(random.Below(5)));
+      if (random.OneIn(2)) change.max = Gigs(static_cast<uint32_t>(2 + random.Below(3)));
+      if (random.OneIn(2)) change.priority = static_cast<int32_t>(random.Below(3)) - 1;
+      return change;
+    };
+    Entries entries;
+    KeptNode node(entries);
+    for (int step = 0; step < 60; ++step) {
+      const std::string before = node.Describe();
+      const std::string name = any_name();
+      absl::Status status;
+      if (random.OneIn(3)) {
+        Entries next = entries;
+        if (random.OneIn(2) || next.erase(name) == 0) next[name] = any_change(/*guarantee=*/false);
+        status = node.Reload(next);
+        if (status.ok()) entries = next;
+      } else if (random.OneIn(2)) {
+        status = node.domains.Remove(name);
+      } else if (random.OneIn(4)) {
+        status = node.domains.Freeze(name, random.OneIn(2));
+      } else {
+        status = node.domains.Set(name, any_change(/*guarantee=*/true)).status();
+      }
+      SCOPED_TRACE(absl::StrCat("seed ", seed, ", step ", step, ", ", name, ", from\n", before,
+                                EncodeStoredState(node.stored())));
+      if (!status.ok()) {
+        ASSERT_EQ(node.Describe(), before);
+      }
+      ASSERT_EQ(KeptNode(entries, node.stored()).Describe(), node.Describe());
+    }
+  }
+}
+
+}  // namespace
+}  // namespace mb::state

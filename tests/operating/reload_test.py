@@ -1,0 +1,146 @@
+"""SIGHUP puts all of the configuration in force, or none of it."""
+
+import os
+import signal
+from collections.abc import Iterator
+
+import pytest
+from rig import GIB, HOST, MIB, PATIENCE, Node, domain, eventually, release, slow_to_open
+
+DONE = "reloaded the configuration"
+REFUSED = "not reloaded, and nothing has changed"
+
+
+@pytest.fixture
+def node() -> Iterator[Node]:
+    with Node() as fresh:
+        yield fresh
+
+
+def test_domains_and_budgets_change_under_a_running_client(node: Node) -> None:
+    node.start(domain("a", min="6G", priority=3) + domain("b") + domain("idle"))
+    holder = node.hold("a", "4M")
+    before = node.domains()
+
+    budget = '[[device]]\nid = 0\nbudget = "7G"\n'
+    assert DONE in node.reload(budget + domain("a") + domain("b", min="7G") + domain("c/d"))
+    after = node.domains()
+    assert list(after) == ["a", "b", "c", "c/d", "default"]
+    assert (after["a"]["min_bytes"], after["a"]["priority"]) == (0, 0)
+    assert after["b"]["min_bytes"] == 7 * GIB
+    assert (after["a"]["id"], after["a"]["generation"]) == (before["a"]["id"], 1)
+    assert (node.device()["budget_bytes"], node.device()["held_bytes"]) == (7 * GIB, 4 * MIB)
+    release(holder)
+
+
+def test_a_domain_that_is_removed_in_use_keeps_its_client(node: Node) -> None:
+    node.start(domain("old", min="6G"))
+    holder = node.hold("old", "4M")
+    assert DONE in node.reload(domain("new", min="6G"))
+    assert node.domains()["old"]["retired"]
+    assert "retired" in node.cli("domain list")
+    assert "no longer in the configuration" in node.cli("hold --domain old --size 2M", code=2)
+    release(holder)
+    assert eventually(lambda: "old" not in node.domains())
+
+
+def test_a_restart_retires_a_domain_as_a_reload_does(node: Node) -> None:
+    node.start(domain("old", min="6G") + domain("idle"))
+    holder = node.hold("old", "4M")
+    node.kill()
+    node.start(domain("new", min="6G"))
+    assert {name: d["retired"] for name, d in node.domains().items()} == {
+        "default": False,
+        "new": False,
+        "old": True,
+    }
+    assert node.device()["held_bytes"] == 4 * MIB
+    holder.kill()
+    assert eventually(lambda: "old" not in node.domains())
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("[[domain", "membroker.toml:7"),
+        (domain("c", min="9G"), 'membroker.toml:9: min = "9G"'),
+        (domain("c", min="5G"), "not with the daemon's clients and the changes"),
+        ('[daemon]\nadmin_group = "no such group"', "admin_group"),
+        ('[daemon]\nbacking = "vmm"', "backing in [daemon] cannot change"),
+        ("[daemon]\nfailure_ring = 8\nactivity_ring = 8", "failure_ring and activity_ring in"),
+    ],
+)
+def test_one_fault_keeps_all_of_the_file_out(node: Node, fault: str, words: str) -> None:
+    node.start(domain("a", max="1G"))
+    node.cli("domain set made --min 4G")
+    before = node.domains()
+    line = node.reload('[[device]]\nid = 0\nbudget = "7G"\n' + domain("a", max="2G") + fault)
+    assert REFUSED in line
+    assert words in line
+    assert (node.domains(), node.device()["budget_bytes"]) == (before, 8 * GIB)
+    assert DONE in node.reload(domain("a", max="3G"))
+    assert node.domains()["a"]["max_bytes"] == 3 * GIB
+
+
+def test_a_missing_file_or_a_pipe_changes_nothing(node: Node) -> None:
+    node.start(domain("a"))
+    node.config.unlink()
+    node.daemon.send_signal(signal.SIGHUP)
+    assert eventually(lambda: "No such file" in node.log())
+    os.mkfifo(node.config)
+    node.daemon.send_signal(signal.SIGHUP)
+    assert eventually(lambda: "not a plain file" in node.log())
+    assert "a" in node.domains()
+
+
+def test_flags_still_override_the_file(node: Node) -> None:
+    node.flags = [*HOST, "--config", node.config, "--backing", "ipc", "--state-dir", node.folder]
+    node.start()
+    keys = f'backend = "cuda"\nbacking = "vmm"\nsocket = "{node.folder}/s"\nstate_dir = "other"\n'
+    assert DONE in node.reload("[daemon]\n" + keys + domain("a"))
+    assert (node.device()["backend"], "a" in node.domains()) == ("host", True)
+
+
+def test_a_change_at_run_time_holds_until_the_files_value_changes(node: Node) -> None:
+    node.start(domain("a", max="4G"))
+    node.cli("domain set a --max 2G")
+    node.reload(domain("a", max="4096 MiB", priority=1))
+    assert node.domains()["a"]["max_bytes"] == 2 * GIB
+    node.reload(domain("a", max="5G"))
+    assert node.domains()["a"]["max_bytes"] == 5 * GIB
+    node.reboot(domain("a", max="4G"))
+    assert node.domains()["a"]["max_bytes"] == 4 * GIB
+
+
+def test_users_domains_follow_per_user(node: Node) -> None:
+    node.start()
+    node.reload('[per_user]\nmax = "1G"')
+    node.cli("run -- true")
+    [own] = [name for name in node.domains() if name.startswith("users/")]
+    node.cli(f"domain set {own} --priority 2")
+    node.reload('[per_user]\nmax = "2G"')
+    assert node.domains()[own]["max_bytes"] == 2 * GIB
+    node.reboot('[per_user]\nmax = "3G"')
+    assert (node.domains()[own]["max_bytes"], node.domains()[own]["priority"]) == (3 * GIB, 2)
+
+
+def test_a_slow_file_delays_nobody_and_a_second_signal_is_not_lost(node: Node) -> None:
+    node.start()
+    node.config.write_text(domain("a"))
+    with slow_to_open(node.config) as is_waited_for:
+        node.daemon.send_signal(signal.SIGHUP)
+        assert eventually(is_waited_for)
+        node.daemon.send_signal(signal.SIGHUP)
+        release(node.hold("default", "2M"))
+        assert node.reloads() == []
+    assert eventually(lambda: len(node.reloads()) == 2)
+    assert "a" in node.domains()
+
+
+def test_a_slow_file_does_not_keep_the_daemon_from_stopping(node: Node) -> None:
+    node.start()
+    with slow_to_open(node.config) as is_waited_for:
+        node.daemon.send_signal(signal.SIGHUP)
+        assert eventually(is_waited_for)
+        node.daemon.terminate()
+        assert node.daemon.wait(PATIENCE / 2) == 0
