@@ -20,7 +20,7 @@ if(MEMBROKER_PREBUILT)
 endif()
 include(Dependencies)
 
-# The other components are `development` and `python`.
+# The other components are `development`, `service` and `python`.
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME runtime)
 
 # Each layer uses only those listed before it; daemon/ and client/ do not use each other.
@@ -28,12 +28,20 @@ add_subdirectory(common)
 add_subdirectory(proto)
 add_subdirectory(daemon)
 add_subdirectory(client)
+add_subdirectory(systemd)
 
 # Completes the package that client/abi installs, so that find_package can ask for a version.
 include(CMakePackageConfigHelpers)
 write_basic_package_version_file(membroker-config-version.cmake COMPATIBILITY SameMinorVersion)
 install(FILES "${PROJECT_BINARY_DIR}/membroker-config-version.cmake"
   DESTINATION "${CMAKE_INSTALL_LIBDIR}/cmake/membroker" COMPONENT development)
+
+# Its paths are relative, so that it holds under any prefix.
+file(RELATIVE_PATH pc_to_prefix "${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig" "${CMAKE_INSTALL_PREFIX}")
+string(REGEX REPLACE "/$" "" pc_to_prefix "${pc_to_prefix}")
+configure_file(cmake/membroker.pc.in membroker.pc @ONLY)
+install(FILES "${PROJECT_BINARY_DIR}/membroker.pc"
+  DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig" COMPONENT development)
 
 if(MEMBROKER_TESTS)
   enable_testing()

@@ -8,7 +8,7 @@ BUILD_PACKAGES=(
   libsystemd-dev
   patchelf python3-dev python3-venv # For `pip install .`.
 )
-TEST_PACKAGES=(libgmock-dev libgtest-dev python3-grpcio python3-protobuf)
+TEST_PACKAGES=(libgmock-dev libgtest-dev python3-grpcio python3-protobuf systemd)
 FUZZ_PACKAGES=(clang libclang-rt-dev)
 # pyproject.toml names it too.
 CUDA_PACKAGE=nvidia-cuda-runtime-cu12==12.4.127

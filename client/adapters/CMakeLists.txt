@@ -8,4 +8,4 @@ target_link_libraries(membroker_adapters INTERFACE membroker_client)
 set_target_properties(membroker_adapters PROPERTIES EXPORT_NAME adapters)
 
 install(TARGETS membroker_adapters EXPORT membroker)
-install(DIRECTORY membroker TYPE INCLUDE)
+install(DIRECTORY membroker TYPE INCLUDE COMPONENT development)

@@ -3,7 +3,7 @@ add_library(mb_server_base STATIC
   acceptor.cc accounts.cc config.cc config_value.cc event_loop.cc evictor.cc idle_watch.cc
   instance.cc log.cc process_table.cc setup.cc)
 target_sources(mb_server_base PRIVATE recovery.cc systemd.cc)
-target_sources(mb_server_base PRIVATE domain_news.cc reloader.cc)
+target_sources(mb_server_base PRIVATE domain_news.cc reloader.cc supervisor.cc)
 target_link_libraries(mb_server_base
   PUBLIC mb_core mb_device mb_state
   PRIVATE spdlog::spdlog tomlplusplus::tomlplusplus)

@@ -28,6 +28,7 @@
 #include "daemon/server/recovery.h"
 #include "daemon/server/setup.h"
 #include "daemon/server/shared_service.h"
+#include "daemon/server/supervisor.h"
 #include "daemon/server/transport.h"
 
 namespace mb::server {
@@ -100,6 +101,7 @@ class Daemon final : public core::Effects {
                         }));
     LogInfo(absl::StrFormat("membrokerd %s (pid %d) serves %s", MEMBROKER_VERSION, getpid(),
                             Quote(socket)));
+    supervisor_.OnReady(socket);
     if (const std::optional<Duration> span = config_.exit_when_idle) {
       idle_watch_.emplace(
           loop_, socket, *span,
@@ -180,7 +182,10 @@ class Daemon final : public core::Effects {
   void OnSignal() {
     signalfd_siginfo signal{};
     if (read(signals_->fd(), &signal, sizeof signal) != sizeof signal) return;
-    if (signal.ssi_signo == SIGHUP) return reloader_->Request();
+    if (signal.ssi_signo == SIGHUP) {
+      supervisor_.OnReloading();
+      return reloader_->Request();
+    }
     Stop(signal.ssi_signo == SIGINT ? "shutting down on SIGINT" : "shutting down on SIGTERM");
   }
 
@@ -190,11 +195,13 @@ class Daemon final : public core::Effects {
       for (DeviceIndex i = 0; i < budgets.size(); ++i) devices_.SetBudget(i, budgets[i]);
     }
     ReportReload(outcome, store_, domains_);
+    supervisor_.OnReloaded(outcome);
   }
 
   void Stop(const std::string& message) {
     if (std::exchange(stopping_, true)) return;
     LogInfo(message);
+    supervisor_.OnStopping();
     connections_.Stop();
     descriptors_.Stop();
     instance_.RemoveSockets();
@@ -232,6 +239,7 @@ class Daemon final : public core::Effects {
   std::unique_ptr<EventLoop::Watch> signals_;
   std::optional<IdleWatch> idle_watch_;
   std::optional<Reloader> reloader_;
+  Supervisor supervisor_{loop_};
   bool stopping_ = false;
 };
 

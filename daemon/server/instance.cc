@@ -12,6 +12,7 @@
 #include "common/text.h"
 #include "common/unix_socket.h"
 #include "daemon/server/files.h"
+#include "daemon/server/supervisor.h"
 
 namespace mb::server {
 namespace {
@@ -50,10 +51,10 @@ absl::Status PrepareFolder(const std::string& folder, bool create) {
           absl::StrFormat("%s; run as its owner, or choose another --socket", cause.message())};
 }
 
-// OK if there is nothing at `path`, or only a socket that nobody listens on.
+// OK if there is nothing at `path`, or only a socket that no other program listens on.
 absl::Status CheckReplaceable(const std::string& path, int type) {
   struct stat about {};
-  if (lstat(path.c_str(), &about) != 0) return absl::OkStatus();
+  if (lstat(path.c_str(), &about) != 0 || IsActivated(path)) return absl::OkStatus();
   if (!S_ISSOCK(about.st_mode)) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "%s exists and is not a socket; move it, or choose another --socket", Quote(path)));
@@ -98,7 +99,7 @@ absl::Status Instance::Claim(const std::string& socket, bool create_folder) {
 
   MB_RETURN_IF_ERROR(CheckSockets(socket));
   for (const std::string& stale : {socket, DescriptorSocketPath(socket)}) {
-    if (unlink(stale.c_str()) != 0 && errno != ENOENT) {
+    if (!IsActivated(stale) && unlink(stale.c_str()) != 0 && errno != ENOENT) {
       return ErrnoError(errno, "cannot remove the stale socket " + Quote(stale));
     }
   }
@@ -107,6 +108,7 @@ absl::Status Instance::Claim(const std::string& socket, bool create_folder) {
 }
 
 absl::StatusOr<UniqueFd> Instance::Listen(const std::string& path, int type) {
+  if (IsActivated(path)) return ActivatedListener(path);
   MB_ASSIGN_OR_RETURN(UniqueFd listener, ListenUnix(path, type | SOCK_NONBLOCK));
   struct stat about {};
   if (chmod(path.c_str(), 0666) != 0 || lstat(path.c_str(), &about) != 0) {

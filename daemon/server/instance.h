@@ -27,6 +27,7 @@ class Instance {
   absl::Status Claim(const std::string& socket, bool create_folder);
 
   // A non-blocking listener that every user may connect to; the folder's mode decides who can.
+  // If systemd listens there for the daemon, it is that one.
   absl::StatusOr<UniqueFd> Listen(const std::string& path, int type);
 
   // Removes the files that Listen() made, unless they have been replaced since.

@@ -17,6 +17,7 @@
 #include "daemon/server/instance.h"
 #include "daemon/server/log.h"
 #include "daemon/server/setup.h"
+#include "daemon/server/supervisor.h"
 
 namespace mb::server {
 namespace {
@@ -159,11 +160,13 @@ absl::Status Check(const Flags& flags, const Config& config) {
 
 absl::Status Run(const Flags& flags) {
   MB_ASSIGN_OR_RETURN(const Config config, Configure(flags));
-  const std::string socket = DaemonSocketPath(config.socket);
+  const std::string activated = ActivatedSocket();
+  const std::string socket = DaemonSocketPath(config.socket.empty() ? activated : config.socket);
   MB_RETURN_IF_ERROR(CheckSocketPath(socket));
   if (flags.check) return Check(flags, config);
 
   // Before the driver, which is slow to load, and without touching a file until all is valid.
+  MB_RETURN_IF_ERROR(CheckActivatedSockets(socket));
   MB_RETURN_IF_ERROR(Instance::CheckVacant(socket));
   BlockSignals();
   absl::StatusOr<device::Devices> devices = FindDevices(flags, config);

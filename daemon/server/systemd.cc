@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <systemd/sd-daemon.h>
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "common/text.h"
@@ -49,6 +50,15 @@ absl::Status Notify(const std::string& lines, int descriptor) {
   const int result =
       send(/*pid=*/0, /*unset_environment=*/0, lines.c_str(), &descriptor, descriptor < 0 ? 0 : 1);
   return result < 0 ? ErrnoError(-result, "cannot notify systemd") : absl::OkStatus();
+}
+
+std::optional<Duration> WatchdogTime() {
+  auto* const ask =
+      Listens() ? Load<decltype(sd_watchdog_enabled)>("sd_watchdog_enabled") : nullptr;
+  uint64_t limit = 0;
+  if (ask == nullptr || ask(/*unset_environment=*/0, &limit) <= 0) return std::nullopt;
+  return std::min<std::chrono::microseconds>(std::chrono::microseconds(limit),
+                                             std::chrono::hours(24));
 }
 
 std::vector<std::pair<std::string, int>> PassedDescriptors() {

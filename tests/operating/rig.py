@@ -57,6 +57,8 @@ class Node:
         self.flags: list[object] = [*HOST, "--config", self.config]
         self.flags += ["--state-dir", self.state.parent]
         self.environment = {"PATH": os.environ["PATH"], "HOME": str(self.folder)}
+        # Whatever goes wrong, nothing falls back to the system's socket.
+        self.environment["MEMBROKER_SOCKET"] = str(self.folder / "unused.sock")
         self.environment |= {k: v for k, v in os.environ.items() if k.endswith("SAN_OPTIONS")}
         self._log = self.folder / "log"
 
@@ -73,8 +75,8 @@ class Node:
         self.cleanup.callback(process.kill)
         return process
 
-    def launch(self, under: Sequence[object] = (), **options: Any) -> None:
-        command = [*under, DAEMON, "--socket", self.socket, *self.flags]
+    def launch(self, program: Sequence[object] = (), **options: Any) -> None:
+        command = [*(program or [DAEMON, "--socket", self.socket]), *self.flags]
         with self._log.open("w") as log:
             self.daemon = self.spawn(command, stderr=log, **options)
 

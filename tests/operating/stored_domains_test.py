@@ -11,7 +11,19 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from rig import CLI, DAEMON, GIB, HOST, MIB, PATIENCE, Node, domain, eventually, release, slow_to_open
+from rig import (
+    CLI,
+    DAEMON,
+    GIB,
+    HOST,
+    MIB,
+    PATIENCE,
+    Node,
+    domain,
+    eventually,
+    release,
+    slow_to_open,
+)
 
 
 @pytest.fixture
