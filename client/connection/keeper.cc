@@ -19,7 +19,7 @@ namespace mb::connection {
 absl::StatusOr<Keeper*> Keeper::Get() {
   static Keeper* keeper = nullptr;  // Under the lock.
   const auto no_fork = HoldOffFork();
-  if (keeper != nullptr) return keeper;
+  if (keeper != nullptr && !keeper->origin_.inherited()) return keeper;
   UniqueFd poller(epoll_create1(EPOLL_CLOEXEC));
   UniqueFd bell(poller ? eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK) : -1);
   // Edge-triggered, so that nobody has to read it.
@@ -30,8 +30,6 @@ absl::StatusOr<Keeper*> Keeper::Get() {
   std::unique_ptr<Keeper> made(new Keeper(std::move(poller), std::move(bell)));
   std::thread(&Keeper::Run, made.get()).detach();
   keeper = made.release();
-  CloseInChild(keeper->poller_.get(), no_fork);
-  CloseInChild(keeper->bell_.get(), no_fork);
   return keeper;
 }
 

@@ -5,6 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/connection/weak_list.h"
+#include "client/stream/process.h"
 #include "common/clock.h"
 #include "common/unique_fd.h"
 
@@ -12,7 +13,8 @@ namespace mb::connection {
 
 // The one thread of a process that notices closed sockets and has new ones opened. It sleeps while
 // every daemon is there.
-// Ownership: never destroyed. Threads: any.
+// Ownership: never destroyed. A child that was forked before any connection starts its own.
+// Threads: any.
 class Keeper {
  public:
   class Ward {
@@ -36,6 +38,7 @@ class Keeper {
   Keeper(UniqueFd poller, UniqueFd bell) : poller_(std::move(poller)), bell_(std::move(bell)) {}
   [[noreturn]] void Run();
 
+  const stream::Origin origin_;
   const UniqueFd poller_;
   const UniqueFd bell_;
   WeakList<Ward> wards_;

@@ -9,7 +9,7 @@
 extern "C" {
 #endif
 
-// Asked about every 20 ms while its thread waits for memory, a shared buffer or a subscription's
+// Asked about every 20 ms while its thread waits for memory, the daemon, a shared buffer or a
 // record. It runs in that thread with no lock held, and may call the library. If it answers
 // nonzero, the call fails with MEMBROKER_ERROR_CANCELLED: the request has left the daemon's queue,
 // and charges nothing.

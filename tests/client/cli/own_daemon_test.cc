@@ -88,7 +88,7 @@ TEST_F(OwnDaemonTest, WithoutARuntimeFolderItLivesUnderTmpAndIsReplacedAfterACra
     kill -9 $pid
     while grep -qs '^State:.[^Z]' /proc/$pid/task/*/status; do sleep 0.01; done
     $mb run -- printenv MEMBROKER_DOMAIN)");
-  EXPECT_EQ(result.out, "/tmp/membroker-0/broker.sock\n700\ndefault/job-1\n") << result;
+  EXPECT_EQ(result.out, "/tmp/membroker-0/broker.sock\n700\ndefault/job-2\n") << result;
 }
 
 TEST_F(OwnDaemonTest, ARunStartsAnotherWhenItsDaemonHasGone) {

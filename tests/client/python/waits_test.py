@@ -298,3 +298,26 @@ def test_ctrl_c_ends_a_wait_for_the_daemon(daemon: Daemon) -> None:
             script.process.wait(0.2)
         script.process.send_signal(signal.SIGINT)
         assert script.finish() == "interrupted"
+
+
+def test_a_child_that_is_forked_after_a_failed_connect_outlasts_the_daemon(daemon: Daemon) -> None:
+    code = """
+        try:
+            membroker.connect(socket=sys.argv[1])
+        except membroker.NoDaemonError:
+            if os.fork() == 0:
+                client = membroker.connect("capped")
+                print("connected")
+                input()
+                print(client.allocate("2M", wait=60).size)
+            else:
+                os.wait()
+    """
+    absent = daemon.socket.with_name("none.sock")
+    imports = "membroker, os, sys, warnings; warnings.simplefilter('ignore')"
+    with Script(code, absent, imports=imports) as script:
+        assert script.line() == "connected"
+        daemon.kill()
+        daemon.start()
+        print(file=script.process.stdin, flush=True)
+        assert script.finish() == str(2 * MIB)
