@@ -20,10 +20,10 @@ namespace mb::connection {
 namespace {
 
 // Pauses are random, so that the clients of a node do not all come at once.
-constexpr Duration kShortestRedial = std::chrono::milliseconds(25);
-constexpr Duration kLongestRedial = std::chrono::milliseconds(50);
+constexpr Duration kShortestRedial = std::chrono::milliseconds(40);
+constexpr Duration kLongestRedial = std::chrono::milliseconds(60);
 // A process that has had no use for an absent daemon for this long tries less often.
-constexpr Duration kEagerFor = std::chrono::minutes(1);
+constexpr Duration kEagerFor = std::chrono::seconds(10);
 constexpr int kIdleSlowdown = 10;
 
 // What has happened on `socket`, of the poll `events`.
@@ -76,16 +76,20 @@ absl::StatusOr<std::shared_ptr<Channel>> Link::Await(const Patience& patience) {
   std::unique_lock lock(mutex_);
   while (!channel_) {
     const Instant now = SystemClock().Now();
-    if (now - std::exchange(last_wanted_, now) >= kEagerFor || next_dial_ > now + kLongestRedial) {
+    last_wanted_ = now;
+    if (next_dial_ > now + kLongestRedial) {
       next_dial_ = now;
       keeper_.Wake();
     }
-    const absl::Status away = absl::UnavailableError(absl::StrFormat(
-        "the daemon at %s has gone and has not returned in time (%s); start membrokerd",
-        Quote(path_), cause_.message()));
     lock.unlock();
-    MB_RETURN_IF_ERROR(patience.Persist(away));
+    absl::Status verdict = patience.Persist(absl::UnavailableError(""));
     lock.lock();
+    if (absl::IsUnavailable(verdict)) {
+      return absl::UnavailableError(absl::StrFormat(
+          "the daemon at %s has gone and has not returned in time (%s); start membrokerd",
+          Quote(path_), cause_.message()));
+    }
+    if (!verdict.ok()) return verdict;
     returned_.wait_until(lock, patience.NextLook(), [&] { return channel_ != nullptr; });
   }
   return channel_;

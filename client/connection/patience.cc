@@ -8,6 +8,12 @@
 #include "common/status_macros.h"
 
 namespace mb::connection {
+namespace {
+
+// Short enough for an exit, which waits a second for the library's threads.
+constexpr std::chrono::milliseconds kLongestLook{250};
+
+}  // namespace
 
 Instant Patience::ReturnBy(Instant deadline) {
   const Instant now = SystemClock().Now();
@@ -26,12 +32,14 @@ absl::Status Patience::Persist(const absl::Status& cause) const {
 }
 
 Instant Patience::NextLook() const {
-  return std::min(return_by, SystemClock().Now() + kCheckPeriod);
+  const Interruptible waiting;
+  const Duration pause = withdrawn ? kCheckPeriod : kLongestLook;
+  return std::min({return_by, NextInterruptCheck(), SystemClock().Now() + pause});
 }
 
 absl::Status Patience::Nap(const absl::Status& cause) const {
   MB_RETURN_IF_ERROR(Persist(cause));
-  std::this_thread::sleep_until(NextLook());
+  std::this_thread::sleep_until(std::min(return_by, SystemClock().Now() + kCheckPeriod));
   return absl::OkStatus();
 }
 

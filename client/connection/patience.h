@@ -28,7 +28,7 @@ struct Patience {
   absl::Status Persist(const absl::Status& cause) const;
   // When to call Persist again.
   Instant NextLook() const;
-  // Persist, and then a sleep until NextLook.
+  // Persist, and then a short sleep.
   absl::Status Nap(const absl::Status& cause) const;
 
   Instant queued_until{};  // The daemon may sit on the request until then.
