@@ -184,7 +184,7 @@ class Worker {
       try {
         membroker::SharedBuffer::Remove(client_, name);
       } catch (const membroker::Error& error) {
-        if (error.code() == MEMBROKER_ERROR_INTERNAL) throw;  // It may be absent or being filled.
+        if (error.code() != MEMBROKER_ERROR_NOT_FOUND) throw;
       }
     }
     const uint64_t size = (1 + number % 2) * 2_MiB;
@@ -193,7 +193,12 @@ class Worker {
     const bool filler = !shared->sealed();
     if (filler) {
       Fill(shared->Allocate(size, {}, how), size, number);
-      shared->Seal({.keep = number % 4 == 0});
+      try {
+        shared->Seal({.keep = number % 4 == 0});
+      } catch (const membroker::Error& error) {
+        if (std::string(error.what()).find("was removed while") == std::string::npos) throw;
+        return;
+      }
     }
     Keep({"shared buffer", static_cast<uint64_t*>(const_cast<void*>(shared->data())), size, number,
           filler ? size : 0, false, [shared] { shared->Close(); }});
