@@ -1,6 +1,8 @@
 // What a core restores from its journal, apart from shared buffers.
 
-#include "daemon/core/saved.h"
+#include "daemon/core/parts.h"
+#include "daemon/state/record_codec.h"
+#include "tests/daemon/core/random.h"
 #include "tests/daemon/core/restart_fixture.h"
 
 namespace mb::core {
@@ -334,6 +336,40 @@ TEST_F(RestartTest, RecordsThatDoNotAddUpAreRefusedWhole) {
   EXPECT_EQ(broker().ListDomains().size(), 1U);
   ASSERT_EQ(broker().Restore(saved), absl::OkStatus());
   EXPECT_EQ(Domain("a").held, MiB(2));
+}
+
+TEST_F(RestartTest, MangledRecordsAreRefusedOrMakeALedgerThatAddsUp) {
+  Set("a/b", Limits(MiB(64), GiB(1)));
+  const Caller client = Join({.domain = "a/b", .job = JobSpec{.peak = SizeSpec(MiB(100))}});
+  Ask(client, {.id = RequestId{1}, .size = MiB(2), .count = 2});
+  Ask(client, Reserving(3, Bytes(9), Granted(Ask(client, Reserving(2, Bytes(7)))).id));
+  ASSERT_TRUE(broker().BeginHold(client, {}, 1).ok());
+  Make(client, "x", MiB(2), /*keep=*/true);
+  Hold(Join("a"), "x");
+  Claim(client, "y");
+  std::string sound;
+  for (const Record& record : broker().parts().scribe.Snapshot())
+    state::EncodeRecord(record, sound);
+
+  Random random(1);
+  int restored = 0;
+  for (int round = 0; round < 3000; ++round) {
+    std::string bytes = sound;
+    for (uint64_t left = random.Between(1, 2); left > 0; --left) {
+      bytes[random.Below(bytes.size())] =
+          static_cast<char>(random.Below(random.OneIn(4) ? 256 : 24));
+    }
+    Saved saved;
+    if (!state::DecodeRecords(bytes, saved) || !saved.Check().ok()) continue;
+    ++restored;
+    Start(settings_);
+    ASSERT_EQ(broker().Restore(saved), absl::OkStatus());
+    ASSERT_EQ(broker().CheckInvariants(), absl::OkStatus()) << round;
+    for (const auto& [id, process] : saved.processes) Die({id});
+    ASSERT_EQ(Device().held, Bytes()) << round;
+    ASSERT_TRUE(node().JournalAgrees()) << round;
+  }
+  EXPECT_GT(restored, 300);
 }
 
 }  // namespace
