@@ -41,7 +41,7 @@ class Effects {
   // Adds one event's changes. If it returns false, Rewrite follows.
   virtual bool Append(const std::vector<core::Record>& /*changes*/) { return true; }
   // Replaces all that was written. After a problem it is called again until there is none.
-  virtual Rewritten Rewrite(const std::vector<core::Record>& /*state*/) { return {}; }
+  virtual Rewritten Rewrite(RecordSource /*state*/) { return {}; }
 };
 
 }  // namespace mb::core

@@ -5,6 +5,7 @@
 #include <variant>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "daemon/core/messages.h"
 #include "daemon/core/receipts.h"
 #include "daemon/core/settings.h"
@@ -131,5 +132,9 @@ struct EndRecord {
 using Record = std::variant<DevicesRecord, CountersRecord, DomainRecord, DomainEnd, ProcessRecord,
                             ClientRecord, ChargeRecord, HoldRecord, ReceiptRecord, BufferRecord,
                             SealRecord, UseRecord, EndRecord>;
+
+// A whole state may have millions of records, so a source gives them to a sink one at a time.
+using RecordSink = absl::FunctionRef<void(const Record&)>;
+using RecordSource = absl::FunctionRef<void(RecordSink)>;
 
 }  // namespace mb::core

@@ -84,17 +84,16 @@ SealRecord SealOf(const SharedBuffer& buffer) {
   return {buffer.key, buffer.sealed, buffer.by_descriptor};
 }
 
-void AddRecordsOf(const Client& client, std::vector<Record>& records) {
-  records.emplace_back(RecordOf(client));
-  for (const auto& [id, charge] : client.charges)
-    records.emplace_back(RecordOf(client, id, charge));
-  for (const auto& [id, charge] : client.stranded) records.emplace_back(charge);
+void AddRecordsOf(const Client& client, RecordSink sink) {
+  sink(RecordOf(client));
+  for (const auto& [id, charge] : client.charges) sink(RecordOf(client, id, charge));
+  for (const auto& [id, charge] : client.stranded) sink(charge);
   for (const auto& [id, device] : client.holds) {
-    records.emplace_back(HoldRecord{client.id, id, device});
+    sink(HoldRecord{client.id, id, device});
   }
-  for (const auto& [id, use] : client.uses) records.emplace_back(RecordOf(client, id, use));
+  for (const auto& [id, use] : client.uses) sink(RecordOf(client, id, use));
   client.receipts.ForEach([&](RequestId id, const Receipt& receipt) {
-    records.emplace_back(ReceiptRecord{client.id, id, receipt});
+    sink(ReceiptRecord{client.id, id, receipt});
   });
 }
 
@@ -129,10 +128,11 @@ void Scribe::Write() {
   Collect(world_.changes);
   if (!records_.empty() && !world_.effects.Append(records_)) Rewrite();
   records_.clear();
+  if (records_.capacity() > 2 * kMaxSegmentsPerRequest) records_.shrink_to_fit();
 }
 
 void Scribe::Rewrite() {
-  const Rewritten result = world_.effects.Rewrite(Snapshot());
+  const Rewritten result = world_.effects.Rewrite([this](RecordSink sink) { Dump(sink); });
   behind_ = !result.written;
   world_.journal_problem =
       result.problem.ok() ? absl::OkStatus() : absl::UnavailableError(result.problem.message());
@@ -212,23 +212,29 @@ void Scribe::CollectOwnParts(Changes& changes) {
   }
 }
 
-std::vector<Record> Scribe::Snapshot() const {
+void Scribe::Dump(RecordSink sink) const {
   DevicesRecord devices;
   for (const Device& device : world_.devices) devices.uuids.push_back(device.spec.uuid);
   for (const std::string& uuid : world_.absent_devices) devices.uuids.push_back(uuid);
-  std::vector<Record> records = {std::move(devices), Counters()};
+  sink(std::move(devices));
+  sink(Counters());
   for (const auto& [name, generation] : domains_.generations()) {
-    records.emplace_back(DomainEnd{name, generation});
+    sink(DomainEnd{name, generation});
   }
-  for (const auto& [name, domain] : domains_.all()) records.emplace_back(RecordOf(*domain));
+  for (const auto& [name, domain] : domains_.all()) sink(RecordOf(*domain));
   for (const auto& [process_id, process] : clients_.processes()) {
-    records.emplace_back(RecordOf(process));
-    for (const auto& [id, client] : process.clients) AddRecordsOf(*client, records);
+    sink(RecordOf(process));
+    for (const auto& [id, client] : process.clients) AddRecordsOf(*client, sink);
   }
   for (const auto& [key, buffer] : shelf_.all()) {
-    records.emplace_back(RecordOf(buffer));
-    if (buffer.sealed) records.emplace_back(SealOf(buffer));
+    sink(RecordOf(buffer));
+    if (buffer.sealed) sink(SealOf(buffer));
   }
+}
+
+std::vector<Record> Scribe::Snapshot() const {
+  std::vector<Record> records;
+  Dump([&](const Record& record) { records.push_back(record); });
   return records;
 }
 

@@ -24,6 +24,7 @@ class Scribe {
   Instant NextTick() const { return rewrite_at_; }
 
   // The whole state.
+  void Dump(RecordSink sink) const;
   std::vector<Record> Snapshot() const;
 
  private:

@@ -140,9 +140,7 @@ class Daemon final : public core::Effects {
   bool Append(const std::vector<core::Record>& changes) override {
     return recovery_.Append(changes);
   }
-  core::Rewritten Rewrite(const std::vector<core::Record>& state) override {
-    return recovery_.Rewrite(state);
-  }
+  core::Rewritten Rewrite(core::RecordSource state) override { return recovery_.Rewrite(state); }
 
  private:
   absl::Status OpenRings(const std::string& folder, DeviceIndex device) {

@@ -106,7 +106,7 @@ absl::StatusOr<state::JournalContents> Recovery::Read() const {
   return state::JournalContents();
 }
 
-core::Rewritten Recovery::Rewrite(const std::vector<core::Record>& state) {
+core::Rewritten Recovery::Rewrite(core::RecordSource state) {
   core::Rewritten result = journal_->Rewrite(state);
   if (std::exchange(logged_, result.problem) == result.problem) return result;
   if (result.problem.ok()) {

@@ -23,7 +23,7 @@ class Recovery {
 
   // As in core::Effects.
   bool Append(const std::vector<core::Record>& changes) { return journal_->Append(changes); }
-  core::Rewritten Rewrite(const std::vector<core::Record>& state);
+  core::Rewritten Rewrite(core::RecordSource state);
 
  private:
   absl::StatusOr<state::JournalContents> Read() const;

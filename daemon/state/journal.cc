@@ -54,14 +54,14 @@ bool Journal::Append(const std::vector<core::Record>& changes) {
   EncodeFrame(changes, frame_);
   if (end_ + frame_.size() > limit_ || WriteAt(file_.get(), frame_, end_) < frame_.size()) {
     limit_ = 0;  // No frame may follow a gap or a torn one.
-    frame_ = {};
+    std::string().swap(frame_);
     return false;
   }
   end_ += frame_.size();
   return true;
 }
 
-core::Rewritten Journal::Rewrite(const std::vector<core::Record>& state) {
+core::Rewritten Journal::Rewrite(core::RecordSource state) {
   std::string bytes = EncodeHead(boot_id_, state);
   const size_t head = bytes.size();
   bytes.resize(std::max(std::min(2 * head + kUsualRoom, kLargestJournal), head));

@@ -30,7 +30,7 @@ class Journal {
 
   // As in core::Effects.
   bool Append(const std::vector<core::Record>& changes);
-  core::Rewritten Rewrite(const std::vector<core::Record>& state);
+  core::Rewritten Rewrite(core::RecordSource state);
 
  private:
   // If it fails, errno says why.

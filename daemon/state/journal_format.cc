@@ -73,10 +73,10 @@ absl::StatusOr<std::optional<std::string_view>> NextFrame(std::string_view bytes
 
 }  // namespace
 
-std::string EncodeHead(const std::string& boot_id, const std::vector<core::Record>& state) {
+std::string EncodeHead(const std::string& boot_id, core::RecordSource state) {
   std::string out = std::string(kJournalMagic) + Word(kJournalVersion);
   AddFrame(out, [&] { out += boot_id; });
-  EncodeFrame(state, out);
+  AddFrame(out, [&] { state([&](const core::Record& record) { EncodeRecord(record, out); }); });
   return out;
 }
 

@@ -21,7 +21,7 @@ struct JournalContents {
   core::Saved saved;
 };
 
-std::string EncodeHead(const std::string& boot_id, const std::vector<core::Record>& state);
+std::string EncodeHead(const std::string& boot_id, core::RecordSource state);
 void EncodeFrame(const std::vector<core::Record>& records, std::string& out);
 
 // Takes any bytes. A last frame that was only begun is left out. The result has passed

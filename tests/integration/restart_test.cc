@@ -152,10 +152,11 @@ TEST_F(Restart, AfterARebootNoProcessIsTakenForAnEarlierOne) {
   const std::string bytes = ReadFile(JournalPath());
   const std::string boot = state::DecodeJournal(bytes).value().boot_id;
   // An empty state's frame ends the head, and any number of frames may follow it.
+  const auto nothing = [](core::RecordSink /*sink*/) {};
   std::string empty;
   state::EncodeFrame({}, empty);
-  const size_t state_start = state::EncodeHead(boot, {}).size() - empty.size();
-  ReplaceJournal(state::EncodeHead("another boot", {}) + bytes.substr(state_start));
+  const size_t state_start = state::EncodeHead(boot, nothing).size() - empty.size();
+  ReplaceJournal(state::EncodeHead("another boot", nothing) + bytes.substr(state_start));
   daemon_.Restart();
 
   EXPECT_TRUE(Mentions(daemon_.Log(), {"0 alive, 1 ended"}));

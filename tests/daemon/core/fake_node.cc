@@ -67,7 +67,7 @@ bool FakeNode::Append(const std::vector<core::Record>& changes) {
   return disk.written && before / kRoom == journal.size() / kRoom;
 }
 
-Rewritten FakeNode::Rewrite(const std::vector<core::Record>& state) {
+Rewritten FakeNode::Rewrite(core::RecordSource state) {
   if (disk.written) journal = state::EncodeHead("", state);
   return disk;
 }

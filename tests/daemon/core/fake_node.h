@@ -45,7 +45,7 @@ class FakeNode : public Clock, public Effects {
   void Release(DeviceIndex device, ChargeId key) override;
   void Sample(DeviceIndex device) override { devices[device].sample_wanted = true; }
   bool Append(const std::vector<core::Record>& changes) override;
-  Rewritten Rewrite(const std::vector<core::Record>& state) override;
+  Rewritten Rewrite(core::RecordSource state) override;
 
   // Kills the core, answers its open calls with Unavailable, and restores a new one from `journal`.
   // The devices lose all their memory but the shared buffers `at_hand`. `configure` may make

@@ -32,6 +32,12 @@ Records StateWith(uint64_t segments) {
   return records;
 }
 
+auto From(Records records) {
+  return [records = std::move(records)](core::RecordSink sink) {
+    for (const core::Record& record : records) sink(record);
+  };
+}
+
 size_t SegmentsIn(const absl::StatusOr<JournalContents>& contents) {
   return contents.value().saved.clients.at(ClientId{2}).charges.size();
 }
@@ -41,7 +47,7 @@ class JournalBytes : public testing::Test {
   JournalBytes() { EncodeFrame({Segment(20), Segment(21)}, whole_); }
 
   const std::string blank_ = std::string(64, '\0');
-  const std::string head_ = EncodeHead("boot", StateWith(1));
+  const std::string head_ = EncodeHead("boot", From(StateWith(1)));
   std::string whole_ = head_;
 };
 
@@ -96,7 +102,7 @@ TEST_F(JournalBytes, FormatOneDoesNotChange) {
       "ffffffffffffff010100010004000003017a0504010204030175010167016301016206010005020101610301"
       "01000000060204020007060502010401030702050008020601040200090601780103017501620161090a0601"
       "070008808080010101740575696e74380101020103016401010b020806070c03050226d79e0aff";
-  EXPECT_EQ(absl::BytesToHexString(EncodeHead("boot", records)), stored);
+  EXPECT_EQ(absl::BytesToHexString(EncodeHead("boot", From(records))), stored);
   const JournalContents contents = DecodeJournal(absl::HexStringToBytes(stored) + blank_).value();
   EXPECT_EQ(contents.boot_id, "boot");
   EXPECT_EQ(contents.saved.domains.at("a").settings.priority, -7);
@@ -124,7 +130,7 @@ class JournalFile : public testing::Test {
 };
 
 TEST_F(JournalFile, StaysSmallHoweverManyEventsPass) {
-  ASSERT_EQ(journal_.Rewrite(StateWith(1)).problem, absl::OkStatus());
+  ASSERT_EQ(journal_.Rewrite(From(StateWith(1))).problem, absl::OkStatus());
   const uintmax_t size = std::filesystem::file_size(path_);
   const Records event = {Segment(20),
                          core::EndRecord{core::EndRecord::Of::kCharge, 20, ClientId{2}}};
@@ -132,7 +138,7 @@ TEST_F(JournalFile, StaysSmallHoweverManyEventsPass) {
   for (int i = 0; i < 20'000; ++i) {
     if (journal_.Append(event)) continue;
     ++rewrites;
-    ASSERT_EQ(journal_.Rewrite(StateWith(1)).problem, absl::OkStatus());
+    ASSERT_EQ(journal_.Rewrite(From(StateWith(1))).problem, absl::OkStatus());
   }
   EXPECT_GT(rewrites, 1);
   EXPECT_LT(rewrites, 10);
@@ -146,7 +152,7 @@ TEST_F(JournalFile, OnlyItsUserCanReadItWhateverLayThereBefore) {
   std::filesystem::create_symlink(victim, path_ + ".spare");
   using std::filesystem::perms;
   for (int round = 0; round < 3; ++round) {
-    ASSERT_TRUE(journal_.Rewrite(StateWith(1)).written);
+    ASSERT_TRUE(journal_.Rewrite(From(StateWith(1))).written);
     for (const std::string& file : {path_, path_ + ".spare"}) {
       EXPECT_EQ(std::filesystem::symlink_status(file).permissions(),
                 perms::owner_read | perms::owner_write);
@@ -157,12 +163,12 @@ TEST_F(JournalFile, OnlyItsUserCanReadItWhateverLayThereBefore) {
 }
 
 TEST_F(JournalFile, ARewriteThatFailsLeavesTheLastJournal) {
-  ASSERT_TRUE(journal_.Rewrite(StateWith(1)).written);
+  ASSERT_TRUE(journal_.Rewrite(From(StateWith(1))).written);
   ASSERT_TRUE(journal_.Append({Segment(11)}));
   const auto limit = LimitFiles(1000);
   Records many = StateWith(200);
   EXPECT_FALSE(journal_.Append(many));
-  const core::Rewritten result = journal_.Rewrite(many);
+  const core::Rewritten result = journal_.Rewrite(From(many));
   EXPECT_FALSE(result.written);
   EXPECT_TRUE(absl::StrContains(result.problem.message(), path_)) << result.problem;
   EXPECT_FALSE(journal_.Append({Segment(12)}));
@@ -171,11 +177,11 @@ TEST_F(JournalFile, ARewriteThatFailsLeavesTheLastJournal) {
 
 TEST_F(JournalFile, AStateThatOutgrowsItsRoomIsWarnedWhileEverythingStillFits) {
   const auto limit = LimitFiles(128 << 10);
-  core::Rewritten result = journal_.Rewrite(StateWith(0));
+  core::Rewritten result = journal_.Rewrite(From(StateWith(0)));
   uint64_t segments = 0;
   while (result.problem.ok()) {
     if (!journal_.Append({Segment(10 + segments++)}))
-      result = journal_.Rewrite(StateWith(segments));
+      result = journal_.Rewrite(From(StateWith(segments)));
   }
   EXPECT_TRUE(result.written);
   EXPECT_GT(segments, 4000U);
