@@ -2,12 +2,13 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cerrno>
+#include <cstddef>
 #include <cstdio>
 #include <cstring>
 
@@ -25,12 +26,19 @@ using ring_format::Slot;
 // No daemon gets this far, and a ring that went on from beyond it could wrap around.
 constexpr uint64_t kLastSequence = uint64_t{1} << 63;
 
-// Readers race the writer by design, so every shared word is accessed atomically. Acquire and
-// release on each word order it against the slot's sequence without a fence.
-uint64_t Load(uint64_t& word) { return std::atomic_ref(word).load(std::memory_order_acquire); }
+// Readers race the writer by design, so it stores each word atomically. Release on each orders it
+// against the slot's sequence without a fence.
 void Store(uint64_t& word, uint64_t value) {
   std::atomic_ref(word).store(value, std::memory_order_release);
 }
+
+// Each read of the file is a system call, which on its own orders nothing on a weak machine.
+void OrderReads() {
+  static std::atomic<int> barrier;
+  barrier.fetch_add(0, std::memory_order_seq_cst);
+}
+
+constexpr int kMostHeaderReads = 100;
 
 size_t FileSize(uint64_t capacity) { return sizeof(Header) + capacity * sizeof(Slot); }
 
@@ -81,48 +89,42 @@ std::string RingFileName(RingKind kind, DeviceIndex device) {
   return absl::StrFormat("%s-%d.ring", Name(kind), device);
 }
 
-void EventRing::Unmapper::operator()(Header* header) const { munmap(header, size); }
-
-EventRing::EventRing(UniqueFd file, Mapping header, RingSpec spec)
-    : file_(std::move(file)), header_(std::move(header)), spec_(std::move(spec)) {}
-
-absl::StatusOr<EventRing> EventRing::Map(UniqueFd file, const std::string& path, RingSpec spec,
-                                         int protection) {
-  const size_t size = FileSize(spec.capacity);
-  void* address = mmap(nullptr, size, protection, MAP_SHARED, file.get(), 0);
-  if (address == MAP_FAILED) return ErrnoError(errno, "cannot map " + Quote(path));
-  return EventRing(std::move(file), Mapping(static_cast<Header*>(address), Unmapper{size}),
-                   std::move(spec));
-}
-
 absl::StatusOr<EventRing> EventRing::Open(const std::string& path) {
   UniqueFd file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   if (!file) return ErrnoError(errno, "cannot open " + Quote(path));
   MB_ASSIGN_OR_RETURN(RingSpec spec, ReadSpec(file.get(), path));
-  return Map(std::move(file), path, std::move(spec), PROT_READ);
+  EventRing ring(std::move(file), std::move(spec));
+  ring.bounds();
+  return ring;
 }
 
 absl::StatusOr<EventRing> EventRing::CreateEmpty(const std::string& path, const RingSpec& spec) {
   unlink(path.c_str());
-  UniqueFd file(open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0640));
+  UniqueFd file(open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
   if (!file || flock(file.get(), LOCK_EX | LOCK_NB) != 0) {
     return ErrnoError(errno, "cannot create " + Quote(path));
   }
-  // Taking the blocks now turns a full disk into an error here rather than a SIGBUS later.
+  // Taking the blocks now turns a full disk into an error here rather than lost records later.
   const auto size = static_cast<off_t>(FileSize(spec.capacity));
   if (const int error = posix_fallocate(file.get(), 0, size); error != 0) {
     unlink(path.c_str());
     return ErrnoError(error, "cannot make room for " + Quote(path));
   }
-  MB_ASSIGN_OR_RETURN(EventRing ring, Map(std::move(file), path, spec, PROT_READ | PROT_WRITE));
-  *ring.header_ = {.magic = ring_format::kMagic,
+  absl::StatusOr<std::unique_ptr<GuardedMapping>> mapping = GuardedMapping::Map(file.get(), size);
+  if (!mapping.ok()) {
+    return absl::Status(mapping.status().code(),
+                        absl::StrFormat("%s: %s", Quote(path), mapping.status().message()));
+  }
+  EventRing ring(std::move(file), spec);
+  ring.mapping_ = *std::move(mapping);
+  ring.header() = {.magic = ring_format::kMagic,
                    .version = ring_format::kVersion,
                    .slot_size = sizeof(Slot),
                    .capacity = spec.capacity,
                    .kind = spec.kind,
                    .device = spec.device,
                    .next_sequence = 1};
-  spec.uuid.copy(ring.header_->uuid.data(), ring.header_->uuid.size());
+  spec.uuid.copy(ring.header().uuid.data(), ring.header().uuid.size());
   return ring;
 }
 
@@ -153,56 +155,130 @@ absl::StatusOr<EventRing> EventRing::Create(const std::string& path, const RingS
   return ring;
 }
 
+absl::Status EventRing::Rebuild(const std::string& path) {
+  const std::string draft = path + ".new";
+  MB_ASSIGN_OR_RETURN(EventRing ring, CreateEmpty(draft, spec_));
+  ring.ContinueFrom(*this);
+  if (std::rename(draft.c_str(), path.c_str()) != 0) {
+    return ErrnoError(errno, "cannot create " + Quote(path));
+  }
+  *this = std::move(ring);
+  return absl::OkStatus();
+}
+
 void EventRing::ContinueFrom(const EventRing& earlier) {
   const RingBounds old = earlier.bounds();
-  header_->next_sequence = old.next_sequence;
-  header_->lost_before = old.first_available.value_or(old.next_sequence);
-  for (uint64_t sequence = bounds().first_available.value_or(old.next_sequence);
-       sequence < old.next_sequence; ++sequence) {
-    SlotOf(sequence) = earlier.SlotOf(sequence);
+  header().next_sequence = next_sequence_ = old.next_sequence;
+  header().lost_before = lost_before_ = old.first_available.value_or(old.next_sequence);
+  uint64_t sequence = bounds().first_available.value_or(old.next_sequence);
+  while (sequence < old.next_sequence) {
+    // As many slots as lie in a row in both files.
+    const auto left_in = [sequence](const RingSpec& spec) {
+      return spec.capacity - (sequence - 1) % spec.capacity;
+    };
+    const uint64_t count =
+        std::min({old.next_sequence - sequence, left_in(spec_), left_in(earlier.spec_)});
+    earlier.Fetch(&SlotOf(sequence), count * sizeof(Slot), earlier.OffsetOf(sequence));
+    sequence += count;
   }
 }
 
+Header& EventRing::header() const { return *static_cast<Header*>(mapping_->data()); }
+
 Slot& EventRing::SlotOf(uint64_t sequence) const {
-  return reinterpret_cast<Slot*>(header_.get() + 1)[(sequence - 1) % spec_.capacity];
+  return reinterpret_cast<Slot*>(&header() + 1)[(sequence - 1) % spec_.capacity];
+}
+
+size_t EventRing::OffsetOf(uint64_t sequence) const {
+  return FileSize((sequence - 1) % spec_.capacity);
+}
+
+void EventRing::CheckMapping() const {
+  // A file that was emptied and has grown again raises no fault, but has lost its header.
+  if (cut_short_ || (header().magic == ring_format::kMagic && !mapping_->detached())) return;
+  mapping_->Detach();
+  cut_short_ = true;
+  lost_before_ = next_sequence_;
+}
+
+bool EventRing::Fetch(void* target, size_t size, size_t offset) const {
+  if (mapping_) {
+    std::memcpy(target, static_cast<const char*>(mapping_->data()) + offset, size);
+    return true;
+  }
+  const ssize_t count =
+      TEMP_FAILURE_RETRY(pread(file_.get(), target, size, static_cast<off_t>(offset)));
+  const bool whole = count == static_cast<ssize_t>(size);
+  cut_short_ = cut_short_ || !whole;
+  return whole;
 }
 
 uint64_t EventRing::Append(const Event& event) {
   const ring_format::Payload payload = ring_format::Encode(event);
-  const uint64_t sequence = Load(header_->next_sequence);
-  Slot& slot = SlotOf(sequence);
-  Store(header_->next_sequence, sequence + 1);
-  Store(slot.sequence, 0);
-  for (size_t i = 0; i < payload.size(); ++i) Store(slot.payload[i], payload[i]);
-  Store(slot.sequence, sequence);
-  return sequence;
+  const uint64_t sequence = next_sequence_;
+  const auto write = [&] {
+    Slot& slot = SlotOf(sequence);
+    Store(header().next_sequence, sequence + 1);
+    Store(slot.sequence, 0);
+    for (size_t i = 0; i < payload.size(); ++i) Store(slot.payload[i], payload[i]);
+    Store(slot.sequence, sequence);
+  };
+  const bool had_file = !cut_short_;
+  write();
+  CheckMapping();
+  if (had_file && cut_short_) write();
+  return next_sequence_++;
 }
 
 RingBounds EventRing::bounds() const {
-  const uint64_t next = Load(header_->next_sequence);
+  if (mapping_) {
+    CheckMapping();
+  } else {
+    // The kernel need not copy a word at once, so a reading counts only between its neighbours.
+    std::array<Header, 3> read{};
+    const auto next = [&read](size_t index) { return read[index].next_sequence; };
+    for (int tries = 0; tries < kMostHeaderReads; ++tries) {
+      for (Header& header : read) Fetch(&header, sizeof header, 0);
+      if (next(0) <= next(1) && next(1) <= next(2)) break;
+    }
+    if (read[1].magic == ring_format::kMagic && next(1) != 0 && next(1) <= kLastSequence) {
+      next_sequence_ = next(1);
+      lost_before_ = read[1].lost_before;
+    } else {
+      cut_short_ = true;
+      lost_before_ = next_sequence_;
+    }
+  }
+  const uint64_t next = next_sequence_;
   const uint64_t first =
-      std::max({next - std::min(next, spec_.capacity), header_->lost_before, uint64_t{1}});
+      std::max({next - std::min(next, spec_.capacity), lost_before_, uint64_t{1}});
   return {spec_.capacity, first < next ? std::optional(first) : std::nullopt, next};
 }
 
 RingRead EventRing::Read(uint64_t sequence) const {
-  if (sequence == 0 || sequence >= Load(header_->next_sequence)) {
+  if (sequence == 0 || (sequence >= next_sequence_ && sequence >= bounds().next_sequence)) {
     return {ReadState::kNotYetRecorded};
   }
-  Slot& slot = SlotOf(sequence);
-  if (Load(slot.sequence) == sequence) {
-    ring_format::Payload payload;
-    for (size_t i = 0; i < payload.size(); ++i) payload[i] = Load(slot.payload[i]);
-    if (Load(slot.sequence) == sequence) {
-      RingRead read{ReadState::kAvailable, ring_format::Decode(payload)};
-      read.event.sequence = sequence;
-      read.event.device = spec_.device;
-      if (read.event.failure) read.event.failure->device = spec_.device;
-      return read;
-    }
+  const size_t offset = OffsetOf(sequence);
+  const auto is_there = [&] {
+    uint64_t stored = 0;
+    return Fetch(&stored, sizeof stored, offset) && stored == sequence;
+  };
+  ring_format::Payload payload;
+  bool whole = is_there();
+  OrderReads();
+  whole = whole && Fetch(&payload, sizeof payload, offset + offsetof(Slot, payload));
+  OrderReads();
+  if (whole && is_there()) {
+    RingRead read{ReadState::kAvailable, ring_format::Decode(payload)};
+    read.event.sequence = sequence;
+    read.event.device = spec_.device;
+    if (read.event.failure) read.event.failure->device = spec_.device;
+    return read;
   }
   const std::optional<uint64_t> first = bounds().first_available;
-  return {first && sequence >= *first ? ReadState::kPending : ReadState::kOverwritten};
+  const bool pending = first && sequence >= *first && !cut_short_;
+  return {pending ? ReadState::kPending : ReadState::kOverwritten};
 }
 
 }  // namespace mb

@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/event.h"
+#include "common/guarded_mapping.h"
 #include "common/ring_format.h"
 #include "common/unique_fd.h"
 
@@ -42,8 +43,9 @@ struct RingSpec {
 // "failures-0.ring".
 std::string RingFileName(RingKind kind, DeviceIndex device);
 
-// One device's most recent events of one kind, in a mapped file that outlives its writer.
-// Threads: one writer and any number of readers, in any processes, without locks.
+// One device's most recent events of one kind, in a file that outlives its writer. The writer maps
+// it and readers do not, so neither dies if it is cut short.
+// Threads: one for each object; one writer and any number of readers, without locks.
 // Invariant: sequences start at 1 and only rise, so a gap reveals lost events.
 class EventRing {
  public:
@@ -63,23 +65,33 @@ class EventRing {
   RingRead Read(uint64_t sequence) const;
   const RingSpec& spec() const { return spec_; }
 
- private:
-  struct Unmapper {
-    size_t size;
-    void operator()(ring_format::Header* header) const;
-  };
-  using Mapping = std::unique_ptr<ring_format::Header, Unmapper>;
+  // Whether it has found its file cut short or overwritten. The records that were missing then
+  // read as overwritten, and a writer goes on in memory.
+  bool cut_short() const { return cut_short_; }
+  // Gives such a writer a new file.
+  absl::Status Rebuild(const std::string& path);
 
-  EventRing(UniqueFd file, Mapping header, RingSpec spec);
-  static absl::StatusOr<EventRing> Map(UniqueFd file, const std::string& path, RingSpec spec,
-                                       int protection);
+ private:
+  EventRing(UniqueFd file, RingSpec spec) : file_(std::move(file)), spec_(std::move(spec)) {}
+
   static absl::StatusOr<EventRing> CreateEmpty(const std::string& path, const RingSpec& spec);
   void ContinueFrom(const EventRing& earlier);
+  // The writer's.
+  ring_format::Header& header() const;
   ring_format::Slot& SlotOf(uint64_t sequence) const;
+  void CheckMapping() const;
 
-  UniqueFd file_;  // The writer keeps it locked.
-  Mapping header_;
+  // These take the mapping if there is one, and else read the file.
+  bool Fetch(void* target, size_t size, size_t offset) const;
+  size_t OffsetOf(uint64_t sequence) const;
+
+  UniqueFd file_;                            // The writer keeps it locked.
+  std::unique_ptr<GuardedMapping> mapping_;  // Null for a reader.
   RingSpec spec_;
+  // As a reader last read them, or as the writer keeps them whatever becomes of the file.
+  mutable uint64_t next_sequence_ = 1;
+  mutable uint64_t lost_before_ = 0;
+  mutable bool cut_short_ = false;
 };
 
 }  // namespace mb

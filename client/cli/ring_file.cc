@@ -9,12 +9,13 @@
 #include "absl/strings/str_cat.h"
 #include "client/cli/output.h"
 #include "common/status_macros.h"
+#include "common/text.h"
 
 namespace mb::cli {
 namespace {
 
 constexpr int kBatch = 1024;
-// Stores to a mapped file raise no notification.
+// The writer's stores to a mapped file raise no notification.
 constexpr std::chrono::milliseconds kPollInterval{50};
 
 // Zero if there is no such file.
@@ -79,6 +80,10 @@ absl::Status RingFile::ReadEvents(uint64_t since, bool follow, const AdminClient
   while (follow || next < start.next_sequence) {
     const uint64_t before = next;
     MB_RETURN_IF_ERROR(sink(ReadBatch(next, follow)));
+    if (ring_.cut_short() && !follow) {
+      return absl::FailedPreconditionError(
+          absl::StrCat("the ring file ", Quote(path_), " was cut short while it was being read"));
+    }
     if (next != before) continue;
     if (!follow) break;
     std::this_thread::sleep_for(kPollInterval);

@@ -218,6 +218,35 @@ TEST_F(RingTest, DamagedFilesAreRefused) {
   ExpectUnreadable("cut short");
 }
 
+TEST_F(RingTest, AFileCutShortUnderItsWriterAndAReaderKillsNeitherAndTheSequencesGoOn) {
+  constexpr uint64_t kCapacity = 64;
+  constexpr size_t kWhole = sizeof(Header) + kCapacity * sizeof(Slot);
+  // Emptied, cut after its first page, and emptied and grown again.
+  const std::array<std::pair<size_t, size_t>, 3> cuts = {{{0, 0}, {4096, 4096}, {0, kWhole}}};
+  for (const auto& [cut, grown] : cuts) {
+    std::filesystem::remove(path_);
+    EventRing writer = Create(kCapacity);
+    for (uint64_t sequence = 1; sequence <= 40; ++sequence) writer.Append(Numbered(sequence));
+    const EventRing reader = Open();
+    std::filesystem::resize_file(path_, cut);
+    std::filesystem::resize_file(path_, grown);
+
+    EXPECT_EQ(reader.Read(40).state, ReadState::kOverwritten);
+    EXPECT_TRUE(reader.cut_short());
+    EXPECT_EQ(writer.Append(Numbered(41)), 41U);
+    EXPECT_TRUE(writer.cut_short());
+    EXPECT_EQ(writer.Read(40).state, ReadState::kOverwritten);
+
+    ASSERT_EQ(writer.Rebuild(path_), absl::OkStatus());
+    EXPECT_FALSE(writer.cut_short());
+    writer.Append(Numbered(42));
+    EXPECT_EQ(Open().bounds().first_available, 41U);
+    for (const uint64_t sequence : {41, 42}) {
+      EXPECT_EQ(Open().Read(sequence).event, Numbered(sequence));
+    }
+  }
+}
+
 TEST_F(RingTest, ANewerFormatIsRefusedByReadersAndKeptByWriters) {
   Record(/*capacity=*/4, /*count=*/2);
   Overwrite(offsetof(Header, version), uint32_t{2});
@@ -277,6 +306,8 @@ TEST_F(RingTest, AReaderRacingAMillionWrapsNeverSeesATornRecord) {
     // On a busy machine it goes on until the reader has had its turns.
     for (uint64_t sequence = 1; sequence <= kRecords || whole < 1000; ++sequence) {
       writer.Append(Numbered(sequence));
+      // A reader takes system calls, so it would otherwise never finish with a ring this small.
+      if (sequence % 4096 == 0) std::this_thread::sleep_for(std::chrono::microseconds(20));
     }
     done = true;
   });
