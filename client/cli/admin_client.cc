@@ -104,6 +104,16 @@ class GrpcAdminClient final : public AdminClient {
   absl::Status FreezeDomain(const v1::FreezeDomainRequest& request) override {
     return Change(&Stub::FreezeDomain, request).status();
   }
+  absl::StatusOr<v1::AddListenerResponse> AddListener(
+      const v1::AddListenerRequest& request) override {
+    return Change(&Stub::AddListener, request);
+  }
+  absl::StatusOr<v1::ListListenersResponse> ListListeners() override {
+    return Call(&Stub::ListListeners, {});
+  }
+  absl::Status RemoveListener(const v1::RemoveListenerRequest& request) override {
+    return Change(&Stub::RemoveListener, request).status();
+  }
   absl::StatusOr<v1::RingBounds> GetRingBounds(const v1::GetRingBoundsRequest& request) override {
     return Call(&Stub::GetRingBounds, request);
   }

@@ -31,6 +31,10 @@ class AdminClient {
   virtual absl::StatusOr<v1::SetDomainResponse> SetDomain(const v1::SetDomainRequest& request) = 0;
   virtual absl::Status RemoveDomain(const v1::RemoveDomainRequest& request) = 0;
   virtual absl::Status FreezeDomain(const v1::FreezeDomainRequest& request) = 0;
+  virtual absl::StatusOr<v1::AddListenerResponse> AddListener(
+      const v1::AddListenerRequest& request) = 0;
+  virtual absl::StatusOr<v1::ListListenersResponse> ListListeners() = 0;
+  virtual absl::Status RemoveListener(const v1::RemoveListenerRequest& request) = 0;
   virtual absl::StatusOr<v1::RingBounds> GetRingBounds(const v1::GetRingBoundsRequest& request) = 0;
   virtual absl::StatusOr<v1::ReadEventResponse> ReadEvent(const v1::ReadEventRequest& request) = 0;
   // While a followed ring is quiet, `sink` gets an empty batch a few times a second.

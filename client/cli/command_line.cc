@@ -40,6 +40,7 @@ class CommandLine {
     AddEnv();
     AddStatus();
     AddDomain();
+    AddListeners();
     AddHold();
     AddBuffer();
     AddEvents();
@@ -182,6 +183,9 @@ class CommandLine {
     AddValue(set, "--priority", "N", domain_.priority, "Higher goes first; default 0");
     AddValue(set, "--kind", "KIND", domain_.kind, "query (default) or cache");
     AddValue(set, "--devices", "LIST", domain_.devices, "Indexes or UUIDs, or all (default)");
+    AddValue(set, "--users", "LIST", domain_.users,
+             "Who may join it, by name or number; '' clears");
+    AddValue(set, "--groups", "LIST", domain_.groups, "The same for groups; with neither, anyone");
     AddValue(set, "--pool", "POLICY", domain_.pool, "best-fit (default), first-fit or direct");
     AddValue(set, "--max-cached-bytes", "SIZE", domain_.max_cached_bytes,
              "Idle memory that the pool keeps; default 512MiB");
@@ -191,6 +195,26 @@ class CommandLine {
              "Different sizes that a best-fit pool keeps; default 64");
     AddValue(set, "--reclaim-at", "SIZE", domain_.reclaim_at,
              "A direct pool's watermark; default unlimited");
+  }
+
+  void AddListeners() {
+    CLI::App* listener =
+        AddCommand(&program_, "listener", "Add, list or remove sockets that serve one domain",
+                   help::kListener, nullptr);
+    const auto add_named = [&](const char* name, const char* about, const char* examples,
+                               Action action) {
+      CLI::App* command = AddCommand(listener, name, about, examples, std::move(action));
+      AddValue(command, "DOMAIN", "", name_, "The domain that it serves")->required();
+      AddValue(command, "--folder", "DIR", file_,
+               "Its folder; default one beside the daemon's socket");
+    };
+    add_named("add", "Open a socket that serves one domain, and print its path", help::kListenerAdd,
+              [this] { return AddListener(socket(), *name_, file_); });
+    AddCommand(listener, "list", "List the listeners", help::kListenerList, [this] {
+      return ListListeners(socket(), json_);
+    })->add_flag("--json", json_, "Print one JSON object");
+    add_named("rm", "Close a listener and its connections", help::kListenerRemove,
+              [this] { return RemoveListener(socket(), *name_, file_); });
   }
 
   void AddHold() {

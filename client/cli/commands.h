@@ -20,6 +20,8 @@ struct DomainFlags {
   Flag priority;
   Flag kind;
   Flag devices;
+  Flag users;
+  Flag groups;
   Flag pool;
   Flag max_cached_bytes;
   Flag max_cached_buffers;
@@ -32,6 +34,11 @@ absl::Status SetDomain(const std::string& socket, const std::string& name,
 absl::Status ListDomains(const std::string& socket, bool json);
 absl::Status RemoveDomain(const std::string& socket, const std::string& name);
 absl::Status FreezeDomain(const std::string& socket, const std::string& name, bool frozen);
+
+absl::Status AddListener(const std::string& socket, const std::string& domain, const Flag& folder);
+absl::Status ListListeners(const std::string& socket, bool json);
+absl::Status RemoveListener(const std::string& socket, const std::string& domain,
+                            const Flag& folder);
 
 struct HoldFlags {
   Flag device;

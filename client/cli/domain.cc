@@ -1,6 +1,10 @@
+#include <grp.h>
+#include <pwd.h>
+
 #include <vector>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
@@ -77,6 +81,30 @@ absl::Status ReadPool(const DomainFlags& flags, Settings& settings) {
   return ReadSize("--reclaim-at", flags.reclaim_at, settings, &Settings::mutable_reclaim_at);
 }
 
+absl::Status ReadAccounts(const char* flag, const Flag& text, Settings& settings,
+                          v1::AccountList* (Settings::*field)()) {
+  if (!text) return absl::OkStatus();
+  v1::AccountList& list = *(settings.*field)();
+  if (text->empty()) return absl::OkStatus();
+  for (const absl::string_view part : absl::StrSplit(*text, ',')) {
+    const std::string name(absl::StripAsciiWhitespace(part));
+    if (name.empty() || Printable(name) != name) {
+      return BadValue(flag, *text, "is not a list of names or numbers; write it like ann,1002");
+    }
+    list.add_names(name);
+  }
+  return absl::OkStatus();
+}
+
+// The daemon may see other accounts than this program does, so an unknown one is no error.
+template <typename Find>
+void WarnOfUnknown(const char* kind, const v1::AccountList& list, Find find) {
+  for (const std::string& name : list.names()) {
+    if (uint32_t number = 0; absl::SimpleAtoi(name, &number) || find(name.c_str())) continue;
+    Warn(absl::StrCat("there is no ", kind, " ", Quote(name), " here; check the name"));
+  }
+}
+
 std::string DomainTable(const v1::ListDomainsResponse& list) {
   Table table({{"DOMAIN"},
                {"KIND"},
@@ -107,8 +135,18 @@ absl::Status SetDomain(const std::string& socket, const std::string& name,
   MB_ASSIGN_OR_RETURN(*request.mutable_name(), DomainName(name));
   MB_RETURN_IF_ERROR(ReadLimits(flags, *request.mutable_settings()));
   MB_RETURN_IF_ERROR(ReadPool(flags, *request.mutable_settings()));
+  Settings& settings = *request.mutable_settings();
+  MB_RETURN_IF_ERROR(ReadAccounts("--users", flags.users, settings, &Settings::mutable_users));
+  MB_RETURN_IF_ERROR(ReadAccounts("--groups", flags.groups, settings, &Settings::mutable_groups));
 
   MB_ASSIGN_OR_RETURN(const auto admin, AdminClient::Connect(socket));
+  if (flags.users || flags.groups) {
+    // A daemon without listeners would ignore the lists, and leave the domain open to all.
+    const absl::Status known = admin->ListListeners().status();
+    if (absl::IsUnimplemented(known)) return known;
+  }
+  WarnOfUnknown("user", settings.users(), getpwnam);
+  WarnOfUnknown("group", settings.groups(), getgrnam);
   MB_ASSIGN_OR_RETURN(const v1::SetDomainResponse response, admin->SetDomain(request));
   v1::ListDomainsResponse changed;
   *changed.add_domains() = response.domain();

@@ -60,6 +60,31 @@ Examples:
 inline constexpr const char* kDomainThaw = R"(Examples:
   membroker domain thaw vision)";
 
+inline constexpr const char* kListener =
+    R"(A listener is a socket in a folder of its own, such as a container gets. Whoever can
+reach it is held to its domain, even as root.
+
+Examples:
+  membroker listener add serving
+  membroker listener list)";
+
+inline constexpr const char* kListenerAdd =
+    R"(Mount the socket's folder in the container, and set MEMBROKER_SOCKET there.
+
+Examples:
+  membroker listener add serving
+  membroker listener add serving --folder /srv/triton/broker)";
+
+inline constexpr const char* kListenerList = R"(Examples:
+  membroker listener list
+  membroker listener list --json | jq -r '.listeners[].folder')";
+
+inline constexpr const char* kListenerRemove =
+    R"(Its clients keep their memory, and stay charged until they die.
+
+Examples:
+  membroker listener rm serving)";
+
 inline constexpr const char* kHold =
     R"(Allocates, writes a pattern and prints a line that starts with "held". After --for,
 or on SIGINT or SIGTERM, it verifies the pattern, frees the memory and exits 0.

@@ -98,6 +98,9 @@ Json DomainObject(const v1::Domain& domain) {
   AddSize(object, "reclaim_at", settings.has_reclaim_at(), settings.reclaim_at());
   const Json devices = Fields(settings.devices(), Absent::kNull)["devices"];
   object["devices"] = devices.empty() ? Json() : devices;
+  for (const char* list : {"users", "groups"}) {
+    if (object[list].is_object()) object[list] = Json(object[list]["names"]);
+  }
   return object;
 }
 
@@ -128,6 +131,10 @@ std::string ToJson(const v1::ListDomainsResponse& list) {
   Json domains = Json::array();
   for (const v1::Domain& domain : list.domains()) domains.push_back(DomainObject(domain));
   return Json{{"domains", std::move(domains)}}.dump(2) + "\n";
+}
+
+std::string ToJson(const v1::ListListenersResponse& list) {
+  return Fields(list, Absent::kNull).dump(2) + "\n";
 }
 
 std::string ToJson(const v1::ListSharedResponse& list) {

@@ -11,6 +11,7 @@ namespace mb::cli {
 
 std::string ToJson(const v1::GetStatusResponse& status);
 std::string ToJson(const v1::ListDomainsResponse& list);
+std::string ToJson(const v1::ListListenersResponse& list);
 std::string ToJson(const v1::ListSharedResponse& list);
 
 // These take one line each.

@@ -5,4 +5,5 @@ add_library(mb_core STATIC
 target_sources(mb_core PRIVATE name_waits.cc shared_reports.cc sharing.cc shelf.cc)
 target_sources(mb_core PRIVATE hand_backs.cc reissues.cc restore.cc saved.cc scribe.cc)
 target_sources(mb_core PRIVATE plan.cc)
+target_sources(mb_core PRIVATE access.cc quotas.cc)
 target_link_libraries(mb_core PUBLIC mb_common PRIVATE absl::flat_hash_map)

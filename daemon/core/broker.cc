@@ -51,6 +51,7 @@ absl::StatusOr<DeviceIndex> Broker::FindDevice(const std::string& name) const {
 
 absl::StatusOr<Attachment> Broker::Attach(const Peer& peer, const AttachRequest& request) {
   const Parts::Step step(*parts_);
+  MB_RETURN_IF_ERROR(parts_->quotas.Admit(peer, request));
   return parts_->clients.Attach(peer, request);
 }
 
@@ -69,6 +70,7 @@ void Broker::Charge(CallId call, Caller caller, const ChargeRequest& request) {
   const Parts::Step step(*parts_);
   const absl::StatusOr<Client*> client = parts_->clients.Find(caller);
   absl::Status status = parts_->stopped ? ShuttingDown() : client.status();
+  if (status.ok()) status = parts_->quotas.Admit(**client, request);
   if (status.ok()) status = parts_->requests.Charge(call, **client, request);
   if (!status.ok()) parts_->world.Reply(call, status);
 }
@@ -114,6 +116,7 @@ absl::Status Broker::Shrink(Caller caller, RequestId id, ChargeId reservation, B
 absl::StatusOr<HoldId> Broker::BeginHold(Caller caller, RequestId id, DeviceIndex device) {
   const Parts::Step step(*parts_);
   MB_ASSIGN_OR_RETURN(Client * client, parts_->clients.Find(caller));
+  MB_RETURN_IF_ERROR(parts_->quotas.AdmitHold(*client, id));
   return parts_->requests.BeginHold(*client, id, device);
 }
 
@@ -181,6 +184,7 @@ void Broker::OpenShared(CallId call, Caller caller, const OpenRequest& request) 
   const Parts::Step step(*parts_);
   const absl::StatusOr<Client*> client = parts_->clients.Find(caller);
   absl::Status status = parts_->stopped ? ShuttingDown() : client.status();
+  if (status.ok()) status = parts_->quotas.Admit(**client, request);
   if (status.ok()) status = parts_->sharing.Open(call, **client, request);
   if (!status.ok()) parts_->world.Reply(call, status);
 }
@@ -189,6 +193,7 @@ absl::StatusOr<ChargeId> Broker::SealShared(Caller caller, SealRequest request) 
   const auto seal = [&]() -> absl::StatusOr<ChargeId> {
     const Parts::Step step(*parts_);
     MB_ASSIGN_OR_RETURN(Client * client, parts_->clients.Find(caller));
+    MB_RETURN_IF_ERROR(parts_->quotas.Admit(*client, request));
     return parts_->sharing.Seal(*client, std::move(request));
   };
   MB_ASSIGN_OR_RETURN(const ChargeId id, seal());
@@ -212,7 +217,7 @@ absl::Status Broker::RemoveShared(const Peer& actor, const std::string& name, Cl
 }
 
 std::vector<SharedStatus> Broker::ListShared(const Peer& reader) const {
-  return ListBuffers(parts_->shelf, parts_->sharing.waits(), reader, parts_->world.clock.Now());
+  return ListBuffers(parts_->world, parts_->shelf, parts_->sharing.waits(), reader);
 }
 
 bool Broker::HasSharedBuffers() const { return !parts_->shelf.all().empty(); }

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "daemon/core/access.h"
 #include "daemon/core/binding.h"
-#include "daemon/core/domain_rules.h"
 
 namespace mb::core {
 namespace {
@@ -44,7 +44,8 @@ void ListHolders(const Account& limit, Case& out) {
   }
 }
 
-void ListBuffers(const Device& device, const Account& limit, const Peer& requester, Case& out) {
+void ListBuffers(const World& world, const Device& device, const Account& limit,
+                 const Peer& requester, Case& out) {
   if (limit.shared.zero()) return;
   std::vector<const SharedBuffer*> all;
   for (const auto& [id, buffer] : device.buffers) {
@@ -59,7 +60,7 @@ void ListBuffers(const Device& device, const Account& limit, const Peer& request
                          });
   out.other_buffers = limit.shared;
   for (const SharedBuffer* buffer : largest) {
-    const bool visible = CheckAccess(HomeOf(*buffer), requester).ok();
+    const bool visible = CheckAccess(world, HomeOf(*buffer), requester).ok();
     out.buffers.push_back({visible ? buffer->name : "", buffer->domain->name,
                            buffer->sealed->charged, buffer->uses.size()});
     out.other_buffers -= buffer->sealed->charged;
@@ -128,7 +129,7 @@ Case Investigate(const World& world, const Reclaimer& reclaimer, const Waiter& w
     out.blocker = HolderFor(*blocker->stake->client, blocker->total);
   }
   ListHolders(limit, out);
-  ListBuffers(device, limit, PeerOf(*stake.client), out);
+  ListBuffers(world, device, limit, PeerOf(*stake.client), out);
   for (const AskRecord& ask : reclaimer.asks(stake.device)) {
     // An ask for idle memory stands, but a callback's old answer says nothing about this request.
     if (ask.kind == PressureKind::kCallback &&
@@ -140,6 +141,18 @@ Case Investigate(const World& world, const Reclaimer& reclaimer, const Waiter& w
     }
   }
   return out;
+}
+
+Case AsSeenBy(const Peer& requester, Case about) {
+  if (requester.bound.empty()) return about;
+  const auto hide = [&](auto& entry) {
+    if (!IsInDomain(entry.domain, requester.bound)) entry.domain.clear();
+  };
+  std::for_each(about.holders.begin(), about.holders.end(), hide);
+  std::for_each(about.buffers.begin(), about.buffers.end(), hide);
+  if (about.blocker) hide(*about.blocker);
+  about.outsiders.clear();
+  return about;
 }
 
 Case ReportedCase(const World& world, const Client& client, FailureInfo failure) {

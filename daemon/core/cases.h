@@ -57,6 +57,10 @@ struct Case {
 // The state behind `waiter.obstacle`.
 Case Investigate(const World& world, const Reclaimer& reclaimer, const Waiter& waiter);
 
+// For a client's own messages. Through a listener, whoever is beyond it loses their domain, and
+// with that is not named.
+Case AsSeenBy(const Peer& requester, Case about);
+
 // A refusal by a member or scope, which the client reported.
 Case ReportedCase(const World& world, const Client& client, FailureInfo failure);
 

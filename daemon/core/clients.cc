@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_format.h"
 #include "common/status_macros.h"
+#include "daemon/core/access.h"
 #include "daemon/core/domain_rules.h"
 
 namespace mb::core {
@@ -16,6 +17,20 @@ bool IsMember(const Process& process, const Domain& domain) {
   return std::any_of(process.clients.begin(), process.clients.end(), [&](const auto& client) {
     return IsInDomain(client.second->domain->name, domain.name);
   });
+}
+
+// Each client keeps the rights that it attached with, and the quota that it counts against.
+void SetPeer(World& world, Process& process, const Peer& peer) {
+  const Peer& before = process.peer;
+  if (before.uid != peer.uid || before.bound != peer.bound) {
+    const auto earlier = std::make_shared<const Peer>(before);
+    for (const auto& [id, client] : process.clients) {
+      if (client->earlier_peer) continue;
+      client->earlier_peer = earlier;
+      world.changes.clients.push_back(id);
+    }
+  }
+  process.peer = peer;
 }
 
 }  // namespace
@@ -43,9 +58,8 @@ absl::StatusOr<Attachment> Clients::Attach(const Peer& peer, const AttachRequest
     }
   }
   for (const DeviceIndex device : request.devices) MB_RETURN_IF_ERROR(CheckDevice(world_, device));
-  MB_ASSIGN_OR_RETURN(Domain * domain, request.domain.empty() ? domains_.DefaultFor(peer)
-                                                              : domains_.Find(request.domain));
-  MB_RETURN_IF_ERROR(CheckAccess(*domain, peer));
+  MB_ASSIGN_OR_RETURN(Domain * domain, domains_.FindFor(peer, request.domain));
+  MB_RETURN_IF_ERROR(CheckMayJoin(world_, *domain, peer));
   if (domain->retired && !(known != nullptr && IsMember(*known, *domain))) {
     return RetiredError(*domain);
   }
@@ -84,7 +98,7 @@ absl::StatusOr<Client*> Clients::Create(const Peer& peer, const AttachRequest& r
   }
 
   Process& process = processes_[peer.process];
-  process.peer = peer;
+  SetPeer(world_, process, peer);
   process.connected = true;
   if (request.image != 0) process.image = request.image;
   client.id = ClientId{world_.NextId()};

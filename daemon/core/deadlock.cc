@@ -1,6 +1,7 @@
 #include "daemon/core/deadlock.h"
 
 #include <algorithm>
+#include <map>
 #include <tuple>
 #include <unordered_map>
 #include <unordered_set>
@@ -89,14 +90,21 @@ class Unwinding {
   // One that waits for a shared buffer goes on only when its filler does, so what it has counts as
   // the filler's.
   void FollowNameWaits(const Shelf& shelf, const NameWaits& name_waits) {
-    for (bool more = true; std::exchange(more, false);) {
-      for (const auto& [place, wait] : name_waits.all()) {
-        const SharedBuffer* buffer = shelf.Find(wait.request.name);
-        if (buffer == nullptr || holders_.contains(LeaderOf(*wait.client))) continue;
-        const uint64_t filler = LeaderOf(*buffer->uses.begin()->second);
-        if (!holders_.contains(filler)) continue;
-        leaders_.emplace(HolderOf(*wait.client), filler);
-        more = true;
+    std::map<uint64_t, std::vector<uint64_t>> followers;  // By filler.
+    for (const auto& [place, wait] : name_waits.all()) {
+      if (const SharedBuffer* buffer = shelf.Find(wait.request.name)) {
+        followers[HolderOf(*buffer->uses.begin()->second)].push_back(HolderOf(*wait.client));
+      }
+    }
+    for (const auto& [leader, direct] : followers) {
+      if (!holders_.contains(leader)) continue;
+      for (std::vector<uint64_t> next = direct; !next.empty();) {
+        const uint64_t follower = next.back();
+        next.pop_back();
+        if (holders_.contains(follower) || !leaders_.emplace(follower, leader).second) continue;
+        if (const auto more = followers.find(follower); more != followers.end()) {
+          next.insert(next.end(), more->second.begin(), more->second.end());
+        }
       }
     }
   }

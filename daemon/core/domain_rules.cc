@@ -18,8 +18,15 @@ bool IsNamePart(absl::string_view part) {
          });
 }
 
-bool Contains(const std::vector<std::string>& names, const std::string& name) {
-  return std::find(names.begin(), names.end(), name) != names.end();
+absl::Status CheckAccounts(const char* kind, const std::vector<std::string>& names) {
+  constexpr size_t kMaxAccountName = 256;
+  for (const std::string& name : names) {
+    if (!name.empty() && name.size() <= kMaxAccountName) continue;
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "%s cannot be one of a domain's %s; give a name or a number of 1 to %d bytes", Quote(name),
+        kind, kMaxAccountName));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -61,6 +68,8 @@ absl::Status CheckSettings(const World& world, const std::string& name,
     return absl::InvalidArgumentError(absl::StrFormat(
         "%d is not a pool policy; use best-fit, first-fit or direct", Raw(settings.pool)));
   }
+  MB_RETURN_IF_ERROR(CheckAccounts("users", settings.users));
+  MB_RETURN_IF_ERROR(CheckAccounts("groups", settings.groups));
   for (const DeviceIndex device : settings.devices) MB_RETURN_IF_ERROR(CheckDevice(world, device));
   for (DeviceIndex device = 0; device < world.devices.size(); ++device) {
     if (!Includes(settings.devices, device)) continue;
@@ -129,24 +138,6 @@ absl::Status CheckPeak(DeviceIndex device, const Account& account, Bytes peak) {
   return absl::InvalidArgumentError(
       absl::StrFormat("a peak of %s is above %s, %s; declare a smaller peak or raise that limit",
                       SizeSpec(peak).ToString(), limit, FormatBytes(cap)));
-}
-
-absl::Status CheckAccess(const Domain& domain, const Peer& peer) {
-  if (peer.admin) return absl::OkStatus();
-  for (const Domain* level = &domain; level != nullptr; level = level->parent) {
-    const DomainSettings& settings = level->settings;
-    const bool open = settings.users.empty() && settings.groups.empty();
-    if (open || Contains(settings.users, peer.user) ||
-        Contains(settings.users, std::to_string(peer.uid)) ||
-        std::any_of(peer.groups.begin(), peer.groups.end(),
-                    [&](const std::string& group) { return Contains(settings.groups, group); })) {
-      continue;
-    }
-    return absl::PermissionDeniedError(
-        absl::StrFormat("user %s may not join %s; an operator can add them to its users or groups",
-                        Quote(peer.user), Quote(level->name)));
-  }
-  return absl::OkStatus();
 }
 
 void Merge(DomainSettings& settings, const DomainChange& change) {

@@ -31,9 +31,6 @@ absl::Status CheckGuarantees(const World& world, DeviceIndex device, const Accou
 // That a peak could be reached under `account`.
 absl::Status CheckPeak(DeviceIndex device, const Account& account, Bytes peak);
 
-// That `peer` may join `domain`.
-absl::Status CheckAccess(const Domain& domain, const Peer& peer);
-
 void Merge(DomainSettings& settings, const DomainChange& change);
 
 // An empty list names every device.

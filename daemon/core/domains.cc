@@ -6,6 +6,7 @@
 #include "common/job_name.h"
 #include "common/status_macros.h"
 #include "common/text.h"
+#include "daemon/core/access.h"
 #include "daemon/core/domain_rules.h"
 
 namespace mb::core {
@@ -59,14 +60,18 @@ absl::StatusOr<Domain*> Domains::Find(const std::string& name) const {
       Quote(name), name));
 }
 
-absl::StatusOr<Domain*> Domains::DefaultFor(const Peer& peer) {
-  if (!world_.settings.per_user) return Find(kDefaultDomain);
-  std::string name = "users/" + peer.user;
-  if (peer.user.find('/') != std::string::npos || !CheckDomainName(name).ok()) {
-    name = "users/" + std::to_string(peer.uid);
+absl::StatusOr<Domain*> Domains::FindFor(const Peer& peer, const std::string& wanted) {
+  if (!peer.bound.empty()) {
+    if (wanted.empty()) return Find(peer.bound);
+    // Before the search, which would tell what other domains there are.
+    MB_RETURN_IF_ERROR(CheckReach(wanted, peer));
+    return Find(wanted);
   }
+  if (!world_.settings.per_user) return Find(wanted.empty() ? kDefaultDomain : wanted);
+  const std::string name = PersonalDomain(peer);
+  if (!wanted.empty() && wanted != name) return Find(wanted);
   if (domains_.contains(name)) return Find(name);
-  return Set(name, {.max = world_.settings.per_user->max, .users = std::vector{peer.user}});
+  return Set(name, {});
 }
 
 absl::StatusOr<Domain*> Domains::Set(const std::string& name, const DomainChange& change) {
@@ -104,6 +109,12 @@ absl::StatusOr<Domain*> Domains::Set(const std::string& name, const DomainChange
   }
   for (Domain* level : created) {
     TakeGeneration(*level);
+    if (IsPersonal(world_, *level) && !(level == domain && change.max)) {
+      // Only a max of its own, or guarantees above the quota, free a user's domain from that.
+      DomainSettings capped = level->settings;
+      capped.max = world_.settings.per_user->max;
+      Configure(*level, std::move(capped)).IgnoreError();
+    }
   }
   return domain;
 }
@@ -156,7 +167,6 @@ absl::StatusOr<Domain*> Domains::MakeJob(Domain& parent, const JobSpec& job,
   // Nobody else may join the job and use up its limits.
   settings.users = {peer.user};
   settings.groups.clear();
-  MB_RETURN_IF_ERROR(CheckAllowance(settings, parent, peer));
   MB_RETURN_IF_ERROR(CheckCount(1));
 
   std::string name = job.former_name;
@@ -172,7 +182,11 @@ absl::StatusOr<Domain*> Domains::MakeJob(Domain& parent, const JobSpec& job,
   domain.owner = peer.uid;
   for (Share& share : domain.shares) share.bound = !job.bind_on_use;
   domain.inherits_priority = !job.priority;
-  absl::Status status = Configure(domain, std::move(settings));
+  // The allowance comes first, so that a guarantee beyond it displaces nothing.
+  absl::Status status = CheckSettings(world_, name, settings);
+  domain.settings = settings;
+  if (status.ok()) status = CheckAllowance(world_, domain, peer);
+  if (status.ok()) status = Configure(domain, std::move(settings));
   if (status.ok() && job.peak && job.bind_on_use) {
     domain.peak_to_bind = *job.peak;
     status = CheckPeakToBind(world_, domain);
@@ -318,36 +332,6 @@ void Domains::FitPools(Domain& domain) {
          settings.max_size_buckets, settings.reclaim_at.Resolve(total)});
     stock_.MakeRoom(device, domain.shares[device].account);
   }
-}
-
-absl::Status Domains::CheckAllowance(const DomainSettings& settings, const Domain& parent,
-                                     const Peer& peer) const {
-  const std::optional<PerUser>& allowance = world_.settings.per_user;
-  if (!allowance || peer.admin) return absl::OkStatus();
-  const int32_t highest =
-      std::max(parent.settings.priority, allowance->max_priority.value_or(settings.priority));
-  if (settings.priority > highest) {
-    return absl::PermissionDeniedError(
-        absl::StrFormat("a priority of %d is above the %d that user %s may ask for",
-                        settings.priority, highest, Quote(peer.user)));
-  }
-  if (settings.min == SizeSpec() || allowance->max_guarantee.unlimited()) return absl::OkStatus();
-  for (DeviceIndex device = 0; device < world_.devices.size(); ++device) {
-    if (!Includes(settings.devices, device)) continue;
-    const Bytes total = world_.devices[device].spec.total;
-    Bytes sum = settings.min.Resolve(total);
-    for (const auto& [name, other] : domains_) {
-      if (other->job && other->owner == peer.uid && other->shares[device].allowed) {
-        sum += other->settings.min.Resolve(total);
-      }
-    }
-    if (const Bytes most = allowance->max_guarantee.Resolve(total); sum > most) {
-      return absl::PermissionDeniedError(absl::StrFormat(
-          "the jobs of user %s would have guarantees of %s, above the %s allowed; lower min",
-          Quote(peer.user), FormatBytes(sum), FormatBytes(most)));
-    }
-  }
-  return absl::OkStatus();
 }
 
 absl::Status Domains::CheckCount(size_t more) const {

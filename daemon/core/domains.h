@@ -23,8 +23,9 @@ class Domains {
   Domains(World& world, Stock& stock, Shelf& shelf);
 
   absl::StatusOr<Domain*> Find(const std::string& name) const;
-  // `users/NAME` if users have domains of their own, else `default`.
-  absl::StatusOr<Domain*> DefaultFor(const Peer& peer);
+  // The domain that `peer` means by `wanted`. Empty means its listener's, else `users/NAME` if
+  // users have domains of their own, else `default`.
+  absl::StatusOr<Domain*> FindFor(const Peer& peer, const std::string& wanted);
 
   absl::StatusOr<Domain*> Set(const std::string& name, const DomainChange& change);
   absl::Status Remove(const std::string& name);
@@ -64,8 +65,6 @@ class Domains {
   void ApplyLimits(Domain& domain);
   absl::Status CheckTree(Domain& domain) const;
   void FitPools(Domain& domain);
-  absl::Status CheckAllowance(const DomainSettings& settings, const Domain& parent,
-                              const Peer& peer) const;
   absl::Status CheckCount(size_t more) const;
 
   World& world_;

@@ -286,7 +286,8 @@ void Grants::Refuse(Waiter& waiter) {
       recorder_.Failure(*waiter.stake, refusal.failure, waiter.request.has_callback);
   world_.KeepReceipt(*waiter.stake->client, waiter.request.id,
                      {.kind = Receipt::Kind::kRefused, .arrival = waiter.arrival});
-  Close(waiter, Refusal{refusal.failure, OneLine(refusal), id});
+  std::string message = OneLine(AsSeenBy(PeerOf(*waiter.stake->client), refusal));
+  Close(waiter, Refusal{refusal.failure, std::move(message), id});
   casebook_.File(std::move(refusal));
 }
 

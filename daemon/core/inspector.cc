@@ -134,7 +134,7 @@ std::string Inspector::DescribeWait(const Client& client) const {
   const auto longest = std::find_if(client.waiters.begin(), client.waiters.end(),
                                     [](const Waiter* waiter) { return Raw(waiter->order) == 0; });
   if (longest == client.waiters.end()) return "";
-  return WaitLine(Investigate(world_, reclaimer_, **longest));
+  return WaitLine(AsSeenBy(PeerOf(client), Investigate(world_, reclaimer_, **longest)));
 }
 
 absl::StatusOr<Explanation> Inspector::Explain(const Subject& subject,

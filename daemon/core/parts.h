@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "daemon/core/inspector.h"
+#include "daemon/core/quotas.h"
 #include "daemon/core/requests.h"
 #include "daemon/core/scribe.h"
 
@@ -53,6 +54,7 @@ struct Parts {
   Clients clients{world, recorder, stock, reclaimer, unmanaged, domains, charges, grants, sharing};
   Reissues reissues{world, stock, clients};
   Requests requests{world, recorder, charges, grants, clients, reissues, casebook};
+  Quotas quotas{domains, clients, shelf};
   Inspector inspector{world, domains, clients, queue, reclaimer, casebook};
   Scribe scribe{world, domains, clients, shelf};
   uint64_t run_id = 0;

@@ -1,6 +1,7 @@
 #include "daemon/core/requests.h"
 
 #include <algorithm>
+#include <map>
 
 #include "absl/strings/str_format.h"
 #include "common/status_macros.h"
@@ -213,19 +214,23 @@ absl::Status Requests::Free(Client& client, const FreeRequest& request) {
     }
 
     const auto fate = request.unmapped ? Charges::Fate::kReusable : Charges::Fate::kToDriver;
-    for (const ChargeId id : request.charges) End(client, id, fate);
+    End(client, request.charges, fate);
     if (Raw(request.undo) != 0) Undo(client, request.undo, fate);
     return 0;
   };
   return Once(world_, client, request.id, free).status();
 }
 
-void Requests::End(Client& client, ChargeId id, Charges::Fate fate) {
-  while (Waiter* waiter = FindWaiter(client, id)) {
-    grants_.Abandon(*waiter, absl::CancelledError(absl::StrFormat(
-                                 "%d was freed while the request waited", Raw(id))));
+void Requests::End(Client& client, const std::vector<ChargeId>& ids, Charges::Fate fate) {
+  std::multimap<ChargeId, Waiter*> waiting;
+  for (Waiter* waiter : client.waiters) waiting.emplace(waiter->request.target, waiter);
+  for (const ChargeId id : ids) {
+    for (auto [next, end] = waiting.equal_range(id); next != end; ++next) {
+      grants_.Abandon(*next->second, absl::CancelledError(absl::StrFormat(
+                                         "%d was freed while the request waited", Raw(id))));
+    }
+    charges_.End(client, id, fate);
   }
-  charges_.End(client, id, fate);
 }
 
 void Requests::Undo(Client& client, RequestId id, Charges::Fate fate) {
@@ -233,10 +238,12 @@ void Requests::Undo(Client& client, RequestId id, Charges::Fate fate) {
     grants_.Abandon(*waiter, absl::CancelledError("the client gave the request up"));
   } else if (const auto found = client.grants.find(id); found != client.grants.end()) {
     const GrantRecord record = found->second;
+    std::vector<ChargeId> live;
     for (uint32_t index = 0; index < record.count; ++index) {
       const ChargeId charge{Raw(record.first) + index};
-      if (client.charges.contains(charge)) End(client, charge, fate);
+      if (client.charges.contains(charge)) live.push_back(charge);
     }
+    End(client, live, fate);
   } else if (const Receipt* receipt = client.receipts.Find(id);
              receipt != nullptr && receipt->kind == Receipt::Kind::kGrown) {
     // It fails only if the client has shrunk or released the reservation since.

@@ -30,7 +30,7 @@ class Requests {
   absl::Status Check(const Client& client, const ChargeRequest& request) const;
   absl::Status MakeLazy(CallId call, Stake& stake, const ChargeRequest& request);
   absl::Status MakeEmpty(CallId call, Stake& stake, const ChargeRequest& request);
-  void End(Client& client, ChargeId id, Charges::Fate fate);
+  void End(Client& client, const std::vector<ChargeId>& ids, Charges::Fate fate);
   void Undo(Client& client, RequestId id, Charges::Fate fate);
 
   World& world_;

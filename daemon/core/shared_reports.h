@@ -12,8 +12,8 @@
 namespace mb::core {
 
 // Those that `reader` may open, by name, without other users' commands.
-std::vector<SharedStatus> ListBuffers(const Shelf& shelf, const NameWaits& waits,
-                                      const Peer& reader, Instant now);
+std::vector<SharedStatus> ListBuffers(const World& world, const Shelf& shelf,
+                                      const NameWaits& waits, const Peer& reader);
 
 // What the wait is for, and on whom.
 std::string WaitLine(const Shelf& shelf, const NameWait& wait);

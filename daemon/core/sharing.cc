@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "common/status_macros.h"
 #include "common/text.h"
+#include "daemon/core/access.h"
 #include "daemon/core/domain_rules.h"
 #include "daemon/core/once.h"
 
@@ -19,9 +20,13 @@ absl::Status Unknown(const std::string& name) {
       Quote(name)));
 }
 
-absl::Status CheckMayOpen(const SharedBuffer& buffer, const Peer& peer) {
-  absl::Status access = CheckAccess(HomeOf(buffer), peer);
+absl::Status CheckMayOpen(const World& world, const SharedBuffer& buffer, const Peer& peer) {
+  absl::Status access = CheckAccess(world, HomeOf(buffer), peer);
   if (access.ok()) return access;
+  if (!CheckReach(HomeOf(buffer).name, peer).ok()) {
+    return absl::PermissionDeniedError(absl::StrFormat(
+        "the name %s is taken outside this socket's domain; choose another", Quote(buffer.name)));
+  }
   return absl::PermissionDeniedError(absl::StrFormat("the shared buffer %s belongs to %s, and %s",
                                                      Quote(buffer.name), Quote(HomeOf(buffer).name),
                                                      access.message()));
@@ -38,10 +43,10 @@ absl::StatusOr<SharedBuffer*> FindUse(const Client& client, UseId use) {
 
 }  // namespace
 
-absl::Status Sharing::Open(CallId call, Client& client, const OpenRequest& request) {
+absl::Status Sharing::Open(CallId call, Client& client, OpenRequest request) {
   MB_ASSIGN_OR_RETURN(const bool repeated, Repeat(call, client, request));
   if (repeated) return absl::OkStatus();
-  MB_RETURN_IF_ERROR(CheckBufferName(request.name));
+  MB_ASSIGN_OR_RETURN(request.name, FullName(request.name, PeerOf(client)));
   if (request.mode < SharedMode::kOpen || request.mode > SharedMode::kGetOrCreate) {
     return absl::InvalidArgumentError(
         absl::StrFormat("%d is not a mode; use OPEN, CREATE or GET_OR_CREATE", Raw(request.mode)));
@@ -54,7 +59,7 @@ absl::Status Sharing::Open(CallId call, Client& client, const OpenRequest& reque
 
   SharedBuffer* buffer = shelf_.Find(request.name);
   if (buffer != nullptr && request.mode != SharedMode::kOpen && IsLost(*buffer)) {
-    MB_RETURN_IF_ERROR(CheckMayOpen(*buffer, PeerOf(client)));
+    MB_RETURN_IF_ERROR(CheckMayOpen(world_, *buffer, PeerOf(client)));
     shelf_.Unname(*std::exchange(buffer, nullptr));
   }
   if (buffer == nullptr && request.mode != SharedMode::kOpen) {
@@ -66,7 +71,7 @@ absl::Status Sharing::Open(CallId call, Client& client, const OpenRequest& reque
         "the shared buffer %s %s; choose another name, or remove it with `membroker buffer rm`",
         Quote(request.name), buffer->sealed ? "exists already" : "is being filled already"));
   }
-  if (buffer != nullptr) MB_RETURN_IF_ERROR(CheckMayOpen(*buffer, PeerOf(client)));
+  if (buffer != nullptr) MB_RETURN_IF_ERROR(CheckMayOpen(world_, *buffer, PeerOf(client)));
   if (buffer != nullptr && CanOpen(*buffer)) {
     Reply(call, Hold(client, request.id, *buffer));
     return absl::OkStatus();
@@ -81,6 +86,13 @@ absl::Status Sharing::Open(CallId call, Client& client, const OpenRequest& reque
   }
   waits_.Add({call, &client, request, world_.now, deadline});
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> Sharing::FullName(const std::string& name, const Peer& peer) const {
+  std::string full = shelf_.FullName(name, peer);
+  // With a listener's prefix, a name may be longer than one that can be chosen.
+  if (shelf_.Find(full) == nullptr) MB_RETURN_IF_ERROR(CheckBufferName(name));
+  return full;
 }
 
 absl::StatusOr<bool> Sharing::Repeat(CallId call, Client& client, const OpenRequest& request) {
@@ -123,7 +135,7 @@ absl::StatusOr<Opened> Sharing::Claim(Client& client, const OpenRequest& request
 }
 
 absl::StatusOr<Opened> Sharing::Hold(Client& client, RequestId id, SharedBuffer& buffer) {
-  MB_RETURN_IF_ERROR(CheckMayOpen(buffer, PeerOf(client)));
+  MB_RETURN_IF_ERROR(CheckMayOpen(world_, buffer, PeerOf(client)));
   Record(EventKind::kBufferOpen, buffer, client);
   return List(client, id, shelf_.AddUse(buffer, client), buffer);
 }
@@ -239,11 +251,12 @@ void Sharing::End(Client& client, UseId use) {
   HandOver(name);
 }
 
-absl::Status Sharing::Remove(const Peer& actor, const std::string& name) {
-  MB_RETURN_IF_ERROR(CheckBufferName(name));
+absl::Status Sharing::Remove(const Peer& actor, const std::string& given) {
+  MB_ASSIGN_OR_RETURN(const std::string name, FullName(given, actor));
   SharedBuffer* buffer = shelf_.Find(name);
   if (buffer == nullptr) return Unknown(name);
-  if (!actor.admin && actor.uid != buffer->owner) {
+  if (!MaySeeDetails(actor, buffer->owner, buffer->domain->name)) {
+    MB_RETURN_IF_ERROR(CheckMayOpen(world_, *buffer, actor));
     return absl::PermissionDeniedError(
         absl::StrFormat("user %s may not remove the shared buffer %s; ask its creator, %s, or an "
                         "operator",
@@ -266,7 +279,7 @@ void Sharing::HandOver(const std::string& name) {
   for (NameWait* waiting : waits_.For(name)) {
     if (waiting->request.mode != SharedMode::kGetOrCreate) continue;
     if (lost != nullptr) {
-      if (!CheckMayOpen(*lost, PeerOf(*waiting->client)).ok()) continue;
+      if (!CheckMayOpen(world_, *lost, PeerOf(*waiting->client)).ok()) continue;
       shelf_.Unname(*std::exchange(lost, nullptr));
     }
     const NameWait wait = waits_.Take(*waiting);

@@ -36,6 +36,7 @@ std::string Shorten(const std::string& command) {
 }
 
 std::string Who(const Holder& holder, bool with_command) {
+  if (holder.domain.empty()) return "a client of another domain";
   const bool named = with_command && !holder.command.empty();
   return StrFormat("pid %d%s in '%s'", holder.pid,
                    named ? " (" + Shorten(holder.command) + ")" : "", holder.domain);
@@ -91,9 +92,10 @@ std::vector<std::string> Uses(const Case& c, ShowsCommand shows_command) {
   if (c.other_holders > 0) uses.push_back(StrFormat("less by each of %d more", c.other_holders));
   for (const HeldBuffer& buffer : c.buffers) {
     uses.push_back(StrFormat(
-        "%s by %s in '%s' (%s)", FormatBytes(buffer.bytes),
+        "%s by %s in %s (%s)", FormatBytes(buffer.bytes),
         buffer.name.empty() ? "a shared buffer" : "the shared buffer " + Quote(buffer.name),
-        buffer.domain, buffer.uses > 0 ? "open" : "kept"));
+        buffer.domain.empty() ? "another domain" : Quote(buffer.domain),
+        buffer.uses > 0 ? "open" : "kept"));
   }
   if (!c.other_buffers.zero()) {
     uses.push_back(FormatBytes(c.other_buffers) + " by other shared buffers");

@@ -4,6 +4,8 @@ add_library(mb_server_base STATIC
   instance.cc log.cc process_table.cc setup.cc)
 target_sources(mb_server_base PRIVATE recovery.cc systemd.cc)
 target_sources(mb_server_base PRIVATE domain_news.cc reloader.cc supervisor.cc)
+target_sources(mb_server_base PRIVATE
+  allotment.cc call_meter.cc call_queue.cc doorman.cc listener_spec.cc relay.cc)
 target_link_libraries(mb_server_base
   PUBLIC mb_core mb_device mb_state
   PRIVATE spdlog::spdlog tomlplusplus::tomlplusplus)
@@ -12,6 +14,7 @@ add_executable(membrokerd
   admin_service.cc broker_service.cc client_links.cc connections.cc daemon.cc descriptor_server.cc
   device_set.cc direct_call.cc event_log.cc main.cc transport.cc wire.cc)
 target_sources(membrokerd PRIVATE buffer_descriptors.cc shared_service.cc)
+target_sources(membrokerd PRIVATE listener_service.cc listeners.cc)
 target_link_libraries(membrokerd PRIVATE
   mb_server_base mb_grpc mb_health_descriptor CLI11::CLI11 "${GRPC_REFLECTION_LIBRARY}")
 # Parsing seven flags once is not worth the time that optimising CLI11 takes.

@@ -53,38 +53,52 @@ std::string CommandOf(pid_t pid) {
 
 }  // namespace
 
+std::optional<uid_t> FindUser(const std::string& name) {
+  if (const auto named = LookUp<uid_t>(getpwnam_r, name.c_str(), &passwd::pw_uid)) return named;
+  uid_t number = 0;
+  return absl::SimpleAtoi(name, &number) ? std::optional(number) : std::nullopt;
+}
+
 std::optional<gid_t> FindGroup(const std::string& name) {
   if (const auto named = LookUp<gid_t>(getgrnam_r, name.c_str(), &group::gr_gid)) return named;
   gid_t number = 0;
   return absl::SimpleAtoi(name, &number) ? std::optional(number) : std::nullopt;
 }
 
-absl::StatusOr<core::Peer> DescribePeer(int socket, std::optional<gid_t> admin_group) {
+absl::StatusOr<core::Peer> ReadCredentials(int socket) {
   ucred credentials{};
   socklen_t size = sizeof credentials;
   if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &credentials, &size) != 0) {
     return ErrnoError(errno, "cannot identify a connection");
   }
-  const uid_t uid = credentials.uid;
-  core::Peer peer{
-      .pid = static_cast<uint32_t>(credentials.pid),
-      .uid = uid,
-      .user = Printable(
-          LookUp<std::string>(getpwuid_r, uid, &passwd::pw_name).value_or(std::to_string(uid))),
-      .command = CommandOf(credentials.pid),
-      .admin = uid == 0 || uid == geteuid()};
+  core::Peer peer{.pid = static_cast<uint32_t>(credentials.pid),
+                  .uid = credentials.uid,
+                  .user = std::to_string(credentials.uid),
+                  .groups = {std::to_string(credentials.gid)}};
+  for (const gid_t gid : SupplementaryGroups(socket)) peer.groups.push_back(std::to_string(gid));
+  return peer;
+}
 
-  std::vector<gid_t> groups = SupplementaryGroups(socket);
-  groups.push_back(credentials.gid);
-  for (const gid_t gid : groups) {
-    // A domain may list a group by either its number or its name.
-    peer.groups.push_back(std::to_string(gid));
-    if (auto name = LookUp<std::string>(getgrgid_r, gid, &group::gr_name)) {
+bool IsOperator(const core::Peer& peer, std::optional<gid_t> admin_group) {
+  if (!peer.bound.empty()) return false;
+  return peer.uid == 0 || peer.uid == geteuid() ||
+         (admin_group && std::find(peer.groups.begin(), peer.groups.end(),
+                                   std::to_string(*admin_group)) != peer.groups.end());
+}
+
+void AddNames(core::Peer& peer) {
+  peer.user = Printable(
+      LookUp<std::string>(getpwuid_r, uid_t{peer.uid}, &passwd::pw_name).value_or(peer.user));
+  peer.command = CommandOf(static_cast<pid_t>(peer.pid));
+  // A domain may list a group by either its number or its name.
+  for (const std::string& number : std::vector(peer.groups)) {
+    const auto gid = static_cast<gid_t>(std::stoul(number));
+    auto name = LookUp<std::string>(getgrgid_r, gid, &group::gr_name);
+    // A name of digits would pass for another group's number.
+    if (gid_t other = 0; name && !absl::SimpleAtoi(*name, &other)) {
       peer.groups.push_back(*std::move(name));
     }
-    if (gid == admin_group) peer.admin = true;
   }
-  return peer;
 }
 
 }  // namespace mb::server

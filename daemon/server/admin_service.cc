@@ -3,7 +3,8 @@
 #include "absl/strings/str_format.h"
 #include "common/status_macros.h"
 #include "common/text.h"
-#include "daemon/server/log.h"
+#include "daemon/core/access.h"
+#include "daemon/server/operators.h"
 #include "daemon/server/stored_answer.h"
 
 namespace mb::server {
@@ -11,18 +12,6 @@ namespace {
 
 constexpr Duration kDefaultGrace = std::chrono::seconds(5);
 constexpr size_t kEventsPerMessage = 256;
-
-absl::Status CheckOperator(const core::Peer& peer, const char* action) {
-  if (peer.admin) return absl::OkStatus();
-  return absl::PermissionDeniedError(absl::StrFormat(
-      "user %s may not %s; only root, the daemon's user and the members of its admin_group may",
-      Quote(peer.user), action));
-}
-
-void LogChange(const core::Peer& peer, const char* verb, const std::string& domain) {
-  LogInfo(absl::StrFormat("%s (uid %d, pid %d) %s domain %s", peer.user, peer.uid, peer.pid, verb,
-                          Quote(domain)));
-}
 
 absl::StatusOr<RingKind> RingOf(v1::RingKind wire) {
   if (!v1::RingKind_IsValid(wire)) {
@@ -59,11 +48,14 @@ absl::Status AdminService::GetStatus(const CallPtr& call, const v1::GetStatusReq
   return absl::OkStatus();
 }
 
-absl::Status AdminService::ListDomains(const Identity& /*identity*/,
+absl::Status AdminService::ListDomains(const Identity& identity,
                                        const v1::ListDomainsRequest& /*wire*/,
                                        v1::ListDomainsResponse& response) {
   for (const core::DomainInfo& domain : broker_.ListDomains()) {
-    *response.add_domains() = ToWire(domain);
+    v1::DomainSettings& settings = *(*response.add_domains() = ToWire(domain)).mutable_settings();
+    if (identity.peer.admin) continue;
+    settings.clear_users();
+    settings.clear_groups();
   }
   return absl::OkStatus();
 }
@@ -83,6 +75,7 @@ absl::Status AdminService::SetDomain(const CallPtr& call, const v1::SetDomainReq
 absl::Status AdminService::RemoveDomain(const CallPtr& call, const v1::RemoveDomainRequest& wire) {
   const core::Peer& peer = call->identity().peer;
   MB_RETURN_IF_ERROR(CheckOperator(peer, "remove domains"));
+  MB_RETURN_IF_ERROR(listeners_.CheckNoneFor(wire.name()));
   MB_RETURN_IF_ERROR(domains_.Remove(wire.name()));
   LogChange(peer, "removed", wire.name());
   AnswerOnceStored(store_, call, v1::RemoveDomainResponse());
@@ -134,8 +127,7 @@ absl::Status AdminService::ReadEvents(const CallPtr& call, const v1::ReadEventsR
   if (!wire.device().empty()) {
     MB_ASSIGN_OR_RETURN(query.device, broker_.FindDevice(wire.device()));
   }
-  events_.Stream(call, query);
-  return absl::OkStatus();
+  return events_.Stream(call, query);
 }
 
 absl::Status AdminService::Explain(const Identity& identity, const v1::ExplainRequest& wire,
@@ -197,8 +189,9 @@ v1::GetStatusResponse AdminService::StatusFor(const core::Peer& reader) const {
 v1::ClientStatus AdminService::ClientFor(const core::Peer& reader, const core::ClientStatus& client,
                                          DeviceIndex device) const {
   v1::ClientStatus wire = ToWire(client);
-  if (!reader.admin && reader.uid != client.uid) wire.clear_command();
-  if (const v1::ClientReport* report = links_.ReportOf(client.id)) {
+  if (!core::MaySeeDetails(reader, client.uid, client.domain)) {
+    wire.clear_command();
+  } else if (const v1::ClientReport* report = links_.ReportOf(client.id)) {
     v1::ClientReport& out = *wire.mutable_report() = *report;
     out.clear_heaps();
     for (const v1::HeapReport& heap : report->heaps()) {

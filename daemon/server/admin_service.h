@@ -6,6 +6,7 @@
 #include "daemon/server/device_set.h"
 #include "daemon/server/event_log.h"
 #include "daemon/server/evictor.h"
+#include "daemon/server/listeners.h"
 #include "daemon/server/wire.h"
 #include "daemon/state/domain_keeper.h"
 
@@ -17,14 +18,16 @@ namespace mb::server {
 class AdminService {
  public:
   AdminService(core::Broker& broker, const DeviceSet& devices, ClientLinks& links, EventLog& events,
-               Evictor& evictor, state::DomainKeeper& domains, state::Store& store)
+               Evictor& evictor, state::DomainKeeper& domains, state::Store& store,
+               const Listeners& listeners)
       : broker_(broker),
         devices_(devices),
         links_(links),
         events_(events),
         evictor_(evictor),
         domains_(domains),
-        store_(store) {}
+        store_(store),
+        listeners_(listeners) {}
 
   void AddTo(Routes& routes);
 
@@ -53,6 +56,7 @@ class AdminService {
   Evictor& evictor_;
   state::DomainKeeper& domains_;
   state::Store& store_;
+  const Listeners& listeners_;
 };
 
 }  // namespace mb::server

@@ -137,6 +137,7 @@ absl::Status BrokerService::Detach(const Identity& identity, const v1::DetachReq
   MB_ASSIGN_OR_RETURN(const core::Caller caller, CallerOf(identity, wire.client_id()));
   MB_RETURN_IF_ERROR(broker_.Detach(caller));
   links_.Drop(caller.client);
+  events_.PumpAllSoon();
   return absl::OkStatus();
 }
 
@@ -247,9 +248,12 @@ absl::Status BrokerService::ReportFailure(const Identity& identity,
 
 absl::Status BrokerService::WatchFailures(const CallPtr& call,
                                           const v1::WatchFailuresRequest& wire) {
-  MB_RETURN_IF_ERROR(KnownCaller(call->identity(), wire.client_id()).status());
-  events_.Stream(call, {.ring = RingKind::kFailures, .follow = true, .send = SendFailure});
-  return absl::OkStatus();
+  MB_ASSIGN_OR_RETURN(const core::Caller caller, KnownCaller(call->identity(), wire.client_id()));
+  return events_.Stream(
+      call,
+      {.ring = RingKind::kFailures, .follow = true, .send = SendFailure, .lasts = [this, caller] {
+         return broker_.CheckCaller(caller).ok();
+       }});
 }
 
 absl::Status BrokerService::GetUsage(const Identity& identity, const v1::GetUsageRequest& wire,
@@ -328,8 +332,7 @@ absl::Status BrokerService::Report(const Identity& identity, const v1::ReportReq
         absl::StrFormat("the report takes %d bytes, and the limit is %d; list fewer members", size,
                         kMaxReportBytes));
   }
-  links_.SetReport(caller, wire.report());
-  return absl::OkStatus();
+  return links_.SetReport(caller, wire.report(), *identity.allotment);
 }
 
 absl::StatusOr<core::Caller> BrokerService::KnownCaller(const Identity& identity,

@@ -7,6 +7,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "daemon/core/messages.h"
+#include "daemon/server/allotment.h"
 #include "google/protobuf/message.h"
 
 // The seam between the services and gRPC, whose headers they do without.
@@ -22,7 +23,9 @@ inline constexpr size_t kMaxErrorText = 2000;
 struct Identity {
   core::Peer peer;
   // Why the daemon cannot follow the peer's process, which therefore cannot be a client.
+  // OutOfRange means that the connection is past a limit, and gets no other answer.
   absl::Status unwatched;
+  std::shared_ptr<Allotment> allotment;  // Null in a direct call.
 };
 
 // The core checks that the client is this process's.

@@ -34,11 +34,19 @@ void ClientLinks::SetOffer(core::Caller caller, core::Offer offer) {
   if (link.stream) broker_.SetOffer(caller, offer).IgnoreError();
 }
 
-void ClientLinks::SetReport(core::Caller caller, const v1::ClientReport& report) {
+absl::Status ClientLinks::SetReport(core::Caller caller, const v1::ClientReport& report,
+                                    Allotment& allotment) {
   Link& link = LinkOf(caller);
-  link.report = report;
+  link.report.reset();
+  link.report_room.reset();
+  const absl::StatusOr<Lease> room = allotment.Take(Resource::kReportBytes, report.SpaceUsedLong());
+  if (room.ok()) {
+    link.report = report;
+    link.report_room = *room;
+  }
   link.report_wanted = false;
   StopAwaiting(caller.client);
+  return room.status();
 }
 
 void ClientLinks::Notify(ClientId client, const v1::Notice& notice) {

@@ -25,7 +25,9 @@ class ClientLinks {
   // `caller` must be one that the core knows.
   void Listen(core::Caller caller, const CallPtr& stream);
   void SetOffer(core::Caller caller, core::Offer offer);
-  void SetReport(core::Caller caller, const membroker::v1::ClientReport& report);
+  // One that does not fit in `allotment` leaves the client without any.
+  absl::Status SetReport(core::Caller caller, const membroker::v1::ClientReport& report,
+                         Allotment& allotment);
 
   // Does not call the core, so it may serve as an effect.
   void Notify(ClientId client, const membroker::v1::Notice& notice);
@@ -46,6 +48,7 @@ class ClientLinks {
     CallPtr stream;
     core::Offer offer;
     std::optional<membroker::v1::ClientReport> report;
+    Lease report_room;
     bool report_wanted = false;
   };
 

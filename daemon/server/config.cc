@@ -5,6 +5,7 @@
 #include <functional>
 #include <limits>
 #include <map>
+#include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
@@ -230,6 +231,25 @@ absl::Status ReadDomain(const ConfigValue& table, DomainConfig& domain) {
       });
 }
 
+void NoteAccounts(const ConfigValue* list, std::vector<Located<std::string>>& accounts) {
+  if (list == nullptr) return;
+  if (const auto names = LocatedNames(*list); names.ok()) {
+    accounts.insert(accounts.end(), names->begin(), names->end());
+  }
+}
+
+absl::Status ReadListeners(const ConfigValue& root, Config& config) {
+  MB_ASSIGN_OR_RETURN(const std::vector<ConfigValue> tables, Entries(root, "listener"));
+  for (const ConfigValue& table : tables) {
+    ListenerSpec spec;
+    MB_RETURN_IF_ERROR(
+        ReadTable(table, {Into("domain", spec.domain, Text), Into("folder", spec.folder, Text)}));
+    MB_RETURN_IF_ERROR(Require(table, "domain"));
+    config.listeners.push_back({spec, Find(table, "domain")->where});
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckVersion(const ConfigValue& version) {
   if (version.integer == kFormatVersion) return absl::OkStatus();
   return version.Error(
@@ -256,7 +276,8 @@ absl::StatusOr<Config> ParseConfig(const std::string& text, const std::string& p
   // First, because a newer format's keys would only be reported as unknown.
   if (const ConfigValue* version = Find(root, "version"))
     MB_RETURN_IF_ERROR(CheckVersion(*version));
-  MB_RETURN_IF_ERROR(CheckKeys(root, {"version", "daemon", "device", "per_user", "domain"}));
+  MB_RETURN_IF_ERROR(
+      CheckKeys(root, {"version", "daemon", "device", "per_user", "domain", "listener"}));
 
   Config config;
   if (const ConfigValue* table = Find(root, "daemon"))
@@ -274,13 +295,32 @@ absl::StatusOr<Config> ParseConfig(const std::string& text, const std::string& p
     DomainConfig& domain = config.domains.emplace_back();
     MB_RETURN_IF_ERROR(ReadDomain(table, domain));
     MB_RETURN_IF_ERROR(Require(table, "name"));
+    NoteAccounts(Find(table, "users"), config.users);
+    NoteAccounts(Find(table, "groups"), config.groups);
     const auto [first, is_new] = first_mention.emplace(domain.name, domain.steps.front().where);
     if (!is_new) {
       return domain.steps.front().Error(
           absl::StrFormat("duplicate domain; merge it with the first (%s)", first->second));
     }
   }
+  MB_RETURN_IF_ERROR(ReadListeners(root, config));
   return config;
+}
+
+std::vector<std::string> UnknownAccounts(const Config& config) {
+  std::vector<std::string> lines;
+  const auto check = [&lines](const auto& accounts, const char* kind, const auto& find) {
+    std::set<std::string> seen;
+    for (const Located<std::string>& name : accounts) {
+      if (!seen.insert(name.value).second || find(name.value)) continue;
+      lines.push_back(absl::StrFormat(
+          "%s: there is no %s %s here, so it admits nobody; correct the name, or create the %s",
+          name.where, kind, Quote(name.value), kind));
+    }
+  };
+  check(config.users, "user", FindUser);
+  check(config.groups, "group", FindGroup);
+  return lines;
 }
 
 absl::StatusOr<device::Backend> ParseBackend(const std::string& text) {

@@ -37,6 +37,11 @@ struct DomainConfig {
   std::vector<Located<core::DomainChange>> steps;
 };
 
+struct ListenerSpec {
+  std::string domain;
+  std::string folder;  // Empty for the default.
+};
+
 // Well-formed, but not yet checked against the devices or the core's rules.
 struct Config {
   std::string socket;     // Empty if none is named.
@@ -52,6 +57,10 @@ struct Config {
   std::vector<DeviceConfig> devices;
   std::optional<core::PerUser> per_user;
   std::vector<DomainConfig> domains;
+  std::vector<Located<ListenerSpec>> listeners;
+  // The users and groups that the domains list by name.
+  std::vector<Located<std::string>> users;
+  std::vector<Located<std::string>> groups;
 };
 
 inline constexpr size_t kMaxConfigBytes = size_t{1} << 20;
@@ -59,6 +68,10 @@ inline constexpr size_t kMaxConfigBytes = size_t{1} << 20;
 // Every error is InvalidArgument, and names the file, the line and the value.
 absl::StatusOr<Config> LoadConfig(const std::string& path);
 absl::StatusOr<Config> ParseConfig(const std::string& text, const std::string& path);
+
+// A line for each listed user or group that this machine does not know. That is no error, since
+// accounts may come later or from a directory that is down. It may block.
+std::vector<std::string> UnknownAccounts(const Config& config);
 
 // For the settings that are flags too.
 absl::StatusOr<device::Backend> ParseBackend(const std::string& text);

@@ -24,6 +24,7 @@
 #include "daemon/server/files.h"
 #include "daemon/server/idle_watch.h"
 #include "daemon/server/instance.h"
+#include "daemon/server/listener_service.h"
 #include "daemon/server/log.h"
 #include "daemon/server/recovery.h"
 #include "daemon/server/setup.h"
@@ -83,6 +84,7 @@ class Daemon final : public core::Effects {
     MB_RETURN_IF_ERROR(StartDomains(store_, domains_));
     reloader_.emplace(loop_, config_, device::Describe(devices), domains_, std::move(reload),
                       [this](const absl::Status& outcome) { OnReloaded(outcome); });
+    reloader_->Add([this](const Config& next) { return listeners_.Prepare(next); });
     for (DeviceIndex i = 0; i < devices.size(); ++i) {
       MB_RETURN_IF_ERROR(OpenRings(FolderOf(socket), i));
       MB_RETURN_IF_ERROR(
@@ -95,6 +97,7 @@ class Daemon final : public core::Effects {
     broker_service_.AddTo(routes_);
     admin_service_.AddTo(routes_);
     shared_service_.AddTo(routes_);
+    listener_service_.AddTo(routes_);
     // Last, because from here on only the loop can stop it.
     MB_ASSIGN_OR_RETURN(transport_, Transport::Start(loop_, routes_, [this](int fd) {
                           return connections_.Find(fd);
@@ -157,6 +160,7 @@ class Daemon final : public core::Effects {
     if (!signals) return ErrnoError(errno, "cannot watch for signals");
     MB_ASSIGN_OR_RETURN(signals_, loop_.Add(std::move(signals), EPOLLIN, [this] { OnSignal(); }));
 
+    MB_RETURN_IF_ERROR(listeners_.Start(socket, config_));
     // The main socket comes last: once it answers, everything is there.
     MB_ASSIGN_OR_RETURN(UniqueFd tickets,
                         instance_.Listen(DescriptorSocketPath(socket), SOCK_SEQPACKET));
@@ -175,6 +179,7 @@ class Daemon final : public core::Effects {
     broker_.OnDeath(process);
     links_.DropEnded(process);
     evictor_.OnDeath(process);
+    doorman_.OnDeath(process);
   }
 
   void OnSignal() {
@@ -191,6 +196,9 @@ class Daemon final : public core::Effects {
     if (outcome.ok()) {
       const std::vector<Bytes>& budgets = domains_.baseline().budgets();
       for (DeviceIndex i = 0; i < budgets.size(); ++i) devices_.SetBudget(i, budgets[i]);
+      doorman_.set_admin_group(config_.admin_group);
+      connections_.CloseOutdated();
+      events_.LetRead(config_.admin_group);
     }
     ReportReload(outcome, store_, domains_);
     supervisor_.OnReloaded(outcome);
@@ -202,10 +210,11 @@ class Daemon final : public core::Effects {
     supervisor_.OnStopping();
     connections_.Stop();
     descriptors_.Stop();
+    listeners_.Stop();
     instance_.RemoveSockets();
     broker_.Shutdown();
     ExitAnywaySoon();
-    // Posted, so that followers first get the records that the core has just made.
+    events_.PumpAll();  // Followers get the records that the core has just made.
     loop_.Post([this] { transport_->Shutdown([this] { loop_.Stop(); }); });
   }
 
@@ -223,15 +232,19 @@ class Daemon final : public core::Effects {
   ClientLinks links_{loop_, broker_};
   ProcessTable processes_{loop_, [this](core::ProcessId process) { OnDeath(process); }};
   Evictor evictor_{loop_, processes_};
-  Connections connections_{loop_, processes_, broker_, config_.admin_group,
+  Doorman doorman_{processes_, config_.admin_group};
+  Connections connections_{loop_, doorman_, broker_,
                            [this](UniqueFd socket) { transport_->Serve(std::move(socket)); }};
   Routes routes_;
-  DescriptorServer descriptors_{loop_, processes_, routes_, std::bind_front(&Daemon::Redeem, this),
+  DescriptorServer descriptors_{loop_, doorman_, routes_, std::bind_front(&Daemon::Redeem, this),
                                 std::bind_front(&BufferDescriptors::HandBack, &buffers_)};
+  Listeners listeners_{broker_, store_, connections_, descriptors_};
+  ListenerService listener_service_{listeners_, store_};
   BrokerService broker_service_{
       broker_, devices_, processes_,
       links_,  events_,  [this](core::ProcessId id) { return connections_.IsConnected(id); }};
-  AdminService admin_service_{broker_, devices_, links_, events_, evictor_, domains_, store_};
+  AdminService admin_service_{broker_,  devices_, links_, events_,
+                              evictor_, domains_, store_, listeners_};
   SharedService shared_service_{broker_, devices_, buffers_};
   std::unique_ptr<Transport> transport_;
   std::unique_ptr<EventLoop::Watch> signals_;

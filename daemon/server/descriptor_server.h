@@ -12,7 +12,7 @@
 #include "daemon/device/device.h"
 #include "daemon/server/acceptor.h"
 #include "daemon/server/direct_call.h"
-#include "daemon/server/process_table.h"
+#include "daemon/server/doorman.h"
 
 namespace mb::server {
 
@@ -29,11 +29,15 @@ class DescriptorServer {
   // Gets the descriptor that came with a ticket, which is a shared buffer's being handed back.
   using Take = std::function<absl::Status(core::ProcessId process, ChargeId ticket, UniqueFd)>;
 
-  DescriptorServer(EventLoop& loop, ProcessTable& processes, const Routes& routes, Lookup lookup,
+  DescriptorServer(EventLoop& loop, Doorman& doorman, const Routes& routes, Lookup lookup,
                    Take take);
 
-  absl::Status Start(UniqueFd listener) { return acceptor_.Start(std::move(listener)); }
+  // As in Connections.
+  absl::Status Start(UniqueFd listener, const Door& door = {}) {
+    return acceptor_.Start(std::move(listener), door);
+  }
   void Stop() { acceptor_.Stop(); }
+  void Shut(const Door& door);
 
  private:
   struct Answer {
@@ -48,11 +52,16 @@ class DescriptorServer {
     uint32_t awaited = 0;                       // The watch's epoll events.
     std::deque<std::optional<Answer>> answers;  // Those not sent yet; absent until it is ready.
     std::weak_ptr<DirectCall> call;             // The latest, while a service keeps it.
+    uint64_t door = 0;
+    bool small_buffer = false;
+    Lease place;
+    absl::Status refusal;  // The answer to everything, if it is past a limit.
   };
 
-  void Admit(UniqueFd socket);
+  void Admit(UniqueFd socket, const Door& door);
   // Returns whether to keep the connection.
   bool Serve(const std::shared_ptr<Peer>& peer);
+  static bool Refuse(const absl::Status& why, std::string_view packet, const Fill& fill);
   void HangUp(int fd);
   // Keeps the next place among the peer's answers for the result.
   static Fill Promise(const std::shared_ptr<Peer>& peer);
@@ -60,7 +69,7 @@ class DescriptorServer {
   static bool Flush(Peer& peer);
 
   EventLoop& loop_;
-  ProcessTable& processes_;
+  Doorman& doorman_;
   const Routes& routes_;
   Lookup lookup_;
   Take take_;

@@ -1,16 +1,21 @@
 #include "daemon/server/event_log.h"
 
 #include <fcntl.h>
+#include <linux/posix_acl.h>
+#include <linux/posix_acl_xattr.h>
 #include <sys/stat.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <limits>
 #include <utility>
 
 #include "common/status_macros.h"
 #include "common/text.h"
+#include "daemon/core/access.h"
 #include "daemon/server/log.h"
 
 namespace mb::server {
@@ -18,36 +23,84 @@ namespace {
 
 // How many records one reader may look at before the loop turns to other work.
 constexpr size_t kMostPerTurn = 256;
+constexpr size_t kReadersPerTurn = 8;
+
+constexpr const char* kAclAttribute = "system.posix_acl_access";
+constexpr Duration kBetweenRebuilds = std::chrono::seconds(10);
+
+// For a daemon that is not in the group, and so cannot give it the file.
+bool ShareByAcl(const std::string& path, gid_t readers) {
+  constexpr auto kNobody = static_cast<uint32_t>(ACL_UNDEFINED_ID);
+  const struct {
+    posix_acl_xattr_header header;
+    std::array<posix_acl_xattr_entry, 5> entries;
+  } acl = {{POSIX_ACL_XATTR_VERSION},
+           {{{ACL_USER_OBJ, ACL_READ | ACL_WRITE, kNobody},
+             {ACL_GROUP_OBJ, 0, kNobody},
+             {ACL_GROUP, ACL_READ, readers},
+             {ACL_MASK, ACL_READ, kNobody},
+             {ACL_OTHER, 0, kNobody}}}};
+  return lsetxattr(path.c_str(), kAclAttribute, &acl, sizeof acl, 0) == 0;
+}
+
+void ShareRing(const std::string& path, std::optional<gid_t> readers) {
+  // The members of the daemon's own group are no operators, nor are those of an earlier
+  // admin_group.
+  lremovexattr(path.c_str(), kAclAttribute);
+  fchmodat(AT_FDCWD, path.c_str(), 0600, AT_SYMLINK_NOFOLLOW);
+  if (!readers) return;
+  const bool given = lchown(path.c_str(), static_cast<uid_t>(-1), *readers) == 0 &&
+                     fchmodat(AT_FDCWD, path.c_str(), 0640, AT_SYMLINK_NOFOLLOW) == 0;
+  const int error = errno;
+  if (given || ShareByAcl(path, *readers)) return;
+  LogWarning(
+      std::string(ErrnoError(error, "admin_group cannot be given " + Quote(path)).message()));
+}
 
 }  // namespace
 
 bool MaySee(const core::Peer& reader, const Event& event) {
-  return reader.admin || !event.uid || *event.uid == reader.uid;
+  return core::MaySeeDetails(reader, event.uid.value_or(reader.uid), event.domain);
 }
 
 absl::Status EventLog::Open(const std::string& folder, const RingSpec& spec,
                             std::optional<gid_t> readers) {
   const std::string path = folder + "/" + RingFileName(spec.kind, spec.device);
   MB_ASSIGN_OR_RETURN(EventRing ring, EventRing::Create(path, spec));
-  // The umask may have taken the group's right to read.
-  if (readers && (lchown(path.c_str(), static_cast<uid_t>(-1), *readers) != 0 ||
-                  fchmodat(AT_FDCWD, path.c_str(), 0640, AT_SYMLINK_NOFOLLOW) != 0)) {
-    const int error = errno;
-    LogWarning(
-        std::string(ErrnoError(error, "admin_group cannot be given " + Quote(path)).message()));
-  }
+  folder_ = folder;
+  file_readers_ = readers;
+  ShareRing(path, readers);
   rings_.emplace(std::pair(spec.kind, spec.device), std::move(ring));
   return absl::OkStatus();
 }
 
-void EventLog::Record(RingKind kind, const Event& event) {
-  rings_.at({kind, event.device}).Append(event);
-  if (!readers_.empty()) PumpAllSoon();
+void EventLog::LetRead(std::optional<gid_t> readers) {
+  if (std::exchange(file_readers_, readers) == readers) return;
+  for (const auto& [key, ring] : rings_) {
+    ShareRing(folder_ + "/" + RingFileName(key.first, key.second), readers);
+  }
 }
 
-void EventLog::Stream(const CallPtr& call, const Query& query) {
+void EventLog::Record(RingKind kind, const Event& event) {
+  EventRing& ring = rings_.at({kind, event.device});
+  ring.Append(event);
+  if (ring.cut_short() && SystemClock().Now() >= next_rebuild_) Rebuild(ring);
+  PumpAllSoon();
+}
+
+void EventLog::Rebuild(EventRing& ring) {
+  const std::string path = folder_ + "/" + RingFileName(ring.spec().kind, ring.spec().device);
+  const absl::Status status = ring.Rebuild(path);
+  LogWarning(Quote(path) + " was cut short, and its records are lost; keep it from log rotation" +
+             (status.ok() ? "" : "; " + std::string(status.message())));
+  if (status.ok()) return ShareRing(path, file_readers_);
+  next_rebuild_ = SystemClock().Now() + kBetweenRebuilds;
+}
+
+absl::Status EventLog::Stream(const CallPtr& call, const Query& query) {
+  MB_ASSIGN_OR_RETURN(Lease place, call->identity().allotment->Take(Resource::kFollowers));
   const uint64_t id = ++last_reader_;
-  Reader& reader = readers_[id] = {.call = call, .query = query};
+  Reader& reader = readers_[id] = {.call = call, .query = query, .place = std::move(place)};
   for (const auto& [key, ring] : rings_) {
     if (key.first != query.ring || key.second != query.device.value_or(key.second)) continue;
     const RingBounds bounds = ring.bounds();
@@ -59,6 +112,7 @@ void EventLog::Stream(const CallPtr& call, const Query& query) {
   call->OnAbandoned([this, id] { readers_.erase(id); });
   call->OnDrained([this, id] { Pump(id); });
   Pump(id);
+  return absl::OkStatus();
 }
 
 std::optional<Event> EventLog::TakeOldest(std::vector<Cursor>& cursors, uint64_t& lost) {
@@ -88,8 +142,13 @@ std::optional<Event> EventLog::TakeOldest(std::vector<Cursor>& cursors, uint64_t
 
 void EventLog::Pump(uint64_t id) {
   const auto found = readers_.find(id);
-  if (found == readers_.end() || found->second.call->backlog() > 0) return;
+  if (found == readers_.end()) return;
   Reader& reader = found->second;
+  if (reader.query.lasts && !reader.query.lasts()) {
+    reader.call->Finish(absl::OkStatus());
+    return void(readers_.erase(found));
+  }
+  if (reader.call->backlog() > 0) return;
 
   std::vector<Event> events;
   uint64_t lost = 0;
@@ -114,11 +173,23 @@ void EventLog::Pump(uint64_t id) {
 }
 
 void EventLog::PumpAllSoon() {
-  if (std::exchange(pump_due_, true)) return;
-  loop_.Post([this] {
-    pump_due_ = false;
-    for (auto reader = readers_.begin(); reader != readers_.end();) Pump((reader++)->first);
-  });
+  pump_due_ = !readers_.empty();
+  if (pump_due_ && !std::exchange(pumping_, true)) loop_.Post([this] { PumpFrom(0); });
+}
+
+void EventLog::PumpAll() {
+  for (auto reader = readers_.begin(); reader != readers_.end();) Pump((reader++)->first);
+}
+
+void EventLog::PumpFrom(uint64_t first) {
+  if (first == 0) pump_due_ = false;
+  auto reader = readers_.lower_bound(first);
+  for (size_t count = 0; count < kReadersPerTurn && reader != readers_.end(); ++count) {
+    Pump((reader++)->first);
+  }
+  const uint64_t next = reader == readers_.end() ? 0 : reader->first;
+  pumping_ = next != 0 || pump_due_;
+  if (pumping_) loop_.Post([this, next] { PumpFrom(next); });
 }
 
 }  // namespace mb::server

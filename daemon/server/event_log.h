@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -12,6 +13,7 @@
 namespace mb::server {
 
 // Whether a caller may see a record: an operator sees all, and a user those of no other user.
+// Through a listener, that is only within its domain.
 bool MaySee(const core::Peer& reader, const Event& event);
 
 // Both rings of every device, and the streams that read them. A stream is only a cursor into the
@@ -28,12 +30,15 @@ class EventLog {
     size_t batch = 1;                   // The most records in one message.
     // Sends `events`, before which `lost` records were overwritten unread.
     void (*send)(Call& call, const std::vector<Event>& events, uint64_t lost) = nullptr;
+    std::function<bool()> lasts;  // If given, the stream ends once this is false.
   };
 
   explicit EventLog(EventLoop& loop) : loop_(loop) {}
 
   // Creates or continues a ring in `folder`. The members of `readers` may read its file.
   absl::Status Open(const std::string& folder, const RingSpec& spec, std::optional<gid_t> readers);
+  // Replaces `readers` for all of them.
+  void LetRead(std::optional<gid_t> readers);
 
   const EventRing& ring(RingKind kind, DeviceIndex device) const {
     return rings_.at({kind, device});
@@ -41,7 +46,11 @@ class EventLog {
   void Record(RingKind kind, const Event& event);
 
   // Serves `call` with the records that its caller may see.
-  void Stream(const CallPtr& call, const Query& query);
+  absl::Status Stream(const CallPtr& call, const Query& query);
+  // Some stream has more to send, or may no longer last.
+  void PumpAllSoon();
+  // The same at once, rather than a few streams at each turn of the loop.
+  void PumpAll();
 
  private:
   struct Cursor {
@@ -54,17 +63,23 @@ class EventLog {
     Query query;
     std::vector<Cursor> cursors;
     bool greeted = false;
+    Lease place;
   };
 
   static std::optional<Event> TakeOldest(std::vector<Cursor>& cursors, uint64_t& lost);
+  void Rebuild(EventRing& ring);
   void Pump(uint64_t id);
-  void PumpAllSoon();
+  void PumpFrom(uint64_t first);
 
   EventLoop& loop_;
   std::map<std::pair<RingKind, DeviceIndex>, EventRing> rings_;
+  std::string folder_;
+  std::optional<gid_t> file_readers_;
+  Instant next_rebuild_;
   std::map<uint64_t, Reader> readers_;
   uint64_t last_reader_ = 0;
-  bool pump_due_ = false;
+  bool pump_due_ = false;  // Another round of all readers is needed.
+  bool pumping_ = false;
 };
 
 }  // namespace mb::server

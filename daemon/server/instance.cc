@@ -20,13 +20,13 @@ namespace {
 constexpr int kLockFlags = O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;
 
 // Asks the kernel rather than the file, which the holder may not have written yet.
-absl::Status CheckUnlocked(int lock, const std::string& socket) {
+absl::Status CheckUnlocked(int lock, const std::string& socket, const char* choice) {
   struct flock holder = {.l_type = F_WRLCK};
   if (fcntl(lock, F_GETLK, &holder) != 0 || holder.l_type == F_UNLCK) return absl::OkStatus();
   return absl::AlreadyExistsError(absl::StrFormat(
-      "another membrokerd (%s) already serves %s; stop it, or choose another --socket",
+      "another membrokerd (%s) already serves %s; stop it, or choose another %s",
       holder.l_pid > 0 ? absl::StrFormat("pid %d", holder.l_pid) : "in another PID namespace",
-      Quote(socket)));
+      Quote(socket), choice));
 }
 
 absl::Status PrepareFolder(const std::string& folder, bool create) {
@@ -52,31 +52,31 @@ absl::Status PrepareFolder(const std::string& folder, bool create) {
 }
 
 // OK if there is nothing at `path`, or only a socket that no other program listens on.
-absl::Status CheckReplaceable(const std::string& path, int type) {
+absl::Status CheckReplaceable(const std::string& path, int type, const char* choice) {
   struct stat about {};
   if (lstat(path.c_str(), &about) != 0 || IsActivated(path)) return absl::OkStatus();
   if (!S_ISSOCK(about.st_mode)) {
     return absl::InvalidArgumentError(absl::StrFormat(
-        "%s exists and is not a socket; move it, or choose another --socket", Quote(path)));
+        "%s exists and is not a socket; move it, or choose another %s", Quote(path), choice));
   }
   const absl::Status answer = ConnectUnix(path, type | SOCK_NONBLOCK).status();
   if (absl::IsUnavailable(answer)) return absl::OkStatus();
   return absl::AlreadyExistsError(absl::StrFormat(
-      "another program is using the socket %s%s; stop it, or choose another --socket", Quote(path),
-      answer.ok() ? "" : absl::StrFormat(" (%s)", answer.message())));
+      "another program is using the socket %s%s; stop it, or choose another %s", Quote(path),
+      answer.ok() ? "" : absl::StrFormat(" (%s)", answer.message()), choice));
 }
 
-absl::Status CheckSockets(const std::string& socket) {
-  MB_RETURN_IF_ERROR(CheckReplaceable(socket, SOCK_STREAM));
-  return CheckReplaceable(DescriptorSocketPath(socket), SOCK_SEQPACKET);
+absl::Status CheckSockets(const std::string& socket, const char* choice) {
+  MB_RETURN_IF_ERROR(CheckReplaceable(socket, SOCK_STREAM, choice));
+  return CheckReplaceable(DescriptorSocketPath(socket), SOCK_SEQPACKET, choice);
 }
 
 }  // namespace
 
 absl::Status Instance::CheckVacant(const std::string& socket) {
   const UniqueFd lock(open(InstanceLockPath(socket).c_str(), O_RDONLY | kLockFlags));
-  if (lock) MB_RETURN_IF_ERROR(CheckUnlocked(lock.get(), socket));
-  return CheckSockets(socket);
+  if (lock) MB_RETURN_IF_ERROR(CheckUnlocked(lock.get(), socket, "--socket"));
+  return CheckSockets(socket, "--socket");
 }
 
 absl::Status Instance::Claim(const std::string& socket, bool create_folder) {
@@ -89,7 +89,7 @@ absl::Status Instance::Claim(const std::string& socket, bool create_folder) {
   struct flock whole = {.l_type = F_WRLCK};
   if (fcntl(lock.get(), F_SETLK, &whole) != 0) {
     const int error = errno;
-    MB_RETURN_IF_ERROR(CheckUnlocked(lock.get(), socket));
+    MB_RETURN_IF_ERROR(CheckUnlocked(lock.get(), socket, choice_));
     return ErrnoError(error, "cannot lock " + Quote(path));
   }
   const std::string pid = std::to_string(getpid()) + "\n";
@@ -97,7 +97,7 @@ absl::Status Instance::Claim(const std::string& socket, bool create_folder) {
     return ErrnoError(errno, "cannot write to " + Quote(path));
   }
 
-  MB_RETURN_IF_ERROR(CheckSockets(socket));
+  MB_RETURN_IF_ERROR(CheckSockets(socket, choice_));
   for (const std::string& stale : {socket, DescriptorSocketPath(socket)}) {
     if (!IsActivated(stale) && unlink(stale.c_str()) != 0 && errno != ENOENT) {
       return ErrnoError(errno, "cannot remove the stale socket " + Quote(stale));
@@ -111,7 +111,9 @@ absl::StatusOr<UniqueFd> Instance::Listen(const std::string& path, int type) {
   if (IsActivated(path)) return ActivatedListener(path);
   MB_ASSIGN_OR_RETURN(UniqueFd listener, ListenUnix(path, type | SOCK_NONBLOCK));
   struct stat about {};
-  if (chmod(path.c_str(), 0666) != 0 || lstat(path.c_str(), &about) != 0) {
+  // A container that has the folder mounted could have put a link in the socket's place.
+  if (fchmodat(AT_FDCWD, path.c_str(), 0666, AT_SYMLINK_NOFOLLOW) != 0 ||
+      lstat(path.c_str(), &about) != 0) {
     return ErrnoError(errno, "cannot open " + Quote(path) + " to other users");
   }
   sockets_.push_back({path, about.st_ino});

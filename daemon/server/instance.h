@@ -17,7 +17,8 @@ class Instance {
   // Tells, without changing anything, whether another daemon has the path.
   static absl::Status CheckVacant(const std::string& socket);
 
-  Instance() = default;
+  // Its errors advise choosing another `choice`.
+  explicit Instance(const char* choice = "--socket") : choice_(choice) {}
   Instance(const Instance&) = delete;
   Instance& operator=(const Instance&) = delete;
   ~Instance() { RemoveSockets(); }
@@ -39,6 +40,7 @@ class Instance {
     ino_t inode;
   };
 
+  const char* choice_;
   UniqueFd lock_;
   std::vector<SocketFile> sockets_;
 };

@@ -105,7 +105,9 @@ absl::StatusOr<Config> ConfigureAgain(const Flags& flags) {
     return absl::FailedPreconditionError(Quote(*flags.config) +
                                          " is not a plain file, so it cannot be read again");
   }
-  return Configure(flags);
+  MB_ASSIGN_OR_RETURN(Config config, Configure(flags));
+  for (const std::string& line : UnknownAccounts(config)) LogWarning(line);
+  return config;
 }
 
 absl::StatusOr<std::vector<Bytes>> ParseHostDevices(const std::string& list) {
@@ -149,6 +151,9 @@ absl::Status Check(const Flags& flags, const Config& config) {
   std::cout << absl::StrFormat("%s is valid, with %d domain%s\n",
                                flags.config ? Quote(*flags.config) : "the default configuration",
                                config.domains.size(), config.domains.size() == 1 ? "" : "s");
+  for (const std::string& line : UnknownAccounts(config)) {
+    std::cout << "warning: " << Printable(line) << '\n';
+  }
   if (!devices.ok()) {
     std::cout << absl::StrFormat(
         "not checked: that the GPUs it names exist, that sizes fit them, and percentages against "
@@ -176,6 +181,8 @@ absl::Status Run(const Flags& flags) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "%s; to run without a GPU, use --backend host", devices.status().message()));
   }
+
+  for (const std::string& line : UnknownAccounts(config)) LogWarning(line);
 
   const char* variable = std::getenv(kSocketVariable);
   const bool named = !config.socket.empty() || (variable != nullptr && *variable != '\0');

@@ -39,6 +39,7 @@ class ProcessTable {
   // For core::Peer::started.
   uint64_t StartOf(core::ProcessId process) const;
 
+  bool Follows(pid_t pid) const { return by_pid_.contains(pid); }
   // Zero once its death has been reported.
   pid_t PidOf(core::ProcessId process) const;
 

@@ -9,6 +9,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "common/status_macros.h"
+#include "daemon/server/listener_spec.h"
 
 namespace mb::server {
 namespace {
@@ -148,6 +149,7 @@ absl::StatusOr<state::Baseline> MakeBaseline(const Config& config,
   for (const auto& [depth, domain] : by_depth) {
     MB_ASSIGN_OR_RETURN(plan.domains[domain->name].settings, TryDomain(*domain, broker));
   }
+  MB_RETURN_IF_ERROR(CheckListeners(config, broker));
   return state::Baseline(std::move(plan), std::move(uuids));
 }
 

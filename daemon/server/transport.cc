@@ -3,6 +3,7 @@
 #include <grpc/support/log.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/resource_quota.h>
 #include <grpcpp/server_builder.h>
 #include <grpcpp/server_posix.h>
 
@@ -12,7 +13,10 @@
 #include <utility>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
+#include "daemon/server/call_meter.h"
+#include "daemon/server/call_queue.h"
 #include "daemon/server/log.h"
 #include "google/protobuf/stubs/logging.h"
 #include "membroker/v1/admin.grpc.pb.h"
@@ -25,10 +29,23 @@
 namespace mb::server {
 namespace {
 
-constexpr int kMaxRequestBytes = 4 << 20;
+// Calls are taken from gRPC faster than they are served, so they wait in the fair queue, not in
+// its.
+constexpr int kAwaitedPerMethod = 16;
+// Each stream of the reflection service takes one.
+constexpr int kMaxGrpcThreads = 16;
+// Replies that were waited for come whether or not the process reads, so they have a limit too.
+constexpr uint64_t kMostUnreadReplies = 8 * CallQueue::kMostUnread;
+constexpr uint64_t kLargeReply = 1 << 20;
 constexpr Duration kFlushTime = std::chrono::milliseconds(500);
 
 absl::Status ShuttingDown() { return absl::UnavailableError("the daemon is shutting down"); }
+
+// Parsing takes the loop's time, so only the requests that need it may be large.
+size_t RequestLimit(const std::string& method) {
+  if (method == "SealShared" || method == "Free") return kMaxRequestBytes;
+  return method == "Report" ? (1 << 20) + 64 : 256 << 10;
+}
 
 // What to do when an operation on the queue completes.
 using Completion = std::function<void(bool ok)>;
@@ -90,6 +107,10 @@ class GrpcCall final : public Call {
   bool Parse(Message& request) {
     return grpc::SerializationTraits<Message>::Deserialize(&exchange_->request, &request).ok();
   }
+  size_t request_size() const { return exchange_->request.Length(); }
+  // `weigh` gets the size of a unary call's response, and may refuse it.
+  void set_weigh(std::function<absl::Status(uint64_t)> weigh) { weigh_ = std::move(weigh); }
+  bool ended() const { return ended_; }
   void set_identity(std::shared_ptr<const Identity> identity) { identity_ = std::move(identity); }
 
   const Identity& identity() const override { return *identity_; }
@@ -97,6 +118,9 @@ class GrpcCall final : public Call {
 
   void Send(const Message& message) override {
     if (ended_) return;
+    if (!streams_) {
+      if (const absl::Status room = weigh_(message.ByteSizeLong()); !room.ok()) return Finish(room);
+    }
     bool owned = false;
     const grpc::Status encoded =
         grpc::SerializationTraits<Message>::Serialize(message, &outbox_.emplace_back(), &owned);
@@ -186,6 +210,7 @@ class GrpcCall final : public Call {
   Completion arrived_;
   Completion sent_ = [this](bool ok) { OnSent(ok); };
   Completion closed_ = [this](bool /*ok*/) { OnClosed(); };
+  std::function<absl::Status(uint64_t)> weigh_;
   std::function<void()> on_over_;
   std::function<void()> on_abandoned_;
   std::function<void()> on_drained_;
@@ -211,6 +236,7 @@ class GrpcTransport final : public Transport {
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
     builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
+    builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMaxGrpcThreads));
     // Neither helps on a local socket, and each costs memory or pings for every connection.
     builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
     builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
@@ -226,7 +252,7 @@ class GrpcTransport final : public Transport {
     for (const Method& method : methods_) {
       server_->GetHealthCheckService()->SetServingStatus(method.descriptor->service()->full_name(),
                                                          true);
-      Await(method);
+      for (int i = 0; i < kAwaitedPerMethod; ++i) Await(method);
     }
     poller_ = std::thread([this] { Poll(); });
     return absl::OkStatus();
@@ -239,11 +265,16 @@ class GrpcTransport final : public Transport {
   void Shutdown(std::function<void()> done) override {
     done_ = std::move(done);
     server_->GetHealthCheckService()->Shutdown();
-    for (const auto& [id, call] : open_) call->Finish(ShuttingDown());
+    for (const auto& [id, open] : open_) open.call->Finish(ShuttingDown());
     loop_.PostAfter(open_.empty() ? Duration() : kFlushTime, [this] { Close(); });
   }
 
  private:
+  struct OpenCall {
+    std::shared_ptr<GrpcCall> call;
+    uint64_t process;
+  };
+
   void Poll() {
     void* tag = nullptr;
     bool ok = false;
@@ -259,7 +290,7 @@ class GrpcTransport final : public Transport {
     awaited_[id] = std::make_shared<GrpcCall>(
         method, [this, &method, id](bool ok) { OnArrival(method, id, ok); },
         [this, id] {
-          open_.erase(id);
+          queue_of_calls_.End(open_.extract(id).mapped().process, id);
           if (done_ && open_.empty()) Close();
         });
   }
@@ -267,19 +298,51 @@ class GrpcTransport final : public Transport {
   void OnArrival(const Method& method, uint64_t id, bool ok) {
     const std::shared_ptr<GrpcCall> call = std::move(awaited_.extract(id).mapped());
     if (ok) {
-      open_.emplace(id, call);
-      if (const absl::Status status = Handle(method, call); !status.ok()) call->Finish(status);
+      std::shared_ptr<const Identity> identity = find_identity_(call->socket());
+      // A peer outside the daemon's PID namespace has no pid, and only its uid sets it apart.
+      const uint64_t process =
+          identity ? uint64_t{identity->peer.uid} << 32 | identity->peer.pid : 0;
+      const bool known = identity != nullptr;
+      call->set_identity(std::move(identity));
+      call->set_weigh([this, process, id](uint64_t bytes) { return Weigh(process, id, bytes); });
+      open_.emplace(id, OpenCall{call, process});
+      queue_of_calls_.Add(process, id, [this, &method, call, process, id] {
+        if (call->ended()) return;
+        // It is answered only once the clients have reported, so it counts before that.
+        if (method.descriptor->name() == "GetStatus")
+          queue_of_calls_.Weigh(process, id, kLargeReply);
+        if (const absl::Status status = Handle(method, call); !status.ok()) call->Finish(status);
+      });
+      if (!known) call->Finish(absl::InternalError("the daemon cannot identify this connection"));
+      if (done_) call->Finish(ShuttingDown());
     }
     if (!closer_.joinable()) Await(method);
   }
 
   absl::Status Handle(const Method& method, const std::shared_ptr<GrpcCall>& call) {
-    if (done_) return ShuttingDown();
-    std::shared_ptr<const Identity> identity = find_identity_(call->socket());
-    if (!identity) return absl::InternalError("the daemon cannot identify this connection");
-    call->set_identity(std::move(identity));
-    return routes_.Dispatch(call, *method.descriptor->input_type(),
+    const Identity& identity = call->identity();
+    const google::protobuf::MethodDescriptor& about = *method.descriptor;
+    if (absl::IsOutOfRange(identity.unwatched)) return identity.unwatched;
+    if (!identity.peer.bound.empty() &&
+        about.service()->full_name() == membroker::v1::Admin::service_full_name()) {
+      return absl::UnimplementedError("a listener has no Admin service; use the main socket");
+    }
+    if (const size_t most = RequestLimit(about.name()); call->request_size() > most) {
+      return absl::OutOfRangeError(
+          absl::StrFormat("the request takes %d bytes, and the limit for %s is %d; send less",
+                          call->request_size(), about.name(), most));
+    }
+    return routes_.Dispatch(call, *about.input_type(),
                             [&](Message& request) { return call->Parse(request); });
+  }
+
+  absl::Status Weigh(uint64_t process, uint64_t id, uint64_t bytes) {
+    if (bytes > kLargeReply && queue_of_calls_.Unread(process) > kMostUnreadReplies) {
+      return absl::OutOfRangeError(absl::StrFormat(
+          "this process has more than %d bytes of replies unread; read them", kMostUnreadReplies));
+    }
+    queue_of_calls_.Weigh(process, id, bytes);
+    return absl::OkStatus();
   }
 
   // The server's shutdown blocks until every call is over, which takes the loop.
@@ -300,8 +363,9 @@ class GrpcTransport final : public Transport {
   std::deque<Method> methods_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
-  std::unordered_map<uint64_t, std::shared_ptr<GrpcCall>> awaited_;  // One for each method.
-  std::unordered_map<uint64_t, std::shared_ptr<GrpcCall>> open_;
+  std::unordered_map<uint64_t, std::shared_ptr<GrpcCall>> awaited_;
+  std::unordered_map<uint64_t, OpenCall> open_;
+  CallQueue queue_of_calls_{loop_};
   uint64_t last_call_ = 0;
   std::function<void()> done_;  // Set from the start of the shutdown.
   std::thread poller_;

@@ -1,5 +1,7 @@
 #include "daemon/server/wire.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_format.h"
 #include "common/status_macros.h"
 #include "common/text.h"
@@ -26,9 +28,21 @@ absl::StatusOr<std::vector<DeviceIndex>> FindDevices(
     const google::protobuf::RepeatedPtrField<std::string>& names, const core::Broker& broker) {
   std::vector<DeviceIndex> devices;
   for (const std::string& name : names) {
-    MB_ASSIGN_OR_RETURN(devices.emplace_back(), broker.FindDevice(name));
+    MB_ASSIGN_OR_RETURN(const DeviceIndex device, broker.FindDevice(name));
+    // A job keeps the list, so repeats must not lengthen it.
+    if (std::count(devices.begin(), devices.end(), device) == 0) devices.push_back(device);
   }
   return devices;
+}
+
+v1::AccountList AccountsToWire(const std::vector<std::string>& names) {
+  v1::AccountList wire;
+  for (const std::string& name : names) wire.add_names(Printable(name));
+  return wire;
+}
+
+std::vector<std::string> AccountsFromWire(const v1::AccountList& wire) {
+  return {wire.names().begin(), wire.names().end()};
 }
 
 }  // namespace
@@ -106,6 +120,8 @@ v1::Domain ToWire(const core::DomainInfo& domain) {
   out.set_max_cached_buffers(settings.max_cached_buffers);
   out.set_max_size_buckets(settings.max_size_buckets);
   *out.mutable_reclaim_at() = mb::ToWire(settings.reclaim_at);
+  *out.mutable_users() = AccountsToWire(settings.users);
+  *out.mutable_groups() = AccountsToWire(settings.groups);
   return wire;
 }
 
@@ -231,6 +247,8 @@ absl::StatusOr<core::DomainChange> FromWire(const v1::DomainSettings& wire,
   if (wire.has_priority()) change.priority = wire.priority();
   if (wire.has_max_cached_buffers()) change.max_cached_buffers = wire.max_cached_buffers();
   if (wire.has_max_size_buckets()) change.max_size_buckets = wire.max_size_buckets();
+  if (wire.has_users()) change.users = AccountsFromWire(wire.users());
+  if (wire.has_groups()) change.groups = AccountsFromWire(wire.groups());
   if (wire.has_devices()) {
     MB_ASSIGN_OR_RETURN(change.devices, FindDevices(wire.devices().devices(), broker));
   }

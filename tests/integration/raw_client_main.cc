@@ -118,6 +118,8 @@ class Script {
     if (!stub_) {
       grpc::ChannelArguments options;
       options.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+      // Its timer would write to a daemon that has exited, and fail the calls before they are read.
+      options.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
       stub_ = std::make_unique<grpc::GenericStub>(grpc::CreateCustomChannel(
           "unix:" + socket_, grpc::InsecureChannelCredentials(), options));
     }

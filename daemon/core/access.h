@@ -1,0 +1,31 @@
+#pragma once
+
+#include <string>
+
+#include "absl/status/status.h"
+#include "daemon/core/state.h"
+
+// Who may use a domain, and what their jobs may ask for. docs/access.md states the rules.
+namespace mb::core {
+
+// `users/NAME`.
+std::string PersonalDomain(const Peer& peer);
+// Whether users have domains of their own, and `domain` is one of those.
+bool IsPersonal(const World& world, const Domain& domain);
+
+// That the domain called `name`, which need not exist, is not beyond the peer's listener.
+absl::Status CheckReach(const std::string& name, const Peer& peer);
+
+// That `peer` may open the shared buffers of `domain`.
+absl::Status CheckAccess(const World& world, const Domain& domain, const Peer& peer);
+
+// That it may also be charged there, which must not void its quota.
+absl::Status CheckMayJoin(const World& world, const Domain& domain, const Peer& peer);
+
+// That `peer` may have the priority and the guarantee of `job`, which it is making.
+absl::Status CheckAllowance(const World& world, const Domain& job, const Peer& peer);
+
+// Whether a reader may see the command, the report and the records of the user `uid` in `domain`.
+bool MaySeeDetails(const Peer& reader, uint32_t uid, const std::string& domain);
+
+}  // namespace mb::core

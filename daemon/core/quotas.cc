@@ -1,0 +1,136 @@
+#include "daemon/core/quotas.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_format.h"
+#include "common/status_macros.h"
+
+namespace mb::core {
+namespace {
+
+// The bounds are only a cache, so they are dropped rather than left to grow.
+constexpr size_t kMostTenantsKept = 8192;
+
+// Whether the client has a request of this id that waits, or that took effect.
+bool WasSeen(Client& client, RequestId id) {
+  if (Raw(id) == 0) return false;
+  const Receipt* receipt = client.receipts.Find(id);
+  return (receipt != nullptr && receipt->kind != Receipt::Kind::kRefused) ||
+         client.grants.contains(id) || client.opens.contains(id) ||
+         NameWaits::Find(client, id) != nullptr ||
+         std::any_of(client.waiters.begin(), client.waiters.end(),
+                     [id](const Waiter* waiter) { return waiter->request.id == id; });
+}
+
+// A job does not know which socket it was made through.
+bool Owns(const Tenant& tenant, const Domain& job) {
+  return tenant.bound.empty() ? tenant.uid == job.owner : IsInDomain(job.name, tenant.bound);
+}
+
+bool Owns(const Tenant& tenant, const SharedBuffer& buffer) {
+  return tenant.bound == buffer.owner_bound &&
+         (!tenant.bound.empty() || tenant.uid == buffer.owner);
+}
+
+uint64_t CountOf(Quotas::Item item, const Client& client) {
+  if (item == Quotas::kWaiters) return client.waiters.size() + client.name_waits.size();
+  if (item != Quotas::kEntries) return 1;
+  return client.charges.size() + client.holds.size() + client.uses.size();
+}
+
+}  // namespace
+
+absl::Status Quotas::Admit(const Peer& peer, const AttachRequest& request) {
+  const auto known = clients_.processes().find(peer.process);
+  if (known != clients_.processes().end() && known->second.attaches.contains(request.id)) {
+    return absl::OkStatus();
+  }
+  MB_RETURN_IF_ERROR(Take(peer, kClients, 1));
+  return request.job ? Take(peer, kJobs, 1) : absl::OkStatus();
+}
+
+absl::Status Quotas::Admit(Client& client, const ChargeRequest& request) {
+  const Peer& peer = PeerOf(client);
+  if (peer.admin || WasSeen(client, request.id)) return absl::OkStatus();
+  if (request.kind != ChargeKind::kLazySegment && !request.empty) {
+    MB_RETURN_IF_ERROR(Take(peer, kWaiters, 1));
+  }
+  if (Raw(request.target) != 0 || request.bind_only) return absl::OkStatus();
+  // A larger count has an error of its own.
+  const size_t count = std::max({size_t{1}, size_t{request.count}, request.chunks.size()});
+  return Take(peer, kEntries, std::min(count, kMaxSegmentsPerRequest));
+}
+
+absl::Status Quotas::Admit(Client& client, const OpenRequest& request) {
+  const Peer& peer = PeerOf(client);
+  if (peer.admin || WasSeen(client, request.id)) return absl::OkStatus();
+  const SharedBuffer* buffer = shelf_.Find(shelf_.FullName(request.name, peer));
+  if (buffer == nullptr && request.mode != SharedMode::kOpen) {
+    MB_RETURN_IF_ERROR(Take(peer, kBuffers, 1));
+  } else if ((buffer == nullptr || !buffer->sealed) && request.wait > Duration::zero()) {
+    MB_RETURN_IF_ERROR(Take(peer, kWaiters, 1));
+  }
+  return Take(peer, kEntries, 1);
+}
+
+absl::Status Quotas::Admit(Client& client, const SealRequest& request) {
+  const auto use = client.uses.find(request.use);
+  if (use == client.uses.end() || use->second.buffer->sealed) return absl::OkStatus();
+  return Take(PeerOf(client), kMetadata, WeightOf(request.metadata).count());
+}
+
+absl::Status Quotas::AdmitHold(Client& client, RequestId id) {
+  return WasSeen(client, id) ? absl::OkStatus() : Take(PeerOf(client), kEntries, 1);
+}
+
+absl::Status Quotas::Take(const Peer& peer, Item item, uint64_t more) {
+  if (peer.admin) {
+    if (all_[item]) *all_[item] += more;
+    return absl::OkStatus();
+  }
+  const auto fits = [&](std::optional<uint64_t>& bound, const Tenant* whose, uint64_t most) {
+    if (!bound || *bound + more > most) bound = Count(item, whose);
+    return *bound + more <= most;
+  };
+  if (tenants_.size() > kMostTenantsKept) tenants_.clear();
+  const Tenant tenant = TenantOf(peer);
+  const Limit& limit = kLimits[item];
+  std::optional<uint64_t>& own = tenants_[tenant][item];
+  if (!fits(own, &tenant, limit.each)) {
+    return absl::OutOfRangeError(absl::StrFormat("%s may have %d %s, and has %d; %s",
+                                                 TenantName(tenant), limit.each, limit.what, *own,
+                                                 limit.remedy));
+  }
+  if (!fits(all_[item], nullptr, limit.in_all)) {
+    return absl::OutOfRangeError(absl::StrFormat("all users together may have %d %s; %s",
+                                                 limit.in_all, limit.what, limit.remedy));
+  }
+  *own += more;
+  *all_[item] += more;
+  return absl::OkStatus();
+}
+
+uint64_t Quotas::Count(Item item, const Tenant* tenant) const {
+  uint64_t count = 0;
+  if (item == kJobs) {
+    for (const auto& [name, domain] : domains_.all()) {
+      if (domain->job && (tenant == nullptr || Owns(*tenant, *domain))) ++count;
+    }
+  } else if (item == kBuffers || item == kMetadata) {
+    for (const auto& [key, buffer] : shelf_.all()) {
+      if (tenant != nullptr && !Owns(*tenant, buffer)) continue;
+      count += item == kBuffers ? 1 : buffer.weight.count();
+    }
+  } else {
+    for (const auto& [process_id, process] : clients_.processes()) {
+      for (const auto& [id, client] : process.clients) {
+        if (tenant == nullptr || TenantOf(PeerOf(*client)) == *tenant) {
+          count += CountOf(item, *client);
+        }
+      }
+    }
+  }
+  return count;
+}
+
+}  // namespace mb::core

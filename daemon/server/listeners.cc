@@ -1,0 +1,208 @@
+#include "daemon/server/listeners.h"
+
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "common/socket_path.h"
+#include "common/status_macros.h"
+#include "common/text.h"
+#include "daemon/server/log.h"
+
+namespace mb::server {
+namespace {
+
+// Whoever else could write there could put a socket of their own in the listener's place.
+absl::Status MakeOwnFolder(const std::string& folder, mode_t mode) {
+  const bool made = mkdir(folder.c_str(), mode) == 0 && chmod(folder.c_str(), mode) == 0;
+  if (!made && errno != EEXIST) {
+    return absl::FailedPreconditionError(
+        ErrnoError(errno, "cannot create the folder " + Quote(folder)).message());
+  }
+  if (CheckOwnFolder(ListenerSocket(folder)).ok()) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "%s is not a folder that only the daemon's user may write to; change that, or choose another",
+      Quote(folder)));
+}
+
+void LogClosed(const ListenerSpec& spec, const absl::Status& why) {
+  if (why.ok()) return;
+  LogWarning(
+      absl::StrFormat("the listener in %s is closed: %s", Quote(spec.folder), why.message()));
+}
+
+}  // namespace
+
+absl::Status Listeners::Start(const std::string& main_socket, const Config& config) {
+  main_socket_ = main_socket;
+  MB_ASSIGN_OR_RETURN(const Reloader::Commit commit, Prepare(config));
+  commit();
+  for (const auto& [folder, fields] : std::map(store_.state().listeners)) {
+    const auto domain = fields.find("domain");
+    Restore({domain == fields.end() ? "" : domain->second, folder});
+  }
+  return absl::OkStatus();
+}
+
+void Listeners::Restore(const ListenerSpec& spec) {
+  const absl::StatusOr<Map::iterator> entry = Enter(spec);
+  if (entry.ok()) {
+    (*entry)->second.stored = true;
+    return LogClosed(spec, Open((*entry)->second));
+  }
+  LogWarning(absl::StrFormat("the stored listener in %s is dropped: %s", Quote(spec.folder),
+                             entry.status().message()));
+  store_.Change([spec](state::StoredState& state) { state.listeners.erase(spec.folder); });
+}
+
+absl::StatusOr<Reloader::Commit> Listeners::Prepare(const Config& next) {
+  const auto configured = std::make_shared<Map>();
+  const auto prepare = [&](const ListenerSpec& given) -> absl::Status {
+    MB_ASSIGN_OR_RETURN(const ListenerSpec spec, ResolveListener(given, main_socket_));
+    const std::string real = RealFolder(spec.folder);
+    for (const auto& [other, listener] : listeners_) {
+      const bool same = other == real && listener.info.spec.domain == spec.domain;
+      if (listener.stored && !same) MB_RETURN_IF_ERROR(CheckApart(real, other));
+    }
+    Listener& listener = (*configured)[real] = {.info = {spec, /*configured=*/true}};
+    return listeners_.contains(real) ? absl::OkStatus() : Bind(listener);
+  };
+  for (const Located<ListenerSpec>& listener : next.listeners) {
+    if (const absl::Status status = prepare(listener.value); !status.ok()) {
+      return listener.Error(status.message());
+    }
+  }
+  return [this, configured] { Adopt(std::move(*configured)); };
+}
+
+void Listeners::Adopt(Map configured) {
+  for (auto entry = listeners_.begin(); entry != listeners_.end();) {
+    Info& info = entry->second.info;
+    const auto next = configured.find(entry->first);
+    info.configured = next != configured.end() && next->second.info.spec.domain == info.spec.domain;
+    if (info.configured || entry->second.stored) {
+      ++entry;
+    } else {
+      Close(entry->second);
+      entry = listeners_.erase(entry);
+    }
+  }
+  listeners_.merge(configured);
+  for (auto& [real, listener] : listeners_) LogClosed(listener.info.spec, Open(listener));
+}
+
+absl::StatusOr<Listeners::Map::iterator> Listeners::Enter(const ListenerSpec& spec) {
+  MB_ASSIGN_OR_RETURN(const ListenerSpec resolved, ResolveListener(spec, main_socket_));
+  const std::string real = RealFolder(resolved.folder);
+  const auto same = listeners_.find(real);
+  if (same != listeners_.end() && same->second.info.spec.domain == spec.domain) return same;
+  for (const auto& [other, listener] : listeners_) MB_RETURN_IF_ERROR(CheckApart(real, other));
+  if (listeners_.size() >= kMaxListeners) return TooManyListeners();
+  return listeners_.emplace(real, Listener{.info = {resolved}}).first;
+}
+
+absl::StatusOr<Listeners::Info> Listeners::Add(const ListenerSpec& spec) {
+  MB_ASSIGN_OR_RETURN(const Map::iterator entry, Enter(spec));
+  Listener& listener = entry->second;
+  const bool is_new = !listener.stored && !listener.info.configured;
+  if (absl::Status status = Open(listener); !status.ok()) {
+    if (is_new) listeners_.erase(entry);
+    return status;
+  }
+  if (is_new) {
+    listener.stored = true;
+    store_.Change([added = listener.info.spec](state::StoredState& state) {
+      state.listeners[added.folder] = {{"domain", added.domain}};
+    });
+  }
+  return listener.info;
+}
+
+absl::Status Listeners::Remove(const ListenerSpec& spec) {
+  MB_ASSIGN_OR_RETURN(const ListenerSpec resolved, ResolveListener(spec, main_socket_));
+  const auto found = listeners_.find(RealFolder(resolved.folder));
+  if (found == listeners_.end() || found->second.info.spec.domain != spec.domain) {
+    return absl::NotFoundError(
+        absl::StrFormat("%s has no listener in %s; see `membroker listener list`",
+                        Quote(spec.domain), Quote(resolved.folder)));
+  }
+  if (found->second.info.configured) {
+    return absl::FailedPreconditionError(
+        absl::StrFormat("the listener in %s comes from the configuration; remove it there",
+                        Quote(resolved.folder)));
+  }
+  const std::string folder = found->second.info.spec.folder;
+  Close(found->second);
+  listeners_.erase(found);
+  store_.Change([folder](state::StoredState& state) { state.listeners.erase(folder); });
+  // One that the operator chose may be mounted somewhere, and is theirs to remove.
+  if (folder.starts_with(DefaultListenerParent(main_socket_) + "/")) rmdir(folder.c_str());
+  return absl::OkStatus();
+}
+
+std::vector<Listeners::Info> Listeners::List() const {
+  std::vector<Info> list;
+  list.reserve(listeners_.size());
+  for (const auto& [real, listener] : listeners_) list.push_back(listener.info);
+  return list;
+}
+
+absl::Status Listeners::CheckNoneFor(const std::string& domain) const {
+  for (const auto& [real, listener] : listeners_) {
+    if (listener.info.spec.domain != domain) continue;
+    return absl::FailedPreconditionError(
+        absl::StrFormat("%s has a listener in %s; remove that first, with `membroker listener rm`",
+                        Quote(domain), Quote(listener.info.spec.folder)));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Listeners::Bind(Listener& listener) const {
+  const std::string& folder = listener.info.spec.folder;
+  // A container may run as any user, so it is the parent that keeps the node's users out.
+  if (const std::string parent = DefaultListenerParent(main_socket_);
+      folder.starts_with(parent + "/")) {
+    MB_RETURN_IF_ERROR(MakeOwnFolder(parent, 0700));
+  }
+  MB_RETURN_IF_ERROR(MakeOwnFolder(folder, 0755));
+  const std::string socket = ListenerSocket(folder);
+  auto sockets = std::make_unique<Instance>("folder");
+  MB_RETURN_IF_ERROR(sockets->Claim(socket, /*create_folder=*/false));
+  MB_ASSIGN_OR_RETURN(UniqueFd tickets,
+                      sockets->Listen(DescriptorSocketPath(socket), SOCK_SEQPACKET));
+  MB_ASSIGN_OR_RETURN(listener.calls, sockets->Listen(socket, SOCK_STREAM));
+  listener.tickets = std::move(tickets);
+  listener.sockets = std::move(sockets);
+  return absl::OkStatus();
+}
+
+absl::Status Listeners::Open(Listener& listener) {
+  const auto open = [&]() -> absl::Status {
+    MB_RETURN_IF_ERROR(CheckListenerDomain(broker_, listener.info.spec.domain));
+    if (listener.door.id != 0) return absl::OkStatus();
+    if (!listener.sockets) MB_RETURN_IF_ERROR(Bind(listener));
+    listener.door = {++last_door_, listener.info.spec.domain};
+    MB_RETURN_IF_ERROR(descriptors_.Start(std::move(listener.tickets), listener.door));
+    return connections_.Start(std::move(listener.calls), listener.door);
+  };
+  listener.info.problem = open();
+  if (!listener.info.problem.ok()) Close(listener);
+  return listener.info.problem;
+}
+
+void Listeners::Close(Listener& listener) {
+  if (const Door door = std::exchange(listener.door, {}); door.id != 0) {
+    connections_.Shut(door);
+    descriptors_.Shut(door);
+  }
+  if (listener.sockets) unlink(InstanceLockPath(ListenerSocket(listener.info.spec.folder)).c_str());
+  listener.sockets.reset();
+  listener.calls.Reset();
+  listener.tickets.Reset();
+}
+
+}  // namespace mb::server

@@ -1,0 +1,8 @@
+# These only drive the programs, so they run under the sanitizers too.
+foreach(name users listeners limits)
+  add_test(NAME access.${name} WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
+    COMMAND "${PROJECT_SOURCE_DIR}/.deps/python/bin/python" -B -m pytest -p machine -rs
+      ${name}_test.py)
+  set_tests_properties(access.${name} PROPERTIES LABELS integration TIMEOUT 300
+    ENVIRONMENT "MEMBROKER_TEST_PROGRAMS=${PROJECT_BINARY_DIR}/bin")
+endforeach()

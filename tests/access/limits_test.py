@@ -1,0 +1,234 @@
+"""Clients that are slow, broken or past a limit, and the others beside them."""
+
+import json
+import os
+import random
+import signal
+import socket
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from machine import ANN, BOB, GIB, MIB, PATIENCE, SERVICE, Machine, eventually, fails, needs_users
+
+DATA, HEADERS, SETTINGS, WINDOW_UPDATE, CONTINUATION = 0, 1, 4, 8, 9
+END_STREAM, END_HEADERS = 1, 4
+TOO_MANY = "OUT_OF_RANGE"
+
+
+def frame(kind: int, flags: int, stream: int, payload: bytes = b"") -> bytes:
+    return len(payload).to_bytes(3) + bytes([kind, flags]) + stream.to_bytes(4) + payload
+
+
+GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(SETTINGS, 0, 0)
+
+
+def headers(stream: int, method: str) -> bytes:
+    fields = {":method": "POST", ":scheme": "http", ":path": f"/membroker.v1.{method}"}
+    fields |= {":authority": "test", "content-type": "application/grpc", "te": "trailers"}
+    block = "".join(f"\0{chr(len(k))}{k}{chr(len(v))}{v}" for k, v in fields.items())
+    return frame(HEADERS, END_HEADERS, stream, block.encode())
+
+
+def empty_call(stream: int, method: str) -> bytes:
+    return headers(stream, method) + frame(DATA, END_STREAM, stream, bytes(5))
+
+
+def unfinished_call(stream: int) -> bytes:
+    """It announces a request of 3 GiB."""
+    return headers(stream, "Broker/Free") + frame(DATA, 0, stream, b"\0" + (3 * GIB).to_bytes(4))
+
+
+def dial(machine: Machine, sent: bytes = b"") -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.settimeout(PATIENCE)
+    connection.connect(str(machine.socket))
+    with suppress(BrokenPipeError, ConnectionResetError):
+        connection.sendall(sent)
+    return connection
+
+
+def frames(connection: socket.socket) -> Iterator[tuple[int, int, bytes]]:
+    """The kind, the stream and the payload of each, until the daemon hangs up."""
+    with connection.makefile("rb") as incoming, suppress(ConnectionResetError):
+        while header := incoming.read(9):
+            yield header[3], int.from_bytes(header[5:]), incoming.read(int.from_bytes(header[:3]))
+
+
+def first_refused(connection: socket.socket, words: bytes) -> int:
+    return next(stream for _, stream, payload in frames(connection) if words in payload)
+
+
+def resident(machine: Machine) -> int:
+    pages = Path(f"/proc/{machine.daemon.pid}/statm").read_text().split()[1]
+    return int(pages) * os.sysconf("SC_PAGESIZE")
+
+
+def test_silent_and_garbled_connections_hold_nobody_up(machine: Machine) -> None:
+    machine.start()
+    whole = GREETING + empty_call(1, "Admin/GetStatus")
+    halves = [dial(machine, whole[:length]) for length in range(len(whole))]
+    noise = random.Random(1)
+    for start in (b"", GREETING, whole):
+        halves += [dial(machine, start + noise.randbytes(2000)) for _ in range(10)]
+    endless_headers = frame(HEADERS, 0, 1) + frame(CONTINUATION, 0, 1) * 10_000
+    for hopeless in (b"GET / HTTP/1.1\r\n\r\n" * 2, GREETING + endless_headers):
+        assert all(kind != DATA for kind, _, _ in frames(dial(machine, hopeless)))
+    for packet in (b"x", noise.randbytes(100), bytes(70_000)):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as line:
+            line.connect(f"{machine.socket}.fd")
+            line.send(packet)
+            assert line.recv(100) == b""
+    assert machine.serves()
+
+    # One that was only slow is served too.
+    halves[40].sendall(whole[40:])
+    assert any(kind == DATA and b"default" in text for kind, _, text in frames(halves[40]))
+
+
+def test_a_huge_request_is_refused_before_it_has_arrived(machine: Machine) -> None:
+    machine.start()
+    peer = machine.peer()
+    huge = peer.call("Attach", domain="x" * (5 * MIB))
+    assert fails(huge, "RESOURCE_EXHAUSTED", "the limit of 4194304 bytes; split it up")
+    assert fails(peer.call("Attach", domain="x" * MIB), TOO_MANY, "limit for Attach is 262144")
+    assert fails(peer.call("Attach", domain="x" * 129), "INVALID_ARGUMENT", "limit is 128")
+    assert fails(peer.call("Attach", domain="x/" * 8 + "x"), "INVALID_ARGUMENT", "limit is 8")
+    assert peer.attach() == "default"
+
+
+def test_unfinished_requests_are_limited_in_bytes(machine: Machine) -> None:
+    machine.start()
+    connection = dial(machine, GREETING)
+    answers = frames(connection)
+    windows = defaultdict[int, int](lambda: 65535)  # By stream; 0 is the connection's.
+    for sent in range(0, 66 * MIB, 16384):
+        stream = 2 * (sent // MIB) + 1
+        start = unfinished_call(stream) if sent % MIB == 0 else b""
+        size = 16384 + (5 if start else 0)
+        while min(windows[0], windows[stream]) < size:
+            kind, about, payload = next(answers)
+            if kind == HEADERS:
+                assert b"67108864 bytes in open requests" in payload and about == 129
+                assert machine.serves()
+                return
+            windows[about] += int.from_bytes(payload) if kind == WINDOW_UPDATE else 0
+        connection.sendall(start + frame(DATA, 0, stream, bytes(16384)))
+        windows[0] -= size
+        windows[stream] -= size
+    raise AssertionError("no request was refused")
+
+
+def test_open_calls_are_limited_until_their_connection_closes(machine: Machine) -> None:
+    machine.start()
+    many = dial(machine, GREETING + b"".join(map(unfinished_call, range(1, 2 * 8200, 2))))
+    assert first_refused(many, b"8192 open calls") == 2 * 8192 + 1
+    assert machine.serves()
+
+    many.close()
+    again = GREETING + empty_call(1, "Admin/ListDomains")
+
+    def is_answered() -> bool:
+        texts = (text for kind, _, text in frames(dial(machine, again)) if kind == HEADERS)
+        return b"open calls" not in next(texts)
+
+    assert eventually(is_answered)
+
+
+def test_a_flood_whose_replies_go_unread_holds_nobody_up_and_takes_little(machine: Machine) -> None:
+    machine.start("".join(f"[[domain]]\nname = '{n:0128}'\n" for n in range(1000)))
+    before = resident(machine)
+    # Answered, these would take 1 GiB.
+    calls = b"".join(empty_call(stream, "Admin/GetStatus") for stream in range(1, 12_000, 2))
+    with dial(machine, GREETING + calls):
+        assert machine.serves()
+        assert len(machine.device()["domains"]) == 1001
+        # The sanitizers' own records count too.
+        sanitized = "san.so" in Path(f"/proc/{machine.daemon.pid}/maps").read_text()
+        assert sanitized or resident(machine) - before < 256 * MIB
+
+
+def test_a_client_stopped_in_mid_call_holds_nobody_up(machine: Machine) -> None:
+    machine.start()
+    stopped, holder = machine.peer(), machine.peer()
+    for peer in (stopped, holder):
+        peer.attach()
+    stopped.follow("Listen", **stopped.client)
+    stopped.ask("Offer", idle=True, callback=True)
+    stopped.hold(2 * GIB)
+    segment = holder.hold(5 * GIB)
+    wish = {**stopped.client, "size_bytes": 4 * GIB, "attempt": {"wait_ms": 600_000}}
+    waiting = stopped.do("start", "Allocate", wish)
+    assert eventually(lambda: machine.device()["waiters"] == 1)
+    stopped.process.send_signal(signal.SIGSTOP)
+
+    assert holder.ask("Free", ids=[segment]) == {}
+    assert "did not answer" in holder.refusal(3 * GIB) + machine.output("why")
+    assert machine.serves()
+    stopped.process.send_signal(signal.SIGCONT)
+    assert "grant" in stopped.next(waiting)
+
+
+def test_reports_and_followers_are_limited(machine: Machine) -> None:
+    machine.start()
+    peer = machine.peer()
+    report = {"heaps": [{"device": 1, "members": [{"name": "x" * (MIB - 100)}]}]}
+    outcomes = []
+    for _ in range(34):
+        peer.attach()
+        outcomes.append(peer.ask("Report", report=report))
+    assert outcomes[:31] == [{}] * 31
+    assert fails(outcomes[-1], TOO_MANY, "33554432 bytes in clients' reports")
+
+    followers = peer.do("repeat", "WatchFailures", peer.client, 2000)
+    assert fails(followers, TOO_MANY, "1024 streams") and followers["count"] == 1024
+    assert machine.serves()
+    peer.ask("Detach")
+    assert eventually(lambda: "code" not in peer.call("ReadEvents", follow=True))
+
+
+@needs_users
+def test_one_users_connections_lock_out_neither_others_nor_the_operator(machine: Machine) -> None:
+    machine.start(under=["prlimit", "--nofile=400"])
+    ann = machine.peer(ANN)
+    ann.do("hoard", 50)
+    assert fails(ann.call("Attach"), TOO_MANY, f"user {ANN.uid} may have 50 connections")
+    ann.do("hoard", 500)
+    assert machine.serves(BOB)
+
+    bob = machine.peer(BOB)
+    assert eventually(lambda: not machine.device()["clients"])
+    bob.do("hoard", 25)
+    assert fails(bob.call("Attach"), TOO_MANY, "all users together may have 75 connections")
+    assert machine.serves()
+    ann.do("release")
+    assert eventually(lambda: machine.cli("status", user=ANN)[0] == 0)
+
+
+@needs_users
+def test_tickets_that_go_unread_leave_descriptors_for_the_others(machine: Machine) -> None:
+    # Linux counts a user's descriptors in flight against the same limit, unless that is root.
+    machine.start(user=SERVICE, under=["prlimit", "--nofile=400"])
+    ann = machine.peer(ANN)
+    ann.attach()
+    ann.do("ignore_tickets", int(ann.hold(2 * MIB)), 40)
+    for _ in range(3):
+        assert machine.serves(BOB)
+
+
+def test_a_ring_file_that_is_cut_short_is_made_anew(machine: Machine) -> None:
+    machine.start()
+    ring = machine.socket.with_name("failures-0.ring")
+    peer = machine.peer()
+    peer.attach()
+    peer.refusal(9 * GIB)
+    follower = machine.spawn(*machine.cli_command(), "events", "--file", ring, "--follow", "--json")
+    assert follower.stdout and json.loads(follower.stdout.readline())["sequence"] == 1
+
+    os.truncate(ring, 0)
+    assert peer.call("ReadEvent", sequence=1) == {"state": "READ_STATE_OVERWRITTEN"}
+    peer.refusal(10 * GIB)
+    record = json.loads(follower.stdout.readline())
+    assert (record["sequence"], record["requested_bytes"]) == (2, 10 * GIB)
+    assert "failures-0.ring' was cut short" in machine.log()

@@ -1,0 +1,224 @@
+"""Sockets that are bound to one domain."""
+
+import json
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from machine import ANN, BOB, GIB, ME, MIB, Machine, eventually, fails, needs_users
+
+PODS = """
+[[domain]]
+name = "pods"
+users = [0]
+[[domain]]
+name = "pods/a"
+min = "1GiB"
+max = "6GiB"
+priority = 2
+[[domain]]
+name = "pods/a/inner"
+[[domain]]
+name = "pods/ab"
+[[listener]]
+domain = "pods/a"
+"""
+DENIED = "PERMISSION_DENIED"
+
+
+def configured(machine: Machine) -> Path:
+    return machine.socket.parent / "listeners" / "pods+a" / "broker.sock"
+
+
+def add(machine: Machine, domain: str, *options: object) -> Path:
+    return Path(machine.output("listener", "add", domain, *options).strip())
+
+
+def listed(machine: Machine) -> dict[str, str]:
+    listeners = json.loads(machine.output("listener", "list", "--json"))["listeners"]
+    return {listener["domain"]: listener["problem"] for listener in listeners}
+
+
+def test_even_root_is_held_to_the_domain_and_gets_no_admin_service(machine: Machine) -> None:
+    machine.start(PODS)
+    peer = machine.peer(socket=configured(machine))
+    assert peer.attach() == "pods/a"
+    assert peer.attach("pods/a/inner") == "pods/a/inner"
+    # One that does not exist gets the same answer.
+    for domain in ("default", "pods", "pods/ab", "missing"):
+        assert fails(peer.call("Attach", domain=domain), DENIED, "serves only 'pods/a'")
+    admin = "GetStatus ListDomains SetDomain RemoveDomain FreezeDomain GetRingBounds ReadEvent"
+    admin += " ReadEvents Explain Evict AddListener ListListeners RemoveListener"
+    for method in admin.split():
+        assert fails(peer.call(method), "UNIMPLEMENTED"), method
+    assert not list(configured(machine).parent.glob("*.ring"))
+
+    peer.attach(job={"min": {"bytes": GIB}, "max": {"bytes": 8 * GIB}})
+    assert "max of 'pods/a'" in peer.refusal(7 * GIB)
+    for job in ({"priority": 3}, {"min": {"bytes": 2 * MIB}, "bind_on_use": True}):
+        assert fails(peer.call("Attach", job=job), DENIED)
+
+
+def test_other_domains_buffers_failures_and_holders_stay_hidden(machine: Machine) -> None:
+    machine.start(PODS)
+    inside = machine.peer(socket=configured(machine))
+    neighbour = machine.peer(socket=add(machine, "pods/ab"))
+    host = machine.peer()
+    for peer in (inside, neighbour, host):
+        peer.attach()
+    failures = inside.follow("WatchFailures", **inside.client)
+    host.publish("public", GIB)
+    neighbour.publish("model", 2 * GIB)
+    neighbour.hold(2 * GIB)
+    neighbour.refusal(9 * GIB)
+
+    assert inside.buffers() == []
+    for name in ("public", "model", "pods/ab::model"):
+        assert fails(inside.ask("OpenShared", name=name), "NOT_FOUND")
+        assert fails(inside.call("RemoveShared", name=name), "NOT_FOUND")
+    refusal = inside.refusal(5 * GIB)
+    assert "2 GiB by a client of another domain" in refusal
+    for secret in ("pods/ab", "default", "public", "model", "pid"):
+        assert secret not in refusal
+    assert inside.next(failures)["event"]["domain"] == "pods/a"
+
+    # The same name is free in each listener, and the node's buffers in its domain are there too.
+    inside.publish("model")
+    host.attach("pods/a")
+    host.publish("given")
+    assert "buffer" in inside.ask("OpenShared", name="given")
+    assert inside.buffers() == ["given", "model"]
+    assert host.buffers() == ["given", "pods/a::model", "pods/ab::model", "public"]
+    assert host.call("RemoveShared", name="pods/a::model") == {}
+
+
+def test_a_process_keeps_each_clients_own_rights(machine: Machine) -> None:
+    machine.start(PODS)
+    peer = machine.peer(socket=configured(machine))
+    peer.attach()
+    bound = peer.client
+    peer.do("connect", str(machine.socket))
+    peer.attach()
+    peer.publish("public")
+    assert fails(peer.call("OpenShared", name="public", **bound), "NOT_FOUND")
+
+
+@needs_users
+def test_run_hold_and_buffers_work_for_whoever_can_reach_the_folder(machine: Machine) -> None:
+    machine.start(PODS + "[per_user]\nmax = 0")
+    socket = add(machine, "pods/ab", "--folder", machine.folder / "mounted")
+    for user in (ME, ANN):
+        assert machine.serves(user, socket, "pods/ab")
+        job = machine.output("run", "--", "printenv", "MEMBROKER_DOMAIN", user=user, socket=socket)
+        assert job.startswith("pods/ab/job-")
+    machine.output("buffer", "put", "text", machine.config, user=ANN, socket=socket)
+    assert machine.output("buffer", "get", "text", "-", user=BOB, socket=socket).startswith(PODS)
+    assert machine.cli("buffer", "rm", "text", socket=socket)[0] == 1
+
+    assert fails(machine.peer(ANN).call("Attach", domain="pods/ab"), DENIED)
+    code, text = machine.cli("buffer", "list", user=ANN, socket=configured(machine))
+    assert code == 1 and "Permission denied" in text
+
+
+def test_removing_one_cuts_its_clients_off_and_keeps_their_charges(machine: Machine) -> None:
+    machine.start(PODS)
+    socket = add(machine, "pods/ab")
+    assert add(machine, "pods/ab") == socket
+    peer = machine.peer(socket=socket)
+    peer.attach()
+    notices = peer.follow("Listen", **peer.client)
+    peer.hold(2 * MIB)
+    assert "has a listener" in machine.cli("domain", "rm", "pods/ab")[1]
+    assert "configuration" in machine.cli("listener", "rm", "pods/a")[1]
+
+    machine.output("listener", "rm", "pods/ab")
+    assert fails(peer.next(notices), "UNAVAILABLE")
+    assert not socket.parent.exists()
+    assert listed(machine) == {"pods/a": ""}
+    assert machine.device()["held_bytes"] == 2 * MIB
+    peer.process.kill()
+    assert eventually(lambda: machine.cli("domain", "rm", "pods/ab")[0] == 0)
+
+
+def test_a_folder_must_be_the_listeners_own(machine: Machine) -> None:
+    machine.start(PODS)
+    (machine.folder / "link").symlink_to(machine.socket.parent)
+    (machine.folder / "common").mkdir()
+    (machine.folder / "common").chmod(0o777)
+    taken = configured(machine).parent
+    for folder, cause in (
+        (machine.socket.parent, "other sockets"),
+        (machine.folder, "other sockets"),
+        (machine.folder / "link", "other sockets"),
+        (taken.parent, "other sockets"),
+        (taken, "another listener"),
+        (taken / "below", "another listener"),
+        (machine.folder / "common", "only the daemon's user"),
+        (machine.folder / "no" / "parent", "No such file"),
+        (machine.folder / ("x" * 100), "limit is 107"),
+    ):
+        code, text = machine.cli("listener", "add", "pods/ab", "--folder", folder)
+        assert code != 0 and cause in text, text
+    assert "there is no domain" in machine.cli("listener", "add", "missing")[1]
+    assert listed(machine) == {"pods/a": ""}
+
+
+@pytest.mark.parametrize(
+    ("table", "cause"),
+    [
+        ("domain = 'missing'", "no such domain"),
+        ("domain = 'pods/a'", "another listener"),
+        ("domain = 'pods'\nfolder = 'relative'", "absolute path"),
+    ],
+)
+def test_check_names_the_line_of_a_bad_listener(machine: Machine, table: str, cause: str) -> None:
+    machine.config.write_text(f"{PODS}[[listener]]\n{table}")
+    check = machine.spawn(*machine.daemon_command(False), "--check", stderr=subprocess.STDOUT)
+    text = check.communicate()[0]
+    assert check.returncode == 2 and "config.toml:17: domain" in text and cause in text
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_listeners_come_back_in_the_same_folder(machine: Machine, ending: signal.Signals) -> None:
+    machine.start(PODS)
+    machine.output("domain", "set", "pods/c")
+    sockets = {"pods/a": configured(machine), "pods/c": add(machine, "pods/c")}
+    spoilt = add(machine, "pods/ab")
+    add(machine, "default")
+    machine.output("listener", "rm", "default")
+    inodes = [socket.parent.stat().st_ino for socket in sockets.values()]
+    machine.daemon.send_signal(ending)
+    machine.daemon.wait()
+    spoilt.unlink(missing_ok=True)
+    spoilt.touch()
+
+    machine.start(PODS)
+    assert [socket.parent.stat().st_ino for socket in sockets.values()] == inodes
+    for domain, socket in sockets.items():
+        assert machine.serves(ME, socket, domain)
+    problems = listed(machine)
+    assert "not a socket" in problems.pop("pods/ab")
+    assert problems == {"pods/a": "", "pods/c": ""}
+    spoilt.unlink()
+    assert machine.serves(ME, add(machine, "pods/ab"), "pods/ab")
+
+
+def test_a_reload_opens_and_closes_the_configured_listeners_or_none(machine: Machine) -> None:
+    machine.start(PODS)
+    peer = machine.peer(socket=configured(machine))
+    peer.attach()
+    notices = peer.follow("Listen", **peer.client)
+    taken = add(machine, "default").parent
+    more = "[[listener]]\ndomain = 'new'\n[[domain]]\nname = 'new'\n"
+    assert not machine.reload(f"{PODS}{more}[[listener]]\ndomain = 'pods'\nfolder = '{taken}'")
+    assert listed(machine) == {"default": "", "pods/a": ""}
+    assert not (taken.with_name("new") / "broker.sock").exists()
+
+    assert machine.reload(PODS + more)
+    assert machine.serves(ME, taken.with_name("new") / "broker.sock", "new")
+    peer.ask("Detach")
+    assert fails(peer.next(notices), "ENDED")
+    assert machine.reload(more)
+    assert listed(machine) == {"default": "", "new": ""}
+    assert not configured(machine).exists()
