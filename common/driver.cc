@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <atomic>
+
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
 #include "common/status_macros.h"
@@ -39,9 +41,11 @@ absl::StatusOr<Driver> Open() {
 
 absl::StatusOr<const Driver*> Driver::Load() {
   // Never destroyed: other threads may still call the driver while the process exits.
-  static const auto* const loaded = new absl::StatusOr<Driver>(Open());
-  if (!loaded->ok()) return loaded->status();
-  return &loaded->value();
+  static std::atomic<const Driver*> loaded = nullptr;
+  if (const Driver* known = loaded) return known;
+  MB_ASSIGN_OR_RETURN(const Driver driver, Open());
+  static const Driver* const kept = new Driver(driver);
+  return loaded = kept;
 }
 
 absl::Status Driver::Check(CUresult result, const char* call) const {

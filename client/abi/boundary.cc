@@ -22,6 +22,7 @@ static_assert(sizeof(membroker_client_info) == 64);
 static_assert(sizeof(membroker_device_info) == 48);
 static_assert(sizeof(membroker_allocate_options) == 24);
 static_assert(sizeof(membroker_buffer_info) == 112);
+static_assert(offsetof(membroker_grow_options, flags) == 32);
 static_assert(sizeof(membroker_reservation_info) == 24);
 static_assert(sizeof(membroker_usage) == 64);
 static_assert(sizeof(membroker_pool_report) == 256);

@@ -173,10 +173,15 @@ membroker_status membroker_reservation_grow_ahead(membroker_reservation* reserva
                                                   uint64_t* granted_bytes) {
   return Guard([&]() -> absl::Status {
     MB_REQUIRE(reservation);
-    MB_ASSIGN_OR_RETURN(const membroker_grow_options how, mb::abi::ReadOptions(options));
+    MB_ASSIGN_OR_RETURN(const membroker_grow_options how,
+                        mb::abi::ReadOptions(options, offsetof(membroker_grow_options, flags)));
+    if ((how.flags & ~uint64_t{MEMBROKER_GROW_DRIVER_REFUSED}) != 0) {
+      return mb::abi::UnknownFlags(how.flags);
+    }
     MB_ASSIGN_OR_RETURN(const Bytes granted,
                         reservation->Grow(Bytes(by), ToDuration(how.wait_ns),
-                                          Bytes(how.preferred_bytes), Bytes(how.slack_bytes)));
+                                          Bytes(how.preferred_bytes), Bytes(how.slack_bytes),
+                                          /*driver_refused=*/how.flags != 0));
     if (granted_bytes != nullptr) *granted_bytes = granted.count();
     return absl::OkStatus();
   });

@@ -60,7 +60,8 @@ std::map<int, uint64_t> UnusedBytes(const membroker::Client& client) {
   const v1::GetStatusResponse status = (*admin)->GetStatus().value_or(v1::GetStatusResponse());
   for (int index = 0; index < status.devices_size(); ++index) {
     const v1::DeviceStatus& device = status.devices(index);
-    unused[membroker::DaemonDevice(index)] = device.free_bytes() + device.cached_bytes();
+    unused[membroker::DaemonDevice(index)] =
+        device.unhealthy().empty() ? device.free_bytes() + device.cached_bytes() : 0;
   }
   return unused;
 }

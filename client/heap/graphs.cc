@@ -36,8 +36,7 @@ absl::Status Heap::EndCapture(Lane& lane, stream::Graph graph) {
   hold->settled.Add(lane.mark);
   hold->unsettled = !lane.fault.ok();
   lane.Refresh();
-  if (graph != nullptr)
-    return settings_.parked.GiveToGraph(*settings_.timeline, graph, ClaimOf(hold));
+  if (graph != nullptr) return Entrust(hold, graph);
   ReleaseGraph(*hold);
   return absl::OkStatus();
 }
@@ -50,8 +49,9 @@ void Heap::AbandonCapture(Lane& lane) {
   if (now.ok() && now->state == CaptureState::kActive) {
     hold->abandoned = true;
     ++abandoned_captures_;
-    settings_.parked.GiveToGraph(*settings_.timeline, now->graph, ClaimOf(hold)).IgnoreError();
+    Entrust(hold, now->graph).IgnoreError();
   } else if (hold->used) {
+    lost_holds_.push_back(hold);
     settings_.parked.Leak(ClaimOf(hold),
                           "a stream was detached between BeginCapture and EndCapture");
   }
@@ -61,9 +61,27 @@ std::shared_ptr<GraphHold> Heap::HoldFor(const stream::Capture& capture) {
   if (const auto known = captures_.find(capture.id); known != captures_.end()) return known->second;
   auto hold = std::make_shared<GraphHold>();
   captures_[capture.id] = hold;
-  // If the driver refuses, the claim is leaked and counted, and the memory is held for good.
-  settings_.parked.GiveToGraph(*settings_.timeline, capture.graph, ClaimOf(hold)).IgnoreError();
+  Entrust(hold, capture.graph).IgnoreError();
   return hold;
+}
+
+// If the driver refuses, the claim is leaked and counted, and the memory is held for good.
+absl::Status Heap::Entrust(const std::shared_ptr<GraphHold>& hold, stream::Graph graph) {
+  absl::Status status = settings_.parked.GiveToGraph(*settings_.timeline, graph, ClaimOf(hold));
+  if (!status.ok()) lost_holds_.push_back(hold);
+  return status;
+}
+
+// So that a closed heap counts the segments that it can never give back.
+void Heap::TaintLostHolds() {
+  const auto taint = [this](const Piece& piece) {
+    for (Holding* holding : HoldingsOf(piece.range)) holding->tainted = true;
+    return false;
+  };
+  for (const std::shared_ptr<GraphHold>& hold : lost_holds_) {
+    for (const std::shared_ptr<KeptPiece>& kept : hold->kept) taint(kept->piece);
+    for (auto& [stream, pool] : hold->reusable) pool.TakeIf(taint);
+  }
 }
 
 stream::Payload Heap::ClaimOf(std::shared_ptr<GraphHold> hold) {

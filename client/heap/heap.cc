@@ -160,6 +160,7 @@ void Heap::Close() {
   wake_ = nullptr;
   if (recording_ != nullptr) std::exchange(recording_, nullptr)->FlushOrWarn();
   for (const std::unique_ptr<Lane>& lane : lanes_.all()) Evacuate(*lane);
+  TaintLostHolds();
   Dismiss(*lock, [](const Holding&) { return true; });
   UnreserveEmptyRanges();
 }

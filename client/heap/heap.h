@@ -146,6 +146,8 @@ class Heap final : public Reclaimable, public std::enable_shared_from_this<Heap>
   absl::Status EndCapture(Lane& lane, stream::Graph graph);
   void AbandonCapture(Lane& lane);
   std::shared_ptr<GraphHold> HoldFor(const stream::Capture& capture);
+  absl::Status Entrust(const std::shared_ptr<GraphHold>& hold, stream::Graph graph);
+  void TaintLostHolds();
   stream::Payload ClaimOf(std::shared_ptr<GraphHold> hold);
   void ReleaseGraph(GraphHold& hold);
   std::shared_ptr<GraphHold> TakeBirth(uintptr_t address);
@@ -204,6 +206,7 @@ class Heap final : public Reclaimable, public std::enable_shared_from_this<Heap>
   // The live blocks that were allocated during a capture.
   std::unordered_map<uintptr_t, std::shared_ptr<GraphHold>> births_;
   int abandoned_captures_ = 0;  // Their streams were detached, and their graphs still exist.
+  std::vector<std::shared_ptr<GraphHold>> lost_holds_;  // No graph will ever release them.
   std::function<void()> wake_;
   std::shared_ptr<Recording> recording_;
 

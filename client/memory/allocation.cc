@@ -78,8 +78,9 @@ absl::Status Allocation::Release(bool finished) {
   if (release_) return release_(finished);
   const Info last = info();
   if (last.segment.id == ChargeId{} || stream::ExitGuard::Exiting()) return absl::OkStatus();
-  finished = finished || last.mapper == nullptr || last.mapper->Synchronize().ok();
-  return client_->Release(last.device, {last.segment}, finished);
+  const absl::Status waited =
+      finished || last.mapper == nullptr ? absl::OkStatus() : last.mapper->Synchronize();
+  return AfterWait(waited, client_->Release(last.device, {last.segment}, waited.ok()));
 }
 
 Allocation::Info Allocation::info() const {

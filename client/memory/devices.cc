@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <utility>
 
 #include "absl/strings/match.h"
@@ -16,9 +17,7 @@
 namespace mb::memory {
 namespace {
 
-using Uuids = absl::StatusOr<std::vector<std::string>>;
-
-Uuids ListGpus() {
+absl::StatusOr<std::vector<std::string>> ListGpus() {
   MB_ASSIGN_OR_RETURN(const Driver* driver, Driver::Load());
   stream::ExitGuard::Arm();
   int count = 0;
@@ -32,10 +31,13 @@ Uuids ListGpus() {
   return uuids;
 }
 
-// By ordinal. The driver fixes the list when it starts.
-const Uuids& OwnGpus() {
-  static const auto* const uuids = new Uuids(ListGpus());
-  return *uuids;
+// By ordinal. The driver fixes the list when it starts, so only a failure is asked about again.
+absl::StatusOr<const std::vector<std::string>*> OwnGpus() {
+  static std::atomic<const std::vector<std::string>*> listed = nullptr;
+  if (const auto* known = listed.load()) return known;
+  MB_ASSIGN_OR_RETURN(std::vector<std::string> uuids, ListGpus());
+  static const auto* const kept = new std::vector(std::move(uuids));
+  return listed = kept;
 }
 
 }  // namespace
@@ -67,8 +69,7 @@ absl::StatusOr<DeviceIndex> Devices::CheckIndex(int index) const {
 absl::StatusOr<DeviceIndex> Devices::Resolve(int device) const {
   if (device >= MEMBROKER_DAEMON_DEVICE(0)) return CheckIndex(device - MEMBROKER_DAEMON_DEVICE(0));
   if (on_host()) return CheckIndex(device);
-  const Uuids& own = OwnGpus();
-  if (!own.ok()) return own.status();
+  MB_ASSIGN_OR_RETURN(const auto* own, OwnGpus());
   if (device >= 0 && std::cmp_less(device, own->size())) return FindUuid((*own)[device]);
   return absl::InvalidArgumentError(absl::StrFormat(
       "there is no device %d; this process sees %d, numbered from 0 (check CUDA_VISIBLE_DEVICES)",
@@ -85,10 +86,11 @@ absl::StatusOr<DeviceIndex> Devices::FindUuid(const std::string& uuid) const {
 
 absl::StatusOr<int> Devices::OrdinalOf(DeviceIndex index) const {
   if (on_host()) return index;
-  const Uuids& own = OwnGpus();
+  const auto own = OwnGpus();
   if (own.ok()) {
-    const auto found = std::find(own->begin(), own->end(), info(index).uuid());
-    if (found != own->end()) return found - own->begin();
+    const std::vector<std::string>& uuids = **own;
+    const auto found = std::find(uuids.begin(), uuids.end(), info(index).uuid());
+    if (found != uuids.end()) return found - uuids.begin();
   }
   return absl::FailedPreconditionError(absl::StrFormat(
       "this process cannot see device %d (%s); %s", index, Printable(info(index).uuid()),

@@ -5,9 +5,11 @@
 
 #include <array>
 #include <mutex>
-#include <unordered_set>
+#include <optional>
+#include <unordered_map>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "client/connection/fork.h"
 #include "client/stream/process.h"
 #include "common/backing.h"
@@ -44,17 +46,13 @@ class CudaMapper final : public Mapper {
     MB_ASSIGN_OR_RETURN(std::byte* const base, address_space().Reserve(size));
     absl::StatusOr<std::byte*> mapped = MapTicket(
         segment, kept, [&](int descriptor) { return MapAt(base, descriptor, size, access); });
-    if (!mapped.ok()) {
-      address_space().Free(base, size).IgnoreError();
-      return mapped;
-    }
-    const std::lock_guard lock(mutex_);
-    ranges_.insert(base);
-    return base;
+    if (!mapped.ok()) address_space().Free(base, size).IgnoreError();
+    return mapped;
   }
 
   absl::Status Unmap(std::byte* base, Bytes size, bool finished) override {
-    if (!TakeRange(base)) {
+    const Ranges::node_type range = TakeRange(base);
+    if (range.empty()) {
       return Call("cuIpcCloseMemHandle", driver_.IpcCloseMemHandle,
                   reinterpret_cast<CUdeviceptr>(base));
     }
@@ -64,14 +62,17 @@ class CudaMapper final : public Mapper {
           "during a graph capture, free buffers behind a stream");
     }
     MB_RETURN_IF_ERROR(address_space().Unmap(base, size));
-    // The memory has gone, and a failure here only loses addresses.
+    // A failure here only loses addresses.
     address_space().Free(base, size).IgnoreError();
-    return absl::OkStatus();
+    return range.mapped() ? address_space().Drop(*range.mapped()) : absl::OkStatus();
   }
 
   absl::Status Synchronize() override { return Call("cuCtxSynchronize", driver_.CtxSynchronize); }
 
  private:
+  // The vmm segments that Map has mapped, each with its handle if that could not be dropped.
+  using Ranges = std::unordered_map<std::byte*, std::optional<Chunk>>;
+
   absl::StatusOr<std::byte*> OpenIpc(const v1::Segment& segment) {
     CUipcMemHandle handle{};
     if (segment.ipc_handle().size() != sizeof handle.reserved) {
@@ -93,19 +94,20 @@ class CudaMapper final : public Mapper {
     // The mapping alone keeps the memory from here on.
     const absl::Status dropped = address_space().Drop(run.front());
     MB_RETURN_IF_ERROR(mapped);
-    if (dropped.ok()) return base;
-    address_space().Unmap(base, size).IgnoreError();
-    return dropped;
+    const std::lock_guard lock(mutex_);
+    ranges_[base] = dropped.ok() ? std::nullopt : std::optional(run.front());
+    return base;
   }
 
-  bool TakeRange(std::byte* base) {
+  Ranges::node_type TakeRange(std::byte* base) {
     const std::lock_guard lock(mutex_);
-    return ranges_.erase(base) > 0;
+    return ranges_.extract(base);
   }
 
   template <typename Function, typename... Arguments>
   absl::Status Call(const char* name, Function function, Arguments... arguments) {
     const ScopedContext current(driver_, context_);
+    MB_RETURN_IF_ERROR(current.status());
     const ScopedRelaxedCapture relaxed(driver_);
     return driver_.Check(function(arguments...), name);
   }
@@ -114,7 +116,7 @@ class CudaMapper final : public Mapper {
   CUcontext context_;
   const uint32_t daemon_pid_;
   std::mutex mutex_;
-  std::unordered_set<std::byte*> ranges_;  // Of the vmm segments that Map has mapped.
+  Ranges ranges_;
 };
 
 class HostMapper final : public Mapper {
@@ -148,6 +150,11 @@ absl::StatusOr<std::unique_ptr<Mapper>> Mapper::ForCuda(
   MB_RETURN_IF_ERROR(
       driver->Check(driver->PrimaryCtxRetain(&context, device), "cuDevicePrimaryCtxRetain"));
   return std::make_unique<CudaMapper>(std::move(connection), *driver, device, context, daemon_pid);
+}
+
+absl::Status AfterWait(const absl::Status& waited, absl::Status released) {
+  if (waited.ok() || released.ok()) return released;
+  return {released.code(), absl::StrCat(released.message(), " (", waited.message(), ")")};
 }
 
 std::unique_ptr<Mapper> Mapper::ForHost(std::shared_ptr<connection::Connection> connection) {

@@ -59,4 +59,7 @@ class Mapper {
   const std::unique_ptr<AddressSpace> address_space_;
 };
 
+// The outcome of a release, which names why the wait before it failed, if both did.
+absl::Status AfterWait(const absl::Status& waited, absl::Status released);
+
 }  // namespace mb::memory

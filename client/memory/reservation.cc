@@ -120,11 +120,12 @@ absl::Status Reservation::MakeEmpty() {
 }
 
 absl::StatusOr<Bytes> Reservation::Grow(Bytes by, Duration wait, Bytes preferred,
-                                        std::optional<Bytes> slack) {
+                                        std::optional<Bytes> slack, bool driver_refused) {
   if (by.zero()) return absl::InvalidArgumentError("the size to reserve must be above 0 bytes");
   GrowthRequest request(*books_->client, books_->device);
   request.wire.set_size_bytes(by.count());
   request.wire.set_preferred_bytes(preferred.count());
+  request.wire.set_driver_refused(driver_refused);
   if (slack) request.wire.set_slack_bytes(slack->count());
   for (const Instant deadline = After(SystemClock().Now(), wait);;) {
     request.wire.set_reservation_id(Raw(id()));

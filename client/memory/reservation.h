@@ -19,7 +19,8 @@ class Reservation {
   absl::Status MakeEmpty();
   // Returns how much was added. An absent `slack` leaves the declared one as it is.
   absl::StatusOr<Bytes> Grow(Bytes by, Duration wait, Bytes preferred = Bytes(),
-                             std::optional<Bytes> slack = std::nullopt);
+                             std::optional<Bytes> slack = std::nullopt,
+                             bool driver_refused = false);
   absl::Status Shrink(Bytes by, std::optional<Bytes> slack = std::nullopt);
   absl::Status Release();
 

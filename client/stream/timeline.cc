@@ -21,6 +21,9 @@ class DriverScope {
   DriverScope(const Driver& driver, CUcontext context)
       : context_(driver, context), relaxed_(driver) {}
 
+  // Must be checked before naming a stream: a default one is that of whichever context is current.
+  absl::Status status() const { return context_.status(); }
+
  private:
   ScopedContext context_;
   ScopedRelaxedCapture relaxed_;
@@ -32,6 +35,7 @@ class CudaTimeline final : public Timeline, public std::enable_shared_from_this<
       : driver_(driver), context_(context), context_owner_(std::move(context_owner)) {
     const DriverScope scope = Enter();
     CUevent event = nullptr;
+    if (!scope.status().ok()) return;
     while (spare_.size() < kFirstEvents && CreateEvent(event).ok()) spare_.push_back(event);
   }
 
@@ -43,6 +47,7 @@ class CudaTimeline final : public Timeline, public std::enable_shared_from_this<
 
   absl::StatusOr<uint64_t> Identify(Stream stream) override {
     const DriverScope scope = Enter();
+    MB_RETURN_IF_ERROR(scope.status());
     unsigned long long id = 0;
     MB_RETURN_IF_ERROR(driver_.Check(driver_.StreamGetId(stream, &id), "cuStreamGetId"));
     return id;
@@ -50,6 +55,7 @@ class CudaTimeline final : public Timeline, public std::enable_shared_from_this<
 
   absl::StatusOr<Capture> CaptureOf(Stream stream) override {
     const DriverScope scope = Enter();
+    MB_RETURN_IF_ERROR(scope.status());
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
     cuuint64_t id = 0;
     Graph graph = nullptr;
@@ -64,6 +70,7 @@ class CudaTimeline final : public Timeline, public std::enable_shared_from_this<
 
   absl::StatusOr<std::shared_ptr<Fence>> Record(Stream stream) override {
     const DriverScope scope = Enter();
+    MB_RETURN_IF_ERROR(scope.status());
     MB_ASSIGN_OR_RETURN(CUevent event, TakeEvent());
     auto fence = std::make_shared<EventFence>(shared_from_this(), event);
     MB_RETURN_IF_ERROR(driver_.Check(driver_.EventRecord(event, stream), "cuEventRecord"));
@@ -72,6 +79,7 @@ class CudaTimeline final : public Timeline, public std::enable_shared_from_this<
 
   absl::Status Synchronize(Stream stream) override {
     const DriverScope scope = Enter();
+    MB_RETURN_IF_ERROR(scope.status());
     const CUresult result = driver_.StreamQuery(stream);
     if (result != CUDA_ERROR_NOT_READY) return driver_.Check(result, "cuStreamQuery");
     return driver_.Check(driver_.StreamSynchronize(stream), "cuStreamSynchronize");
@@ -116,6 +124,7 @@ class CudaTimeline final : public Timeline, public std::enable_shared_from_this<
     absl::Status HoldBack(Stream stream) override {
       if (passed_) return absl::OkStatus();
       const DriverScope scope = timeline_->Enter();
+      MB_RETURN_IF_ERROR(scope.status());
       return driver_.Check(driver_.StreamWaitEvent(stream, event_, 0), "cuStreamWaitEvent");
     }
 

@@ -135,7 +135,9 @@ absl::Status Broker::ReportFailure(Caller caller, const FailureReport& report) {
 absl::StatusOr<Usage> Broker::GetUsage(Caller caller, DeviceIndex device) const {
   MB_ASSIGN_OR_RETURN(const Client* client, parts_->clients.Find(caller));
   MB_RETURN_IF_ERROR(CheckDevice(parts_->world, device));
-  return UsageOf(client->stakes[device], parts_->world.clock.Now());
+  Usage usage = UsageOf(client->stakes[device], parts_->world.clock.Now());
+  if (!parts_->world.devices[device].unhealthy.empty()) usage.free = Bytes();
+  return usage;
 }
 
 absl::StatusOr<std::string> Broker::DescribeWait(Caller caller) const {
@@ -252,6 +254,19 @@ void Broker::OnCreated(OrderId order, const absl::Status& result) {
 void Broker::OnReleased(ChargeId key, const absl::Status& result) {
   const Parts::Step step(*parts_);
   parts_->stock.OnReleased(key, result);
+}
+
+void Broker::OnStranded(DeviceIndex device, const NewSegment& segment, const absl::Status& cause) {
+  const Parts::Step step(*parts_);
+  parts_->stock.Quarantine(device, segment.key, segment.size, cause);
+}
+
+void Broker::OnTrouble(DeviceIndex device, const std::string& trouble) {
+  const Parts::Step step(*parts_);
+  parts_->stock.SetTrouble(device, trouble);
+  if (trouble.empty()) return;
+  parts_->grants.RecallOrders(device);
+  parts_->reissues.AbandonOn(device);
 }
 
 void Broker::OnSample(DeviceIndex device, const std::optional<DeviceSample>& sample, bool asked) {

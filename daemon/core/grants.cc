@@ -43,6 +43,7 @@ void Grants::Open(CallId call, Stake& stake, const ChargeRequest& request, Insta
   waiter.asked = world_.now;
   waiter.deadline = std::max(After(world_.now, request.wait), world_.settled_at);
   stake.client->waiters.push_back(&waiter);
+  if (request.driver_refused) OnDriverFull(waiter, "it refused the program's own allocation");
   Enqueue(waiter);
 }
 
@@ -214,13 +215,25 @@ void Grants::OnCreated(OrderId order, const absl::Status& result) {
                  absl::InternalError(absl::StrFormat("device %d could not allocate %s: %s", device,
                                                      FormatBytes(waiter.total), result.message())));
   }
-  // Something outside the ledger has the room, so find out what, and give the driver all we can.
+  OnDriverFull(waiter, std::string(result.message()));
+  queue_.Add(waiter);
+}
+
+// Something outside the ledger has the room, so find out what, and give the driver all we can.
+void Grants::OnDriverFull(Waiter& waiter, std::string message) {
+  const DeviceIndex device = waiter.stake->device;
   waiter.driver_refusal = {world_.devices[device].returns,
-                           world_.now + world_.settings.timing.reclaim,
-                           std::string(result.message())};
+                           world_.now + world_.settings.timing.reclaim, std::move(message)};
   waiter.sample = unmanaged_.Refresh(device);
   stock_.Empty(device);
-  queue_.Add(waiter);
+}
+
+void Grants::RecallOrders(DeviceIndex device) {
+  for (const auto& [call, waiter] : waiters_) {
+    if (Raw(waiter->order) == 0 || waiter->stake->device != device) continue;
+    RollBack(*waiter, true);
+    queue_.Add(*waiter);
+  }
 }
 
 void Grants::Complete(Waiter& waiter) {

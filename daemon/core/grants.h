@@ -27,6 +27,8 @@ class Grants final : public WaitQueue::Outcomes {
   Waiter* Find(CallId call) const;
 
   void OnCreated(OrderId order, const absl::Status& result);
+  // Takes the requests that wait for the device's driver back into the queue.
+  void RecallOrders(DeviceIndex device);
   // Queues the waiters whose jobs have just bound, and returns whether there were any.
   bool Requeue();
 
@@ -42,6 +44,7 @@ class Grants final : public WaitQueue::Outcomes {
   void ChooseChunks(Waiter& waiter);
   // Adds an idle segment of `size` to `most` bytes, else a new one of `size`, and returns its size.
   Bytes AddSegment(Waiter& waiter, Bytes size, Bytes most);
+  void OnDriverFull(Waiter& waiter, std::string message);
   void Complete(Waiter& waiter);
   // `created` tells whether the driver has, or will have, the segments that it was asked for.
   void RollBack(Waiter& waiter, bool created);

@@ -95,6 +95,7 @@ DeviceStatus Inspector::Status(DeviceIndex index) const {
     const Share& share = domain->shares[index];
     if (share.allowed || !share.account.held.zero()) {
       status.domains.push_back(StatusOf(*domain, share));
+      if (!device.unhealthy.empty()) status.domains.back().free = Bytes();
     }
   }
   ListClients(index, status);

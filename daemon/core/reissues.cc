@@ -1,5 +1,6 @@
 #include "daemon/core/reissues.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -14,6 +15,14 @@ void Reissues::Repeat(CallId call, Client& client, std::vector<ChargeId> ids, By
     orders_[placed] = {client.id, id, call};
     world_.effects.Create(device, placed, segments, backing);
   };
+  const auto lacks_memory = [&](ChargeId id) {
+    const Origin origin = client.charges.at(id).origin;
+    return origin == Origin::kInherited || origin == Origin::kReissuing;
+  };
+  if (!world_.devices[device].unhealthy.empty() &&
+      std::any_of(ids.begin(), ids.end(), lacks_memory)) {
+    return world_.Reply(call, UnhealthyError(world_, device));
+  }
   bool waits = false;
   for (const ChargeId id : ids) {
     Charge& charge = client.charges.at(id);
@@ -23,7 +32,7 @@ void Reissues::Repeat(CallId call, Client& client, std::vector<ChargeId> ids, By
     }
     waits |= charge.origin == Origin::kReissuing;
   }
-  Pending pending{call, {PeerOf(client).process, client.id}, std::move(ids), added};
+  Pending pending{call, {PeerOf(client).process, client.id}, std::move(ids), added, device};
   if (!waits) return world_.Reply(call, AnswerTo(pending));
   pending_.emplace(call, std::move(pending));
   order({}, {}, Backing::kIpc);
@@ -102,6 +111,13 @@ Answer Reissues::AnswerTo(const Pending& pending) const {
 
 void Reissues::AbandonAll(const absl::Status& why) {
   for (const auto& [call, pending] : std::exchange(pending_, {})) world_.Reply(call, why);
+}
+
+void Reissues::AbandonOn(DeviceIndex device) {
+  std::erase_if(pending_, [&](const auto& entry) {
+    if (entry.second.device == device) world_.Reply(entry.first, UnhealthyError(world_, device));
+    return entry.second.device == device;
+  });
 }
 
 }  // namespace mb::core

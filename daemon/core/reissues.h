@@ -22,6 +22,8 @@ class Reissues {
   // Returns false if the order is another's.
   bool OnCreated(OrderId order, const absl::Status& result);
   void AbandonAll(const absl::Status& why);
+  // Answers the calls that wait for a device which has become unhealthy.
+  void AbandonOn(DeviceIndex device);
 
  private:
   struct Pending {
@@ -29,6 +31,7 @@ class Reissues {
     Caller caller;
     std::vector<ChargeId> ids;
     Bytes added;
+    DeviceIndex device = 0;
     absl::Status failure;
   };
   struct Order {

@@ -1,5 +1,6 @@
 #include "daemon/core/stock.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -10,7 +11,8 @@ Stock::Stock(World& world, Recorder& recorder)
     : world_(world),
       recorder_(recorder),
       stocked_(world.devices.size()),
-      releasing_count_(world.devices.size()) {}
+      releasing_count_(world.devices.size()),
+      ailments_(world.devices.size()) {}
 
 template <typename Change>
 void Stock::WithPool(Domain& domain, DeviceIndex device, Change change) {
@@ -55,11 +57,12 @@ void Stock::Put(Domain& domain, DeviceIndex device, const IdleSegment& segment) 
 }
 
 void Stock::Release(DeviceIndex device, ChargeId memory, Bytes size) {
-  releasing_.emplace(memory, InFlight{device, size, current_});
+  const bool awaited = ailments_[device].trouble.empty();
+  releasing_.emplace(memory, InFlight{device, size, awaited ? current_ : CallId{}});
   ++releasing_count_[device];
   if (Raw(current_) != 0) {
     Reply& reply = replies_[current_];
-    ++reply.outstanding;
+    if (awaited) ++reply.outstanding;
     reply.bytes += size;
   }
   world_.effects.Release(device, memory);
@@ -119,22 +122,41 @@ void Stock::OnReleased(ChargeId memory, const absl::Status& result) {
     ++device.returns;
     return Step(segment.call, result);
   }
-  Quarantine(segment, memory, result);
-  Step(segment.call, absl::InternalError(absl::StrFormat("device %d is unhealthy: %s",
-                                                         segment.device, device.unhealthy)));
+  Quarantine(segment.device, memory, segment.size, result);
+  Step(segment.call, UnhealthyError(world_, segment.device));
 }
 
-void Stock::Quarantine(const InFlight& segment, ChargeId memory, const absl::Status& cause) {
-  Device& device = world_.devices[segment.device];
-  device.quarantined += segment.size;
-  device.unhealthy = absl::StrFormat("a segment could not be released (%s), so %s is quarantined",
-                                     cause.message(), FormatBytes(device.quarantined));
-  world_.ledger.Charge(device.account, segment.size, world_.now);
-  Event event = recorder_.About(EventKind::kQuarantine, segment.device);
-  event.bytes = segment.size;
+void Stock::Quarantine(DeviceIndex index, ChargeId memory, Bytes size, const absl::Status& cause) {
+  Device& device = world_.devices[index];
+  device.quarantined += size;
+  ailments_[index].quarantine =
+      absl::StrFormat("a segment could not be released (%s), so %s is quarantined", cause.message(),
+                      FormatBytes(device.quarantined));
+  UpdateHealth(index);
+  world_.ledger.Charge(device.account, size, world_.now);
+  Event event = recorder_.About(EventKind::kQuarantine, index);
+  event.bytes = size;
   event.charge = memory;
   recorder_.Activity(event);
-  MakeRoom(segment.device, device.account);
+  MakeRoom(index, device.account);
+}
+
+void Stock::SetTrouble(DeviceIndex device, const std::string& trouble) {
+  ailments_[device].trouble = trouble;
+  UpdateHealth(device);
+  if (trouble.empty()) return;
+  std::vector<CallId> calls;
+  for (auto& [memory, segment] : releasing_) {
+    if (segment.device == device) calls.push_back(std::exchange(segment.call, CallId{}));
+  }
+  std::sort(calls.begin(), calls.end());
+  for (const CallId call : calls) Step(call, absl::OkStatus());
+}
+
+void Stock::UpdateHealth(DeviceIndex device) {
+  const auto& [trouble, quarantine] = ailments_[device];
+  world_.devices[device].unhealthy =
+      trouble + (trouble.empty() || quarantine.empty() ? "" : "; ") + quarantine;
 }
 
 void Stock::Step(CallId call, const absl::Status& result) {
@@ -150,6 +172,11 @@ void Stock::Step(CallId call, const absl::Status& result) {
 void Stock::AbortReplies(const absl::Status& status) {
   for (const auto& [call, reply] : replies_) world_.Reply(call, status);
   replies_.clear();
+}
+
+absl::Status UnhealthyError(const World& world, DeviceIndex device) {
+  return absl::InternalError(
+      absl::StrFormat("device %d is unhealthy: %s", device, world.devices[device].unhealthy));
 }
 
 }  // namespace mb::core

@@ -38,6 +38,11 @@ class Stock {
   bool Releasing(DeviceIndex device) const { return releasing_count_[device] > 0; }
   void AbortReplies(const absl::Status& status);
 
+  // Charges memory that the driver did not take back to the device, which is unhealthy for good.
+  void Quarantine(DeviceIndex index, ChargeId memory, Bytes size, const absl::Status& cause);
+  // As Broker::OnTrouble. A free has ended its charge already, so it is answered as done.
+  void SetTrouble(DeviceIndex device, const std::string& trouble);
+
  private:
   struct InFlight {
     DeviceIndex device = 0;
@@ -49,12 +54,17 @@ class Stock {
     Bytes bytes;
     absl::Status status;
   };
+  // Why a device is unhealthy. Each is empty or a phrase.
+  struct Ailments {
+    std::string trouble;
+    std::string quarantine;
+  };
 
   // Runs `change(pool, release)`.
   template <typename Change>
   void WithPool(Domain& domain, DeviceIndex device, Change change);
   void Reclaim(Domain& domain, DeviceIndex device, Bytes wanted);
-  void Quarantine(const InFlight& segment, ChargeId memory, const absl::Status& cause);
+  void UpdateHealth(DeviceIndex device);
   void Step(CallId call, const absl::Status& result);
 
   World& world_;
@@ -62,8 +72,11 @@ class Stock {
   std::vector<std::map<DomainId, Domain*>> stocked_;  // By device: those with idle segments.
   std::unordered_map<ChargeId, InFlight> releasing_;
   std::vector<size_t> releasing_count_;
+  std::vector<Ailments> ailments_;
   std::map<CallId, Reply> replies_;
   CallId current_{};
 };
+
+absl::Status UnhealthyError(const World& world, DeviceIndex device);
 
 }  // namespace mb::core

@@ -117,6 +117,7 @@ bool WaitQueue::Pass(DeviceIndex device, Outcomes& outcomes) {
   newcomers_.clear();
 
   bool expired = false;
+  bool driver_is_full = false;
   size_t kept = 0;
   for (Waiter* waiter : queue.waiters) {
     const bool obstructed = Obstruct(*waiter, state, queue);
@@ -128,6 +129,7 @@ bool WaitQueue::Pass(DeviceIndex device, Outcomes& outcomes) {
     }
     queue.waiters[kept++] = waiter;
     contention_.Add(*waiter, world_.now);
+    driver_is_full |= waiter->obstacle.reason == FailureReason::kDriver;
     if (!waiter->announced) newcomers_.push_back(waiter);
     if (waiter->deadline <= world_.now) {
       expired = true;
@@ -137,6 +139,8 @@ bool WaitQueue::Pass(DeviceIndex device, Outcomes& outcomes) {
   }
   queue.waiters.resize(kept);
 
+  // Memory that clients give back for a full driver helps only once the driver has it.
+  if (driver_is_full) stock_.Empty(device);
   for (Waiter* waiter : newcomers_) Announce(*waiter, state);
   const bool evicted = reclaimer_.Pursue(device, contention_.demands(), queue.pass);
 
@@ -150,6 +154,10 @@ bool WaitQueue::Pass(DeviceIndex device, Outcomes& outcomes) {
 inline bool WaitQueue::Obstruct(Waiter& waiter, const Device& device, Queue& queue) {
   // A client's account has no limit of its own, so its domain's is the first that counts.
   Account& account = *waiter.domain;
+  if (!device.unhealthy.empty()) [[unlikely]] {
+    waiter.obstacle = {FailureReason::kUnhealthy, false, &RootOf(account)};
+    return true;
+  }
   if (waiter.binds != nullptr) [[unlikely]] {
     return ObstructBinding(waiter, device, queue);
   }
@@ -160,10 +168,6 @@ inline bool WaitQueue::Obstruct(Waiter& waiter, const Device& device, Queue& que
       waiter.obstacle = {FailureReason::kNeverFits, false, lack.limit, lack.shortfall};
       return true;
     }
-  }
-  if (!device.unhealthy.empty()) {
-    waiter.obstacle = {FailureReason::kUnhealthy, false, &RootOf(account)};
-    return true;
   }
   if (account.frozen) {
     Account* frozen = &account;

@@ -154,7 +154,8 @@ std::string Remedy(const Case& c) {
     case FailureReason::kFrozen:
       return StrFormat("`membroker domain thaw %s`", DomainOf(c));
     case FailureReason::kUnhealthy:
-      return "restarting the daemon once its clients have finished";
+      return "another device, or mending this one (see `nvidia-smi` and `dmesg`); quarantined "
+             "memory takes restarting the daemon";
     case FailureReason::kMemberLimit:
       break;
   }

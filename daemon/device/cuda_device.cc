@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <optional>
 
+#include "absl/strings/str_format.h"
 #include "common/driver.h"
 #include "common/exportable.h"
 #include "common/status_macros.h"
@@ -38,6 +39,17 @@ class CudaDevice final : public Device {
     return backing == Backing::kVmm ? AllocateVmm(size) : AllocateIpc(size);
   }
 
+  absl::Status Name(Memory& memory) override {
+    if (memory.backing == Backing::kVmm) return absl::OkStatus();
+    const ScopedContext current(driver_, context_);
+    MB_RETURN_IF_ERROR(current.status());
+    CUipcMemHandle handle{};
+    MB_RETURN_IF_ERROR(
+        driver_.Check(driver_.IpcGetMemHandle(&handle, memory.handle), "cuIpcGetMemHandle"));
+    memory.ipc_handle = {handle.reserved, sizeof handle.reserved};
+    return absl::OkStatus();
+  }
+
   absl::StatusOr<UniqueFd> Export(uint64_t handle) override {
     int descriptor = -1;
     const CUresult result =
@@ -51,22 +63,25 @@ class CudaDevice final : public Device {
   }
 
   absl::Status Release(Memory memory) override {
-    if (memory.ipc_handle.empty()) {
+    if (memory.backing == Backing::kVmm) {
       return driver_.Check(driver_.MemRelease(memory.handle), "cuMemRelease");
     }
     const ScopedContext current(driver_, context_);
+    MB_RETURN_IF_ERROR(current.status());
     return driver_.Check(driver_.MemFree(memory.handle), "cuMemFree");
   }
 
   absl::StatusOr<Reading> Read() override {
     const bool has_context = context_ != nullptr;
-    if (std::optional<Reading> reading = nvml_ ? nvml_->Read() : std::nullopt) {
-      reading->has_context = has_context;
-      return *std::move(reading);
+    if (nvml_) {
+      absl::StatusOr<Reading> reading = nvml_->Read();
+      if (reading.ok()) reading->has_context = has_context;
+      if (reading.ok() || absl::IsUnavailable(reading.status())) return reading;
     }
     // Without NVML, only a context can tell how much memory is free.
     if (!has_context) MB_RETURN_IF_ERROR(MakeContext());
     const ScopedContext current(driver_, context_);
+    MB_RETURN_IF_ERROR(current.status());
     size_t free = 0;
     size_t total = 0;
     MB_RETURN_IF_ERROR(driver_.Check(driver_.MemGetInfo(&free, &total), "cuMemGetInfo"));
@@ -85,15 +100,10 @@ class CudaDevice final : public Device {
   absl::StatusOr<Memory> AllocateIpc(Bytes size) {
     if (context_ == nullptr) MB_RETURN_IF_ERROR(MakeContext());
     const ScopedContext current(driver_, context_);
+    MB_RETURN_IF_ERROR(current.status());
     CUdeviceptr address = 0;
     MB_RETURN_IF_ERROR(driver_.Check(driver_.MemAlloc(&address, size.count()), "cuMemAlloc"));
-    CUipcMemHandle handle{};
-    const CUresult result = driver_.IpcGetMemHandle(&handle, address);
-    if (result != CUDA_SUCCESS) {
-      driver_.MemFree(address);
-      return driver_.Check(result, "cuIpcGetMemHandle");
-    }
-    return Memory{.handle = address, .ipc_handle = {handle.reserved, sizeof handle.reserved}};
+    return Memory{.handle = address, .backing = Backing::kIpc};
   }
 
   absl::StatusOr<Memory> AllocateVmm(Bytes size) {
@@ -112,14 +122,23 @@ class CudaDevice final : public Device {
 };
 
 // Whether the device makes memory in units of a segment, and shares it by descriptors.
-bool HasVmm(const Driver& driver, CUdevice device) {
-  const CUmemAllocationProp properties = ExportableOn(driver, device);
+absl::StatusOr<bool> HasVmm(const Driver& driver, CUdevice device) {
+  const auto check = [&driver](CUresult result, const char* call) {
+    const bool lacks = result == CUDA_ERROR_NOT_SUPPORTED || result == CUDA_ERROR_INVALID_VALUE;
+    return lacks ? absl::OkStatus() : driver.Check(result, call);
+  };
   int exports = 0;
+  MB_RETURN_IF_ERROR(
+      check(driver.DeviceGetAttribute(
+                &exports, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, device),
+            "cuDeviceGetAttribute"));
+  if (exports == 0) return false;
+  const CUmemAllocationProp properties = ExportableOn(driver, device);
   size_t unit = 0;
-  driver.DeviceGetAttribute(
-      &exports, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, device);
-  driver.MemGetAllocationGranularity(&unit, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
-  return exports != 0 && unit != 0 && kSegmentUnit.count() % unit == 0;
+  MB_RETURN_IF_ERROR(check(
+      driver.MemGetAllocationGranularity(&unit, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM),
+      "cuMemGetAllocationGranularity"));
+  return unit != 0 && kSegmentUnit.count() % unit == 0;
 }
 
 absl::StatusOr<DeviceInfo> Inspect(const Driver& driver, CUdevice device) {
@@ -129,6 +148,7 @@ absl::StatusOr<DeviceInfo> Inspect(const Driver& driver, CUdevice device) {
       driver.Check(driver.DeviceGetName(name.data(), name.size() - 1, device), "cuDeviceGetName"));
   size_t total = 0;
   MB_RETURN_IF_ERROR(driver.Check(driver.DeviceTotalMem(&total, device), "cuDeviceTotalMem"));
+  MB_ASSIGN_OR_RETURN(const bool has_vmm, HasVmm(driver, device));
   return DeviceInfo{.uuid = std::move(uuid),
                     .name = Printable(name.data()),
                     .backend = Backend::kCuda,
@@ -136,7 +156,7 @@ absl::StatusOr<DeviceInfo> Inspect(const Driver& driver, CUdevice device) {
                     .default_budget = RoundDown(Bytes(total) - kHeadroom, kSegmentUnit),
                     .context = kClientContext,
                     .sampled = true,
-                    .has_vmm = HasVmm(driver, device)};
+                    .has_vmm = has_vmm};
 }
 
 }  // namespace
@@ -156,8 +176,13 @@ absl::StatusOr<Devices> FindCudaDevices() {
   for (int ordinal = 0; ordinal < count; ++ordinal) {
     CUdevice device = 0;
     MB_RETURN_IF_ERROR(driver->Check(driver->DeviceGet(&device, ordinal), "cuDeviceGet"));
-    MB_ASSIGN_OR_RETURN(DeviceInfo info, Inspect(*driver, device));
-    devices.push_back(std::make_unique<CudaDevice>(std::move(info), *driver, device));
+    absl::StatusOr<DeviceInfo> info = Inspect(*driver, device);
+    if (!info.ok()) {
+      return absl::FailedPreconditionError(absl::StrFormat(
+          "the NVIDIA driver cannot describe GPU %d (%s); leave it out with CUDA_VISIBLE_DEVICES",
+          ordinal, info.status().message()));
+    }
+    devices.push_back(std::make_unique<CudaDevice>(*std::move(info), *driver, device));
   }
   return devices;
 }

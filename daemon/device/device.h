@@ -35,6 +35,7 @@ struct Memory {
   uint64_t handle = 0;  // The backend's own name for it.
   std::string ipc_handle;
   Descriptor descriptor;  // Null if it must be exported first.
+  Backing backing = Backing::kVmm;
 };
 
 // What the driver says about a device, the daemon's segments included.
@@ -55,10 +56,13 @@ class Device {
   const DeviceInfo& info() const { return info_; }
 
   // Takes what the daemon itself needs of the device to serve its `usual` backing. Until then, it
-  // is only described.
+  // is only described. After a failure it may be called again.
   virtual absl::Status Start(Backing usual) = 0;
   // Zeroed memory. ResourceExhausted means that the driver has no more.
   virtual absl::StatusOr<Memory> Allocate(Bytes size, Backing backing) = 0;
+  // Gives new memory its IPC handle, if it is to have one. After a failure it must still be
+  // released.
+  virtual absl::Status Name(Memory& /*memory*/) { return absl::OkStatus(); }
   // A new descriptor for memory that came with neither an IPC handle nor a descriptor.
   virtual absl::StatusOr<UniqueFd> Export(uint64_t /*handle*/) {
     return absl::FailedPreconditionError("this device has nothing to export");

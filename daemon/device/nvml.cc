@@ -11,6 +11,8 @@ namespace {
 // The little of nvml.h that the daemon uses; not every toolkit ships that header.
 constexpr int kSuccess = 0;
 constexpr int kInsufficientSize = 7;
+constexpr int kGpuIsLost = 15;
+constexpr int kResetRequired = 16;
 constexpr uint64_t kValueNotAvailable = ~uint64_t{0};
 
 struct MemoryInfo {  // nvmlMemory_t
@@ -80,10 +82,15 @@ std::optional<NvmlDevice> NvmlDevice::Find(const std::string& uuid) {
   return NvmlDevice(handle);
 }
 
-std::optional<Reading> NvmlDevice::Read() const {
+absl::StatusOr<Reading> NvmlDevice::Read() const {
   const Nvml& nvml = *Library();
   MemoryInfo memory{};
-  if (nvml.memory_info(handle_, &memory) != kSuccess) return std::nullopt;
+  const int result = nvml.memory_info(handle_, &memory);
+  if (result == kGpuIsLost) return absl::UnavailableError("NVML cannot reach the GPU");
+  if (result == kResetRequired) return absl::UnavailableError("NVML says that it needs a reset");
+  if (result != kSuccess) {
+    return absl::InternalError("nvmlDeviceGetMemoryInfo failed with " + std::to_string(result));
+  }
 
   // A process that both computes and draws is in both lists, with its whole figure in each.
   std::map<uint32_t, Bytes> by_pid;

@@ -14,8 +14,8 @@ class NvmlDevice {
   // Nothing if NVML is missing or does not know the GPU.
   static std::optional<NvmlDevice> Find(const std::string& uuid);
 
-  // Nothing if NVML fails.
-  std::optional<Reading> Read() const;
+  // Unavailable if NVML says that the GPU is lost, and another error if it fails.
+  absl::StatusOr<Reading> Read() const;
 
  private:
   explicit NvmlDevice(void* handle) : handle_(handle) {}

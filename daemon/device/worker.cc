@@ -11,6 +11,9 @@
 namespace mb::device {
 namespace {
 
+// No charge has this id.
+constexpr core::NewSegment kProbe = {ChargeId{UINT64_MAX}, kSegmentUnit};
+
 // Enough for what pools hand on and for shared buffers, which would each need another export.
 size_t DescriptorsToKeep() {
   rlimit limit{};
@@ -27,6 +30,31 @@ bool InFirstPidNamespace() {
 
 }  // namespace
 
+void Worker::Start(Backing usual, std::function<void(absl::StatusOr<core::DeviceSample>)> sampled,
+                   Done done) {
+  queue_.Push([this, usual, sampled = std::move(sampled), done = std::move(done)] {
+    const absl::Status result = orders_.Make("start it", [&] { return device_.Start(usual); });
+    if (result.ok() && device_.info().sampled) sampled(Sample());
+    done(result);
+  });
+}
+
+void Worker::Probe(Backing usual, Done done) {
+  queue_.Push([this, usual, done = std::move(done)] {
+    const absl::Status result = ProbeOnce(usual);
+    done(absl::IsResourceExhausted(result) ? absl::OkStatus() : result);
+  });
+}
+
+absl::Status Worker::ProbeOnce(Backing usual) {
+  MB_RETURN_IF_ERROR(orders_.Make("read its memory use", [&] { return device_.Read(); }).status());
+  MB_RETURN_IF_ERROR(probe_release_);
+  absl::Status result = CreateOne(kProbe.key, kProbe.size, usual);
+  probe_release_ = Discard(kProbe);
+  result.Update(probe_release_);
+  return result;
+}
+
 void Worker::Create(std::vector<core::NewSegment> segments, Backing backing, Done done) {
   queue_.Push([this, segments = std::move(segments), backing, done = std::move(done)] {
     absl::Status result;
@@ -35,8 +63,7 @@ void Worker::Create(std::vector<core::NewSegment> segments, Backing backing, Don
       if (!result.ok()) break;
     }
     if (!result.ok()) {
-      // What the driver fails to take back here shows as unmanaged from the next sample on.
-      for (const auto& [key, size] : segments) ReleaseOne(key).IgnoreError();
+      for (const core::NewSegment& segment : segments) Discard(segment).IgnoreError();
     }
     done(result);
     // The first export overlaps the grant's way to the client and the ticket's way back. If it
@@ -66,7 +93,8 @@ std::optional<Access> Worker::Find(ChargeId key) const {
 absl::StatusOr<core::DeviceSample> Worker::Sample() const {
   const uint64_t steps_before = steps_;
   const uint64_t ended_before = bytes_ended_;
-  MB_ASSIGN_OR_RETURN(Reading reading, device_.Read());
+  MB_ASSIGN_OR_RETURN(Reading reading,
+                      readings_.Make("read its memory use", [&] { return device_.Read(); }));
   const Bytes own(bytes_begun_ - ended_before);
   const bool calm = steps_before % 2 == 0 && steps_ == steps_before;
 
@@ -95,13 +123,15 @@ absl::StatusOr<core::DeviceSample> Worker::Sample() const {
 absl::Status Worker::CreateOne(ChargeId key, Bytes size, Backing backing) {
   ++steps_;
   bytes_begun_ += size.count();
-  absl::StatusOr<Memory> memory = device_.Allocate(size, backing);
+  absl::StatusOr<Memory> memory =
+      orders_.Make("allocate memory", [&] { return device_.Allocate(size, backing); });
   if (!memory.ok()) bytes_ended_ += size.count();
   ++steps_;
   if (!memory.ok()) return memory.status();
+  absl::Status named = orders_.Make("share memory", [&] { return device_.Name(*memory); });
   const std::lock_guard lock(mutex_);
   segments_.emplace(key, Segment{*std::move(memory), size});
-  return absl::OkStatus();
+  return named;
 }
 
 absl::StatusOr<Descriptor> Worker::ExportOne(ChargeId key) {
@@ -110,7 +140,8 @@ absl::StatusOr<Descriptor> Worker::ExportOne(ChargeId key) {
   if (found == segments_.end()) return absl::NotFoundError("the segment has been freed");
   Memory& memory = found->second.memory;
   if (memory.descriptor) return memory.descriptor;
-  MB_ASSIGN_OR_RETURN(UniqueFd descriptor, device_.Export(memory.handle));
+  MB_ASSIGN_OR_RETURN(UniqueFd descriptor,
+                      orders_.Make("share memory", [&] { return device_.Export(memory.handle); }));
 
   static const size_t most = DescriptorsToKeep();
   Descriptor dropped;  // Closing one calls into the driver, so it outlives the lock.
@@ -130,9 +161,16 @@ absl::Status Worker::ReleaseOne(ChargeId key) {
   lock.unlock();
   if (entry.empty()) return absl::OkStatus();
   ++steps_;
-  absl::Status result = device_.Release(std::move(entry.mapped().memory));
+  absl::Status result = orders_.Make(
+      "release memory", [&] { return device_.Release(std::move(entry.mapped().memory)); });
   bytes_ended_ += entry.mapped().size.count();
   ++steps_;
+  return result;
+}
+
+absl::Status Worker::Discard(const core::NewSegment& segment) {
+  absl::Status result = ReleaseOne(segment.key);
+  if (!result.ok()) stranded_(segment, result);
   return result;
 }
 

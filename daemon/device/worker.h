@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <deque>
 #include <functional>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include "common/ids.h"
+#include "daemon/device/call_watch.h"
 #include "daemon/device/device.h"
 #include "daemon/device/task_queue.h"
 
@@ -27,8 +29,16 @@ struct Access {
 class Worker {
  public:
   using Done = std::function<void(const absl::Status&)>;
+  // Hears of memory that no order had a use for, and that the driver failed to take back.
+  using Stranded = std::function<void(const core::NewSegment&, const absl::Status&)>;
 
-  explicit Worker(Device& device) : device_(device) {}
+  Worker(Device& device, Stranded stranded) : device_(device), stranded_(std::move(stranded)) {}
+
+  // Starts the device. `sampled` gets a first reading before `done` runs, unless the start fails.
+  void Start(Backing usual, std::function<void(absl::StatusOr<core::DeviceSample>)> sampled,
+             Done done);
+  // Tries whether a started device works: it can be read, and it makes memory or is merely full.
+  void Probe(Backing usual, Done done);
 
   // Allocates the segments, all or none.
   void Create(std::vector<core::NewSegment> segments, Backing backing, Done done);
@@ -41,6 +51,9 @@ class Worker {
   void Expect() { queue_.Expect(); }
 
   std::optional<Access> Find(ChargeId key) const;
+
+  // The calls into the driver that are under way: for an order, and for a sample.
+  std::array<CallWatch::Call, 2> Calls() const { return {orders_.Look(), readings_.Look()}; }
 
   // Reads the device, on the caller's thread, and leaves the daemon's segments out. One that is
   // created or released meanwhile counts as the daemon's, and one that the driver failed to release
@@ -56,9 +69,16 @@ class Worker {
   absl::Status CreateOne(ChargeId key, Bytes size, Backing backing);
   absl::StatusOr<Descriptor> ExportOne(ChargeId key);
   absl::Status ReleaseOne(ChargeId key);
+  // Releases a segment that the core has no charge for.
+  absl::Status Discard(const core::NewSegment& segment);
+  absl::Status ProbeOnce(Backing usual);
 
   Device& device_;
-  mutable std::mutex mutex_;  // Never held across a driver call.
+  const Stranded stranded_;
+  CallWatch orders_;
+  mutable CallWatch readings_;
+  absl::Status probe_release_;  // Once that has failed, further probes would only strand more.
+  mutable std::mutex mutex_;    // Never held across a driver call.
   std::unordered_map<ChargeId, Segment> segments_;
   std::deque<ChargeId> exported_;  // Oldest first. Some may have been released.
   // Running totals, which may wrap: raised before an allocation, and after a release.

@@ -201,7 +201,8 @@ absl::Status BrokerService::Reserve(const CallPtr& call, const v1::ReserveReques
                  .preferred = Bytes(wire.preferred_bytes()),
                  .target = ChargeId{wire.reservation_id()},
                  .slack = SlackOf(wire),
-                 .empty = wire.empty()});
+                 .empty = wire.empty(),
+                 .driver_refused = wire.driver_refused()});
 }
 
 absl::Status BrokerService::Bind(const CallPtr& call, const v1::BindRequest& wire) {

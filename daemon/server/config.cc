@@ -194,7 +194,8 @@ absl::Status ReadDaemon(const ConfigValue& table, Config& config) {
               Into("admin_group", config.admin_group, Group),
               Into("failure_ring", config.failure_ring, ring),
               Into("activity_ring", config.activity_ring, ring),
-              Into("stall_time", config.timing.stall, StallTime)});
+              Into("stall_time", config.timing.stall, StallTime),
+              Into("driver_timeout", config.driver_timeout, StallTime)});
 }
 
 absl::Status ReadPerUser(const ConfigValue& table, core::PerUser& limits) {

@@ -58,11 +58,12 @@ absl::Status RaiseDescriptorLimit() {
 
 // A thread that is stuck in the driver or in a look-up cannot be joined, and must not keep a daemon
 // that has already said goodbye.
-void ExitAnywaySoon() {
-  std::thread([] {
+void ExitAnywaySoon(const absl::Status& outcome = absl::OkStatus()) {
+  std::thread([outcome] {
     std::this_thread::sleep_for(std::chrono::milliseconds(1500));
+    if (!outcome.ok()) LogError(std::string(outcome.message()));
     LogWarning("a call to the driver or the system has not returned; exiting without it");
-    std::_Exit(EXIT_SUCCESS);
+    std::_Exit(outcome.ok() ? EXIT_SUCCESS : EXIT_FAILURE);
   }).detach();
 }
 
@@ -90,6 +91,7 @@ class Daemon final : public core::Effects {
       MB_RETURN_IF_ERROR(
           devices_.Start(std::move(devices[i]), settings_.devices[i].budget, config_.backing));
     }
+    MB_RETURN_IF_ERROR(devices_.AwaitStart());
     MB_RETURN_IF_ERROR(recovery_.Restore(socket, broker_, processes_, buffers_.TakeStored()));
     buffers_.DropUnclaimed();
     SettleRestoredDomains(domains_);
@@ -225,7 +227,7 @@ class Daemon final : public core::Effects {
   core::Broker broker_;
   state::Store store_;
   state::DomainKeeper domains_;
-  DeviceSet devices_{loop_, broker_};
+  DeviceSet devices_{loop_, broker_, config_.driver_timeout};
   BufferDescriptors buffers_{broker_, devices_};
   Recovery recovery_;
   EventLog events_{loop_};
@@ -271,8 +273,10 @@ absl::Status Serve(const Config& config, device::Devices devices, const std::str
   Instance instance;
   MB_RETURN_IF_ERROR(instance.Claim(socket, create_folder));
   MB_ASSIGN_OR_RETURN(const std::unique_ptr<EventLoop> loop, EventLoop::Create());
-  return Daemon(*loop, instance, config, std::move(settings), std::move(baseline), socket)
-      .Run(std::move(devices), socket, std::move(reload));
+  Daemon daemon(*loop, instance, config, std::move(settings), std::move(baseline), socket);
+  absl::Status outcome = daemon.Run(std::move(devices), socket, std::move(reload));
+  if (!outcome.ok()) ExitAnywaySoon(outcome);
+  return outcome;
 }
 
 }  // namespace mb::server

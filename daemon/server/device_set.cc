@@ -1,12 +1,30 @@
 #include "daemon/server/device_set.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "daemon/server/discovery.h"
 #include "daemon/server/log.h"
 #include "daemon/server/wire.h"
 
 namespace mb::server {
+namespace {
+
+void LogQuarantine(DeviceIndex device, const absl::Status& cause) {
+  LogError(absl::StrFormat("device %d: a segment is quarantined: %s", device, cause.message()));
+}
+
+absl::Status UnhealthyError(DeviceIndex device, const std::string& trouble) {
+  return absl::InternalError(absl::StrFormat("device %d is unhealthy: %s", device, trouble));
+}
+
+// One error may be an accident, so it only calls for a probe.
+bool RaisesDoubt(const absl::Status& result) {
+  return !result.ok() && !absl::IsResourceExhausted(result);
+}
+
+}  // namespace
 
 absl::Status DeviceSet::Start(std::unique_ptr<device::Device> device, Bytes budget, Backing usual) {
   const auto index = static_cast<DeviceIndex>(running_.size());
@@ -15,42 +33,113 @@ absl::Status DeviceSet::Start(std::unique_ptr<device::Device> device, Bytes budg
     return absl::FailedPreconditionError(absl::StrFormat(
         "device %d (%s) does not support the vmm backing; use --backing ipc", index, info.uuid));
   }
-  if (const absl::Status started = device->Start(usual); !started.ok()) {
-    return absl::FailedPreconditionError(absl::StrFormat(
-        "cannot use device %d (%s): %s; make room on it, or leave it out with CUDA_VISIBLE_DEVICES",
-        index, info.uuid, started.message()));
-  }
   LogInfo(absl::StrFormat("device %d is %s (%s), with a budget of %s out of %s", index, info.uuid,
                           info.name, FormatBytes(budget), FormatBytes(info.total)));
 
-  Running& running = *running_.emplace_back(std::make_unique<Running>(std::move(device)));
-  running.description = ToWire(index, info, budget, usual);
-  if (info.sampled) {
-    OnSample(index, running.worker.Sample(), /*asked=*/false);
-    running.sampler.emplace(running.worker, [this, index](const auto& sample, bool asked) {
-      loop_.Post([this, index, sample, asked] { OnSample(index, sample, asked); });
-    });
-  }
+  const auto stranded = [this, index](const core::NewSegment& segment, const absl::Status& cause) {
+    LogQuarantine(index, cause);
+    loop_.Post([this, index, segment, cause] { broker_.OnStranded(index, segment, cause); });
+  };
+  running_.push_back(
+      std::make_unique<Running>(std::move(device), stranded, driver_timeout_, usual));
+  running_.back()->description = ToWire(index, info, budget, usual);
+  Try(index);
   return absl::OkStatus();
+}
+
+absl::Status DeviceSet::AwaitStart() {
+  const auto all = [this](auto holds) {
+    return std::all_of(running_.begin(), running_.end(), holds);
+  };
+  if (!all([](const auto& one) { return one->device->info().backend == device::Backend::kHost; })) {
+    Watch();
+  }
+  loop_.Run([&] {
+    const auto settled = [](const auto& one) { return one->trials == 0 || one->health.hung(); };
+    if (!all(settled) && !StopIsPending()) {
+      return After(SystemClock().Now(), std::chrono::milliseconds(20));
+    }
+    loop_.Stop();
+    return Instant();
+  });
+  if (all([](const auto& one) { return !one->health.started() && one->trials == 0; })) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "cannot use device 0 (%s): %s; see `nvidia-smi`, and make room on it if it is full",
+        description(0).uuid(), running_[0]->health.trouble()));
+  }
+  starting_ = false;
+  for (DeviceIndex device = 0; device < running_.size(); ++device) Publish(device);
+  return absl::OkStatus();
+}
+
+void DeviceSet::Try(DeviceIndex device, EventLoop::Task then) {
+  Running& running = *running_[device];
+  ++running.trials;
+  const bool started = running.health.started();
+  const auto done = [this, &running, device, started,
+                     then = std::move(then)](const absl::Status& result) {
+    loop_.Post([this, &running, device, started, then, result] {
+      --running.trials;
+      started ? running.health.OnProbe(result) : OnStarted(device, result);
+      Publish(device);
+      if (then) then();
+    });
+  };
+  if (started) return running.worker.Probe(running.usual, done);
+  const auto sampled = [this, device](const absl::StatusOr<core::DeviceSample>& sample) {
+    loop_.Post([this, device, sample] { OnSample(device, sample, /*asked=*/false); });
+  };
+  running.worker.Start(running.usual, sampled, done);
+}
+
+void DeviceSet::OnStarted(DeviceIndex device, const absl::Status& result) {
+  Running& running = *running_[device];
+  running.health.OnStart(result);
+  if (!result.ok() || !running.device->info().sampled) return;
+  if (running.unreadable) Try(device);
+  running.sampler.emplace(running.worker, [this, device](const auto& sample, bool asked) {
+    loop_.Post([this, device, sample, asked] { OnSample(device, sample, asked); });
+  });
+}
+
+void DeviceSet::Watch() {
+  for (DeviceIndex device = 0; device < running_.size(); ++device) {
+    Running& running = *running_[device];
+    running.health.Look(running.worker.Calls());
+    if (!starting_ && running.health.failed() && running.trials == 0) Try(device);
+    Publish(device);
+  }
+  loop_.PostAfter(DeviceHealth::LookInterval(driver_timeout_), [this] { Watch(); });
+}
+
+void DeviceSet::Publish(DeviceIndex device) {
+  Running& running = *running_[device];
+  if (starting_ || running.trouble == running.health.trouble()) return;
+  running.trouble = running.health.trouble();
+  broker_.OnTrouble(device, running.trouble);
+  if (running.trouble.empty()) return LogInfo(absl::StrFormat("device %d works again", device));
+  const absl::Status error = UnhealthyError(device, running.trouble);
+  LogError(std::string(error.message()));
+  for (const auto& [number, done] : std::exchange(running.exports, {})) done(error);
 }
 
 void DeviceSet::Create(DeviceIndex device, core::OrderId order,
                        const std::vector<core::NewSegment>& segments, Backing backing) {
-  running_[device]->worker.Create(
-      segments, backing, [this, device, order](const absl::Status& result) {
-        if (!result.ok() && !absl::IsResourceExhausted(result)) {
-          LogError(absl::StrFormat("device %d: %s", device, result.message()));
-        }
-        loop_.Post([this, order, result] { broker_.OnCreated(order, result); });
+  Running& running = *running_[device];
+  const bool on_gpu = running.device->info().backend == device::Backend::kCuda;
+  running.worker.Create(
+      segments, backing, [this, device, order, on_gpu](const absl::Status& result) {
+        const auto tell = [this, order, result] { broker_.OnCreated(order, result); };
+        if (!RaisesDoubt(result)) return loop_.Post(tell);
+        LogError(absl::StrFormat("device %d: %s", device, result.message()));
+        // If the device turns out to be lost, the request is refused for that.
+        on_gpu ? loop_.Post([this, device, tell] { Try(device, tell); }) : loop_.Post(tell);
       });
 }
 
 void DeviceSet::Release(DeviceIndex device, ChargeId key) {
   running_[device]->worker.Release(key, [this, device, key](const absl::Status& result) {
-    if (!result.ok()) {
-      LogError(
-          absl::StrFormat("device %d: a segment is quarantined: %s", device, result.message()));
-    }
+    if (!result.ok()) LogQuarantine(device, result);
     loop_.Post([this, key, result] { broker_.OnReleased(key, result); });
   });
 }
@@ -74,12 +163,18 @@ std::optional<device::Access> DeviceSet::Find(ChargeId key) const {
 
 void DeviceSet::Export(ChargeId key,
                        const std::function<void(absl::StatusOr<device::Descriptor>)>& done) {
-  for (const auto& running : running_) {
-    const std::optional<device::Access> found = running->worker.Find(key);
+  for (DeviceIndex device = 0; device < running_.size(); ++device) {
+    Running& running = *running_[device];
+    const std::optional<device::Access> found = running.worker.Find(key);
     if (!found || !found->ipc_handle.empty()) continue;
     if (found->descriptor) return done(found->descriptor);
-    return running->worker.Export(key, [this, done](absl::StatusOr<device::Descriptor> result) {
-      loop_.Post([done, result = std::move(result)] { done(result); });
+    if (!running.trouble.empty()) return done(UnhealthyError(device, running.trouble));
+    const uint64_t number = ++last_export_;
+    running.exports.emplace(number, done);
+    return running.worker.Export(key, [this, &running, number](const auto& result) {
+      loop_.Post([&running, number, result] {
+        if (const auto waiting = running.exports.extract(number)) waiting.mapped()(result);
+      });
     });
   }
   done(absl::NotFoundError("the segment has no descriptor"));
@@ -87,10 +182,12 @@ void DeviceSet::Export(ChargeId key,
 
 void DeviceSet::OnSample(DeviceIndex device, const absl::StatusOr<core::DeviceSample>& sample,
                          bool asked) {
-  if (!std::exchange(running_[device]->unreadable, !sample.ok()) && !sample.ok()) {
+  Running& running = *running_[device];
+  if (!std::exchange(running.unreadable, !sample.ok()) && !sample.ok()) {
     LogWarning(absl::StrFormat("device %d: cannot read its memory use: %s", device,
                                sample.status().message()));
   }
+  if (RaisesDoubt(sample.status()) && running.trials == 0) Try(device);
   broker_.OnSample(device, sample.ok() ? std::optional(*sample) : std::nullopt, asked);
 }
 

@@ -1,25 +1,32 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <vector>
 
 #include "daemon/core/broker.h"
 #include "daemon/device/sampler.h"
 #include "daemon/device/worker.h"
+#include "daemon/server/device_health.h"
 #include "daemon/server/event_loop.h"
 #include "membroker/v1/usage.pb.h"
 
 namespace mb::server {
 
-// The running devices: it carries the core's orders to their threads, and the results back.
+// The running devices: it carries the core's orders to their threads, and the results back. It
+// tells the core when a device hangs or is lost, and when it works again.
 // Ownership: owns the devices; borrows the loop and the core.
-// Threads: the loop's, on which no driver call runs once Start() has returned.
+// Threads: the loop's, on which no driver call runs.
 class DeviceSet {
  public:
-  DeviceSet(EventLoop& loop, core::Broker& broker) : loop_(loop), broker_(broker) {}
+  DeviceSet(EventLoop& loop, core::Broker& broker, Duration driver_timeout)
+      : loop_(loop), broker_(broker), driver_timeout_(driver_timeout) {}
 
-  // Adds the next device, and gives the core a first reading of it.
+  // Adds the next device, which starts in the background.
   absl::Status Start(std::unique_ptr<device::Device> device, Bytes budget, Backing usual);
+  // Runs the loop until each device has given the core a first reading, has failed or hangs, or
+  // until the daemon is told to stop. It is an error if all have failed.
+  absl::Status AwaitStart();
 
   size_t size() const { return running_.size(); }
   const membroker::v1::Device& description(DeviceIndex device) const {
@@ -45,20 +52,40 @@ class DeviceSet {
   void Export(ChargeId key, const std::function<void(absl::StatusOr<device::Descriptor>)>& done);
 
  private:
+  using Exported = std::function<void(absl::StatusOr<device::Descriptor>)>;
+
   struct Running {
-    explicit Running(std::unique_ptr<device::Device> started) : device(std::move(started)) {}
+    Running(std::unique_ptr<device::Device> found, device::Worker::Stranded stranded,
+            Duration driver_timeout, Backing backing)
+        : device(std::move(found)),
+          worker(*device, std::move(stranded)),
+          health(driver_timeout),
+          usual(backing) {}
 
     std::unique_ptr<device::Device> device;
-    device::Worker worker{*device};
+    device::Worker worker;
+    DeviceHealth health;
+    Backing usual;
     std::optional<device::Sampler> sampler;
     membroker::v1::Device description;
     bool unreadable = false;
+    size_t trials = 0;                     // Starts and probes that are under way.
+    std::string trouble;                   // As the core knows it.
+    std::map<uint64_t, Exported> exports;  // Those that wait for the worker.
   };
 
   void OnSample(DeviceIndex device, const absl::StatusOr<core::DeviceSample>& sample, bool asked);
+  // Starts the device if it has not started, and else probes it. `then` follows the verdict.
+  void Try(DeviceIndex device, EventLoop::Task then = nullptr);
+  void OnStarted(DeviceIndex device, const absl::Status& result);
+  void Watch();
+  void Publish(DeviceIndex device);
 
   EventLoop& loop_;
   core::Broker& broker_;
+  const Duration driver_timeout_;
+  bool starting_ = true;
+  uint64_t last_export_ = 0;
   std::vector<std::unique_ptr<Running>> running_;
 };
 

@@ -11,9 +11,9 @@
 #include "common/standard_streams.h"
 #include "common/status_macros.h"
 #include "common/text.h"
-#include "daemon/device/cuda_device.h"
 #include "daemon/device/host_device.h"
 #include "daemon/server/daemon.h"
+#include "daemon/server/discovery.h"
 #include "daemon/server/instance.h"
 #include "daemon/server/log.h"
 #include "daemon/server/setup.h"
@@ -140,7 +140,7 @@ absl::StatusOr<device::Devices> FindDevices(const Flags& flags, const Config& co
         "it to serve all",
         Quote(visible)));
   }
-  return device::FindCudaDevices();
+  return FindGpusOrExit(config.driver_timeout);
 }
 
 absl::Status Check(const Flags& flags, const Config& config) {

@@ -19,6 +19,7 @@ absl::Status CheckFixedKeys(const Config& now, const Config& next) {
   if (next.state_dir != now.state_dir) changed.push_back("state_dir");
   if (next.failure_ring != now.failure_ring) changed.push_back("failure_ring");
   if (next.activity_ring != now.activity_ring) changed.push_back("activity_ring");
+  if (next.driver_timeout != now.driver_timeout) changed.push_back("driver_timeout");
   if (changed.empty()) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrFormat(
       "%s in [daemon] cannot change while the daemon runs; undo that, or restart the daemon",

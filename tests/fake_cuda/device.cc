@@ -156,12 +156,15 @@ FAKE_EXPORT CUresult cuDeviceTotalMem_v2(size_t* bytes, CUdevice device) {
 }
 
 FAKE_EXPORT CUresult cuDevicePrimaryCtxRetain(CUcontext* retained, CUdevice device) {
-  return DeviceCall(__func__, device, [&](CUctx_st& context, Machine& machine) {
-    if (context.references == 0 && !machine.CreateContext(context.device)) {
+  return Call(__func__, Needs::kInit, [&](Lock& lock) {
+    CUcontext context = PrimaryContext(device);
+    if (context == nullptr) return CUDA_ERROR_INVALID_DEVICE;
+    FAKE_TRY(Reach(lock, context->device));
+    if (context->references == 0 && !TheMachine().CreateContext(context->device)) {
       return CUDA_ERROR_OUT_OF_MEMORY;
     }
-    ++context.references;
-    *retained = &context;
+    ++context->references;
+    *retained = context;
     return CUDA_SUCCESS;
   });
 }

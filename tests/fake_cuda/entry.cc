@@ -21,6 +21,7 @@ void PlanFaults(Machine& machine, const std::string& list, std::string_view pref
       throw std::invalid_argument("'" + list + "' is not a list of FUNCTION:NTH:RESULT[:TIMES]");
     }
     fault.skip = nth - 1;
+    if (fault.result == -1) fault = {.skip = fault.skip, .times = UINT64_MAX, .stall = true};
     if (function.starts_with(prefix)) machine.AddFault(getpid(), function, fault);
   }
 }

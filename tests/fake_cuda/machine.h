@@ -30,6 +30,8 @@ struct Fault {
   bool stall = false;
 };
 
+enum class DeviceState { kWorking, kLost, kHung };
+
 struct Allocation {
   uint64_t id = 0;
   int device = 0;
@@ -76,6 +78,12 @@ class Machine {
   uint64_t Calls(pid_t pid, std::string_view function);
   void AddFault(pid_t pid, std::string_view function, const Fault& fault);
   void ClearFaults();
+  std::string TakeFailed(pid_t pid);  // Of any process, if `pid` is zero.
+
+  void SetState(int device, DeviceState state);
+  DeviceState StateOf(int device) const;
+  // Blocks while the device hangs. False if it is lost.
+  bool Reach(int device) const;
 
  private:
   struct Tables;
@@ -88,6 +96,7 @@ class Machine {
   void Sweep();
   Bytes UsedLocked(int device) const;
   void DropHold(size_t index);
+  bool Covers(int planned, int function) const;
 
   std::string folder_;
   UniqueFd file_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <thread>
+#include <utility>
 
 #include "tests/fake_cuda/machine.h"
 #include "tests/fake_cuda/machine_tables.h"
@@ -18,6 +19,13 @@ int Machine::FunctionId(std::string_view name) {
   return static_cast<int>(found - functions.begin());
 }
 
+bool Machine::Covers(int planned, int function) const {
+  const std::string_view pattern = tables_->functions.rows[planned].data();
+  if (!pattern.ends_with('*')) return planned == function;
+  const std::string_view name = tables_->functions.rows[function].data();
+  return name.starts_with(pattern.substr(0, pattern.size() - 1));
+}
+
 int Machine::OnCall(int function) {
   Tables::Process& self = tables_->processes.rows[self_];
   ++self.calls.at(function);
@@ -27,7 +35,8 @@ int Machine::OnCall(int function) {
       Fault due{.times = 0};
       for (Tables::PlannedFault& planned : tables_->faults) {
         Fault& fault = planned.fault;
-        if (planned.pid != self.pid || planned.function != function || fault.times == 0) continue;
+        if (planned.pid != self.pid || fault.times == 0) continue;
+        if (!Covers(planned.function, function)) continue;
         if (fault.skip > 0) {
           --fault.skip;
         } else {
@@ -35,6 +44,7 @@ int Machine::OnCall(int function) {
           due = fault;
         }
       }
+      if (due.result != 0) self.failed = function;
       if (!due.stall) return due.result;
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
@@ -43,13 +53,14 @@ int Machine::OnCall(int function) {
 }
 
 uint64_t Machine::Calls(pid_t pid, std::string_view function) {
-  const size_t first = function.empty() ? 0 : FunctionId(function);
-  const size_t end = function.empty() ? kMostFunctions : first + 1;
+  const int wanted = FunctionId(function.empty() ? "*" : function);
   const Lock lock(tables_);
   uint64_t calls = 0;
   for (const Tables::Process& process : tables_->processes) {
     if (process.pid != pid) continue;
-    for (size_t id = first; id < end; ++id) calls += process.calls[id];
+    for (size_t id = 0; id < tables_->functions.size; ++id) {
+      if (Covers(wanted, static_cast<int>(id))) calls += process.calls[id];
+    }
   }
   return calls;
 }
@@ -63,6 +74,27 @@ void Machine::AddFault(pid_t pid, std::string_view function, const Fault& fault)
 void Machine::ClearFaults() {
   const Lock lock(tables_);
   tables_->faults.size = 0;
+  for (std::atomic<DeviceState>& state : tables_->states) state = DeviceState::kWorking;
+}
+
+std::string Machine::TakeFailed(pid_t pid) {
+  const Lock lock(tables_);
+  for (Tables::Process& process : tables_->processes) {
+    if ((pid != 0 && process.pid != pid) || !process.failed) continue;
+    return tables_->functions.rows[*std::exchange(process.failed, std::nullopt)].data();
+  }
+  return "";
+}
+
+void Machine::SetState(int device, DeviceState state) { tables_->states.at(device) = state; }
+
+DeviceState Machine::StateOf(int device) const { return tables_->states.at(device); }
+
+bool Machine::Reach(int device) const {
+  while (StateOf(device) == DeviceState::kHung) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return StateOf(device) == DeviceState::kWorking;
 }
 
 }  // namespace mb::fake_cuda

@@ -35,6 +35,7 @@ struct Machine::Tables {
     bool alive;
     std::array<bool, kMostDevices> has_context;
     std::array<std::atomic<uint64_t>, kMostFunctions> calls;
+    std::optional<int> failed;  // The function that a fault has lately hit.
   };
   // One process's claim on an allocation.
   struct Hold {
@@ -56,6 +57,7 @@ struct Machine::Tables {
   Bytes context_size;
   uint64_t last_id;
   Table<Bytes, kMostDevices> devices;
+  std::array<std::atomic<DeviceState>, kMostDevices> states;
   Table<std::array<char, 64>, kMostFunctions> functions;
   Table<PlannedFault, 256> faults;
   // Rows are never reused. The process of row N locks byte N of the file.

@@ -15,6 +15,7 @@ enum Result {
   kNotFound = 6,
   kInsufficientSize = 7,
   kDriverNotLoaded = 9,
+  kGpuIsLost = 15,
 };
 
 struct Memory {
@@ -55,7 +56,8 @@ int DeviceCall(const char* name, uintptr_t handle, Body body) {
   return Call(name, [&](Machine& machine) {
     if (initialisations == 0) return kUninitialized;
     if (handle - 1 >= static_cast<uintptr_t>(machine.devices())) return kInvalidArgument;
-    return body(machine, static_cast<int>(handle - 1));
+    const auto device = static_cast<int>(handle - 1);
+    return machine.Reach(device) ? body(machine, device) : kGpuIsLost;
   });
 }
 

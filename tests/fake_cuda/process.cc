@@ -29,6 +29,14 @@ CUresult Admit(Needs needs) {
   return CurrentContext()->references > 0 ? CUDA_SUCCESS : CUDA_ERROR_CONTEXT_IS_DESTROYED;
 }
 
+CUresult Reach(Lock& lock, int device) {
+  if (TheMachine().StateOf(device) == DeviceState::kWorking) return CUDA_SUCCESS;
+  lock.unlock();
+  const bool reached = TheMachine().Reach(device);
+  lock.lock();
+  return reached ? CUDA_SUCCESS : CUDA_ERROR_UNKNOWN;
+}
+
 CUresult Await(Lock& lock, const std::vector<Mark>& marks) {
   CUresult result = CUDA_SUCCESS;
   lock.unlock();

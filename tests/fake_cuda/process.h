@@ -59,6 +59,10 @@ enum class Needs { kNothing, kInit, kContext };
 // Whether this thread may make a call that has this need. Takes the lock as held.
 CUresult Admit(Needs needs);
 
+// For a call that reaches a device: waits with the lock released while that hangs, and fails if it
+// is lost.
+CUresult Reach(Lock& lock, int device);
+
 // The frame of every exported call: counts it, applies injected faults, checks what it needs, and
 // runs `body`, which may take the held Lock& as its argument in order to wait.
 template <typename Body>
@@ -71,6 +75,7 @@ CUresult Call(const char* name, Needs needs, Body body) {
   FAKE_TRY(static_cast<CUresult>(process.machine->OnCall(id)));
   Lock lock(process.mutex);
   FAKE_TRY(Admit(needs));
+  if (needs == Needs::kContext) FAKE_TRY(Reach(lock, CurrentContext()->device));
   if constexpr (std::is_invocable_v<Body, Lock&>) {
     return body(lock);
   } else {

@@ -59,6 +59,12 @@ CUresult Release(Handle handle) {
   return CUDA_SUCCESS;
 }
 
+CUresult ReachMemory(Lock& lock, Handle handle) {
+  const Physical* physical = Find(handle);
+  if (physical == nullptr || !physical->allocation) return CUDA_SUCCESS;
+  return Reach(lock, physical->allocation->device);
+}
+
 // The mapping that holds `address`, else the first one above it.
 Mappings::iterator From(CUdeviceptr address) {
   Mappings& mappings = State().mappings;
@@ -114,13 +120,14 @@ FAKE_EXPORT CUresult cuMemGetAllocationGranularity(size_t* unit,
 
 FAKE_EXPORT CUresult cuMemCreate(Handle* handle, size_t size, const CUmemAllocationProp* properties,
                                  unsigned long long /*flags*/) {
-  return Call(__func__, Needs::kInit, [&] {
+  return Call(__func__, Needs::kInit, [&](Lock& lock) {
     if (size == 0 || size % kSegmentUnit.count() != 0) return CUDA_ERROR_INVALID_VALUE;
     if (properties->location.type != CU_MEM_LOCATION_TYPE_DEVICE) {
       return Add(handle, {.size = size});
     }
     CUcontext context = PrimaryContext(properties->location.id);
     if (context == nullptr) return CUDA_ERROR_INVALID_DEVICE;
+    FAKE_TRY(Reach(lock, context->device));
     const auto allocation = TheMachine().Allocate(context->device, Bytes(size));
     const bool exportable =
         properties->requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
@@ -129,7 +136,10 @@ FAKE_EXPORT CUresult cuMemCreate(Handle* handle, size_t size, const CUmemAllocat
 }
 
 FAKE_EXPORT CUresult cuMemRelease(Handle handle) {
-  return Call(__func__, Needs::kInit, [&] { return Release(handle); });
+  return Call(__func__, Needs::kInit, [&](Lock& lock) {
+    FAKE_TRY(ReachMemory(lock, handle));
+    return Release(handle);
+  });
 }
 
 FAKE_EXPORT CUresult cuMemAddressReserve(CUdeviceptr* address, size_t size, size_t /*alignment*/,
@@ -226,7 +236,8 @@ FAKE_EXPORT CUresult cuMemRetainAllocationHandle(Handle* handle, void* pointer) 
 FAKE_EXPORT CUresult cuMemExportToShareableHandle(void* descriptor, Handle handle,
                                                   CUmemAllocationHandleType /*type*/,
                                                   unsigned long long /*flags*/) {
-  return Call(__func__, Needs::kInit, [&] {
+  return Call(__func__, Needs::kInit, [&](Lock& lock) {
+    FAKE_TRY(ReachMemory(lock, handle));
     const Physical* physical = Find(handle);
     if (physical == nullptr || !physical->exportable) return CUDA_ERROR_INVALID_VALUE;
     UniqueFd file = TheMachine().Export(physical->allocation->id);

@@ -7,5 +7,7 @@ membroker_test(daemon_integration_test LABEL integration
           ownership_test.cc raw_client.cc
   LIBRARIES mb_proto mb_state mb_test_support
   DEPENDS fake_cuda membrokerd raw_client
-  VMM "Accounting.*" "CudaBackend.*" "Ownership.*" "Restart.*")
+  VMM "Accounting.*" "CudaBackend.*" "DaemonSweep.*" "Health.*" "Ownership.*" "Restart.*")
 target_sources(daemon_integration_test PRIVATE restart_test.cc)
+target_sources(daemon_integration_test PRIVATE fault_sweep_test.cc health_test.cc)
+add_dependencies(daemon_integration_test membroker_cli membroker_preload)

@@ -377,6 +377,11 @@ class Chaos final : public CheckedNode {
       const Bytes room = device.total - device.backed;
       device.outside.used = Bytes(random_.OneIn(3) ? random_.Below(room.count() + 1) : 0);
     }
+    // A hang that ends at once still refuses the waiters, and recalls the orders under way.
+    if (roll == 39) {
+      broker.OnTrouble(index, "injected");
+      broker.OnTrouble(index, "");
+    }
     if (roll >= 16) broker.OnSample(index, device.outside, false);
   }
 

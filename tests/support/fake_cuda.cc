@@ -71,7 +71,13 @@ void FakeCuda::Stall(pid_t pid, const std::string& function) {
   machine_->AddFault(pid, function, {.times = kForever, .stall = true});
 }
 
+void FakeCuda::LoseDevice(int device) { machine_->SetState(device, fake_cuda::DeviceState::kLost); }
+
+void FakeCuda::HangDevice(int device) { machine_->SetState(device, fake_cuda::DeviceState::kHung); }
+
 void FakeCuda::ClearFaults() { machine_->ClearFaults(); }
+
+std::string FakeCuda::TakeFailed(pid_t pid) { return machine_->TakeFailed(pid); }
 
 uint64_t FakeCuda::Calls(pid_t pid, const std::string& function) const {
   return machine_->Calls(pid, function);

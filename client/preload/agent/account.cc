@@ -30,7 +30,8 @@ void Charge::Absorb(Charge other) {
   size_ += std::exchange(other.size_, Bytes());
 }
 
-std::optional<Refusal> Account::Take(Bytes size, Instant deadline, Charge& charge) {
+std::optional<Refusal> Account::Take(Bytes size, Instant deadline, Charge& charge,
+                                     bool driver_refused) {
   // Then there is nobody to wait for, and a framework drops its own cache once it is refused. The
   // request still goes to the daemon, which records and explains the refusal.
   const bool exceeds = Exceeds(size);
@@ -52,8 +53,8 @@ std::optional<Refusal> Account::Take(Bytes size, Instant deadline, Charge& charg
     if (waiters_++ == 0) state_.waiting_since = now;
     WakeSoon(now);
     lock.unlock();
-    answer =
-        ledger_.Grow(size, preferred, exceeds || deadline <= now ? Duration() : deadline - now);
+    answer = ledger_.Grow(size, preferred, exceeds || deadline <= now ? Duration() : deadline - now,
+                          driver_refused);
     lock.lock();
     if (--waiters_ == 0) state_.waiting_since = kNever;
     declared_ = answer.granted - size;

@@ -31,7 +31,7 @@ class Ledger {
 
   virtual ~Ledger() = default;
   // Grants from `by` to `preferred`, and declares the excess as the slack.
-  virtual Answer Grow(Bytes by, Bytes preferred, Duration wait) = 0;
+  virtual Answer Grow(Bytes by, Bytes preferred, Duration wait, bool driver_refused) = 0;
   virtual void Shrink(Bytes by, Bytes slack_left) = 0;
   virtual std::optional<Usage> GetUsage() = 0;
 };
@@ -72,8 +72,10 @@ class Account {
   Account(Ledger& ledger, const Clock& clock, Bell& bell)
       : ledger_(ledger), clock_(clock), bell_(bell) {}
 
-  // Adds `size` to `charge`, waiting for it until `deadline`.
-  std::optional<Refusal> Take(Bytes size, Instant deadline, Charge& charge);
+  // Adds `size` to `charge`, waiting for it until `deadline`. `driver_refused` says that the driver
+  // has just had no room for it.
+  std::optional<Refusal> Take(Bytes size, Instant deadline, Charge& charge,
+                              bool driver_refused = false);
 
   // Whether this process alone would pass its limit with `size` more, so that only it can help.
   bool Exceeds(Bytes size);

@@ -26,6 +26,8 @@ namespace mb::preload {
 namespace {
 
 constexpr Duration kDefaultWait = std::chrono::minutes(5);
+// Reclaim may take this long for a request that has no time left.
+constexpr Duration kReclaimTime = std::chrono::seconds(1);
 constexpr Duration kShortestDriverPause = std::chrono::milliseconds(5);
 constexpr Duration kLongestDriverPause = std::chrono::milliseconds(200);
 constexpr Duration kUsagePause = std::chrono::milliseconds(20);
@@ -33,9 +35,7 @@ constexpr Duration kUsagePause = std::chrono::milliseconds(20);
 bool OnMainThread() { return gettid() == getpid(); }
 
 // The daemon's index for one of this process's devices.
-std::optional<uint32_t> FindDevice(const Cuda& cuda, membroker_client* client, CUdevice device) {
-  CUuuid uuid{};
-  if (cuda.DeviceGetUuid(&uuid, device) != CUDA_SUCCESS) return std::nullopt;
+std::optional<uint32_t> FindDevice(membroker_client* client, CUdevice device, const CUuuid& uuid) {
   membroker_device_info info = MEMBROKER_INIT(membroker_device_info);
   for (int index = 0;
        membroker_client_get_device(client, MEMBROKER_DAEMON_DEVICE(index), &info) == MEMBROKER_OK;
@@ -49,6 +49,20 @@ std::optional<uint32_t> FindDevice(const Cuda& cuda, membroker_client* client, C
   return std::nullopt;
 }
 
+// A device that the agent did not know of would be charged nothing, so any failure is an error.
+absl::StatusOr<std::vector<CUuuid>> ListUuids(const Cuda& cuda) {
+  int count = 0;
+  CUresult result = cuda.DeviceGetCount(&count);
+  std::vector<CUuuid> uuids(count);
+  for (CUdevice device = 0; result == CUDA_SUCCESS && device < count; ++device) {
+    result = cuda.DeviceGetUuid(&uuids[device], device);
+  }
+  if (result == CUDA_SUCCESS) return uuids;
+  return absl::InternalError(
+      absl::StrFormat("the driver failed to list its GPUs, with error %d; see `nvidia-smi`",
+                      static_cast<int>(result)));
+}
+
 // The size of a graph's memory is unknown until the driver has found it.
 std::string Describe(Bytes request, CUdevice device) {
   return absl::StrFormat("%s on GPU %d", request.zero() ? "a graph's memory" : FormatBytes(request),
@@ -58,7 +72,8 @@ std::string Describe(Bytes request, CUdevice device) {
 Refusal LastRefusal() {
   membroker_failure_info failure = MEMBROKER_INIT(membroker_failure_info);
   const bool refused = membroker_last_failure(&failure) == MEMBROKER_OK;
-  return {membroker_last_error(), !refused || failure.reason == MEMBROKER_REASON_NEVER_FITS};
+  return {membroker_last_error(), !refused || failure.reason == MEMBROKER_REASON_NEVER_FITS ||
+                                      failure.reason == MEMBROKER_REASON_UNHEALTHY};
 }
 
 }  // namespace
@@ -71,16 +86,16 @@ class Broker::Reservation final : public Ledger {
 
   std::optional<uint32_t> index() const { return index_; }
 
-  Answer Grow(Bytes by, Bytes preferred, Duration wait) override {
+  Answer Grow(Bytes by, Bytes preferred, Duration wait, bool driver_refused) override {
     if (!index_) {
       return {.refusal = {{"the daemon does not manage this GPU; `membroker status` lists those "
                            "that it does",
                            true}}};
     }
-    if (broker_.WhyNotWait() != nullptr) return Ask(by, preferred, Duration());
+    if (broker_.WhyNotWait() != nullptr) return Ask(by, preferred, Duration(), driver_refused);
     Wait state{broker_};
     const membroker_interrupt_check before = membroker_set_interrupt_check({Wait::Check, &state});
-    Answer answer = Ask(by, preferred, wait);
+    Answer answer = Ask(by, preferred, wait, driver_refused);
     membroker_set_interrupt_check(before);
     if (answer.refusal && state.ended != nullptr) answer.refusal = {state.ended};
     return answer;
@@ -136,7 +151,7 @@ class Broker::Reservation final : public Ledger {
     const char* ended = nullptr;
   };
 
-  Answer Ask(Bytes by, Bytes preferred, Duration wait) {
+  Answer Ask(Bytes by, Bytes preferred, Duration wait, bool driver_refused) {
     const Instant began = Now();
     const Instant deadline = After(began, wait);
     membroker_status status = Open();
@@ -145,8 +160,9 @@ class Broker::Reservation final : public Ledger {
       if (status != MEMBROKER_OK) return {.refusal = LastRefusal()};
       if (deadline != kNever) wait = std::max(deadline - Now(), Duration());
     }
-    const membroker_grow_options options{sizeof options, static_cast<uint64_t>(wait.count()),
-                                         preferred.count()};
+    membroker_grow_options options{sizeof options, static_cast<uint64_t>(wait.count()),
+                                   preferred.count()};
+    if (driver_refused) options.flags = MEMBROKER_GROW_DRIVER_REFUSED;
     uint64_t granted = 0;
     if (membroker_reservation_grow_ahead(handle_, by.count(), &options, &granted) != MEMBROKER_OK) {
       return {.refusal = LastRefusal()};
@@ -181,21 +197,25 @@ absl::StatusOr<Broker*> Broker::Attach(const Cuda& cuda, Bell& bell) {
     }
     wait = *parsed;
   }
+  MB_ASSIGN_OR_RETURN(const std::vector<CUuuid> uuids, ListUuids(cuda));
   MB_ASSIGN_OR_RETURN(membroker_client * client,
                       ConnectWithin(wait, SwitchedOn("MEMBROKER_QUIET")));
-  return new Broker(cuda, bell, client, wait);
+  std::vector<std::optional<uint32_t>> indexes(uuids.size());
+  for (CUdevice device = 0; device < std::ssize(uuids); ++device) {
+    indexes[device] = FindDevice(client, device, uuids[device]);
+  }
+  return new Broker(indexes, bell, client, wait);
 }
 
-Broker::Broker(const Cuda& cuda, Bell& bell, membroker_client* client, Duration wait)
+Broker::Broker(const std::vector<std::optional<uint32_t>>& indexes, Bell& bell,
+               membroker_client* client, Duration wait)
     : bell_(bell),
       client_(client),
       wait_(wait),
       refusals_(Say),
       announced_(SwitchedOn("MEMBROKER_QUIET")) {
-  int count = 0;
-  cuda.DeviceGetCount(&count);
-  for (CUdevice device = 0; device < count; ++device) {
-    reservations_.push_back(std::make_unique<Reservation>(*this, FindDevice(cuda, client, device)));
+  for (const std::optional<uint32_t> index : indexes) {
+    reservations_.push_back(std::make_unique<Reservation>(*this, index));
     accounts_.push_back(std::make_unique<Account>(*reservations_.back(), SystemClock(), bell));
   }
 }
@@ -220,15 +240,15 @@ void Broker::Refuse(CUdevice device, Bytes request, const Refusal& refusal) {
   bell_.Ring();
 }
 
-// Asking the daemon afresh each time lets it queue the request and reclaim for it, once it has seen
-// the unmanaged memory that is in the way.
+// The daemon may not see what is in the way for a second, or ever, so it is told. The pause is for
+// an older one, which grants at once.
 bool Broker::AwaitDriver(CUdevice device, Bytes request, Instant deadline) {
   const std::string cause =
       "the driver is out of memory although the ledger has room; `membroker status` shows the "
       "unmanaged memory";
   account(device).ReturnSlack();
   const Instant now = Now();
-  if (now >= deadline || WhyNotWait() != nullptr) {
+  if (now >= After(deadline, kReclaimTime) || WhyNotWait() != nullptr) {
     Refuse(device, request, {cause});
     return false;
   }
@@ -237,11 +257,18 @@ bool Broker::AwaitDriver(CUdevice device, Bytes request, Instant deadline) {
     Say(absl::StrFormat("waiting for %s: %s", Describe(request, device), cause));
   }
   Debug("the driver has no room for %d MiB", request.count() >> 20);
-  InterruptWatch watch;
-  watch.Arm();
-  std::this_thread::sleep_for(
-      std::min(std::clamp(waited / 4, kShortestDriverPause, kLongestDriverPause), deadline - now));
-  return true;
+  {
+    InterruptWatch watch;
+    watch.Arm();
+    std::this_thread::sleep_for(std::clamp(waited / 4, kShortestDriverPause, kLongestDriverPause));
+  }
+  // A pool or a graph may need less than this, so the job's own limit is no reason to give up.
+  const Bytes size = request.zero() ? Account::kSmallestStep : request;
+  if (account(device).Exceeds(size)) return true;
+  Charge room;  // It becomes slack, which the next try takes.
+  const auto refusal = account(device).Take(size, deadline, room, /*driver_refused=*/true);
+  if (refusal) Refuse(device, request, *refusal);
+  return !refusal;
 }
 
 absl::Status Broker::Listen(std::function<void(CUdevice)> on_ask) {

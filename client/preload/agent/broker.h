@@ -35,8 +35,8 @@ class Broker {
   bool Take(CUdevice device, Bytes size, Bytes request, Instant deadline, Charge& charge);
   void OnAllocated(Bytes request) { refusals_.OnGranted(request); }
 
-  // The driver had no memory for a request that the ledger had room for. Pauses, and returns
-  // whether to try again. The request must hold no charge meanwhile.
+  // The driver had no memory for a request that the ledger had room for. Has the daemon reclaim,
+  // pauses, and returns whether to try again. The request must hold no charge meanwhile.
   bool AwaitDriver(CUdevice device, Bytes request, Instant deadline);
 
   // `on_ask` runs in a thread of the library once the account is pressed. The daemon is answered
@@ -56,7 +56,9 @@ class Broker {
  private:
   class Reservation;
 
-  Broker(const Cuda& cuda, Bell& bell, membroker_client* client, Duration wait);
+  // `indexes` are the daemon's, for each of this process's devices.
+  Broker(const std::vector<std::optional<uint32_t>>& indexes, Bell& bell, membroker_client* client,
+         Duration wait);
   // Why the calling thread must not wait, or null.
   const char* WhyNotWait() const;
   void OnPressure(uint32_t daemon_index, Bytes wanted);

@@ -39,11 +39,12 @@ CUresult Agent::TotalMemory(DriverCall call, size_t* total, CUdevice device) {
 }
 
 CUresult Agent::MemoryInfo(DriverCall call, size_t* free, size_t* total) {
-  const CUresult result = call();
-  const std::optional<Cuda::Place> place = cuda_.Current();
-  if (result != CUDA_SUCCESS || !place || !broker_.Knows(place->device)) return result;
+  Cuda::Place place;
+  CUresult result = call();
+  if (result == CUDA_SUCCESS) result = cuda_.Current(place);
+  if (result != CUDA_SUCCESS || !broker_.Knows(place.device)) return result;
   pools_.Refresh();
-  const Usage usage = broker_.account(place->device).GetUsage();
+  const Usage usage = broker_.account(place.device).GetUsage();
   if (usage.limit.unlimited()) return result;
   const Bytes limit = total == nullptr ? usage.limit : std::min(usage.limit, Bytes(*total));
   if (total != nullptr) *total = limit.count();
@@ -68,12 +69,13 @@ CUresult Agent::Charged(DriverCall call, CUdevice device, Bytes size, Charge& ch
 
 template <typename Name>
 CUresult Agent::AddBlock(DriverCall call, Blocks& blocks, const Name* name, Bytes size) {
-  const std::optional<Cuda::Place> place = cuda_.Current();
-  if (!place || name == nullptr) return call();
+  if (name == nullptr) return call();
+  Cuda::Place place;
+  if (const CUresult placed = cuda_.Current(place); placed != CUDA_SUCCESS) return placed;
   Charge charge;
-  const CUresult result = Charged(call, place->device, size, charge);
+  const CUresult result = Charged(call, place.device, size, charge);
   if (result == CUDA_SUCCESS && !size.zero()) {
-    blocks.Add(NameOf(*name), {place->context, std::move(charge)});
+    blocks.Add(NameOf(*name), {place.context, std::move(charge)});
   }
   return result;
 }
@@ -84,16 +86,17 @@ CUresult Agent::Allocate(DriverCall call, const CUdeviceptr* address, size_t siz
 
 CUresult Agent::AllocatePitched(DriverCall call, const CUdeviceptr* address, const size_t* pitch,
                                 size_t width, size_t height) {
+  Cuda::Place place;
+  if (const CUresult placed = cuda_.Current(place); placed != CUDA_SUCCESS) return placed;
   const Bytes likely = Footprint(LikelyPitch(Bytes(width)) * height);
   const CUresult result = AddBlock(call, addresses_, address, likely);
   if (result != CUDA_SUCCESS || address == nullptr || pitch == nullptr) return result;
   const Bytes size = Footprint(Bytes(*pitch) * height);
-  const std::optional<Cuda::Place> place = cuda_.Current();
-  if (size == likely || !place) return result;
+  if (size == likely) return result;
   std::optional<Blocks::Block> block = addresses_.Remove(*address);
   if (!block) return result;
   block->charge.ShrinkTo(size);
-  if (!broker_.Take(place->device, size - likely, size, broker_.Deadline(), block->charge)) {
+  if (!broker_.Take(place.device, size - likely, size, broker_.Deadline(), block->charge)) {
     cuda_.MemFree(*address);
     return CUDA_ERROR_OUT_OF_MEMORY;
   }
@@ -188,8 +191,10 @@ CUresult Agent::AllocateAsync(DriverCall call, const CUdeviceptr* address, size_
                               CUmemoryPool pool, CUstream stream) {
   if (address == nullptr || size == 0) return call();
   std::call_once(allocated_, &Agent::OnFirstAllocation, this);
-  if (cuda_.IsCapturing(stream)) return AddGraphMemory(call, cuda_.DeviceOf(stream), Bytes(size));
-  return pools_.Allocate(call, address, Bytes(size), pool, stream);
+  if (!cuda_.IsCapturing(stream)) return pools_.Allocate(call, address, Bytes(size), pool, stream);
+  CUdevice device = 0;
+  const bool placed = cuda_.DeviceOf(stream, device) == CUDA_SUCCESS;
+  return AddGraphMemory(call, placed ? std::optional(device) : std::nullopt, Bytes(size));
 }
 
 // A captured free frees nothing yet.

@@ -33,28 +33,30 @@ std::shared_ptr<Pools::Pool> Pools::Add(CUmemoryPool handle, CUdevice device) {
   return pools_[KeyOf(handle, device)] = std::make_shared<Pool>(Pool{handle, device});
 }
 
-std::shared_ptr<Pools::Pool> Pools::Find(CUmemoryPool handle) {
-  if (const auto found = pools_.find(KeyOf(handle)); found != pools_.end()) return found->second;
-  for (CUdevice device = 0; device < broker_.device_count(); ++device) {
+CUresult Pools::Find(CUmemoryPool handle, std::shared_ptr<Pool>& pool) {
+  CUresult unsure = CUDA_SUCCESS;
+  for (CUdevice device = 0; !pools_.contains(KeyOf(handle)) && device < broker_.device_count();
+       ++device) {
     CUmemoryPool standard = nullptr;
-    if (cuda_.DeviceGetDefaultMemPool(&standard, device) == CUDA_SUCCESS && standard == handle) {
-      return Add(handle, device);
-    }
+    const CUresult result = cuda_.DeviceGetDefaultMemPool(&standard, device);
+    if (result != CUDA_SUCCESS && result != CUDA_ERROR_NOT_SUPPORTED) unsure = result;
+    if (result == CUDA_SUCCESS && standard == handle) Add(handle, device);
   }
-  return pools_[KeyOf(handle)] = nullptr;
+  // Otherwise a device's own pool could pass as an imported one, and never be charged.
+  if (unsure != CUDA_SUCCESS && !pools_.contains(KeyOf(handle))) return unsure;
+  pool = pools_[KeyOf(handle)];
+  return CUDA_SUCCESS;
 }
 
-Bytes Pools::Reserved(const Pool& pool) const {
+Bytes Pools::Settle(Pool& pool, Charge paid, CUresult* read) {
   cuuint64_t bytes = 0;
   const CUresult result =
       pool.handle == nullptr
           ? cuda_.GetGraphMemAttribute(pool.device, CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, &bytes)
           : cuda_.MemPoolGetAttribute(pool.handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &bytes);
-  return result == CUDA_SUCCESS ? Bytes(bytes) : std::max(pool.charge.size(), pool.live);
-}
-
-Bytes Pools::Settle(Pool& pool, Charge paid) {
-  const Bytes reserved = Reserved(pool);
+  if (read != nullptr) *read = result;
+  const Bytes reserved =
+      result == CUDA_SUCCESS ? Bytes(bytes) : std::max(pool.charge.size(), pool.live);
   pool.charge.Absorb(std::move(paid));
   pool.charge.ShrinkTo(reserved);
   return reserved - pool.charge.size();
@@ -78,11 +80,14 @@ bool Pools::DeviceHasRoom(Bytes size) const {
 CUresult Pools::Allocate(DriverCall call, const CUdeviceptr* address, Bytes size,
                          CUmemoryPool handle, CUstream stream) {
   if (handle == nullptr) {
-    const std::optional<CUdevice> device = cuda_.DeviceOf(stream);
-    if (!device || cuda_.DeviceGetMemPool(&handle, *device) != CUDA_SUCCESS) return call();
+    CUdevice device = 0;
+    CUresult result = cuda_.DeviceOf(stream, device);
+    if (result == CUDA_SUCCESS) result = cuda_.DeviceGetMemPool(&handle, device);
+    if (result != CUDA_SUCCESS) return result;
   }
   std::unique_lock lock(mutex_);
-  const std::shared_ptr<Pool> pool = Find(handle);
+  std::shared_ptr<Pool> pool;
+  if (const CUresult found = Find(handle, pool); found != CUDA_SUCCESS) return found;
   if (!pool) return call();
 
   const Instant deadline = broker_.Deadline();
@@ -120,7 +125,7 @@ CUresult Pools::Allocate(DriverCall call, const CUdeviceptr* address, Bytes size
     // With room on the device twice running, it is the pool's own maximum that refuses.
     const bool has_room = DeviceHasRoom(size);
     if (std::exchange(had_room, has_room) && has_room) return result;
-    if (!broker_.AwaitDriver(pool->device, size, deadline)) return result;
+    if (!has_room && !broker_.AwaitDriver(pool->device, size, deadline)) return result;
   }
 
   // A pool lets go only of blocks whose frees the host has seen complete.
@@ -151,29 +156,33 @@ CUresult Pools::Free(DriverCall call, CUdeviceptr address) {
 // A launch cannot be taken back, but an upload reserves the same memory and can.
 CUresult Pools::Launch(DriverCall call, CUgraphExec graph, CUstream stream) {
   if (!graphs_allocate_ || cuda_.IsCapturing(stream)) return call();
-  const std::optional<CUdevice> device = cuda_.DeviceOf(stream);
-  if (!device || !broker_.Knows(*device)) return call();
+  CUdevice device = 0;
+  if (const CUresult placed = cuda_.DeviceOf(stream, device); placed != CUDA_SUCCESS) return placed;
+  if (!broker_.Knows(device)) return call();
 
   std::unique_lock lock(mutex_);
-  const auto found = pools_.find(KeyOf(nullptr, *device));
-  const std::shared_ptr<Pool> pool = found != pools_.end() ? found->second : Add(nullptr, *device);
+  const auto found = pools_.find(KeyOf(nullptr, device));
+  const std::shared_ptr<Pool> pool = found != pools_.end() ? found->second : Add(nullptr, device);
   ++pool->activity;
   const bool fresh = uploaded_.insert(graph).second;
   lock.unlock();
 
   const Instant deadline = broker_.Deadline();
-  while (fresh && cuda_.GraphUpload(graph, stream) == CUDA_ERROR_OUT_OF_MEMORY) {
-    if (broker_.AwaitDriver(*device, Bytes(), deadline)) continue;
+  CUresult result = CUDA_SUCCESS;
+  do {
+    if (fresh) result = cuda_.GraphUpload(graph, stream);
+  } while (result == CUDA_ERROR_OUT_OF_MEMORY && broker_.AwaitDriver(device, Bytes(), deadline));
+  if (result != CUDA_SUCCESS && result != CUDA_ERROR_NOT_SUPPORTED) {
     ForgetGraph(graph);
-    return CUDA_ERROR_OUT_OF_MEMORY;
+    return result;
   }
   lock.lock();
-  const Bytes unpaid = Settle(*pool, {});
+  const Bytes unpaid = Settle(*pool, {}, &result);
   lock.unlock();
-  if (PayRest(*pool, unpaid, unpaid, deadline)) return call();
+  if (result == CUDA_SUCCESS && PayRest(*pool, unpaid, unpaid, deadline)) return call();
   cuda_.StreamSynchronize(stream);
-  Trim(*device);
-  return CUDA_ERROR_OUT_OF_MEMORY;
+  Trim(device);
+  return result == CUDA_SUCCESS ? CUDA_ERROR_OUT_OF_MEMORY : result;
 }
 
 void Pools::ForgetGraph(CUgraphExec graph) {

@@ -66,11 +66,10 @@ class Pools final : public Cache {
   };
 
   // These need the lock.
-  std::shared_ptr<Pool> Find(CUmemoryPool handle);
+  CUresult Find(CUmemoryPool handle, std::shared_ptr<Pool>& pool);
   std::shared_ptr<Pool> Add(CUmemoryPool handle, CUdevice device);
-  Bytes Reserved(const Pool& pool) const;
-  // Returns what the pool holds beyond its charge.
-  Bytes Settle(Pool& pool, Charge paid);
+  // Returns what the pool holds beyond its charge. `read` hears whether that is more than a guess.
+  Bytes Settle(Pool& pool, Charge paid, CUresult* read = nullptr);
 
   bool PayRest(Pool& pool, Bytes unpaid, Bytes request, Instant deadline);
   bool DeviceHasRoom(Bytes size) const;

@@ -17,24 +17,23 @@ Cuda::Cuda(FindSymbol find) {
 #undef MB_CUDA_BIND
 }
 
-std::optional<Cuda::Place> Cuda::Current() const {
-  Place place;
-  if (CtxGetCurrent(&place.context) != CUDA_SUCCESS || place.context == nullptr ||
-      CtxGetDevice(&place.device) != CUDA_SUCCESS) {
-    return std::nullopt;
-  }
-  return place;
+CUresult Cuda::Current(Place& place) const {
+  if (const CUresult result = CtxGetCurrent(&place.context); result != CUDA_SUCCESS) return result;
+  return place.context == nullptr ? CUDA_ERROR_INVALID_CONTEXT : CtxGetDevice(&place.device);
 }
 
-std::optional<CUdevice> Cuda::DeviceOf(CUstream stream) const {
-  std::optional<Place> place = Current();
+CUresult Cuda::DeviceOf(CUstream stream, CUdevice& device) const {
+  Place place;
+  CUresult result = Current(place);
   CUcontext context = nullptr;
-  if (StreamGetCtx(stream, &context) == CUDA_SUCCESS && (!place || place->context != context) &&
+  if (StreamGetCtx(stream, &context) == CUDA_SUCCESS &&
+      (result != CUDA_SUCCESS || place.context != context) &&
       CtxPushCurrent(context) == CUDA_SUCCESS) {
-    place = Current();
+    result = Current(place);
     CtxPopCurrent(&context);
   }
-  return place ? std::optional(place->device) : std::nullopt;
+  device = place.device;
+  return result;
 }
 
 bool Cuda::IsCapturing(CUstream stream) const {

@@ -2,8 +2,6 @@
 
 #include <cuda.h>
 
-#include <optional>
-
 #include "client/preload/interceptor.h"
 
 // The driver calls that the agent makes for itself, as X(member, exported symbol, parameters).
@@ -51,9 +49,10 @@ struct Cuda {
     CUcontext context = nullptr;
     CUdevice device = 0;
   };
-  // Nothing without a usable context, in which case the program's call fails too.
-  std::optional<Place> Current() const;
-  std::optional<CUdevice> DeviceOf(CUstream stream) const;
+  // A call that cannot be placed cannot be charged, so it must fail with the same error. Without a
+  // usable context it would do so anyway.
+  CUresult Current(Place& place) const;
+  CUresult DeviceOf(CUstream stream, CUdevice& device) const;
 
   bool IsCapturing(CUstream stream) const;
 

@@ -14,3 +14,4 @@ membroker_test(library_test LABEL integration
   DEPENDS fake_cuda library_actor library_c_client membroker_cli membrokerd quickstart shared_table
   # On the host backend, only heaps tell the backings apart.
   VMM "*Cuda*" "*Heap*" "FourGpus*" "LimitTest.*" "*ProcessTest.*" "*ReclaimTest.*")
+target_sources(library_test PRIVATE fault_sweep_test.cc)

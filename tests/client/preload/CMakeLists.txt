@@ -22,3 +22,4 @@ membroker_test(preload_test
   DEPENDS fake_cuda membroker_cli membroker_preload membrokerd preload_neighbour preload_program
     preload_rival
   LABEL integration)
+target_sources(preload_test PRIVATE fault_sweep_test.cc)

@@ -62,6 +62,23 @@ TEST_F(PreloadTest, P3_AProcessLoadsNothingButTheShimUntilItInitialisesCuda) {
   }
 }
 
+TEST_F(PreloadTest, P3_AProcessThatUsesNoGpuHasNoConnection) {
+  const std::string sockets = "find /proc/$$/fd -lname 'socket:*' ! -name '[012]' | wc -l";
+  Program shell = Start("", {"sh", "-c", "true | cat; " + sockets});
+  EXPECT_EQ(shell.Answer() + "\n", RunProgram({"sh", "-c", sockets}).out);
+
+  Program program = Start("", {TestProgram("preload_program")});
+  const pid_t pid = program.Pid();
+  const auto attached = [&] {
+    const std::vector<ClientFigures> clients = daemon_.Device().clients;
+    return std::any_of(clients.begin(), clients.end(),
+                       [&](const ClientFigures& client) { return client.pid == pid; });
+  };
+  EXPECT_FALSE(attached());
+  program.Do({"use 0"});
+  EXPECT_TRUE(attached());
+}
+
 TEST_F(PreloadTest, TheShimNeedsLibcAlone) {
   const RunResult result = RunProgram({"readelf", "-d", BuildPath("lib/libmembroker_preload.so")});
   Arguments needed;
@@ -169,6 +186,44 @@ TEST_F(PreloadTest, WithoutItsDaemonAProcessSaysSoAndGetsNoMemory) {
   EXPECT_NE(late.Ask("create 256"), kDone);
   EXPECT_EQ(late.Said("no daemon has answered at '" + daemon_.socket()), 1) << late.child.err();
   EXPECT_EQ(daemon_.fake_cuda().Allocations(), 1);
+}
+
+// As JAX does by default. tests/gpu/run/jax_check.py runs the real one.
+TEST_F(PreloadTest, P7_JobsThatPreallocateThreeQuartersEachTakeTheSameInAnyOrder) {
+  for (const bool all_start_first : {false, true}) {
+    std::vector<Program> jobs;
+    jobs.reserve(4);
+    while (all_start_first && jobs.size() < 4) jobs.push_back(Job("--max 2G"));
+    for (size_t turn = 0; turn < 4; ++turn) {
+      Program& job = all_start_first ? jobs[3 - turn] : jobs.emplace_back(Job("--max 2G"));
+      ASSERT_EQ(job.Ask("sizes"), "2048 2048 2048") << turn;
+      job.Do({"plain 1536"});
+    }
+    EXPECT_TRUE(Settles(GiB(6)));
+    for (Program& job : jobs) EXPECT_EQ(job.Finish(), 0);
+  }
+}
+
+TEST_F(PreloadTest, A3_UnderALoweredCapAProgramReadsNoFreeMemory) {
+  daemon_.CliOutput({"domain", "set", "tight", "--max", "4G"});
+  Program program = Job("--domain tight --wait 0s");
+  program.Do({"plain 1024", "plain 2048"});
+  EXPECT_TRUE(Settles(GiB(3)));
+  daemon_.CliOutput({"domain", "set", "tight", "--max", "2G"});
+  EXPECT_EQ(program.Ask("sizes"), "0 2048 2048");
+  EXPECT_EQ(program.Ask("plain 2"), kOutOfMemory);
+  program.Do({"free", "plain 1024"});
+}
+
+TEST_F(PreloadTest, A7_ExtremeSizesReachNoFurtherThanTheCap) {
+  Program program = Job("--max 1G");
+  EXPECT_EQ(program.Ask("bytes 0"), std::to_string(CUDA_ERROR_INVALID_VALUE));
+  program.Do({"bytes 1"});
+  for (const uint64_t size : {uint64_t{1} << 63, UINT64_MAX - 1, UINT64_MAX}) {
+    EXPECT_EQ(program.Ask(absl::StrCat("bytes ", size)), kOutOfMemory) << size;
+  }
+  EXPECT_EQ(daemon_.fake_cuda().Allocations(), 1);
+  EXPECT_TRUE(Settles(Bytes(512)));
 }
 
 TEST_F(PreloadTest, WithoutItsAgentTheShimSaysSoAndGivesNoMemory) {

@@ -200,6 +200,7 @@ CUresult Obey(const std::string& command, size_t number) {
   CUgraph graph = nullptr;
   const std::map<std::string, std::function<CUresult()>> commands = {
       {"use", [&] { return Use(static_cast<CUdevice>(number)); }},
+      {"bytes", [&] { return Allocate("plain", number); }},
       {"init_on_threads", [&] { return OnThreads(number, [] { return REACH(cuInit)(0); }); }},
       {"create_on_1",
        [&] { return OnThreads(1, [&] { return Create(size, CU_MEM_LOCATION_TYPE_DEVICE, 1); }); }},

@@ -21,7 +21,7 @@ class AccountTest : public testing::Test, public Ledger, public Clock {
   Instant Now() const override { return now_; }
   uint64_t WallNanos() const override { return 0; }
 
-  Answer Grow(Bytes by, Bytes preferred, Duration wait) override {
+  Answer Grow(Bytes by, Bytes preferred, Duration wait, bool /*driver_refused*/) override {
     ++calls_;
     last_asked_ = by;
     last_wait_ = wait;

@@ -288,6 +288,30 @@ TEST_F(ReclaimTest, ADriverThatIsOutOfMemoryIsAReasonToWait) {
   EXPECT_EQ(State(patient), "granted");
 }
 
+TEST_F(ReclaimTest, AReservationThatTheDriverRefusedStartsReclaimWithoutASample) {
+  Holder heap = Hold("default", 2);
+  const Caller client = Join("default");
+  const CallId call =
+      Ask(client,
+          {.kind = ChargeKind::kReservation, .size = GiB(1), .wait = 1h, .driver_refused = true});
+  EXPECT_EQ(State(call), "waiting");
+  ASSERT_EQ(Asks(heap).size(), 1U);
+  Answer(heap, 1);
+  EXPECT_EQ(State(call), "granted");
+  EXPECT_EQ(node().devices[0].backed, GiB(1)) << "what was given must reach the driver, not a pool";
+}
+
+TEST_F(ReclaimTest, WhatIsGivenForADriverThatIsFullDoesNotStayInAPool) {
+  const Caller holder = Join("default");
+  const ChargeId small = Take(holder, MiB(64));
+  const CallId call =
+      Ask(Join("default"),
+          {.kind = ChargeKind::kReservation, .size = MiB(64), .wait = 1h, .driver_refused = true});
+  Free(holder, small);
+  EXPECT_EQ(State(call), "granted");
+  EXPECT_EQ(node().devices[0].backed, Bytes());
+}
+
 TEST_F(ReclaimTest, AReservationWaitsForTheDriverToTakeBackTheRoomThatItGets) {
   const Caller client = Join("default");
   Free(client, Take(client, MiB(256)));

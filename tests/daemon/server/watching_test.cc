@@ -174,7 +174,7 @@ class Sampling : public testing::Test {
 
   ScriptedDevice device_;
   std::atomic<int> done_ = 0;
-  device::Worker worker_{device_};
+  device::Worker worker_{device_, /*stranded=*/nullptr};
 };
 
 TEST_F(Sampling, LeavesTheDaemonsSegmentsOutOfTheTotalAndOfItsOwnEntry) {
