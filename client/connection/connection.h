@@ -39,7 +39,7 @@ class Connection final : public Keeper::Ward, public std::enable_shared_from_thi
   // An empty `socket` means the default one. Where a daemon has been before, it waits kGrace for
   // the next. The error names the path and the cause.
   static absl::StatusOr<std::shared_ptr<Connection>> Open(const std::string& socket);
-  Connection(const std::string& path, const Keeper& keeper) : path_(path), link_(path, keeper) {}
+  Connection(const std::string& path, Keeper& keeper) : path_(path), link_(path, keeper) {}
 
   // Sends `request`, and again if the reply is lost, so it must be safe to repeat.
   absl::Status Call(const Message& request, Message& response,

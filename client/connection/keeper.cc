@@ -1,12 +1,16 @@
 #include "client/connection/keeper.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/signalfd.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <csignal>
 #include <thread>
 
 #include "client/connection/fork.h"
@@ -15,6 +19,14 @@
 #include "common/text.h"
 
 namespace mb::connection {
+namespace {
+
+// A user gets only 128 inotify instances, so folders are watched by dnotify, which has no limit.
+// Its signal goes to the keeper's thread alone and is blocked there, so the program never sees it.
+constexpr int kFolderSignal = SIGURG;
+constexpr uint64_t kSignalTag = 1;
+
+}  // namespace
 
 absl::StatusOr<Keeper*> Keeper::Get() {
   static Keeper* keeper = nullptr;  // Under the lock.
@@ -44,14 +56,39 @@ absl::Status Keeper::Watch(int socket, uint32_t events) const {
 
 void Keeper::Unwatch(int socket) const { epoll_ctl(poller_.get(), EPOLL_CTL_DEL, socket, nullptr); }
 
+UniqueFd Keeper::WatchFolderOf(const std::string& path) {
+  if (!signals_) OpenSignals();
+  if (!signals_) return {};
+  const std::string name = path.substr(0, path.rfind('/') + 1);
+  UniqueFd folder(open(name.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  const f_owner_ex self{F_OWNER_TID, gettid()};
+  const bool watched = folder && fcntl(folder.get(), F_SETOWN_EX, &self) == 0 &&
+                       fcntl(folder.get(), F_SETSIG, kFolderSignal) == 0 &&
+                       fcntl(folder.get(), F_NOTIFY, DN_CREATE) == 0;
+  return watched ? std::move(folder) : UniqueFd();
+}
+
+void Keeper::OpenSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, kFolderSignal);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  signals_.Reset(signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK));
+  epoll_event pending{.events = EPOLLIN, .data = {.u64 = kSignalTag}};
+  if (epoll_ctl(poller_.get(), EPOLL_CTL_ADD, signals_.get(), &pending) != 0) signals_.Reset();
+}
+
 void Keeper::Run() {
   pthread_setname_np(pthread_self(), "mb-keeper");
   std::array<epoll_event, 256> events{};
   for (Instant next = kNever;;) {
-    if (epoll_wait(poller_.get(), events.data(), events.size(), PollTimeout(next)) < 0 &&
-        errno != EINTR) {
-      // The program has closed the descriptor, so only looking is left.
-      std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    const int count = epoll_wait(poller_.get(), events.data(), events.size(), PollTimeout(next));
+    // If the program has closed the descriptor, only looking is left.
+    if (count < 0 && errno != EINTR) std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    for (int at = 0; at < count; ++at) {
+      signalfd_siginfo signal{};
+      if (events[at].data.u64 != kSignalTag) continue;
+      if (read(signals_.get(), &signal, sizeof signal) > 0) ++creations_;
     }
     next = kNever;
     const stream::ExitGuard guard;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "client/connection/weak_list.h"
@@ -34,14 +35,23 @@ class Keeper {
   absl::Status Watch(int socket, uint32_t events) const;
   void Unwatch(int socket) const;
 
+  // These two are for a ward's Tend. While the result is open, the next file that is made in the
+  // folder of `path` wakes the keeper. It is empty if the system cannot tell of that.
+  UniqueFd WatchFolderOf(const std::string& path);
+  // How often such a file has woken it.
+  uint64_t creations() const { return creations_; }
+
  private:
   Keeper(UniqueFd poller, UniqueFd bell) : poller_(std::move(poller)), bell_(std::move(bell)) {}
+  void OpenSignals();
   [[noreturn]] void Run();
 
   const stream::Origin origin_;
   const UniqueFd poller_;
   const UniqueFd bell_;
   WeakList<Ward> wards_;
+  UniqueFd signals_;  // Only for its own thread, and so is the count.
+  uint64_t creations_ = 0;
 };
 
 }  // namespace mb::connection

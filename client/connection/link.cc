@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <random>
 #include <utility>
@@ -20,11 +21,20 @@ namespace mb::connection {
 namespace {
 
 // Pauses are random, so that the clients of a node do not all come at once.
-constexpr Duration kShortestRedial = std::chrono::milliseconds(40);
-constexpr Duration kLongestRedial = std::chrono::milliseconds(60);
-// A process that has had no use for an absent daemon for this long tries less often.
-constexpr Duration kEagerFor = std::chrono::seconds(10);
-constexpr int kIdleSlowdown = 10;
+constexpr std::chrono::milliseconds kLongestFirstPause{20};
+constexpr std::chrono::milliseconds kShortestRedial{40};
+constexpr std::chrono::milliseconds kLongestRedial{60};
+// A daemon makes its socket a moment before it listens. After that many tries, a watched folder is
+// left to tell of the next socket, since a node's tries would take the processors from its daemon.
+constexpr int kEagerTries = 2;
+constexpr int kWatchedSlowdown = 20;
+
+// Only for the keeper's thread.
+Duration Between(Duration least, Duration most) {
+  static std::minstd_rand random(SystemClock().Now().time_since_epoch().count() + getpid());
+  return Duration(
+      std::uniform_int_distribution<Duration::rep>(least.count(), most.count())(random));
+}
 
 // What has happened on `socket`, of the poll `events`.
 int Happened(const UniqueFd& socket, short events) {
@@ -65,7 +75,6 @@ absl::Status Link::MakeChannel() {
 }
 
 void Link::Lose(absl::Status cause) {
-  if (channel_) last_wanted_ = SystemClock().Now();
   channel_.reset();
   keeper_.Unwatch(watched_.get());
   watched_.Reset();
@@ -75,12 +84,6 @@ void Link::Lose(absl::Status cause) {
 absl::StatusOr<std::shared_ptr<Channel>> Link::Await(const Patience& patience) {
   std::unique_lock lock(mutex_);
   while (!channel_) {
-    const Instant now = SystemClock().Now();
-    last_wanted_ = now;
-    if (next_dial_ > now + kLongestRedial) {
-      next_dial_ = now;
-      keeper_.Wake();
-    }
     lock.unlock();
     absl::Status verdict = patience.Persist(absl::UnavailableError(""));
     lock.lock();
@@ -116,22 +119,26 @@ Link::Round Link::Tend() {
     Lose(std::move(status));
   }
   const Instant now = SystemClock().Now();
-  if (now < next_dial_) return {next_dial_};
-  next_dial_ = now + Pause();
-  absl::StatusOr<UniqueFd> socket = Dial(path_, SOCK_STREAM);
-  cause_ = socket.ok() ? keeper_.Watch(socket->get(), EPOLLIN) : socket.status();
-  if (!cause_.ok()) return {next_dial_};
-  watched_ = *std::move(socket);
-  cause_ = absl::UnavailableError("nobody has answered on its socket");
-  return {};
+  if (std::exchange(creations_, keeper_.creations()) != keeper_.creations() && folder_) {
+    refusals_ = 0;
+    next_dial_ = std::min(next_dial_, now + Between(Duration(), kLongestFirstPause));
+  }
+  return {now < next_dial_ ? next_dial_ : Redial(now)};
 }
 
-Duration Link::Pause() const {
-  const Instant now = SystemClock().Now();
-  static std::minstd_rand random(now.time_since_epoch().count() + getpid());
-  const Duration pause(std::uniform_int_distribution<Duration::rep>(
-      kShortestRedial.count(), kLongestRedial.count())(random));
-  return now - last_wanted_ < kEagerFor ? pause : pause * kIdleSlowdown;
+Instant Link::Redial(Instant now) {
+  // First, so that no socket can appear unnoticed.
+  folder_ = keeper_.WatchFolderOf(path_);
+  absl::StatusOr<UniqueFd> socket = Dial(path_, SOCK_STREAM);
+  cause_ = socket.ok() ? keeper_.Watch(socket->get(), EPOLLIN) : socket.status();
+  refusals_ = absl::IsUnavailable(cause_) ? std::min(refusals_ + 1, kEagerTries) : 0;
+  const int slowdown = folder_ && refusals_ == kEagerTries ? kWatchedSlowdown : 1;
+  next_dial_ = now + Between(kShortestRedial, kLongestRedial) * slowdown;
+  if (!cause_.ok()) return next_dial_;
+  folder_.Reset();
+  watched_ = *std::move(socket);
+  cause_ = absl::UnavailableError("nobody has answered on its socket");
+  return kNever;
 }
 
 }  // namespace mb::connection

@@ -27,7 +27,7 @@ class Link {
     bool returned = false;  // There is a new channel.
   };
 
-  Link(std::string path, const Keeper& keeper) : path_(std::move(path)), keeper_(keeper) {}
+  Link(std::string path, Keeper& keeper) : path_(std::move(path)), keeper_(keeper) {}
   Link(const Link&) = delete;
   Link& operator=(const Link&) = delete;
   ~Link() { keeper_.Unwatch(watched_.get()); }
@@ -45,18 +45,20 @@ class Link {
   // These need the lock.
   absl::Status MakeChannel();
   void Lose(absl::Status cause);
-  Duration Pause() const;
+  Instant Redial(Instant now);
 
   const std::string path_;
-  const Keeper& keeper_;
+  Keeper& keeper_;
   std::mutex mutex_;
   std::condition_variable returned_;
   std::shared_ptr<Channel> channel_;
   // A copy of the channel's socket. Without a channel: a new socket that no daemon has greeted yet.
   UniqueFd watched_;
   absl::Status cause_;  // Of the lack of a channel.
-  Instant last_wanted_;
   Instant next_dial_;
+  UniqueFd folder_;         // Watched while there is no channel.
+  uint64_t creations_ = 0;  // The keeper's count, as last seen.
+  int refusals_ = 0;        // Since it last rose.
 };
 
 }  // namespace mb::connection

@@ -33,8 +33,7 @@ absl::Status Patience::Persist(const absl::Status& cause) const {
 
 Instant Patience::NextLook() const {
   const Interruptible waiting;
-  const Duration pause = withdrawn ? kCheckPeriod : kLongestLook;
-  return std::min({return_by, NextInterruptCheck(), SystemClock().Now() + pause});
+  return std::min({return_by, NextInterruptCheck(), SystemClock().Now() + kLongestLook});
 }
 
 absl::Status Patience::Nap(const absl::Status& cause) const {

@@ -271,7 +271,7 @@ def main() -> int:
         try:
             soak.run()
         except (RuntimeError, subprocess.TimeoutExpired) as error:
-            soak.problems += [str(error), *soak.findings.read_text().splitlines()]
+            soak.problems += [str(error), *soak.findings.read_text().splitlines()[:10]]
         finally:
             soak.end()
         log = soak.daemon.last_words()
