@@ -11,6 +11,7 @@
 #include <cstring>
 
 #include "client/preload/shim/driver_symbols.h"
+#include "client/preload/shim/old_glibc.h"
 
 namespace mb::preload {
 namespace {
@@ -53,7 +54,7 @@ StartAgent OpenAgent() {
   if (start == nullptr && !complained.exchange(true)) {
     dprintf(STDERR_FILENO,
             "membroker: CUDA is disabled in this process, because the agent cannot be loaded (%s); "
-            "install it beside %s\n",
+            "install it beside %s, and use as new a glibc and C++ runtime as it was built with\n",
             dlerror(), shim.dli_fname);
   }
   return reinterpret_cast<StartAgent>(start);

@@ -7,6 +7,8 @@
 #include <cstdio>
 #include <cstring>
 
+#include "client/preload/shim/old_glibc.h"
+
 namespace mb::preload {
 namespace {
 
