@@ -8,7 +8,7 @@ BUILD_PACKAGES=(
   libsystemd-dev
   patchelf python3-dev python3-venv # For `pip install .`.
 )
-TEST_PACKAGES=(libgmock-dev libgtest-dev python3-grpcio python3-protobuf systemd)
+TEST_PACKAGES=(bubblewrap libgmock-dev libgtest-dev python3-grpcio python3-protobuf systemd)
 FUZZ_PACKAGES=(clang libclang-rt-dev)
 # pyproject.toml names it too.
 CUDA_PACKAGE=nvidia-cuda-runtime-cu12==12.4.127
@@ -20,6 +20,9 @@ PYTHON_LINTERS=(mypy==1.13.0 pytest==8.3.4 ruff==0.8.4)
 PYTHON_PACKAGING=(scikit-build-core==1.2.1)
 PYTHON_TESTING=(grpcio==1.86.1 numpy==2.4.6 pytest==8.3.4)
 PYTHON_TORCH=torch==2.16.0
+CLUSTER_PACKAGES=(busybox-static containerd iproute2 openssl runc)
+# From conda-forge.
+KUBERNETES_PACKAGES=(etcd kubernetes-{client,node,server}"=1.34")
 
 # fail MESSAGE [EXIT_CODE]
 fail() {
@@ -103,4 +106,14 @@ need_rmm() {
   else
     echo "./dev: pip could not fetch them, so RMM's tests and benchmarks are left out" >&2
   fi
+}
+
+# need_kubernetes FOLDER: puts the programs of a cluster into FOLDER/bin.
+need_kubernetes() {
+  [[ ! -x $1/bin/kubelet ]] || return 0
+  command -v micromamba >/dev/null ||
+    fail "install micromamba, or set MEMBROKER_KUBERNETES to a folder whose bin has etcd and Kubernetes"
+  echo "./dev: installing ${KUBERNETES_PACKAGES[*]} into $1"
+  micromamba create --yes --quiet --prefix "$1" --channel conda-forge "${KUBERNETES_PACKAGES[@]}" ||
+    fail "micromamba could not install ${KUBERNETES_PACKAGES[*]}"
 }

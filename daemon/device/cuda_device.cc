@@ -18,9 +18,8 @@
 namespace mb::device {
 namespace {
 
-// The daemon's own context takes 523 MiB on an H100; a PyTorch process ends up with about 620.
+// The daemon's own context takes 523 MiB on an H100.
 constexpr Bytes kHeadroom = MiB(768);
-constexpr Bytes kClientContext = MiB(640);
 
 class CudaDevice final : public Device {
  public:

@@ -1,0 +1,25 @@
+# The kubelet's protocols.
+set(messages)
+set(services)
+generate_proto("${CMAKE_CURRENT_SOURCE_DIR}" api/device_plugin.proto GRPC)
+generate_proto("${CMAKE_CURRENT_SOURCE_DIR}" api/pod_resources.proto GRPC)
+add_library(mb_kubelet_api STATIC ${messages} ${services})
+set_target_properties(mb_kubelet_api PROPERTIES UNITY_BUILD OFF)
+target_include_directories(mb_kubelet_api SYSTEM PUBLIC "${CMAKE_CURRENT_BINARY_DIR}")
+target_link_libraries(mb_kubelet_api PUBLIC protobuf::libprotobuf PkgConfig::GRPC)
+
+# The decisions, which touch neither sockets nor files.
+add_library(mb_kubelet_core STATIC leases.cc repairs.cc units.cc)
+target_link_libraries(mb_kubelet_core PUBLIC mb_common)
+
+add_executable(membroker-device-plugin
+  daemon_link.cc endpoint.cc folders.cc health.cc keeper.cc kubelet_link.cc libraries.cc plugin.cc
+  main.cc)
+target_link_libraries(membroker-device-plugin PRIVATE
+  mb_kubelet_api mb_kubelet_core mb_grpc mb_server_base mb_state CLI11::CLI11)
+# The plugin makes a few calls a second, which is not worth the time that optimising gRPC and CLI11
+# takes.
+target_compile_options(mb_kubelet_api PRIVATE -O0)
+target_compile_options(membroker-device-plugin PRIVATE -O0)
+
+install(TARGETS membroker-device-plugin)

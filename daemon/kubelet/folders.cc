@@ -1,0 +1,40 @@
+#include "daemon/kubelet/folders.h"
+
+#include <sys/stat.h>
+
+#include <cerrno>
+#include <filesystem>
+
+#include "common/status_macros.h"
+#include "common/text.h"
+#include "daemon/state/state_file.h"
+
+namespace mb::kubelet {
+
+std::string JoinPath(const std::string& folder, const std::string& name) {
+  return std::filesystem::path(folder) / name;
+}
+
+std::set<std::string> ListFolder(const std::string& folder) {
+  std::set<std::string> names;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    names.insert(entry->path().filename());
+  }
+  return names;
+}
+
+absl::Status MakeFolder(const std::string& folder, mode_t mode) {
+  MB_RETURN_IF_ERROR(state::MakeFolders(folder));
+  if (chmod(folder.c_str(), mode) == 0) return absl::OkStatus();
+  return ErrnoError(errno, "cannot set the mode of " + Quote(folder));
+}
+
+absl::Status RemoveFolder(const std::string& folder) {
+  std::error_code error;
+  std::filesystem::remove_all(folder, error);
+  return error ? ErrnoError(error.value(), "cannot remove " + Quote(folder)) : absl::OkStatus();
+}
+
+}  // namespace mb::kubelet

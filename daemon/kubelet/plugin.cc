@@ -1,0 +1,131 @@
+#include "daemon/kubelet/plugin.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "common/files.h"
+#include "common/status_macros.h"
+#include "common/text.h"
+#include "daemon/kubelet/endpoint.h"
+#include "daemon/kubelet/folders.h"
+#include "daemon/kubelet/health.h"
+#include "daemon/server/log.h"
+#include "daemon/state/state_file.h"
+
+namespace mb::kubelet {
+namespace {
+
+absl::StatusOr<UniqueFd> LockOutOtherPlugins(const std::string& socket) {
+  MB_RETURN_IF_ERROR(state::MakeFolders(FolderOf(socket)));
+  const std::string path = JoinPath(FolderOf(socket), "device-plugin.lock");
+  UniqueFd lock(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
+  if (!lock) return ErrnoError(errno, "cannot open " + Quote(path));
+  if (flock(lock.get(), LOCK_EX | LOCK_NB) == 0) return lock;
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "another device plugin serves the daemon at %s; stop that one first", Quote(socket)));
+}
+
+// Whether one of `signals` came within `span`.
+bool AwaitSignal(const sigset_t& signals, Duration span) {
+  const auto seconds = std::chrono::floor<std::chrono::seconds>(span);
+  const timespec timeout{seconds.count(), (span - seconds).count()};
+  return sigtimedwait(&signals, nullptr, &timeout) > 0;
+}
+
+// Offers the daemon's GPUs to the kubelet, a round at a time.
+class Plugin {
+ public:
+  Plugin(const PluginSettings& settings, Keeper& keeper, const Fittings& fittings)
+      : settings_(settings), keeper_(keeper), fittings_(fittings) {}
+
+  // OK if containers can be served.
+  absl::Status Round() {
+    const Keeper::Round round = keeper_.Tend();
+    absl::Status status = round.gpus.ok() ? round.listed : round.gpus.status();
+    // Units are given out only once the plugin knows which are in use.
+    if (!synced_ && !status.ok()) return status;
+    if (!std::exchange(synced_, true) && round.idle) RemoveOtherVersions(fittings_.libraries);
+
+    const Instant now = SystemClock().Now();
+    if (round.gpus.ok()) {
+      gpus_ = *round.gpus;
+      heard_ = now;
+    }
+    // A pod on its way to this node would fail if a short restart withdrew its units.
+    Advertise(/*daemon_lives=*/now - heard_ <= settings_.grace);
+    for (const auto& [resource, endpoint] : endpoints_) status.Update(endpoint->Tend());
+    return status;
+  }
+
+ private:
+  void Advertise(bool daemon_lives) {
+    std::map<std::string, Endpoint::Offer> offers;
+    for (const auto& [resource, endpoint] : endpoints_) offers[resource] = {};
+    for (const Gpu& gpu : gpus_) {
+      Endpoint::Offer& offer = offers[settings_.resource_per_gpu
+                                          ? absl::StrFormat("%s-%d", settings_.resource, gpu.index)
+                                          : settings_.resource];
+      for (const std::string& id : UnitsOf(gpu, settings_.terms)) {
+        offer[id] = daemon_lives && gpu.unhealthy.empty();
+      }
+    }
+    for (const auto& [resource, offer] : offers) {
+      std::unique_ptr<Endpoint>& endpoint = endpoints_[resource];
+      if (endpoint == nullptr) {
+        endpoint = Endpoint::Create(settings_.kubelet_folder, resource, keeper_, fittings_);
+      }
+      endpoint->Advertise(offer);
+    }
+  }
+
+  const PluginSettings& settings_;
+  Keeper& keeper_;
+  const Fittings& fittings_;
+  bool synced_ = false;
+  std::vector<Gpu> gpus_;
+  Instant heard_;
+  std::map<std::string, std::unique_ptr<Endpoint>> endpoints_;
+};
+
+}  // namespace
+
+std::string HealthFile(const PluginSettings& settings) {
+  return JoinPath(FolderOf(settings.socket), "device-plugin.health");
+}
+
+absl::Status RunPlugin(const PluginSettings& settings) {
+  sigset_t endings;
+  sigemptyset(&endings);
+  for (const int ending : {SIGTERM, SIGINT}) sigaddset(&endings, ending);
+  pthread_sigmask(SIG_BLOCK, &endings, nullptr);
+  static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
+
+  MB_ASSIGN_OR_RETURN(const UniqueFd lock, LockOutOtherPlugins(settings.socket));
+  const std::string health = HealthFile(settings);
+  MB_RETURN_IF_ERROR(ReportHealth(health, absl::UnavailableError("the plugin is starting")));
+  MB_ASSIGN_OR_RETURN(Libraries libraries,
+                      InstallLibraries(settings.libraries, settings.state_folder));
+  const Fittings fittings{std::move(libraries), settings.cdi_kind};
+  Keeper keeper(settings.socket, settings.kubelet_folder, settings.terms, settings.grace);
+  MB_RETURN_IF_ERROR(keeper.Load());
+
+  Plugin plugin(settings, keeper, fittings);
+  std::optional<absl::Status> logged;
+  do {
+    absl::Status status = plugin.Round();
+    status.Update(ReportHealth(health, status));
+    if (std::exchange(logged, status) == status) continue;
+    status.ok() ? server::LogInfo("ready")
+                : server::LogWarning("not ready: " + std::string(status.message()));
+  } while (!AwaitSignal(endings, settings.period));
+  unlink(health.c_str());
+  return absl::OkStatus();
+}
+
+}  // namespace mb::kubelet

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string>
+
+#include "absl/status/status.h"
+#include "common/clock.h"
+#include "common/socket_path.h"
+#include "daemon/kubelet/units.h"
+
+namespace mb::kubelet {
+
+// Paths are absolute, and the same for the plugin, the daemon and the container runtime.
+struct PluginSettings {
+  std::string socket = kSystemSocket;
+  std::string kubelet_folder = "/var/lib/kubelet";
+  std::string libraries = "/usr/lib/membroker/container";
+  std::string state_folder = "/var/lib/membroker-device-plugin";
+  std::string resource = "membroker.io/gpu-memory";
+  bool resource_per_gpu = false;
+  std::string cdi_kind;
+  Terms terms;
+  Duration period = std::chrono::seconds(1);
+  Duration grace = std::chrono::seconds(30);
+};
+
+// The file for health.h.
+std::string HealthFile(const PluginSettings& settings);
+
+// Serves until SIGTERM or SIGINT, and leaves the containers' domains as they are. Call it before
+// starting threads.
+absl::Status RunPlugin(const PluginSettings& settings);
+
+}  // namespace mb::kubelet

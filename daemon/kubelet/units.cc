@@ -1,0 +1,153 @@
+#include "daemon/kubelet/units.h"
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "common/text.h"
+#include "daemon/device/cuda_device.h"
+
+namespace mb::kubelet {
+namespace {
+
+struct Unit {
+  std::string gpu;
+  Bytes size;
+  uint32_t number = 0;
+};
+
+std::string IdOf(const Unit& unit) {
+  return absl::StrFormat("%s::%dM-%d", unit.gpu, unit.size.count() >> 20, unit.number);
+}
+
+std::optional<Unit> ParseUnit(const std::string& id) {
+  const size_t colons = id.find("::");
+  const size_t dash = id.find("M-", colons);
+  if (colons == 0 || dash == std::string::npos) return std::nullopt;
+  Unit unit{.gpu = id.substr(0, colons)};
+  uint32_t mib = 0;
+  if (!absl::SimpleAtoi(id.substr(colons + 2, dash - colons - 2), &mib) ||
+      !absl::SimpleAtoi(id.substr(dash + 2), &unit.number)) {
+    return std::nullopt;
+  }
+  unit.size = MiB(mib);
+  const bool plain = std::all_of(unit.gpu.begin(), unit.gpu.end(),
+                                 [](char c) { return absl::ascii_isalnum(c) || c == '-'; });
+  return plain && mib > 0 && IdOf(unit) == id ? std::optional(unit) : std::nullopt;
+}
+
+Bytes ContextOn(const Gpu& gpu, const Terms& terms) {
+  return terms.context.value_or(gpu.real ? device::kClientContext : Bytes());
+}
+
+// What the guarantees outside the root domain take, each with a context.
+Bytes PromisedElsewhere(const Gpu& gpu, Bytes context) {
+  std::map<std::string, Bytes> below;  // By parent; the top level's is "".
+  for (auto tenant = gpu.tenants.rbegin(); tenant != gpu.tenants.rend(); ++tenant) {
+    if (tenant->name == kRootDomain) continue;
+    const size_t slash = tenant->name.rfind('/');
+    const Bytes own = tenant->min.zero() ? Bytes() : tenant->min + context;
+    const Bytes promised = std::max(own, below[tenant->name]);
+    below[slash == std::string::npos ? "" : tenant->name.substr(0, slash)] += promised;
+  }
+  return below[""];
+}
+
+absl::Status RefuseSplit(const std::map<std::string, size_t>& counts, size_t all) {
+  const std::string parts = absl::StrJoin(counts, ", ", [](std::string* out, const auto& count) {
+    absl::StrAppendFormat(out, "%d on %s", count.second, count.first);
+  });
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "the %d units are split across GPUs (%s), and a container gets one GPU; ask for fewer, free "
+      "one GPU, or start the device plugin with --resource-per-gpu",
+      all, parts));
+}
+
+}  // namespace
+
+std::vector<std::string> UnitsOf(const Gpu& gpu, const Terms& terms) {
+  const auto root = std::find_if(gpu.tenants.begin(), gpu.tenants.end(),
+                                 [](const Tenant& tenant) { return tenant.name == kRootDomain; });
+  if (root == gpu.tenants.end()) return {};
+  const Bytes room =
+      std::min(gpu.budget - PromisedElsewhere(gpu, ContextOn(gpu, terms)), root->max);
+  std::vector<std::string> ids(std::min<uint64_t>(room.count() / terms.unit.count(), kMaxUnits));
+  for (uint32_t number = 0; number < ids.size(); ++number) {
+    ids[number] = IdOf({gpu.uuid, terms.unit, number});
+  }
+  return ids;
+}
+
+bool IsUnit(const std::string& id) { return ParseUnit(id).has_value(); }
+
+bool Overlap(const Units& a, const Units& b) {
+  if (a.size() > b.size()) return Overlap(b, a);
+  return std::any_of(a.begin(), a.end(), [&](const std::string& id) { return b.contains(id); });
+}
+
+std::vector<std::string> ChooseUnits(const Units& available, const Units& required, size_t count) {
+  Units all = available;
+  all.insert(required.begin(), required.end());
+  // Each GPU's units in the order in which they are taken.
+  std::map<std::string, std::set<std::tuple<bool, uint32_t, std::string>>> by_gpu;
+  std::map<std::string, size_t> required_on;
+  for (const std::string& id : all) {
+    const std::optional<Unit> unit = ParseUnit(id);
+    if (!unit) continue;
+    by_gpu[unit->gpu].emplace(!required.contains(id), unit->number, id);
+    if (required.contains(id)) ++required_on[unit->gpu];
+  }
+  auto best = by_gpu.end();
+  for (auto gpu = by_gpu.begin(); gpu != by_gpu.end(); ++gpu) {
+    if (gpu->second.size() < count || required_on[gpu->first] < required.size()) continue;
+    if (best == by_gpu.end() || gpu->second.size() < best->second.size()) best = gpu;
+  }
+  if (best == by_gpu.end()) return {};
+  std::vector<std::string> chosen;
+  for (auto unit = best->second.begin(); chosen.size() < count; ++unit) {
+    chosen.push_back(std::get<std::string>(*unit));
+  }
+  return chosen;
+}
+
+absl::StatusOr<Share> ShareOf(const Units& units, const std::vector<Gpu>& gpus,
+                              const Terms& terms) {
+  if (units.empty()) return absl::InvalidArgumentError("the request names no unit");
+  std::map<std::string, size_t> counts;
+  Bytes size;
+  for (const std::string& id : units) {
+    const std::optional<Unit> unit = ParseUnit(id);
+    if (!unit) return absl::InvalidArgumentError(Quote(id) + " is not a unit of this plugin");
+    ++counts[unit->gpu];
+    size += unit->size;
+  }
+  if (counts.size() > 1) return RefuseSplit(counts, units.size());
+
+  const std::string& uuid = counts.begin()->first;
+  const auto gpu =
+      std::find_if(gpus.begin(), gpus.end(), [&](const Gpu& one) { return one.uuid == uuid; });
+  if (gpu == gpus.end()) {
+    return absl::NotFoundError(absl::StrFormat(
+        "the daemon does not serve %s; delete the pod, so that it gets another GPU", uuid));
+  }
+  const Bytes context = ContextOn(*gpu, terms);
+  const Bytes min = RoundDown(size - context, kSegmentUnit);
+  if (min.zero()) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "a request of %s leaves nothing beside a CUDA context of %s; ask for at least %d units",
+        FormatBytes(size), FormatBytes(context),
+        RoundUp(context + kSegmentUnit, terms.unit).count() / terms.unit.count()));
+  }
+  return Share{uuid, gpu->real, min, min + terms.burst.Resolve(gpu->total)};
+}
+
+std::string NameOf(const Units& units) {
+  return absl::StrReplaceAll(*units.begin(), {{"::", "_"}});
+}
+
+}  // namespace mb::kubelet
