@@ -133,7 +133,7 @@ absl::StatusOr<EventRing> EventRing::Create(const std::string& path, const RingS
     return absl::InvalidArgumentError(
         absl::StrFormat("a ring holds 1 to %d records, not %d", kMaxCapacity, spec.capacity));
   }
-  const absl::StatusOr<EventRing> earlier = Open(path);
+  absl::StatusOr<EventRing> earlier = Open(path);
   if (earlier.ok() && flock(earlier->file_.get(), LOCK_EX | LOCK_NB) != 0) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "another daemon writes to %s; give each daemon's socket a folder of its own", Quote(path)));
@@ -142,9 +142,14 @@ absl::StatusOr<EventRing> EventRing::Create(const std::string& path, const RingS
 
   // The ring is built beside its final name, so a reader never sees half a file.
   const std::string draft = path + ".new";
-  MB_ASSIGN_OR_RETURN(EventRing ring, CreateEmpty(draft, spec));
-  if (earlier.ok() && earlier->spec_.kind == spec.kind && earlier->spec_.uuid == spec.uuid) {
-    ring.ContinueFrom(*earlier);
+  const bool continues =
+      earlier.ok() && earlier->spec_.kind == spec.kind && earlier->spec_.uuid == spec.uuid;
+  absl::StatusOr<EventRing> ring = CreateEmpty(draft, spec);
+  // A full disk must not keep a daemon from its clients.
+  if (!ring.ok())
+    return continues && earlier->TakeOver(path) ? std::move(earlier) : std::move(ring);
+  if (continues) {
+    ring->ContinueFrom(*earlier);
   } else if (absl::Status moved = SetAside(path).status();
              !moved.ok() && !absl::IsNotFound(moved)) {
     return moved;
@@ -153,6 +158,19 @@ absl::StatusOr<EventRing> EventRing::Create(const std::string& path, const RingS
     return ErrnoError(errno, "cannot create " + Quote(path));
   }
   return ring;
+}
+
+bool EventRing::TakeOver(const std::string& path) {
+  const UniqueFd file(open(path.c_str(), O_RDWR | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK));
+  struct stat about {};
+  struct stat read {};
+  if (!file || fstat(file.get(), &about) != 0 || fstat(file_.get(), &read) != 0 ||
+      about.st_ino != read.st_ino || about.st_uid != geteuid() || cut_short_) {
+    return false;
+  }
+  auto mapping = GuardedMapping::Map(file.get(), FileSize(spec_.capacity));
+  if (mapping.ok()) mapping_ = *std::move(mapping);
+  return mapping.ok();
 }
 
 absl::Status EventRing::Rebuild(const std::string& path) {

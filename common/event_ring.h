@@ -52,7 +52,8 @@ class EventRing {
   static constexpr uint64_t kMaxCapacity = uint64_t{1} << 22;
 
   // Opens `path` as its only writer. The sequences of an earlier ring of the same device go on,
-  // with as many of its records as fit. Any other file there is renamed to `path.old-N`.
+  // with as many of its records as fit. Any other file there is renamed to `path.old-N`. Without
+  // room for a new file, the earlier ring goes on as it is.
   static absl::StatusOr<EventRing> Create(const std::string& path, const RingSpec& spec);
 
   // Opens a ring for reading, whether or not its writer lives.
@@ -76,6 +77,8 @@ class EventRing {
 
   static absl::StatusOr<EventRing> CreateEmpty(const std::string& path, const RingSpec& spec);
   void ContinueFrom(const EventRing& earlier);
+  // Makes a reader the writer of its file, which must be this user's. Returns whether it could.
+  bool TakeOver(const std::string& path);
   // The writer's.
   ring_format::Header& header() const;
   ring_format::Slot& SlotOf(uint64_t sequence) const;

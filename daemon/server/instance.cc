@@ -93,7 +93,9 @@ absl::Status Instance::Claim(const std::string& socket, bool create_folder) {
     return ErrnoError(error, "cannot lock " + Quote(path));
   }
   const std::string pid = std::to_string(getpid()) + "\n";
-  if (ftruncate(lock.get(), 0) != 0 || write(lock.get(), pid.data(), pid.size()) < 0) {
+  // In this order, so that it needs no new block of a full disk.
+  if (write(lock.get(), pid.data(), pid.size()) < 0 ||
+      ftruncate(lock.get(), std::ssize(pid)) != 0) {
     return ErrnoError(errno, "cannot write to " + Quote(path));
   }
 

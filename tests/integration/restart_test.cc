@@ -1,6 +1,7 @@
 // The real daemon, killed under clients that speak the wire API.
 
 #include <sys/resource.h>
+#include <sys/stat.h>
 
 #include <random>
 #include <thread>
@@ -205,6 +206,21 @@ TEST_F(Restart, WhileTheJournalCannotBeWrittenFreesWorkAndGrantsSayWhyNot) {
   daemon_.Restart();
   EXPECT_EQ(daemon_.Held("team"), MiB(2) + Bytes(1000));
   EXPECT_EQ(client.Do("contents", segment), "x");
+}
+
+TEST_F(Restart, NeedsNoRoomForNewRings) {
+  RawClient client(daemon_, "team");
+  client.Hold(MiB(2));
+  const uint64_t last = client.Events("ACTIVITY").back().sequence();
+  // No file can be made under these names.
+  for (const char* draft : {"failures-0.ring.new", "activity-0.ring.new"}) {
+    ASSERT_EQ(mkdir(daemon_.folder().Path(draft).c_str(), 0700), 0);
+  }
+  daemon_.Restart();
+  Redial(client);
+  client.Hold(MiB(2));
+  EXPECT_EQ(client.Held(), MiB(4));
+  EXPECT_EQ(daemon_.Activity().back().sequence, last + 1);
 }
 
 }  // namespace
