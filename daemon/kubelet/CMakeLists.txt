@@ -22,4 +22,5 @@ target_link_libraries(membroker-device-plugin PRIVATE
 target_compile_options(mb_kubelet_api PRIVATE -O0)
 target_compile_options(membroker-device-plugin PRIVATE -O0)
 
-install(TARGETS membroker-device-plugin)
+# `./dev build` and the wheel do without it.
+install(TARGETS membroker-device-plugin OPTIONAL)
