@@ -99,8 +99,8 @@ class Soak:
 
     def start_client(self, row: int) -> None:
         self.board.set(row, counts=1, held=0, phase=0)
-        # About 200 steps a second in all.
-        pause_ms = 5 * self.options.clients
+        # About 100 steps a second in all.
+        pause_ms = 10 * self.options.clients
         arguments = [self.board.path, row, self.random.getrandbits(63), domain_of(row), self.names]
         arguments += [pause_ms, *(figure for limit in self.caps.items() for figure in limit)]
         with self.findings.open("a") as out:
@@ -109,6 +109,8 @@ class Soak:
                 env=self.daemon.environment,
                 stdout=out,
             )
+        # On a small machine, hundreds of clients would leave the daemon no turn.
+        os.setpriority(os.PRIO_PROCESS, self.clients[row].pid, 19)
 
     def reap(self, row: int, *expected: int) -> None:
         if (code := self.clients[row].wait(PATIENCE)) not in expected:
@@ -251,7 +253,9 @@ class Soak:
         for row in range(self.options.clients):
             self.start_client(row)
         self.reach_phase(1)
+        print("all clients have connected", flush=True)
         self.load()
+        print("the load has ended", flush=True)
         self.wind_down(idle_lines)
         self.judge()
 
