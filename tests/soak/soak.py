@@ -27,6 +27,8 @@ MIB = 1 << 20
 LEAF, BRANCH, DEVICE = 14, 13, 12
 # A deadline may pass in an outage, or in this many seconds after it on a loaded machine.
 RECONNECTING = 3.0
+# Long enough for every deadline to pass.
+LONG_OUTAGE = 6.5
 # What a figure may grow by, as a share and an amount, and still count as flat.
 FLAT = {"descriptors": (0.05, 32), "resident KiB": (0.05, 1024)}
 SABOTAGE = ("corrupt", "over a cap", "usage", "descriptors grew", "resident KiB grew", "left open")
@@ -124,7 +126,9 @@ class Soak:
         self.client_kills += 1
         self.start_client(row)
 
-    def kill_daemon(self, how: signal.Signals, twice: bool) -> None:
+    def kill_daemon(self, manner: str) -> None:
+        how = signal.SIGTERM if manner == "term" else signal.SIGKILL
+        twice = manner == "twice"
         began = time.monotonic()
         self.daemon.check()
         self.daemon.stop(how)
@@ -137,7 +141,7 @@ class Soak:
         self.daemon_kills += (how == signal.SIGKILL) + twice
         # So that the new daemon also meets deaths that no daemon has seen.
         self.kill_client()
-        time.sleep(self.random.uniform(0, 0.3))
+        time.sleep(LONG_OUTAGE if manner == "long" else self.random.uniform(0, 0.3))
         self.daemon.start()
         self.daemon.await_socket()
         self.outages.append((began, time.monotonic()))
@@ -170,8 +174,9 @@ class Soak:
 
     def load(self) -> None:
         options = self.options
-        twice = options.daemon_kills // 10
-        stops = ["twice"] * twice + ["kill"] * (options.daemon_kills - 2 * twice)
+        twice, long = options.daemon_kills // 10, options.daemon_kills // 20
+        stops = ["twice"] * twice + ["long"] * long
+        stops += ["kill"] * (options.daemon_kills - 2 * twice - long)
         stops += ["term"] * (options.daemon_kills // 5)
         self.random.shuffle(stops)
         # Each has a slot of its own, so that the clients get work done in between.
@@ -188,8 +193,7 @@ class Soak:
             elif event == "client":
                 self.kill_client()
             else:
-                how = signal.SIGTERM if event == "term" else signal.SIGKILL
-                self.kill_daemon(how, event == "twice")
+                self.kill_daemon(event)
 
     def reach_phase(self, phase: int) -> None:
         def reached() -> bool:
@@ -209,7 +213,9 @@ class Soak:
             self.daemon.ask("buffer", "rm", f"soak-{number}")
         # While the clients live, because their deaths would hide a free that was never delivered.
         if not eventually(lambda: self.daemon.device().get("held_bytes") == 0, patience):
-            self.problems.append(f"the usage is not zero:\n{self.daemon.ask('status')}")
+            holders = [c for c in self.daemon.device().get("clients", []) if c["held_bytes"]]
+            buffers = self.daemon.ask("buffer", "list")
+            self.problems.append(f"the usage is not zero: {holders[:5]}\n{buffers}")
         for client in self.clients.values():
             client.terminate()
         for row in self.clients:

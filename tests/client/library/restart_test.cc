@@ -288,5 +288,24 @@ TEST_F(CudaRestartTest, AGrantThatDiedWithItsDaemonIsIssuedAnew) {
   EXPECT_NO_THROW(shared.Seal());
 }
 
+TEST_F(CudaRestartTest, AnOpenThatFailsInAnOutageLeavesNoUse) {
+  if (TestBacking() == Backing::kVmm) GTEST_SKIP() << "a descriptor outlives the daemon";
+  const std::string file = daemon_.folder().Write("table", "text");
+  daemon_.CliOutput({"buffer", "put", "table", file, "--domain", "capped"});
+  FakeCuda& machine = daemon_.fake_cuda();
+  const uint64_t before = machine.Calls(getpid(), "cuIpcOpenMemHandle");
+  machine.Stall(getpid(), "cuIpcOpenMemHandle");
+  std::future<void> opener =
+      std::async(std::launch::async, [&] { membroker::SharedBuffer::Open(client_, "table"); });
+  EXPECT_TRUE(Eventually([&] { return machine.Calls(getpid(), "cuIpcOpenMemHandle") > before; }));
+  daemon_.Stop(SIGKILL);
+  // By its end the library has noticed, and so never sends the repeat.
+  Thrown([&] { client_.Reserve(1, {.wait = 100ms}); });
+  machine.ClearFaults();
+  EXPECT_EQ(Thrown([&] { opener.get(); }).code(), MEMBROKER_ERROR_NO_DAEMON);
+  daemon_.Restart();
+  EXPECT_TRUE(Settles(0)) << Held();
+}
+
 }  // namespace
 }  // namespace mb::test
