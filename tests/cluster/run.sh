@@ -19,7 +19,9 @@ mount --bind -o ro /proc/sys /proc/sys
 for folder in /run /var/lib /var/log; do
   mount -t tmpfs -o mode=755 tmpfs "$folder"
 done
-mkdir /run/tmp
+mkdir -p /run/tmp /run/overlay/{upper,work}
+# The checkout may be in there.
+mount -t overlay -o lowerdir=/tmp,upperdir=/run/overlay/upper,workdir=/run/overlay/work overlay /tmp
 
 # The kubelet sets these, so it gets plain files in their place.
 for setting in vm/{overcommit_memory,panic_on_oom} kernel/{panic,panic_on_oops,keys/root_max{keys,bytes}}; do
