@@ -15,7 +15,7 @@ add_executable(membrokerd
   admin_service.cc broker_service.cc client_links.cc connections.cc daemon.cc descriptor_server.cc
   device_set.cc direct_call.cc event_log.cc main.cc transport.cc wire.cc)
 target_sources(membrokerd PRIVATE buffer_descriptors.cc shared_service.cc)
-target_sources(membrokerd PRIVATE listener_service.cc listeners.cc)
+target_sources(membrokerd PRIVATE listener_service.cc listeners.cc request_size.cc)
 target_link_libraries(membrokerd PRIVATE
   mb_server_base mb_grpc mb_health_descriptor CLI11::CLI11 "${GRPC_REFLECTION_LIBRARY}")
 # Parsing seven flags once is not worth the time that optimising CLI11 takes.

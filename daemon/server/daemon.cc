@@ -247,7 +247,7 @@ class Daemon final : public core::Effects {
       links_,  events_,  [this](core::ProcessId id) { return connections_.IsConnected(id); }};
   AdminService admin_service_{broker_,  devices_, links_, events_,
                               evictor_, domains_, store_, listeners_};
-  SharedService shared_service_{broker_, devices_, buffers_};
+  SharedService shared_service_{loop_, broker_, devices_, buffers_};
   std::unique_ptr<Transport> transport_;
   std::unique_ptr<EventLoop::Watch> signals_;
   std::optional<IdleWatch> idle_watch_;

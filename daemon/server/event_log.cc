@@ -28,6 +28,10 @@ constexpr size_t kReadersPerTurn = 8;
 constexpr const char* kAclAttribute = "system.posix_acl_access";
 constexpr Duration kBetweenRebuilds = std::chrono::seconds(10);
 
+std::string RingPath(const std::string& folder, const RingSpec& spec) {
+  return folder + "/" + RingFileName(spec.kind, spec.device);
+}
+
 // For a daemon that is not in the group, and so cannot give it the file.
 bool ShareByAcl(const std::string& path, gid_t readers) {
   constexpr auto kNobody = static_cast<uint32_t>(ACL_UNDEFINED_ID);
@@ -65,7 +69,7 @@ bool MaySee(const core::Peer& reader, const Event& event) {
 
 absl::Status EventLog::Open(const std::string& folder, const RingSpec& spec,
                             std::optional<gid_t> readers) {
-  const std::string path = folder + "/" + RingFileName(spec.kind, spec.device);
+  const std::string path = RingPath(folder, spec);
   MB_ASSIGN_OR_RETURN(EventRing ring, EventRing::Create(path, spec));
   folder_ = folder;
   file_readers_ = readers;
@@ -77,7 +81,7 @@ absl::Status EventLog::Open(const std::string& folder, const RingSpec& spec,
 void EventLog::LetRead(std::optional<gid_t> readers) {
   if (std::exchange(file_readers_, readers) == readers) return;
   for (const auto& [key, ring] : rings_) {
-    ShareRing(folder_ + "/" + RingFileName(key.first, key.second), readers);
+    ShareRing(RingPath(folder_, ring.spec()), readers);
   }
 }
 
@@ -89,7 +93,7 @@ void EventLog::Record(RingKind kind, const Event& event) {
 }
 
 void EventLog::Rebuild(EventRing& ring) {
-  const std::string path = folder_ + "/" + RingFileName(ring.spec().kind, ring.spec().device);
+  const std::string path = RingPath(folder_, ring.spec());
   const absl::Status status = ring.Rebuild(path);
   LogWarning(Quote(path) + " was cut short, and its records are lost; keep it from log rotation" +
              (status.ok() ? "" : "; " + std::string(status.message())));

@@ -15,9 +15,11 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
+#include "common/status_macros.h"
 #include "daemon/server/call_meter.h"
 #include "daemon/server/call_queue.h"
 #include "daemon/server/log.h"
+#include "daemon/server/request_size.h"
 #include "google/protobuf/stubs/logging.h"
 #include "membroker/v1/admin.grpc.pb.h"
 #include "membroker/v1/broker.grpc.pb.h"
@@ -40,12 +42,6 @@ constexpr uint64_t kLargeReply = 1 << 20;
 constexpr Duration kFlushTime = std::chrono::milliseconds(500);
 
 absl::Status ShuttingDown() { return absl::UnavailableError("the daemon is shutting down"); }
-
-// Parsing takes the loop's time, so only the requests that need it may be large.
-size_t RequestLimit(const std::string& method) {
-  if (method == "SealShared" || method == "Free") return kMaxRequestBytes;
-  return method == "Report" ? (1 << 20) + 64 : 256 << 10;
-}
 
 // What to do when an operation on the queue completes.
 using Completion = std::function<void(bool ok)>;
@@ -107,7 +103,13 @@ class GrpcCall final : public Call {
   bool Parse(Message& request) {
     return grpc::SerializationTraits<Message>::Deserialize(&exchange_->request, &request).ok();
   }
-  size_t request_size() const { return exchange_->request.Length(); }
+  absl::Status CheckSize(const google::protobuf::MethodDescriptor& method) const {
+    return CheckRequestSize(method, exchange_->request.Length(), [this] {
+      grpc::Slice whole;
+      if (!exchange_->request.DumpToSingleSlice(&whole).ok()) return std::string();
+      return std::string(whole.begin(), whole.end());
+    });
+  }
   // `weigh` gets the size of a unary call's response, and may refuse it.
   void set_weigh(std::function<absl::Status(uint64_t)> weigh) { weigh_ = std::move(weigh); }
   bool ended() const { return ended_; }
@@ -327,11 +329,7 @@ class GrpcTransport final : public Transport {
         about.service()->full_name() == membroker::v1::Admin::service_full_name()) {
       return absl::UnimplementedError("a listener has no Admin service; use the main socket");
     }
-    if (const size_t most = RequestLimit(about.name()); call->request_size() > most) {
-      return absl::OutOfRangeError(
-          absl::StrFormat("the request takes %d bytes, and the limit for %s is %d; send less",
-                          call->request_size(), about.name(), most));
-    }
+    MB_RETURN_IF_ERROR(call->CheckSize(about));
     return routes_.Dispatch(call, *about.input_type(),
                             [&](Message& request) { return call->Parse(request); });
   }

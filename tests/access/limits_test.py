@@ -96,6 +96,22 @@ def test_a_huge_request_is_refused_before_it_has_arrived(machine: Machine) -> No
     assert fails(peer.call("Attach", domain="x" * 129), "INVALID_ARGUMENT", "limit is 128")
     assert fails(peer.call("Attach", domain="x/" * 8 + "x"), "INVALID_ARGUMENT", "limit is 8")
     assert peer.attach() == "default"
+    crowded = peer.ask("SealShared", metadata={"tensors": [{}] * 70_000})
+    assert fails(crowded, TOO_MANY, "more than 65536 tensors")
+
+
+def test_large_metadata_reaches_every_waiter_of_a_seal(machine: Machine) -> None:
+    machine.start()
+    peer = machine.peer()
+    peer.attach()
+    use = peer.ask("OpenShared", name="model", mode="SHARED_MODE_CREATE")["use_id"]
+    wish = {**peer.client, "name": "model", "wait_ms": 600_000}
+    waits = [peer.do("start", "OpenShared", wish) for _ in range(12)]
+    assert eventually(lambda: int(peer.call("ListShared")["buffers"][0].get("waiters", 0)) == 12)
+    metadata = {"user_data": "AAAA" * (MIB // 2)}  # In base64: 18 MiB for all of them.
+    assert "id" in peer.ask("SealShared", use_id=use, metadata=metadata)
+    assert machine.serves()
+    assert all(peer.next(wait)["buffer"]["metadata"] == metadata for wait in waits)
 
 
 def test_unfinished_requests_are_limited_in_bytes(machine: Machine) -> None:

@@ -187,6 +187,9 @@ def test_listeners_come_back_in_the_same_folder(machine: Machine, ending: signal
     spoilt = add(machine, "pods/ab")
     add(machine, "default")
     machine.output("listener", "rm", "default")
+    peer = machine.peer(socket=sockets["pods/c"])
+    peer.attach()
+    peer.publish("model")
     inodes = [socket.parent.stat().st_ino for socket in sockets.values()]
     machine.daemon.send_signal(ending)
     machine.daemon.wait()
@@ -197,6 +200,9 @@ def test_listeners_come_back_in_the_same_folder(machine: Machine, ending: signal
     assert [socket.parent.stat().st_ino for socket in sockets.values()] == inodes
     for domain, socket in sockets.items():
         assert machine.serves(ME, socket, domain)
+    peer.do("connect", str(sockets["pods/c"]))
+    assert "use_id" in peer.ask("OpenShared", name="again", mode="SHARED_MODE_CREATE")
+    assert machine.peer().buffers() == ["pods/c::again", "pods/c::model"]
     problems = listed(machine)
     assert "not a socket" in problems.pop("pods/ab")
     assert problems == {"pods/a": "", "pods/c": ""}

@@ -1,3 +1,4 @@
+#include "absl/strings/str_cat.h"
 #include "daemon/core/quotas.h"
 #include "tests/daemon/core/shared_fixture.h"
 
@@ -170,7 +171,7 @@ TEST_F(AccessTest, UsersTogetherLeaveSomeSharedBuffersToOperators) {
   for (const uint32_t uid : {5, 6, 7}) {
     const Caller client = Join("default", uid);
     for (uint64_t count = 0; count < Quotas::kLimits[Quotas::kBuffers].each; ++count) {
-      const std::string name = std::to_string(uid) + "-" + std::to_string(count);
+      const std::string name = absl::StrCat(uid, "-", count);
       ASSERT_EQ(Outcome(OpenQuickly(client, {.name = name, .mode = SharedMode::kCreate})),
                 "claimed");
     }
