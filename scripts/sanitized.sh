@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# usage: scripts/sanitized.sh COMMAND...
+# Runs a command, and fails if a sanitizer reports in any process under it. Exit codes alone would
+# miss that, since tests kill most of the daemons and clients that they start.
+set -euo pipefail
+support=$(cd "$(dirname "${BASH_SOURCE[0]}")/../tests/support" && pwd)
+
+# Tests start processes as other users too.
+reports=$(mktemp -d)
+trap 'rm -rf "$reports"' EXIT
+chmod 1777 "$reports"
+cp "$support/tsan.supp" "$reports/.tsan.supp"
+log="log_path=$reports/report:log_exe_name=1"
+
+# The shim of `membroker run` is loaded before the sanitizer's runtime.
+export ASAN_OPTIONS="$log:handle_abort=1:verify_asan_link_order=0:${ASAN_OPTIONS:-}"
+# Beside ASan, GCC's UBSan has no log, so it aborts and ASan reports that.
+export UBSAN_OPTIONS="print_stacktrace=1:abort_on_error=1:${UBSAN_OPTIONS:-}"
+export TSAN_OPTIONS="$log:suppressions=$reports/.tsan.supp:die_after_fork=0:${TSAN_OPTIONS:-}"
+
+status=0
+"$@" || status=$?
+mapfile -t found < <(grep -lr '^SUMMARY: .*Sanitizer' "$reports")
+if ((${#found[@]} > 0)); then
+  head -v -n 80 "${found[@]:0:20}"
+  echo "sanitizers reported in ${#found[@]} processes:" >&2
+  grep -h '^SUMMARY: ' "${found[@]}" | sort | uniq -c | sort -rn >&2
+  status=1
+fi
+exit "$status"
