@@ -1,4 +1,5 @@
-// Sequences of requests, well-formed or not, from several processes to the daemon's core.
+// Sequences of requests, well-formed or not, from several processes to the daemon's core, which
+// is restarted now and then.
 
 #include <array>
 #include <set>
@@ -22,7 +23,8 @@ core::Settings ChooseSettings(Choices& choices) {
 
 class Node final : public core::FakeNode {
  public:
-  explicit Node(Choices& choices) : FakeNode(ChooseSettings(choices)), in_(choices) {
+  Node(const core::Settings& settings, Choices& choices) : FakeNode(settings), in_(choices), settings_(settings) {
+    Restart(settings_);
     for (uint32_t slot = 0; slot < peers_.size(); ++slot) Spawn(slot);
   }
 
@@ -35,6 +37,7 @@ class Node final : public core::FakeNode {
   }
 
   void Finish() {
+    Require(JournalAgrees(), "the journal holds the core's state");
     for (const core::Peer& peer : peers_) broker.OnDeath(peer.process);
     for (const core::SharedStatus& buffer : broker.ListShared(peers_[0])) {
       RequireOk(broker.RemoveShared(peers_[0], buffer.name));
@@ -164,7 +167,7 @@ class Node final : public core::FakeNode {
     const Caller caller = SomeCaller();
     const RequestId id = SomeRequest();
     const DeviceIndex device = SomeDevice();
-    switch (in_.Below(11)) {
+    switch (in_.Below(12)) {
       case 0:
         return Note(broker.Detach(caller));
       case 1:
@@ -188,6 +191,8 @@ class Node final : public core::FakeNode {
         return Note(broker.SetOffer(caller, {in_.Flag(), in_.Flag()}));
       case 8:
         return Note(broker.AnswerPressure(caller, in_.Recent(asks_)));
+      case 10:
+        return broker.Reissue(Call(), caller, {in_.Recent(charges_), in_.Recent(charges_)});
       case 9:
         return Note(broker.GetUsage(caller, device).status());
       default:
@@ -259,6 +264,10 @@ class Node final : public core::FakeNode {
   }
 
   void Process() {
+    if (in_.Seldom()) {
+      Require(JournalAgrees(), "the journal holds the core's state");
+      return Restart(settings_);
+    }
     const uint32_t slot = in_.Below(peers_.size());
     if (in_.Flag()) return broker.OnConnection(peers_[slot].process, in_.Flag());
     broker.OnDeath(peers_[slot].process);
@@ -266,6 +275,7 @@ class Node final : public core::FakeNode {
   }
 
   Choices& in_;
+  const core::Settings settings_;
   uint64_t spawned_ = 0;
   std::array<core::Peer, 4> peers_;  // The first is root's.
   std::set<core::CallId> open_;
@@ -283,7 +293,7 @@ class Node final : public core::FakeNode {
 
 void Try(std::string_view input) {
   Choices choices(input);
-  Node node(choices);
+  Node node(ChooseSettings(choices), choices);
   while (!choices.done()) node.Step();
   node.Finish();
 }
