@@ -4,6 +4,7 @@
 #include <array>
 #include <set>
 
+#include "daemon/core/plan.h"
 #include "tests/daemon/core/fake_node.h"
 #include "tests/fuzz/choices.h"
 #include "tests/fuzz/target.h"
@@ -23,7 +24,8 @@ core::Settings ChooseSettings(Choices& choices) {
 
 class Node final : public core::FakeNode {
  public:
-  Node(const core::Settings& settings, Choices& choices) : FakeNode(settings), in_(choices), settings_(settings) {
+  Node(const core::Settings& settings, Choices& choices)
+      : FakeNode(settings), in_(choices), settings_(settings) {
     Restart(settings_);
     for (uint32_t slot = 0; slot < peers_.size(); ++slot) Spawn(slot);
   }
@@ -224,7 +226,9 @@ class Node final : public core::FakeNode {
 
   void Operate() {
     const std::string domain = SomeDomain();
-    switch (in_.Below(6)) {
+    switch (in_.Below(7)) {
+      case 3:
+        return Reload();
       case 0:
         return Note(broker.RemoveDomain(domain));
       case 1:
@@ -243,6 +247,16 @@ class Node final : public core::FakeNode {
     if (in_.Seldom()) change.max_cached_bytes = in_.Spec();
     if (in_.Seldom()) change.reclaim_at = in_.Spec();
     Note(broker.SetDomain(domain, change).status());
+  }
+
+  void Reload() {
+    core::Plan plan{.budgets = {std::min(in_.Size(), MiB(512)), MiB(256)}};
+    if (in_.Seldom()) plan.per_user = {in_.Spec(), in_.Spec(), 1};
+    while (in_.Flag()) {
+      core::PlannedDomain& domain = plan.domains[SomeDomain()];
+      domain = {{in_.MaybeSpec(), in_.MaybeSpec()}, in_.Seldom()};
+    }
+    Note(broker.Reconfigure(plan));
   }
 
   void Device() {
