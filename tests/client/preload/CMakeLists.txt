@@ -1,11 +1,6 @@
 membroker_test(preload_unit_test SOURCES unit_books_test.cc unit_judgement_test.cc
   LIBRARIES mb_preload_books)
 
-# The shim must be loaded before all else, and so must a sanitizer's runtime.
-if(MEMBROKER_SANITIZE)
-  return()
-endif()
-
 add_executable(preload_program program.cc)
 target_compile_options(preload_program PRIVATE -O0)
 target_link_libraries(preload_program PRIVATE fake_libcuda cuda_header ${CMAKE_DL_LIBS})
