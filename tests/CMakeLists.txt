@@ -3,6 +3,14 @@ include(GoogleTest)
 
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin")
 
+if(MEMBROKER_SANITIZE)
+  string(REGEX REPLACE "^(.).*" "-print-file-name=lib\\1san.so" query "${MEMBROKER_SANITIZE}")
+  execute_process(COMMAND "${CMAKE_CXX_COMPILER}" ${query} OUTPUT_VARIABLE SANITIZER_RUNTIME
+    OUTPUT_STRIP_TRAILING_WHITESPACE)
+endif()
+set(HOST "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/host")
+configure_file(support/host.sh.in "${HOST}" @ONLY)
+
 function(add_test_program name sources libraries depends)
   add_executable(${name} ${sources})
   # Optimising GoogleTest's macros doubles the build time and gains nothing.
@@ -71,11 +79,8 @@ add_subdirectory(client/library)
 add_subdirectory(client/adapters)
 add_subdirectory(client/cli)
 add_subdirectory(client/preload)
-# Python cannot load a module that needs a sanitizer's runtime.
-if(NOT MEMBROKER_SANITIZE)
-  add_subdirectory(client/python)
-endif()
 add_subdirectory(daemon/kubelet)
+add_subdirectory(client/python)
 add_subdirectory(integration)
 add_subdirectory(operating)
 add_subdirectory(access)

@@ -15,8 +15,8 @@ foreach(backing ipc vmm)
   add_test(NAME gpu.restarts.${backing} COMMAND ${restarts} ${backing})
   set_tests_properties(gpu.restarts.${backing} PROPERTIES LABELS gpu TIMEOUT 300 RESOURCE_LOCK gpu
     SKIP_RETURN_CODE 77)
-  # The shim of `run` does not go with a sanitizer.
-  if(TARGET with_stand_in)
+  # Its Python jobs do not start with a sanitizer's runtime.
+  if(NOT MEMBROKER_SANITIZE)
     add_test(NAME stand_in.restarts.${backing}
       COMMAND with_stand_in ${restarts} ${backing} --stand-in --kills 5 --target inf)
     set_tests_properties(stand_in.restarts.${backing} PROPERTIES LABELS stand-in TIMEOUT 300)

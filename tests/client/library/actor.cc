@@ -55,11 +55,17 @@ std::string InspectAfterFork(void* inherited_memory) {
   return refused ? "" : "a call did not fail as it should";
 }
 
+bool forked = false;
+
+// A child never touches what it inherits, and has lost the threads that point to it.
+extern "C" __attribute__((visibility("default"))) int __lsan_is_turned_off() { return forked; }
+
 // The child exits normally, with all its destructors, or else lingers until its input ends.
 std::string Fork(bool linger) {
   void* memory = actor.buffers.front().data();
   const pid_t child = fork();
   if (child == 0) {
+    forked = true;
     const std::string problem = InspectAfterFork(memory);
     std::cerr << problem;
     pollfd hangup{.fd = STDIN_FILENO};

@@ -10,7 +10,7 @@ class LoadingTest : public PreloadTest {
   // What the script prints. `own` stands for the symbols that the whole process sees.
   std::string Python(const std::string& script) const {
     Program program = Start("--max 1G --quiet",
-                            {"python3", "-uWignore", "-c",
+                            {TestProgram("host"), "python3", "-uWignore", "-c",
                              "import os, sys\nfrom ctypes import *\nown = CDLL(None)\n" + script});
     EXPECT_EQ(program.Finish(), 0);
     EXPECT_EQ(program.child.err(), "");

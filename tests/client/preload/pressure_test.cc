@@ -92,8 +92,8 @@ TEST_F(PreloadTest, APoolIsTrimmedUnderPressure) {
 TEST_F(PreloadTest, CtrlCEndsAWaitAndReachesTheProgramsOwnHandler) {
   Program holder = Job("--domain tight");
   holder.Do({"plain 768"});
-  Program waiter =
-      Start("--domain tight", {"python3", TestProgram("preload_framework.py"), "torch"});
+  Program waiter = Start("--domain tight", {TestProgram("host"), "python3",
+                                            TestProgram("preload_framework.py"), "torch"});
   const pid_t pid = waiter.Pid();
   waiter.Tell("keep_until_interrupted 512");
   ASSERT_TRUE(Eventually([&] { return waiter.Said("waiting for") > 0; }));
@@ -108,7 +108,8 @@ TEST_F(PreloadTest, CtrlCEndsAWaitAndReachesTheProgramsOwnHandler) {
 class CacheTest : public PreloadTest, public testing::WithParamInterface<const char*> {
  protected:
   Program Framework() const {
-    return Start("--domain tight", {"python3", TestProgram("preload_framework.py"), GetParam()});
+    return Start("--domain tight",
+                 {TestProgram("host"), "python3", TestProgram("preload_framework.py"), GetParam()});
   }
 };
 

@@ -13,7 +13,7 @@ function(python_test name)
     set(arg_PACKAGE "${PROJECT_BINARY_DIR}/python")
   endif()
   add_test(NAME ${name} WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
-    COMMAND ${arg_UNDER} "${python}" -m pytest ${arg_FILE} ${arg_OPTIONS})
+    COMMAND ${arg_UNDER} "${HOST}" "${python}" -m pytest ${arg_FILE} ${arg_OPTIONS})
   # pytest exits 5 when it has skipped the whole file.
   set_tests_properties(${name} PROPERTIES LABELS python TIMEOUT 300 SKIP_RETURN_CODE 5
     ENVIRONMENT "PYTHONPATH=${arg_PACKAGE}")
@@ -26,6 +26,11 @@ foreach(backing ipc vmm)
   python_test(python.stand_in.${backing} FILE cuda_test.py UNDER with_stand_in
     OPTIONS --backing ${backing})
 endforeach()
+
+# The rest is about packaging, and a sanitized build makes no wheel.
+if(MEMBROKER_SANITIZE)
+  return()
+endif()
 
 add_test(NAME python.wheel COMMAND with_stand_in
   "${CMAKE_CURRENT_SOURCE_DIR}/wheel_test.sh" "${PROJECT_BINARY_DIR}" "${wheel_environment}")
