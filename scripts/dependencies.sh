@@ -9,6 +9,7 @@ BUILD_PACKAGES=(
   patchelf python3-dev python3-venv # For `pip install .`.
 )
 TEST_PACKAGES=(bubblewrap libgmock-dev libgtest-dev python3-grpcio python3-protobuf systemd)
+DEB_PACKAGES=(debhelper dpkg-dev)
 FUZZ_PACKAGES=(clang libclang-rt-dev)
 # pyproject.toml names it too.
 CUDA_PACKAGE=nvidia-cuda-runtime-cu12==12.4.127
