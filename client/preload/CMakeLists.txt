@@ -22,7 +22,8 @@ add_library(membroker_agent MODULE
 target_link_libraries(membroker_agent PRIVATE mb_preload_books membroker_client)
 set(exports "${CMAKE_CURRENT_SOURCE_DIR}/agent/exports.map")
 target_link_options(membroker_agent PRIVATE
-  "LINKER:--version-script=${exports}" LINKER:-z,nodelete LINKER:--as-needed)
+  "LINKER:--version-script=${exports}" LINKER:-z,nodelete LINKER:--as-needed
+  LINKER:-soname,libmembroker_agent.so)
 set_target_properties(membroker_agent PROPERTIES LINK_DEPENDS "${exports}" INSTALL_RPATH "$ORIGIN")
 add_dependencies(membroker_preload membroker_agent)
 

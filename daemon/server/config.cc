@@ -281,6 +281,7 @@ absl::StatusOr<Config> ParseConfig(const std::string& text, const std::string& p
       CheckKeys(root, {"version", "daemon", "device", "per_user", "domain", "listener"}));
 
   Config config;
+  config.blank = text.empty();
   if (const ConfigValue* table = Find(root, "daemon"))
     MB_RETURN_IF_ERROR(ReadDaemon(*table, config));
   if (const ConfigValue* table = Find(root, "per_user")) {

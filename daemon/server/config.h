@@ -44,6 +44,7 @@ struct ListenerSpec {
 
 // Well-formed, but not yet checked against the devices or the core's rules.
 struct Config {
+  bool blank = false;  // The file has not a byte.
   std::string socket;     // Empty if none is named.
   std::string state_dir;  // The same.
   device::Backend backend = device::Backend::kCuda;

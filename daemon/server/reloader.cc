@@ -56,6 +56,11 @@ absl::StatusOr<Reloader::Loaded> Reloader::Read() const {
 }
 
 absl::Status Reloader::Apply(Loaded loaded) {
+  if (loaded.config.blank && !config_.blank) {
+    return absl::InvalidArgumentError(
+        "the file is empty, as one is while it is being written; to drop every setting, leave "
+        "`version = 1` in it");
+  }
   MB_RETURN_IF_ERROR(CheckFixedKeys(config_, loaded.config));
   std::vector<Commit> commits;
   for (const Prepare& prepare : parts_) {

@@ -82,8 +82,9 @@ def test_one_fault_keeps_all_of_the_file_out(node: Node, fault: str, words: str)
     assert node.domains()["a"]["max_bytes"] == 3 * GIB
 
 
-def test_a_missing_file_or_a_pipe_changes_nothing(node: Node) -> None:
+def test_an_emptied_or_missing_file_or_a_pipe_changes_nothing(node: Node) -> None:
     node.start(domain("a"))
+    assert "the file is empty" in node.reload("")
     node.config.unlink()
     node.daemon.send_signal(signal.SIGHUP)
     assert eventually(lambda: "No such file" in node.log())

@@ -100,7 +100,7 @@ class Node:
         self.start(config)
 
     def log(self) -> str:
-        return self._log.read_text()
+        return self._log.read_text(encoding="utf-8")
 
     def reloads(self) -> list[str]:
         return [line for line in self.log().splitlines() if "reloaded" in line]
