@@ -66,6 +66,7 @@ without_the_driver() {
   mount --bind devices /proc/devices
   eventually has ActiveState active
   umount /proc/devices
+  touch /dev/nvidia0
   rm "$overrides/driver.conf"
   systemctl daemon-reload
 }
@@ -73,13 +74,15 @@ without_the_driver() {
 in_service() {
   echo "== readiness, as its own user with one capability"
   systemctl restart membroker.service
+  [[ $(systemctl show --value --property ConditionResult membroker-driver.service) == no ]]
   has StatusText "Serving /run/membroker/broker.sock"
   [[ $(stat -c %U "/proc/$(property MainPID)") == membroker ]]
   grep -x $'CapEff:\t0000000000000020' "/proc/$(property MainPID)/status"
 
   echo "== socket activation"
   systemctl stop membroker.service 2>/dev/null
-  membroker status >/dev/null
+  has ActiveState inactive
+  eventually membroker status >/dev/null
   eventually has ActiveState active
 
   echo "== reload"

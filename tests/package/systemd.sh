@@ -34,10 +34,10 @@ StandardError=inherit
 END
 mkfs.ext4 -q -d "$root" "$work/disk" 2G >/dev/null
 
-# boot LAST_LINE
+# boot LAST_LINE: the guest's clock counts instructions, so no load here makes it miss a deadline.
 boot() {
   timeout 30m qemu-system-x86_64 -nodefaults -no-reboot -display none -m 2G \
-    -accel "${MEMBROKER_QEMU_ACCEL:-tcg}" -serial "file:$work/console" -serial stdio \
+    -accel tcg -icount shift=1,sleep=off -serial "file:$work/console" -serial stdio \
     -drive "file=$work/disk,format=raw,if=none,id=disk,cache=unsafe" \
     -device nvme,drive=disk,serial=disk -kernel "$work/kernel" \
     -append "root=/dev/nvme0n1 rw rootwait console=ttyS0 quiet panic=-1 mitigations=off \
