@@ -28,6 +28,9 @@ add_subdirectory(common)
 add_subdirectory(proto)
 add_subdirectory(daemon)
 add_subdirectory(client)
+if(NOT SKBUILD)
+  add_subdirectory(manuals)
+endif()
 add_subdirectory(systemd)
 
 # Completes the package that client/abi installs, so that find_package can ask for a version.

@@ -4,13 +4,14 @@
 BUILD_PACKAGES=(
   ccache cmake g++ ninja-build pkg-config
   grpc-proto libabsl-dev libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
-  libcli11-dev libcsv-dev libspdlog-dev libtomlplusplus-dev nlohmann-json3-dev zlib1g-dev
+  libcli11-dev libcsv-dev libtomlplusplus-dev nlohmann-json3-dev zlib1g-dev
   libsystemd-dev
   patchelf python3-dev python3-venv # For `pip install .`.
 )
 TEST_PACKAGES=(bubblewrap libgmock-dev libgtest-dev python3-grpcio python3-protobuf systemd)
 DEB_PACKAGES=(debhelper dpkg-dev)
 FUZZ_PACKAGES=(clang libclang-rt-dev)
+TEST_PACKAGES+=(fish groff-base zsh) # For the manuals.
 # pyproject.toml names it too.
 CUDA_PACKAGE=nvidia-cuda-runtime-cu12==12.4.127
 RMM_PACKAGES=(

@@ -14,6 +14,7 @@ target_sources(membroker_cli PRIVATE
 target_sources(membroker_cli PRIVATE buffer_copy.cc buffer_list.cc user_files.cc)
 target_sources(membroker_cli PRIVATE progress_bar.cc replay.cc streams.cc)
 target_sources(membroker_cli PRIVATE listener.cc)
+target_sources(membroker_cli PRIVATE checklist.cc doctor.cc doctor_driver.cc)
 target_link_libraries(membroker_cli PRIVATE mb_trace)
 set_source_files_properties(shim_environment.cc PROPERTIES
   COMPILE_DEFINITIONS "MEMBROKER_LIBDIR=\"${CMAKE_INSTALL_LIBDIR}\"")

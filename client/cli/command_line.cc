@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/cli/commands.h"
+#include "client/cli/doctor.h"
 #include "client/cli/help.h"
 #include "client/cli/output.h"
 #include "client/cli/replay.h"
@@ -46,6 +47,7 @@ class CommandLine {
     AddEvents();
     AddWhyAndEvict();
     AddReplay();
+    AddDoctor();
     AddDemo();
   }
 
@@ -291,6 +293,15 @@ class CommandLine {
     replay->add_flag("--json", replay_.json, "Print one JSON object");
   }
 
+  void AddDoctor() {
+    CLI::App* doctor = AddCommand(&program_, "doctor", "Check the set-up, and say how to mend it",
+                                  help::kDoctor, [this] { return Doctor(socket(), doctor_); });
+    AddValue(doctor, "--domain", "NAME", doctor_.domain, "The domain to try; default yours");
+    AddValue(doctor, "--device", "N", doctor_.device,
+             "An index from status, or a UUID; default all that you can use");
+    AddValue(doctor, "--timeout", "TIME", doctor_.timeout, "For each check; default 30s");
+  }
+
   void AddDemo() {
     CLI::App* demo =
         AddCommand(&program_, "demo", "Show real clients sharing a private daemon", help::kDemo,
@@ -317,6 +328,7 @@ class CommandLine {
   BufferFlags buffer_;
   RunFlags run_;
   ReplayFlags replay_;
+  DoctorFlags doctor_;
   std::vector<std::string> command_;
   EventsFlags events_;
 };

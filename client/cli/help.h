@@ -155,6 +155,14 @@ Examples:
   membroker replay trace.csv --repeat 6
   membroker replay rmm_log.csv --domain etl --json)";
 
+inline constexpr const char* kDoctor =
+    R"(Checks the socket, permissions, versions, namespaces, the driver and NVML, and then
+allocates, writes and frees 2 MiB on each device. It exits 0 unless a check fails.
+
+Examples:
+  membroker doctor
+  membroker doctor --domain serving --device 1)";
+
 inline constexpr const char* kDemo =
     R"(It uses a GPU if there is one, and host memory if not. It leaves any running daemon alone.
 

@@ -6,10 +6,10 @@ target_sources(mb_server_base PRIVATE recovery.cc systemd.cc)
 target_sources(mb_server_base PRIVATE domain_news.cc reloader.cc supervisor.cc)
 target_sources(mb_server_base PRIVATE
   allotment.cc call_meter.cc call_queue.cc doorman.cc listener_spec.cc relay.cc)
-target_sources(mb_server_base PRIVATE device_health.cc discovery.cc)
+target_sources(mb_server_base PRIVATE device_health.cc discovery.cc log_stream.cc)
 target_link_libraries(mb_server_base
   PUBLIC mb_core mb_device mb_state
-  PRIVATE spdlog::spdlog tomlplusplus::tomlplusplus)
+  PRIVATE tomlplusplus::tomlplusplus)
 
 add_executable(membrokerd
   admin_service.cc broker_service.cc client_links.cc connections.cc daemon.cc descriptor_server.cc

@@ -186,16 +186,18 @@ absl::Status ReadDaemon(const ConfigValue& table, Config& config) {
   };
   const auto ring = Integer<uint64_t, 1, EventRing::kMaxCapacity>;
   return ReadTable(
-      table, {Into("socket", config.socket, socket),
-              Into("backend", config.backend, [](const auto& v) { return ParseBackend(v.text); }),
-              Into("backing", config.backing, [](const auto& v) { return ParseBacking(v.text); }),
-              {"metrics", [](const ConfigValue& /*value*/) { return RefuseMetrics(); }},
-              Into("state_dir", config.state_dir, state_dir),
-              Into("admin_group", config.admin_group, Group),
-              Into("failure_ring", config.failure_ring, ring),
-              Into("activity_ring", config.activity_ring, ring),
-              Into("stall_time", config.timing.stall, StallTime),
-              Into("driver_timeout", config.driver_timeout, StallTime)});
+      table,
+      {Into("socket", config.socket, socket),
+       Into("backend", config.backend, [](const auto& v) { return ParseBackend(v.text); }),
+       Into("backing", config.backing, [](const auto& v) { return ParseBacking(v.text); }),
+       {"metrics", [](const ConfigValue& /*value*/) { return RefuseMetrics(); }},
+       Into("state_dir", config.state_dir, state_dir),
+       Into("admin_group", config.admin_group, Group),
+       Into("failure_ring", config.failure_ring, ring),
+       Into("activity_ring", config.activity_ring, ring),
+       Into("stall_time", config.timing.stall, StallTime),
+       Into("log_level", config.log_level, [](const auto& v) { return ParseLogLevel(v.text); }),
+       Into("driver_timeout", config.driver_timeout, StallTime)});
 }
 
 absl::Status ReadPerUser(const ConfigValue& table, core::PerUser& limits) {
@@ -327,6 +329,10 @@ std::vector<std::string> UnknownAccounts(const Config& config) {
 
 absl::StatusOr<device::Backend> ParseBackend(const std::string& text) {
   return Choice<device::Backend>(text, {"cuda", "host"});
+}
+
+absl::StatusOr<LogLevel> ParseLogLevel(const std::string& text) {
+  return Choice<LogLevel>(text, {"error", "warning", "info", "debug"});
 }
 
 absl::StatusOr<Backing> ParseBacking(const std::string& text) {

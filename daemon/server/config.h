@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "daemon/core/settings.h"
 #include "daemon/device/device.h"
+#include "daemon/server/log.h"
 
 // The configuration file; docs/configuration.md describes its keys.
 namespace mb::server {
@@ -53,6 +54,7 @@ struct Config {
   uint64_t failure_ring = 4096;
   uint64_t activity_ring = 65536;
   core::Timing timing;
+  LogLevel log_level = LogLevel::kInfo;
   Duration driver_timeout = std::chrono::seconds(20);
   std::optional<Duration> exit_when_idle;  // Only a flag sets it.
   std::vector<DeviceConfig> devices;
@@ -77,6 +79,7 @@ std::vector<std::string> UnknownAccounts(const Config& config);
 // For the settings that are flags too.
 absl::StatusOr<device::Backend> ParseBackend(const std::string& text);
 absl::StatusOr<Backing> ParseBacking(const std::string& text);
+absl::StatusOr<LogLevel> ParseLogLevel(const std::string& text);
 absl::Status RefuseMetrics();
 absl::Status CheckStateDir(const std::string& path);
 absl::Status CheckSocket(const std::string& path);

@@ -63,6 +63,7 @@ void ExitAnywaySoon(const absl::Status& outcome = absl::OkStatus()) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1500));
     if (!outcome.ok()) LogError(std::string(outcome.message()));
     LogWarning("a call to the driver or the system has not returned; exiting without it");
+    FlushLog();
     std::_Exit(outcome.ok() ? EXIT_SUCCESS : EXIT_FAILURE);
   }).detach();
 }

@@ -13,6 +13,7 @@
 #include <limits>
 #include <utility>
 
+#include "absl/strings/str_format.h"
 #include "common/status_macros.h"
 #include "common/text.h"
 #include "daemon/core/access.h"
@@ -61,6 +62,17 @@ void ShareRing(const std::string& path, std::optional<gid_t> readers) {
       std::string(ErrnoError(error, "admin_group cannot be given " + Quote(path)).message()));
 }
 
+void LogRecord(const Event& event) {
+  std::string text = absl::StrFormat("device %d: %s", event.device, Name(event.kind));
+  if (const auto bytes = event.failure ? event.failure->requested : event.bytes) {
+    text += " of " + FormatBytes(*bytes);
+  }
+  if (event.pid) text += absl::StrFormat(" by pid %d", *event.pid);
+  if (!event.domain.empty()) text += " in " + Quote(event.domain);
+  if (event.failure) text += " (" + Name(event.failure->reason) + ")";
+  LogDebug(text);
+}
+
 }  // namespace
 
 bool MaySee(const core::Peer& reader, const Event& event) {
@@ -86,6 +98,7 @@ void EventLog::LetRead(std::optional<gid_t> readers) {
 }
 
 void EventLog::Record(RingKind kind, const Event& event) {
+  if (Logs(LogLevel::kDebug)) LogRecord(event);
   EventRing& ring = rings_.at({kind, event.device});
   ring.Append(event);
   if (ring.cut_short() && SystemClock().Now() >= next_rebuild_) Rebuild(ring);

@@ -46,6 +46,7 @@ struct Flags {
   std::optional<std::string> host_devices;
   std::optional<std::string> metrics;
   std::optional<std::string> exit_when_idle;
+  std::optional<std::string> log_level;
   bool check = false;
 };
 
@@ -79,6 +80,11 @@ absl::StatusOr<Config> Configure(const Flags& flags) {
     const absl::StatusOr<Backing> backing = ParseBacking(*flags.backing);
     MB_RETURN_IF_ERROR(About("--backing", *flags.backing, backing.status()));
     config.backing = *backing;
+  }
+  if (flags.log_level) {
+    const absl::StatusOr<LogLevel> level = ParseLogLevel(*flags.log_level);
+    MB_RETURN_IF_ERROR(About("--log-level", *flags.log_level, level.status()));
+    config.log_level = *level;
   }
   if (flags.exit_when_idle) {
     const std::string& text = *flags.exit_when_idle;
@@ -165,6 +171,7 @@ absl::Status Check(const Flags& flags, const Config& config) {
 
 absl::Status Run(const Flags& flags) {
   MB_ASSIGN_OR_RETURN(const Config config, Configure(flags));
+  SetLogLevel(config.log_level);
   const std::string activated = ActivatedSocket();
   const std::string socket = DaemonSocketPath(config.socket.empty() ? activated : config.socket);
   MB_RETURN_IF_ERROR(CheckSocketPath(socket));
@@ -191,7 +198,7 @@ absl::Status Run(const Flags& flags) {
 }
 
 int Fail(const std::string& message, int code) {
-  std::cerr << "membrokerd: " << Printable(message) << '\n';
+  std::cerr << ErrorMark() + "membrokerd: " + Printable(message) + "\n";
   return code;
 }
 
@@ -218,6 +225,7 @@ int Main(int argc, char** argv) {
   add("--metrics", flags.metrics, "HOST:PORT", "Not in this version");
   add("--exit-when-idle", flags.exit_when_idle, "TIME",
       "Exit after this long without a client or a connection");
+  add("--log-level", flags.log_level, "LEVEL", "error, warning, info (default) or debug");
   app.add_flag("--check", flags.check, "Check the configuration and exit, changing nothing");
   try {
     app.parse(argc, argv);
@@ -228,6 +236,7 @@ int Main(int argc, char** argv) {
   }
 
   const absl::Status status = Run(flags);
+  FlushLog();
   if (status.ok()) return EXIT_SUCCESS;
   return Fail(std::string(status.message()),
               absl::IsInvalidArgument(status) ? kExitBadUsage : kExitFailed);

@@ -76,6 +76,7 @@ absl::Status Reloader::Apply(Loaded loaded) {
   }
   for (const Commit& commit : commits) commit();
   config_ = std::move(loaded.config);
+  SetLogLevel(config_.log_level);
   return absl::OkStatus();
 }
 

@@ -82,6 +82,9 @@ const char* ErrorName(CUresult result) {
     FAKE_NAME(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
     FAKE_NAME(CUDA_ERROR_CAPTURED_EVENT);
     FAKE_NAME(CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD);
+    FAKE_NAME(CUDA_ERROR_STUB_LIBRARY);
+    FAKE_NAME(CUDA_ERROR_SYSTEM_NOT_READY);
+    FAKE_NAME(CUDA_ERROR_SYSTEM_DRIVER_MISMATCH);
     FAKE_NAME(CUDA_ERROR_UNKNOWN);
     default:
       return nullptr;
@@ -107,6 +110,11 @@ FAKE_EXPORT CUresult cuInit(unsigned /*flags*/) {
     process.initialised = true;
     return CUDA_SUCCESS;
   });
+}
+
+FAKE_EXPORT CUresult cuDriverGetVersion(int* version) {
+  *version = 12040;
+  return CUDA_SUCCESS;
 }
 
 FAKE_EXPORT CUresult cuDeviceGetCount(int* count) {

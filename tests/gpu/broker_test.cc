@@ -235,6 +235,15 @@ TEST_F(BrokerTest, PythonExampleNeedsOnlyTheProtoFiles) {
   EXPECT_EQ(CountActivity("free", example.pid()), 1);
 }
 
+TEST_F(BrokerTest, DoctorFindsNothingWrong) {
+  const RunResult doctor = daemon().Cli({"doctor"});
+
+  EXPECT_EQ(doctor.exit_code, 0) << doctor;
+  for (const std::string& part : {gpu().uuid() + "): allocated", std::string("All is well.")}) {
+    EXPECT_TRUE(absl::StrContains(doctor.out, part)) << doctor;
+  }
+}
+
 TEST_F(BrokerTest, DemoUsesTheGpu) {
   const RunResult demo = RunProgram({CliProgram(), "demo", "--backing", NameOf(TestBacking())});
 

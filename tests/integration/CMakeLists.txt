@@ -9,5 +9,5 @@ membroker_test(daemon_integration_test LABEL integration
   DEPENDS fake_cuda membrokerd raw_client
   VMM "Accounting.*" "CudaBackend.*" "DaemonSweep.*" "Health.*" "Ownership.*" "Restart.*")
 target_sources(daemon_integration_test PRIVATE restart_test.cc)
-target_sources(daemon_integration_test PRIVATE fault_sweep_test.cc health_test.cc)
+target_sources(daemon_integration_test PRIVATE fault_sweep_test.cc health_test.cc log_test.cc)
 add_dependencies(daemon_integration_test membroker_cli membroker_preload)

@@ -32,9 +32,6 @@ class Health : public testing::Test {
   bool Becomes(bool healthy) {
     return Eventually([&] { return client_->Device().unhealthy().empty() == healthy; });
   }
-  absl::StatusOr<v1::AllocateResponse> Answer(RawClient::Call call) {
-    return client_->Next<v1::AllocateResponse>(call);
-  }
   void ExpectOnlyDevice1Serves(const std::string& cause) {
     EXPECT_TRUE(RefusedAsUnhealthy(client_->Allocate(MiB(2), kLongWait), cause));
     EXPECT_EQ(client_->Device(1).unhealthy(), "");
@@ -72,14 +69,17 @@ TEST_F(Health, AHungDeviceTellsEveryoneWhileOthersGoOnAndRecovers) {
   client_->Hold(GiB(4));
   RawClient doomed(*daemon_, "default");
   doomed.Hold(MiB(32));
-  const auto waiter = client_->StartAllocate(GiB(4), kLongWait);
+  RawClient patient(*daemon_, "default");
+  const auto waiter = patient.StartAllocate(GiB(4), kLongWait);
   ASSERT_TRUE(Eventually([&] { return client_->Device().waiters_size() == 1; }));
 
   cuda_.HangDevice(0);
   const auto free = client_->Start("Free", absl::StrCat("ids: ", freed_early));
   const auto in_flight = client_->StartAllocate(MiB(2), absl::StrCat("count: 3 ", kLongWait));
-  EXPECT_TRUE(RefusedAsUnhealthy(Answer(in_flight), "the driver hangs"));
-  EXPECT_TRUE(RefusedAsUnhealthy(Answer(waiter), "has not returned within 1"));
+  EXPECT_TRUE(
+      RefusedAsUnhealthy(client_->Next<v1::AllocateResponse>(in_flight), "the driver hangs"));
+  EXPECT_TRUE(
+      RefusedAsUnhealthy(patient.Next<v1::AllocateResponse>(waiter), "has not returned within 1"));
   EXPECT_TRUE(client_->NextBytes(free).ok());
   ExpectOnlyDevice1Serves("the driver hangs");
   EXPECT_EQ(client_->Domain("default").free_bytes(), 0U);
@@ -141,11 +141,13 @@ TEST_F(Health, ALostDeviceTellsItsWaitersAndQuarantinesWhatIsFreed) {
   const uint64_t segment = client_->Hold(GiB(4));
   RawClient doomed(*daemon_, "default");
   doomed.Hold(GiB(1));
-  const auto waiter = client_->StartAllocate(GiB(4), kLongWait);
+  RawClient patient(*daemon_, "default");
+  const auto waiter = patient.StartAllocate(GiB(4), kLongWait);
   ASSERT_TRUE(Eventually([&] { return client_->Device().waiters_size() == 1; }));
 
   cuda_.LoseDevice(0);
-  EXPECT_TRUE(RefusedAsUnhealthy(Answer(waiter), "it is lost (NVML cannot reach the GPU)"));
+  EXPECT_TRUE(RefusedAsUnhealthy(patient.Next<v1::AllocateResponse>(waiter),
+                                 "it is lost (NVML cannot reach the GPU)"));
   ExpectOnlyDevice1Serves("it is lost");
 
   EXPECT_TRUE(client_->Free(segment).ok());

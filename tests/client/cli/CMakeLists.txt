@@ -4,4 +4,5 @@ membroker_test(cli_test
           usage_test.cc own_daemon_test.cc replay_test.cc run_signals_test.cc run_test.cc
   LIBRARIES mb_buffer_pattern mb_test_support
   DEPENDS fake_cuda membroker_cli membroker_preload membrokerd
-  LABEL integration VMM "DemoTest.WithAGpu*" "GpuHoldTest.*" "Replay*" "*RoundTripTest*")
+  LABEL integration VMM "DemoTest.WithAGpu*" "DoctorTest.AHealthy*" "GpuHoldTest.*" "Replay*" "*RoundTripTest*")
+target_sources(cli_test PRIVATE doctor_test.cc ../library/relay.cc)

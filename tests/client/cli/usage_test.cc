@@ -31,7 +31,7 @@ TEST_F(UsageTest, EveryCommandHasHelpWithAnExampleOfItself) {
         "domain rm", "domain freeze", "domain thaw", "hold",       "events",
         "why",       "evict",         "replay",      "demo",       "run",
         "env",       "buffer",        "buffer put",  "buffer get", "buffer list",
-        "buffer rm"}) {
+        "buffer rm", "doctor"}) {
     const std::string help = Do(command + " --help");
     EXPECT_TRUE(Has(help, {"Usage: membroker " + command, "Examples:\n  membroker " + command}));
     for (const std::string& line : Lines(help)) EXPECT_LE(line.size(), 100U) << line;

@@ -43,6 +43,6 @@ set_tests_properties(python.torch PROPERTIES FIXTURES_REQUIRED wheel)
 add_test(NAME python.missing_packages COMMAND "${CMAKE_COMMAND}" --fresh
   -S "${PROJECT_SOURCE_DIR}" -B "${CMAKE_CURRENT_BINARY_DIR}/lacking" -DMEMBROKER_TESTS=OFF
   -G "${CMAKE_GENERATOR}"
-  -DCMAKE_DISABLE_FIND_PACKAGE_absl=ON -DCMAKE_DISABLE_FIND_PACKAGE_spdlog=ON)
+  -DCMAKE_DISABLE_FIND_PACKAGE_absl=ON -DCMAKE_DISABLE_FIND_PACKAGE_tomlplusplus=ON)
 set_tests_properties(python.missing_packages PROPERTIES LABELS python
-  PASS_REGULAR_EXPRESSION "apt-get install libabsl-dev libspdlog-dev\n")
+  PASS_REGULAR_EXPRESSION "apt-get install libabsl-dev libtomlplusplus-dev\n")
