@@ -1,5 +1,6 @@
 #include "common/ring_format.h"
 
+#include <algorithm>
 #include <cstring>
 #include <type_traits>
 
@@ -36,7 +37,15 @@ enum Word : size_t {
   kHeld,
   kCharge,
   kActor,  // The pid in the low half, the uid in the high half.
+  kWaited,
+  kGrantTime,
+  kEnclosingCount,
 };
+
+// A record without a failure keeps `enclosing_held` in these of a failure's words. Their bits stay
+// clear, so a reader that knows them only as a failure's ignores them.
+constexpr size_t kFirstEnclosing = kOwner;
+constexpr size_t kMostEnclosing = kUsedHigh - kOwner + 1;
 
 constexpr uint64_t Pair(uint64_t low, uint64_t high) { return low | high << 32U; }
 constexpr uint32_t Low(uint64_t word) { return static_cast<uint32_t>(word); }
@@ -83,6 +92,8 @@ void VisitEvent(auto& event, auto visit) {
   visit(kBytes, event.bytes);
   visit(kHeld, event.held);
   visit(kCharge, event.charge);
+  visit(kWaited, event.waited_ns);
+  visit(kGrantTime, event.grant_ns);
 }
 
 void VisitFailure(auto& failure, auto visit) {
@@ -118,6 +129,11 @@ Payload Encode(const Event& event) {
     if (const auto& owner = failure->allocation_domain) {
       put(kOwner, Pair(Raw(owner->kind), owner->name.size()));
     }
+  } else if (const size_t count = std::min(event.enclosing_held.size(), kMostEnclosing)) {
+    put(kEnclosingCount, count);
+    for (size_t i = 0; i < count; ++i) {
+      payload[kFirstEnclosing + i] = event.enclosing_held[i].count();
+    }
   }
   return payload;
 }
@@ -142,6 +158,10 @@ Event Decode(const Payload& payload) {
     }
     if (Has(payload, kReserved)) failure.pool_usage = PoolUsage{};
     VisitFailure(failure, get);
+  } else if (Has(payload, kEnclosingCount)) {
+    for (size_t i = 0; i < std::min(payload[kEnclosingCount], kMostEnclosing); ++i) {
+      event.enclosing_held.emplace_back(payload[kFirstEnclosing + i]);
+    }
   }
   return event;
 }

@@ -83,6 +83,9 @@ v1::Event ToWire(const Event& event) {
   if (event.failure) *wire.mutable_failure() = ToWire(*event.failure);
   if (event.action) wire.set_action(static_cast<v1::FailureAction>(*event.action));
   if (event.callback_generation) wire.set_callback_generation(*event.callback_generation);
+  for (const Bytes held : event.enclosing_held) wire.add_enclosing_held_bytes(held.count());
+  if (event.waited_ns) wire.set_waited_ns(*event.waited_ns);
+  if (event.grant_ns) wire.set_grant_ns(*event.grant_ns);
   return wire;
 }
 
@@ -105,7 +108,11 @@ Event FromWire(const v1::Event& wire) {
           .failure = wire.has_failure() ? std::optional(FromWire(wire.failure())) : std::nullopt,
           .action = If<FailureAction>(wire.has_action(), wire.action()),
           .callback_generation =
-              If<uint64_t>(wire.has_callback_generation(), wire.callback_generation())};
+              If<uint64_t>(wire.has_callback_generation(), wire.callback_generation()),
+          .enclosing_held = std::vector<Bytes>(wire.enclosing_held_bytes().begin(),
+                                               wire.enclosing_held_bytes().end()),
+          .waited_ns = If<uint64_t>(wire.has_waited_ns(), wire.waited_ns()),
+          .grant_ns = If<uint64_t>(wire.has_grant_ns(), wire.grant_ns())};
 }
 
 v1::Size ToWire(const SizeSpec& size) {

@@ -5,13 +5,15 @@ BUILD_PACKAGES=(
   ccache cmake g++ ninja-build pkg-config
   grpc-proto libabsl-dev libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
   libcli11-dev libcsv-dev libtomlplusplus-dev nlohmann-json3-dev zlib1g-dev
-  libsystemd-dev
+  libcivetweb-dev libsystemd-dev prometheus-cpp-dev
   patchelf python3-dev python3-venv # For `pip install .`.
 )
-TEST_PACKAGES=(bubblewrap libgmock-dev libgtest-dev python3-grpcio python3-protobuf systemd)
+TEST_PACKAGES=(
+  bubblewrap libgmock-dev libgtest-dev python3-grpcio python3-protobuf systemd tmux
+  fish groff-base zsh # For the manuals.
+)
 DEB_PACKAGES=(debhelper dpkg-dev)
 FUZZ_PACKAGES=(clang libclang-rt-dev)
-TEST_PACKAGES+=(fish groff-base zsh) # For the manuals.
 # pyproject.toml names it too.
 CUDA_PACKAGE=nvidia-cuda-runtime-cu12==12.4.127
 RMM_PACKAGES=(
@@ -95,6 +97,27 @@ need_cuda_header() {
   mkdir .deps/cuda
   mv .deps/cuda-package/nvidia/cuda_runtime/include .deps/cuda/
   rm -rf .deps/cuda-package
+}
+
+# Unpacks the package instead of installing it, which would start a server on this machine.
+need_prometheus() {
+  [[ ! -x .deps/prometheus/usr/bin/promtool ]] || return 0
+  command -v apt-get >/dev/null || return 0 # The tests also look on $PATH.
+  echo "./dev: unpacking prometheus into .deps/prometheus"
+  local package folder=.deps/prometheus-package
+  rm -rf "$folder" .deps/prometheus
+  mkdir -p "$folder/lists/partial"
+  # With package lists of its own, it needs no root, and a machine's stale ones do not matter.
+  local apt=(apt-get -qq -o "Dir::State::Lists=$PWD/$folder/lists" -o Dir::Cache::pkgcache=
+    -o Dir::Cache::srcpkgcache= -o "APT::Sandbox::User=$(id -un)")
+  "${apt[@]}" update 2>/dev/null || true
+  # Later releases have promtool in a package of its own.
+  (cd "$folder" && { "${apt[@]}" download promtool 2>/dev/null || true; } &&
+    "${apt[@]}" download prometheus) ||
+    fail "apt-get could not fetch prometheus; Debian 12 and Ubuntu 24.04 have it"
+  for package in "$folder"/*.deb; do dpkg-deb --extract "$package" "$folder/files"; done
+  mv "$folder/files" .deps/prometheus
+  rm -rf "$folder"
 }
 
 # For cmake/Rmm.cmake. Without them the rest still builds.

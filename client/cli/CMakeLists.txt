@@ -15,7 +15,10 @@ target_sources(membroker_cli PRIVATE buffer_copy.cc buffer_list.cc user_files.cc
 target_sources(membroker_cli PRIVATE progress_bar.cc replay.cc streams.cc)
 target_sources(membroker_cli PRIVATE listener.cc)
 target_sources(membroker_cli PRIVATE checklist.cc doctor.cc doctor_driver.cc)
-target_link_libraries(membroker_cli PRIVATE mb_trace)
+target_sources(membroker_cli PRIVATE
+  event_filter.cc perfetto_trace.cc status_text.cc top/feed.cc top/grid.cc top/sections.cc
+  top/terminal.cc top/top.cc top/view.cc)
+target_link_libraries(membroker_cli PRIVATE absl::time mb_trace)
 set_source_files_properties(shim_environment.cc PROPERTIES
   COMPILE_DEFINITIONS "MEMBROKER_LIBDIR=\"${CMAKE_INSTALL_LIBDIR}\"")
 target_link_libraries(membroker_cli PRIVATE

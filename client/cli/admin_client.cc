@@ -92,6 +92,11 @@ class GrpcAdminClient final : public AdminClient {
     }
     return status;
   }
+  absl::StatusOr<v1::GetStatusResponse> PollStatus() override {
+    v1::GetStatusRequest request;
+    request.set_skip_reports(true);
+    return Call(&Stub::GetStatus, request);
+  }
   absl::StatusOr<v1::ListDomainsResponse> ListDomains() override {
     return Call(&Stub::ListDomains, {});
   }

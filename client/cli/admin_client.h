@@ -27,6 +27,8 @@ class AdminClient {
   virtual absl::Status Ping() = 0;
 
   virtual absl::StatusOr<v1::GetStatusResponse> GetStatus() = 0;
+  // The same without waking any client for a report.
+  virtual absl::StatusOr<v1::GetStatusResponse> PollStatus() = 0;
   virtual absl::StatusOr<v1::ListDomainsResponse> ListDomains() = 0;
   virtual absl::StatusOr<v1::SetDomainResponse> SetDomain(const v1::SetDomainRequest& request) = 0;
   virtual absl::Status RemoveDomain(const v1::RemoveDomainRequest& request) = 0;

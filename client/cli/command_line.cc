@@ -40,6 +40,7 @@ class CommandLine {
     AddRun();
     AddEnv();
     AddStatus();
+    AddTop();
     AddDomain();
     AddListeners();
     AddHold();
@@ -157,6 +158,14 @@ class CommandLine {
         ->add_flag("--json", json_, "Print one JSON object with every figure");
   }
 
+  void AddTop() {
+    CLI::App* top = AddCommand(&program_, "top", "Watch devices, domains and clients live",
+                               help::kTop, [this] { return Top(socket(), top_); });
+    AddValue(top, "--device", "N", top_.device, "Show only this index or UUID; default all");
+    AddValue(top, "--interval", "TIME", top_.interval, "Between updates, from 100ms; default 1s");
+    top->add_flag("--once", top_.once, "Print one picture and exit, as for a pipe or a file");
+  }
+
   void AddDomain() {
     CLI::App* domain = AddCommand(&program_, "domain", "Set, list, remove, freeze or thaw domains",
                                   help::kDomain, nullptr);
@@ -264,12 +273,18 @@ class CommandLine {
     AddValue(events, "--device", "N", events_.device,
              "An index or a UUID; default all, or 0 for one record or the bounds");
     AddValue(events, "--since", "SEQ", events_.since, "Start at this sequence");
+    AddValue(events, "--domain", "NAME", events_.domain, "Only this domain and its children");
+    AddValue(events, "--pid", "PID", events_.pid, "Only this process");
+    AddValue(events, "--after", "WHEN", events_.after, "Only records from this time on");
+    AddValue(events, "--before", "WHEN", events_.before, "Only records before this time");
     events->add_flag("--follow", events_.follow, "Go on with new records");
     AddValue(events, "--sequence", "SEQ", events_.sequence,
              "Print one record, or why there is none");
     events->add_flag("--bounds", events_.bounds, "Print which sequences the ring has");
     AddValue(events, "--file", "FILE", events_.file, "Read a ring file, with no daemon");
     events->add_flag("--json", events_.json, "Print one JSON object a line");
+    AddValue(events, "--trace", "FILE", events_.trace,
+             "Write both rings as a trace for Perfetto; - is standard output");
   }
 
   void AddWhyAndEvict() {
@@ -322,6 +337,7 @@ class CommandLine {
   bool json_ = false;
   bool demo_server_ = false;
   std::string backing_ = "ipc";
+  TopFlags top_;
   DomainFlags domain_;
   HoldFlags hold_;
   Flag file_;

@@ -14,6 +14,14 @@ using Flag = std::optional<std::string>;
 
 absl::Status ShowStatus(const std::string& socket, bool json);
 
+struct TopFlags {
+  Flag device;
+  Flag interval;
+  bool once = false;
+};
+
+absl::Status Top(const std::string& socket, const TopFlags& flags);
+
 struct DomainFlags {
   Flag min;
   Flag max;
@@ -85,6 +93,11 @@ struct EventsFlags {
   Flag since;
   Flag sequence;
   Flag file;
+  Flag domain;
+  Flag pid;
+  Flag after;
+  Flag before;
+  Flag trace;
   bool follow = false;
   bool bounds = false;
   bool json = false;

@@ -56,6 +56,7 @@ std::string Notes(const Event& event) {
   if (event.actor_pid && event.actor_uid) {
     return absl::StrCat("by pid ", *event.actor_pid, ", uid ", *event.actor_uid);
   }
+  if (event.waited_ns) return "waited " + FormatDuration(Duration(*event.waited_ns));
   if (event.kind == EventKind::kAnswer && !event.bytes) return "stayed silent";
   if (event.kind >= EventKind::kBufferSeal && event.kind <= EventKind::kBufferEviction &&
       event.charge) {

@@ -3,12 +3,15 @@
 #include "absl/strings/str_format.h"
 #include "client/cli/admin_client.h"
 #include "client/cli/commands.h"
+#include "client/cli/event_filter.h"
 #include "client/cli/event_printer.h"
 #include "client/cli/flags.h"
 #include "client/cli/json.h"
 #include "client/cli/names.h"
 #include "client/cli/output.h"
+#include "client/cli/perfetto_trace.h"
 #include "client/cli/ring_file.h"
+#include "client/cli/status_text.h"
 #include "common/status_macros.h"
 #include "common/text.h"
 
@@ -20,6 +23,7 @@ struct Query {
   std::string device;
   uint64_t since = 0;
   uint64_t sequence = 0;  // Zero unless one record is wanted.
+  EventFilter filter;
 };
 
 absl::StatusOr<Query> ReadQuery(const EventsFlags& flags) {
@@ -29,6 +33,18 @@ absl::StatusOr<Query> ReadQuery(const EventsFlags& flags) {
         "give only one of --sequence, --bounds, and --since or --follow");
   }
   Query query;
+  MB_ASSIGN_OR_RETURN(query.filter, EventFilter::Read(flags));
+  if ((flags.sequence || flags.bounds) && (query.filter.any() || flags.trace)) {
+    return absl::InvalidArgumentError(
+        "--sequence and --bounds take no --domain, --pid, --after, --before or --trace");
+  }
+  if (flags.trace && (many || flags.json)) {
+    return absl::InvalidArgumentError(
+        "--trace takes no --follow, --json or --since; choose its span with --after and --before");
+  }
+  if (flags.follow && flags.before) {
+    return absl::InvalidArgumentError("give only one of --follow and --before");
+  }
   if (flags.ring) {
     MB_ASSIGN_OR_RETURN(const int ring,
                         ChoiceFlag("--ring", *flags.ring, {"failures", "activity"}));
@@ -38,6 +54,9 @@ absl::StatusOr<Query> ReadQuery(const EventsFlags& flags) {
     MB_ASSIGN_OR_RETURN(query.device, DeviceFlag("--device", *flags.device));
   }
   if (flags.since) {
+    if (!CountFlag("--since", *flags.since).ok() && ParseMoment(*flags.since).has_value()) {
+      return BadValue("--since", *flags.since, "is a time, not a sequence; use --after");
+    }
     MB_ASSIGN_OR_RETURN(query.since, CountFlag("--since", *flags.since));
   }
   if (flags.sequence) {
@@ -76,13 +95,48 @@ absl::Status PrintRecord(RingKind ring, const v1::ReadEventResponse& read, bool 
 
 // `read` takes an AdminClient::EventSink.
 template <typename Read>
-absl::Status PrintRecords(RingKind ring, const EventsFlags& flags, Read read) {
+absl::Status PrintRecords(RingKind ring, const EventFilter& filter, const EventsFlags& flags,
+                          Read read) {
   EventPrinter printer(ring, flags.json, flags.follow);
-  absl::Status status = read([&](const auto& batch) { return printer.Add(batch); });
+  absl::Status status = read([&](const auto& batch) { return printer.Add(filter.Apply(batch)); });
   status.Update(printer.Flush());
   if (!status.ok() || flags.json || printer.count() != 0) return status;
-  return Print(absl::StrCat("no records in the ", Name(ring), " ring",
-                            flags.since ? " from that sequence on\n" : "\n"));
+  return Print(absl::StrCat(filter.any() ? "no matching" : "no", " records in the ", Name(ring),
+                            " ring", flags.since ? " from that sequence on\n" : "\n"));
+}
+
+absl::Status TraceFile(RingFile& file, const Query& query, const std::string& path) {
+  PerfettoTrace trace(query.filter);
+  MB_RETURN_IF_ERROR(trace.Open(path));
+  MB_RETURN_IF_ERROR(
+      file.ReadEvents(0, /*follow=*/false, [&](const auto& batch) { return trace.Add(batch); }));
+  if (file.spec().kind == RingKind::kFailures) {
+    Warn("this trace has no memory tracks; they come from " +
+         RingFileName(RingKind::kActivity, file.spec().device));
+  }
+  return trace.Finish();
+}
+
+absl::Status TraceDaemon(AdminClient& admin, Query query, const EventsFlags& flags) {
+  PerfettoTrace trace(query.filter);
+  MB_RETURN_IF_ERROR(trace.Open(*flags.trace));
+  const std::vector<RingKind> rings =
+      flags.ring ? std::vector{query.ring} : std::vector{RingKind::kActivity, RingKind::kFailures};
+  const uint64_t taken_ns = SystemClock().WallNanos();
+  MB_ASSIGN_OR_RETURN(v1::GetStatusResponse status, admin.PollStatus());
+  if (flags.device) MB_RETURN_IF_ERROR(KeepOneDevice(query.device, status));
+  for (const v1::DeviceStatus& device : status.devices()) {
+    query.device = absl::StrCat(device.device().index());
+    for (const RingKind ring : rings) {
+      query.ring = ring;
+      MB_ASSIGN_OR_RETURN(const v1::RingBounds bounds,
+                          admin.GetRingBounds(RequestFor<v1::GetRingBoundsRequest>(query)));
+      MB_RETURN_IF_ERROR(admin.ReadEvents(RequestFor<v1::ReadEventsRequest>(query),
+                                          [&](const auto& batch) { return trace.Add(batch); }));
+      if (ring == RingKind::kActivity) trace.AddStatus(device, taken_ns, bounds.next_sequence());
+    }
+  }
+  return trace.Finish();
 }
 
 absl::Status ShowFile(const std::string& path, const Query& query, const EventsFlags& flags) {
@@ -95,9 +149,10 @@ absl::Status ShowFile(const std::string& path, const Query& query, const EventsF
                     absl::StrFormat("is the %s ring of device %d; leave out --ring and --device",
                                     Name(spec.kind), spec.device));
   }
+  if (flags.trace) return TraceFile(file, query, *flags.trace);
   if (flags.bounds) return PrintBounds(file.Bounds(), flags.json);
   if (flags.sequence) return PrintRecord(spec.kind, file.Read(query.sequence), flags.json);
-  return PrintRecords(spec.kind, flags, [&](const AdminClient::EventSink& sink) {
+  return PrintRecords(spec.kind, query.filter, flags, [&](const AdminClient::EventSink& sink) {
     return file.ReadEvents(query.since, flags.follow, sink);
   });
 }
@@ -109,6 +164,7 @@ absl::Status ShowEvents(const std::string& socket, const EventsFlags& flags) {
   if (flags.file) return ShowFile(*flags.file, query, flags);
 
   MB_ASSIGN_OR_RETURN(const auto admin, AdminClient::Connect(socket));
+  if (flags.trace) return TraceDaemon(*admin, query, flags);
   if (flags.bounds) {
     MB_ASSIGN_OR_RETURN(const v1::RingBounds bounds,
                         admin->GetRingBounds(RequestFor<v1::GetRingBoundsRequest>(query)));
@@ -123,7 +179,7 @@ absl::Status ShowEvents(const std::string& socket, const EventsFlags& flags) {
   auto request = RequestFor<v1::ReadEventsRequest>(query);
   request.set_since(query.since);
   request.set_follow(flags.follow);
-  return PrintRecords(query.ring, flags, [&](const AdminClient::EventSink& sink) {
+  return PrintRecords(query.ring, query.filter, flags, [&](const AdminClient::EventSink& sink) {
     return admin->ReadEvents(request, sink);
   });
 }

@@ -31,6 +31,15 @@ inline constexpr const char* kStatus = R"(Examples:
   membroker status
   membroker status --json | jq '.devices[0].clients[] | {pid, held_bytes}')";
 
+inline constexpr const char* kTop =
+    R"(Keys: left and right choose a device; d, c, w and f show all domains, clients, waiters or
+failures, and go back; up, down, page up and page down scroll; q quits.
+
+Examples:
+  membroker top
+  membroker top --device 1 --interval 250ms
+  membroker top --once)";
+
 inline constexpr const char* kDomain = R"(Examples:
   membroker domain set vision/train --min 4GiB --max 25%
   membroker domain list)";
@@ -125,10 +134,16 @@ with the last of them.
 Examples:
   membroker buffer rm index)";
 
-inline constexpr const char* kEvents = R"(Examples:
+inline constexpr const char* kEvents =
+    R"(WHEN is how long ago (10m), a local time (14:30, "2026-03-01 14:30:05"), one with its zone
+(2026-03-01T13:30:05Z), or seconds since the epoch (@1772371805).
+
+Examples:
   membroker events
   membroker events --ring activity --follow
   membroker events --device 1 --since 120 --json
+  membroker events --domain vision --after 10m
+  membroker events --trace memory.json
   membroker events --sequence 7
   membroker events --file /run/membroker/failures-0.ring)";
 

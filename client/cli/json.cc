@@ -39,6 +39,14 @@ Json Scalar(const Message& message, const FieldDescriptor* field) {
   }
 }
 
+Json Element(const Message& message, const FieldDescriptor* field, int index) {
+  const google::protobuf::Reflection& read = *message.GetReflection();
+  if (field->cpp_type() == FieldDescriptor::CPPTYPE_UINT64) {
+    return read.GetRepeatedUInt64(message, field, index);
+  }
+  return Printable(read.GetRepeatedString(message, field, index));
+}
+
 // Every field of `message` under its own name, so that the .proto files document the output.
 // Protocol Buffers' own JSON would not do: it writes 64-bit numbers as strings.
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the messages nest, and none holds itself.
@@ -53,7 +61,7 @@ Json Fields(const Message& message, Absent absent) {
       value = Json::array();
       for (int n = 0; n < read.FieldSize(message, field); ++n) {
         value.push_back(nested ? Fields(read.GetRepeatedMessage(message, field, n), absent)
-                               : Json(Printable(read.GetRepeatedString(message, field, n))));
+                               : Element(message, field, n));
       }
       if (absent == Absent::kLeftOut && value.empty()) continue;
     } else if (!field->has_presence() || read.HasField(message, field)) {
@@ -144,6 +152,8 @@ std::string ToJson(const v1::ListSharedResponse& list) {
     object["buffers"][i]["name"] = list.buffers(i).name();
   return object.dump(2, ' ', /*ensure_ascii=*/true) + "\n";
 }
+
+std::string JsonString(const std::string& text) { return Json(Printable(text)).dump(); }
 
 std::string ToJson(const v1::Event& event) { return EventObject(event).dump() + "\n"; }
 

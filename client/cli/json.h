@@ -19,4 +19,7 @@ std::string ToJson(const v1::Event& event);
 std::string ToJson(const v1::ReadEventResponse& read);
 std::string ToJson(const v1::RingBounds& bounds);
 
+// Printable(text) as a JSON value, without a newline.
+std::string JsonString(const std::string& text);
+
 }  // namespace mb::cli

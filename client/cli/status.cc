@@ -1,16 +1,15 @@
 #include <chrono>
-#include <map>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_split.h"
 #include "client/cli/admin_client.h"
 #include "client/cli/commands.h"
 #include "client/cli/json.h"
 #include "client/cli/names.h"
 #include "client/cli/output.h"
+#include "client/cli/status_text.h"
 #include "common/status_macros.h"
 #include "common/text.h"
 
@@ -27,8 +26,7 @@ std::string Time(uint64_t millis) { return FormatDuration(std::chrono::milliseco
 std::string ShortCommand(std::string command) {
   constexpr size_t kMost = 40;
   if (command.empty()) return "-";
-  command.erase(0, command.rfind('/', command.find(' ')) + 1);
-  command = Printable(command);
+  command = Printable(WithoutFolder(command));
   if (command.size() <= kMost) return command;
   size_t end = kMost - 3;
   while ((static_cast<unsigned char>(command[end]) & 0xc0U) == 0x80) --end;
@@ -68,12 +66,6 @@ std::string Notes(const v1::DomainStatus& domain) {
 }
 
 std::string DomainTree(const v1::DeviceStatus& status) {
-  // By parts, because "a-b" sorts between "a" and its child "a/b" by name.
-  using Path = std::vector<std::string>;
-  std::map<Path, const v1::DomainStatus*> tree;
-  for (const v1::DomainStatus& domain : status.domains()) {
-    tree.emplace(absl::StrSplit(domain.name(), '/'), &domain);
-  }
   Table table({{"DOMAIN"},
                {"HELD", kRight},
                {"CACHED", kRight},
@@ -82,8 +74,8 @@ std::string DomainTree(const v1::DeviceStatus& status) {
                {"FREE", kRight},
                {"NOTES"}},
               kIndent);
-  for (const auto& [path, domain] : tree) {
-    table.Add({std::string(kIndent * (path.size() - 1), ' ') + domain->name(),
+  for (const v1::DomainStatus* domain : InTreeOrder(status)) {
+    table.Add({std::string(kIndent * DepthOf(*domain), ' ') + domain->name(),
                Size(domain->held_bytes()), Size(domain->cached_bytes()),
                domain->min_bytes() == 0 ? "-" : Size(domain->min_bytes()),
                domain->has_max_bytes() ? Size(domain->max_bytes()) : "-",

@@ -193,6 +193,7 @@ absl::Status Charges::EndHold(Client& client, HoldId hold) {
     share.pool.RemoveDeferred(segment.size);
     GiveBack(*stake, segment.size);
     stock_.Put(*client.domain, stake->device, segment);
+    recorder_.Settled(*stake);
   }
   return absl::OkStatus();
 }
@@ -206,6 +207,7 @@ void Charges::EndHolds(Client& client) {
       share.pool.RemoveDeferred(deferred.segment.size);
       GiveBack(stake, deferred.segment.size);
       stock_.Release(stake.device, deferred.segment.memory, deferred.segment.size);
+      recorder_.Settled(stake);
       return true;
     });
   }

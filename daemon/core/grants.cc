@@ -109,6 +109,7 @@ void Grants::Grant(Waiter& waiter) {
     Bind(world_, *waiter.binds, stake.device);
     return bound_.push_back(&waiter);
   }
+  waiter.admitted = world_.now;
   const bool reservation = waiter.request.kind == ChargeKind::kReservation;
   if (reservation) {
     waiter.charges = {{ChargeId{world_.NextId()}, ChooseStep(waiter)}};
@@ -273,7 +274,7 @@ void Grants::Complete(Waiter& waiter) {
     const ChargeId id = waiter.charges.front().id;
     charges_.SetSlack(client, id, client.charges.at(id).slack + (added - request.size));
   }
-  recorder_.Activity(EventKind::kGrant, stake, added, waiter.charges.front().id);
+  recorder_.Granted(stake, added, waiter.charges.front().id, waiter.asked, waiter.admitted);
   Close(waiter, core::Grant{stake.device, std::move(waiter.charges), added});
 }
 
@@ -282,6 +283,7 @@ void Grants::RollBack(Waiter& waiter, bool created) {
   orders_.erase(std::exchange(waiter.order, OrderId{}));
   const std::vector<GrantedCharge> charges = std::exchange(waiter.charges, {});
   charges_.GiveBack(stake, SumOf(charges));
+  recorder_.Settled(stake);
   for (const GrantedCharge& charge : charges) {
     if (IsNew(charge)) {
       if (created) stock_.Release(stake.device, charge.memory, charge.size);
@@ -295,8 +297,8 @@ void Grants::RollBack(Waiter& waiter, bool created) {
 void Grants::Refuse(Waiter& waiter) {
   if (waiter.request.only_if_room) return Close(waiter, core::Grant{waiter.stake->device});
   Case refusal = Investigate(world_, reclaimer_, waiter);
-  const FailureId id =
-      recorder_.Failure(*waiter.stake, refusal.failure, waiter.request.has_callback);
+  const FailureId id = recorder_.Failure(*waiter.stake, refusal.failure,
+                                         waiter.request.has_callback, world_.now - waiter.asked);
   world_.KeepReceipt(*waiter.stake->client, waiter.request.id,
                      {.kind = Receipt::Kind::kRefused, .arrival = waiter.arrival});
   std::string message = OneLine(AsSeenBy(PeerOf(*waiter.stake->client), refusal));

@@ -15,7 +15,13 @@ Event Recorder::About(EventKind kind, DeviceIndex device, const Domain& domain) 
   Event event = About(kind, device);
   event.domain = domain.name;
   event.generation = domain.generation;
-  event.held = domain.shares[device].account.held;
+  const Account& account = domain.shares[device].account;
+  event.held = account.held;
+  if (kind == EventKind::kFailure) return event;
+  event.enclosing_held.reserve(kMaxDomainDepth);
+  for (const Account* level = account.parent; level != nullptr; level = level->parent) {
+    event.enclosing_held.insert(event.enclosing_held.begin(), level->held);
+  }
   return event;
 }
 
@@ -36,6 +42,16 @@ void Recorder::Activity(EventKind kind, const Stake& stake, std::optional<Bytes>
   Activity(event);
 }
 
+void Recorder::Granted(const Stake& stake, Bytes bytes, ChargeId charge, Instant asked,
+                       Instant admitted) {
+  Event event = About(EventKind::kGrant, stake);
+  event.bytes = bytes;
+  event.charge = charge;
+  if (admitted > asked) event.waited_ns = Duration(admitted - asked).count();
+  event.grant_ns = Duration(world_.clock.Now() - admitted).count();
+  Activity(event);
+}
+
 void Recorder::Eviction(const Client& client, const Peer& actor) {
   const bool anywhere = std::any_of(client.stakes.begin(), client.stakes.end(),
                                     [](const Stake& stake) { return stake.present; });
@@ -49,10 +65,12 @@ void Recorder::Eviction(const Client& client, const Peer& actor) {
   }
 }
 
-FailureId Recorder::Failure(const Stake& stake, const FailureInfo& failure, bool has_callback) {
+FailureId Recorder::Failure(const Stake& stake, const FailureInfo& failure, bool has_callback,
+                            Duration waited) {
   const FailureId id{world_.NextId()};
   Event event = About(EventKind::kFailure, stake);
   event.failure = failure;
+  if (waited > Duration::zero()) event.waited_ns = waited.count();
   if (has_callback) {
     pending_.emplace(id, Pending{std::move(event), world_.now + world_.settings.timing.callback});
   } else {

@@ -21,11 +21,17 @@ class Recorder {
   void Activity(EventKind kind, const Stake& stake, std::optional<Bytes> bytes,
                 std::optional<ChargeId> charge = std::nullopt);
 
+  void Granted(const Stake& stake, Bytes bytes, ChargeId charge, Instant asked, Instant admitted);
+  // Memory that earlier records counted as held has left, with no charge ending now. Without this
+  // record, a reader would keep the old figure.
+  void Settled(const Stake& stake) { Activity(EventKind::kFree, stake, Bytes()); }
+
   // One record on each device where the client has asked for memory, else one on the first.
   void Eviction(const Client& client, const Peer& actor);
 
   // Records one attempt. If the client has a callback, the record waits for Resolve().
-  FailureId Failure(const Stake& stake, const FailureInfo& failure, bool has_callback);
+  FailureId Failure(const Stake& stake, const FailureInfo& failure, bool has_callback,
+                    Duration waited = {});
 
   // Writes the record that waits for this answer. It does nothing if that was written already.
   void Resolve(const Client& client, FailureId id, std::optional<FailureAction> action,

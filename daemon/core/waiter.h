@@ -71,6 +71,7 @@ struct Waiter {
   ChargeRequest request;
 
   // While it waits for the driver.
+  Instant admitted{};
   OrderId order{};
   std::vector<GrantedCharge> charges;
 };

@@ -11,6 +11,13 @@ target_link_libraries(mb_server_base
   PUBLIC mb_core mb_device mb_state
   PRIVATE tomlplusplus::tomlplusplus)
 
+target_sources(mb_server_base PRIVATE listen_address.cc)
+
+add_library(mb_metrics STATIC http_server.cc metric_counts.cc metric_gauges.cc metrics.cc)
+target_link_libraries(mb_metrics
+  PUBLIC mb_server_base
+  PRIVATE "${PROMETHEUS_LIBRARY}" "${CIVETWEB_LIBRARY}")
+
 add_executable(membrokerd
   admin_service.cc broker_service.cc client_links.cc connections.cc daemon.cc descriptor_server.cc
   device_set.cc direct_call.cc event_log.cc main.cc transport.cc wire.cc)
@@ -18,6 +25,7 @@ target_sources(membrokerd PRIVATE buffer_descriptors.cc shared_service.cc)
 target_sources(membrokerd PRIVATE listener_service.cc listeners.cc request_size.cc)
 target_link_libraries(membrokerd PRIVATE
   mb_server_base mb_grpc mb_health_descriptor CLI11::CLI11 "${GRPC_REFLECTION_LIBRARY}")
+target_link_libraries(membrokerd PRIVATE mb_metrics)
 # Parsing seven flags once is not worth the time that optimising CLI11 takes.
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)
 

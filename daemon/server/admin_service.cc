@@ -43,8 +43,9 @@ void AdminService::AddTo(Routes& routes) {
   routes.Add(this, &AdminService::Evict);
 }
 
-absl::Status AdminService::GetStatus(const CallPtr& call, const v1::GetStatusRequest& /*wire*/) {
-  links_.CollectReports([this, call] { call->Send(StatusFor(call->identity().peer)); });
+absl::Status AdminService::GetStatus(const CallPtr& call, const v1::GetStatusRequest& wire) {
+  const auto answer = [this, call] { call->Send(StatusFor(call->identity().peer)); };
+  wire.skip_reports() ? answer() : links_.CollectReports(answer);
   return absl::OkStatus();
 }
 

@@ -184,14 +184,14 @@ absl::Status ReadDaemon(const ConfigValue& table, Config& config) {
     MB_RETURN_IF_ERROR(CheckStateDir(path));
     return path;
   };
+  const auto address = [](const ConfigValue& value) { return ParseListenAddress(value.text); };
   const auto ring = Integer<uint64_t, 1, EventRing::kMaxCapacity>;
   return ReadTable(
       table,
       {Into("socket", config.socket, socket),
        Into("backend", config.backend, [](const auto& v) { return ParseBackend(v.text); }),
        Into("backing", config.backing, [](const auto& v) { return ParseBacking(v.text); }),
-       {"metrics", [](const ConfigValue& /*value*/) { return RefuseMetrics(); }},
-       Into("state_dir", config.state_dir, state_dir),
+       Into("metrics", config.metrics, address), Into("state_dir", config.state_dir, state_dir),
        Into("admin_group", config.admin_group, Group),
        Into("failure_ring", config.failure_ring, ring),
        Into("activity_ring", config.activity_ring, ring),
@@ -337,12 +337,6 @@ absl::StatusOr<LogLevel> ParseLogLevel(const std::string& text) {
 
 absl::StatusOr<Backing> ParseBacking(const std::string& text) {
   return Choice<Backing>(text, {"ipc", "vmm"});
-}
-
-absl::Status RefuseMetrics() {
-  return absl::InvalidArgumentError(
-      "this version does not have a metrics endpoint; leave it out, and read `membroker status "
-      "--json` instead");
 }
 
 absl::Status CheckStateDir(const std::string& path) {

@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "daemon/core/settings.h"
 #include "daemon/device/device.h"
+#include "daemon/server/listen_address.h"
 #include "daemon/server/log.h"
 
 // The configuration file; docs/configuration.md describes its keys.
@@ -45,11 +46,12 @@ struct ListenerSpec {
 
 // Well-formed, but not yet checked against the devices or the core's rules.
 struct Config {
-  bool blank = false;  // The file has not a byte.
+  bool blank = false;     // The file has not a byte.
   std::string socket;     // Empty if none is named.
   std::string state_dir;  // The same.
   device::Backend backend = device::Backend::kCuda;
   Backing backing = Backing::kIpc;
+  std::optional<ListenAddress> metrics;
   std::optional<gid_t> admin_group;
   uint64_t failure_ring = 4096;
   uint64_t activity_ring = 65536;
@@ -80,7 +82,6 @@ std::vector<std::string> UnknownAccounts(const Config& config);
 absl::StatusOr<device::Backend> ParseBackend(const std::string& text);
 absl::StatusOr<Backing> ParseBacking(const std::string& text);
 absl::StatusOr<LogLevel> ParseLogLevel(const std::string& text);
-absl::Status RefuseMetrics();
 absl::Status CheckStateDir(const std::string& path);
 absl::Status CheckSocket(const std::string& path);
 

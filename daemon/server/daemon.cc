@@ -26,6 +26,7 @@
 #include "daemon/server/instance.h"
 #include "daemon/server/listener_service.h"
 #include "daemon/server/log.h"
+#include "daemon/server/metrics.h"
 #include "daemon/server/recovery.h"
 #include "daemon/server/setup.h"
 #include "daemon/server/shared_service.h"
@@ -87,6 +88,9 @@ class Daemon final : public core::Effects {
     reloader_.emplace(loop_, config_, device::Describe(devices), domains_, std::move(reload),
                       [this](const absl::Status& outcome) { OnReloaded(outcome); });
     reloader_->Add([this](const Config& next) { return listeners_.Prepare(next); });
+    MB_ASSIGN_OR_RETURN(const auto serve_metrics, metrics_.Prepare(config_.metrics));
+    serve_metrics();
+    reloader_->Add([this](const Config& next) { return metrics_.Prepare(next.metrics); });
     for (DeviceIndex i = 0; i < devices.size(); ++i) {
       MB_RETURN_IF_ERROR(OpenRings(FolderOf(socket), i));
       MB_RETURN_IF_ERROR(
@@ -128,7 +132,10 @@ class Daemon final : public core::Effects {
   void Reply(core::CallId call, core::Answer answer) override {
     if (!shared_service_.Reply(call, answer)) broker_service_.Reply(call, answer);
   }
-  void Record(RingKind ring, const Event& event) override { events_.Record(ring, event); }
+  void Record(RingKind ring, const Event& event) override {
+    events_.Record(ring, event);
+    metrics_.Count(ring, event);
+  }
   void Notify(ClientId client, const core::Notice& notice) override {
     links_.Notify(client, ToWire(notice));
     if (const auto* ask = std::get_if<core::Pressure>(&notice))
@@ -214,6 +221,7 @@ class Daemon final : public core::Effects {
     connections_.Stop();
     descriptors_.Stop();
     listeners_.Stop();
+    metrics_.Stop();
     instance_.RemoveSockets();
     broker_.Shutdown();
     ExitAnywaySoon();
@@ -232,6 +240,8 @@ class Daemon final : public core::Effects {
   BufferDescriptors buffers_{broker_, devices_};
   Recovery recovery_;
   EventLog events_{loop_};
+  Metrics metrics_{loop_, broker_, settings_.devices,
+                   [this](RingKind ring) { return events_.lost(ring); }};
   ClientLinks links_{loop_, broker_};
   ProcessTable processes_{loop_, [this](core::ProcessId process) { OnDeath(process); }};
   Evictor evictor_{loop_, processes_};

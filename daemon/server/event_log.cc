@@ -177,6 +177,8 @@ void EventLog::Pump(uint64_t id) {
     if (event && MaySee(reader.call->identity().peer, *event)) events.push_back(*std::move(event));
   }
 
+  // Before its greeting, a follower only lacks what was gone when it came.
+  if (reader.greeted) lost_[reader.query.ring] += lost;
   const bool greet = reader.query.follow && !std::exchange(reader.greeted, true);
   if (greet || lost > 0 || !events.empty()) {
     reader.query.send(*reader.call, events, lost);

@@ -44,6 +44,8 @@ class EventLog {
     return rings_.at({kind, device});
   }
   void Record(RingKind kind, const Event& event);
+  // The records that followers have lost so far, counted once for each follower.
+  uint64_t lost(RingKind kind) const { return lost_.at(kind); }
 
   // Serves `call` with the records that its caller may see.
   absl::Status Stream(const CallPtr& call, const Query& query);
@@ -77,6 +79,7 @@ class EventLog {
   std::optional<gid_t> file_readers_;
   Instant next_rebuild_;
   std::map<uint64_t, Reader> readers_;
+  std::map<RingKind, uint64_t> lost_ = {{RingKind::kFailures, 0}, {RingKind::kActivity, 0}};
   uint64_t last_reader_ = 0;
   bool pump_due_ = false;  // Another round of all readers is needed.
   bool pumping_ = false;

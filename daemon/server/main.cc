@@ -95,7 +95,11 @@ absl::StatusOr<Config> Configure(const Flags& flags) {
     }
     config.exit_when_idle = *span;
   }
-  if (flags.metrics) return About("--metrics", *flags.metrics, RefuseMetrics());
+  if (flags.metrics) {
+    const absl::StatusOr<ListenAddress> address = ParseListenAddress(*flags.metrics);
+    MB_RETURN_IF_ERROR(About("--metrics", *flags.metrics, address.status()));
+    config.metrics = *address;
+  }
   if (flags.host_devices && config.backend != device::Backend::kHost) {
     return absl::InvalidArgumentError("--host-devices is for the host backend; add --backend host");
   }
@@ -222,7 +226,8 @@ int Main(int argc, char** argv) {
   add("--backing", flags.backing, "ipc|vmm", "How memory is shared with clients (default: ipc)");
   add("--host-devices", flags.host_devices, "SIZE[,SIZE...]",
       "The host backend's devices; default 8GiB");
-  add("--metrics", flags.metrics, "HOST:PORT", "Not in this version");
+  add("--metrics", flags.metrics, "HOST:PORT",
+      "Serve /metrics and /healthz over HTTP; default off");
   add("--exit-when-idle", flags.exit_when_idle, "TIME",
       "Exit after this long without a client or a connection");
   add("--log-level", flags.log_level, "LEVEL", "error, warning, info (default) or debug");

@@ -68,11 +68,15 @@ Event RandomEvent(std::mt19937_64& random) {
   Event event{.device = kDevice};
   dice.RollAll(event.kind, event.monotonic_ns, event.wall_ns, event.pid, event.uid, event.client,
                event.generation, event.bytes, event.held, event.charge, event.actor_pid,
-               event.action, event.callback_generation);
+               event.action, event.callback_generation, event.waited_ns, event.grant_ns);
   if (event.actor_pid) dice.Roll(event.actor_uid.emplace());
   event.domain.resize(random() % (kMaxDomainName + 1));
   for (char& letter : event.domain) letter = static_cast<char>('a' + random() % 26);
-  if (dice.Toss()) return event;
+  if (dice.Toss()) {
+    event.enclosing_held.resize(random() % 9);
+    for (Bytes& held : event.enclosing_held) dice.Roll(held);
+    return event;
+  }
 
   FailureInfo failure{.device = kDevice};
   dice.RollAll(failure.source, failure.reason, failure.requested, failure.callback_attempt,

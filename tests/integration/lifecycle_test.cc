@@ -231,7 +231,7 @@ TEST_F(Startup, BadUsageNamesTheValueAndTouchesNothing) {
       {{"--bogus"}, "--bogus"},
       {{"--backend", "rocm"}, "'rocm': this must be one of cuda, host"},
       {{"--backing", "uvm"}, "vmm"},
-      {{"--metrics", "localhost:0"}, "this version does not have"},
+      {{"--metrics", "localhost"}, "'localhost': this must be HOST:PORT"},
       {{"--host-devices", "8G"}, "add --backend host"},
       {{"--backend", "host", "--host-devices", "8G,"}, "'' is not a size"},
       {{"--backend", "host", "--host-devices", "1,5G"}, "'1' is no size for a device"},

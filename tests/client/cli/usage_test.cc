@@ -10,6 +10,8 @@ namespace {
 using UsageTest = CliTest;
 
 const Parts kDaemonCommands = {"status",
+                               "top",
+                               "events --trace -",
                                "domain list",
                                "domain set a",
                                "domain rm a",
@@ -31,7 +33,7 @@ TEST_F(UsageTest, EveryCommandHasHelpWithAnExampleOfItself) {
         "domain rm", "domain freeze", "domain thaw", "hold",       "events",
         "why",       "evict",         "replay",      "demo",       "run",
         "env",       "buffer",        "buffer put",  "buffer get", "buffer list",
-        "buffer rm", "doctor"}) {
+        "buffer rm", "doctor",        "top"}) {
     const std::string help = Do(command + " --help");
     EXPECT_TRUE(Has(help, {"Usage: membroker " + command, "Examples:\n  membroker " + command}));
     for (const std::string& line : Lines(help)) EXPECT_LE(line.size(), 100U) << line;

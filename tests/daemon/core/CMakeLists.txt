@@ -12,5 +12,6 @@ target_sources(core_test PRIVATE shared_pressure_test.cc shared_test.cc)
 target_sources(core_test PRIVATE restart_test.cc shared_restart_test.cc)
 target_sources(core_test PRIVATE plan_test.cc ../state/domain_keeper_test.cc)
 target_sources(core_test PRIVATE access_test.cc)
+target_sources(core_test PRIVATE records_test.cc)
 # A program of its own, since it replaces operator new.
 membroker_test(pool_test SOURCES pool_test.cc LIBRARIES mb_broker_fixture)

@@ -199,7 +199,7 @@ TEST(Config, D6_ABadValueNamesFileLineAndValue) {
       {Domain("devices = [-1]"), "3: devices = [-1]", "from 0"},
       {"[daemon]\nbackend = 'rocm'", "2: backend = \"rocm\"", "cuda, host"},
       {"[daemon]\nbacking = 'uvm'", "2: backing = \"uvm\"", "vmm"},
-      {"[daemon]\nmetrics = ':9'", "2: metrics = \":9\"", "this version does not have"},
+      {"[daemon]\nmetrics = 'here'", "2: metrics = \"here\"", "HOST:PORT"},
       {"[daemon]\nfailure_ring = 0", "2: failure_ring = 0", "1 to 4194304"},
       {"[daemon]\nstall_time = 10", "2: stall_time = 10", "\"30s\""},
       {"[daemon]\nstall_time = '0s'", "2: stall_time = \"0s\"", "above zero"},

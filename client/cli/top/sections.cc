@@ -1,0 +1,209 @@
+#include "client/cli/top/sections.h"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "client/cli/names.h"
+#include "client/cli/status_text.h"
+
+namespace mb::cli::top {
+namespace {
+
+// Binary, in at most five characters: "512M", "79.6G".
+std::string BriefSize(uint64_t bytes) {
+  if (bytes < 1024) return bytes == 0 ? "0" : absl::StrCat(bytes, "B");
+  auto value = static_cast<double>(bytes) / 1024;
+  const char* unit = "KMGTPE";
+  for (; value >= 1023.5; ++unit) value /= 1024;
+  std::string digits = absl::StrFormat("%.*f", value < 99.95 ? 1 : 0, value);
+  if (digits.ends_with(".0")) digits.resize(digits.size() - 2);
+  return digits + *unit;
+}
+
+std::string BriefTime(uint64_t millis) {
+  const uint64_t seconds = millis / 1000;
+  if (seconds < 60) return absl::StrCat(seconds, "s");
+  if (seconds < 3600) return absl::StrFormat("%dm%02ds", seconds / 60, seconds % 60);
+  if (seconds < 86400) return absl::StrFormat("%dh%02dm", seconds / 3600, seconds / 60 % 60);
+  return absl::StrCat(seconds / 86400, "d");
+}
+
+Cell SizeCell(uint64_t bytes, Style style = Style::kPlain) {
+  return {BriefSize(bytes), bytes == 0 ? Style::kDim : style};
+}
+
+// The daemon leaves out what the caller may not see.
+Cell TextCell(const std::string& text) { return {text.empty() ? "-" : text}; }
+Cell PidCell(uint32_t pid) { return TextCell(pid == 0 ? "" : absl::StrCat(pid)); }
+
+Column Number(const char* title, int rank = 0, size_t least = 5) {
+  return {title, least, /*right=*/true, rank};
+}
+
+Row DomainRow(const v1::DomainStatus& domain, uint64_t budget, bool waits) {
+  std::vector<std::string> notes;
+  if (domain.excess_bytes() != 0) notes.emplace_back("over");
+  if (domain.frozen()) notes.emplace_back("frozen");
+  if (waits) notes.emplace_back("waits");
+  const std::string& name = domain.name();
+  return {{std::string(2 * DepthOf(domain), ' ') + name.substr(name.rfind('/') + 1)},
+          {.bar = Bar{.whole = domain.has_max_bytes() ? domain.max_bytes() : budget,
+                      .held = domain.held_bytes(),
+                      .cached = domain.cached_bytes(),
+                      .mark = domain.min_bytes()}},
+          SizeCell(domain.held_bytes()),
+          SizeCell(domain.cached_bytes()),
+          TextCell(domain.min_bytes() == 0 ? "" : BriefSize(domain.min_bytes())),
+          TextCell(domain.has_max_bytes() ? BriefSize(domain.max_bytes()) : ""),
+          {absl::StrJoin(notes, " "), Style::kAlarm}};
+}
+
+}  // namespace
+
+Section Devices(const Reading& reading, size_t chosen) {
+  const size_t size = reading.status.devices_size();
+  const auto row = [&reading, chosen](size_t index) -> Row {
+    const v1::DeviceStatus& status = reading.status.devices(static_cast<int>(index));
+    const uint64_t total = status.device().total_bytes();
+    const bool healthy = status.unhealthy().empty();
+    return {
+        {absl::StrCat(healthy ? "" : "!", index == chosen ? ">" : "", status.device().index()),
+         healthy ? Style::kPlain : Style::kAlarm},
+        {.bar = Bar{total, status.held_bytes(), status.cached_bytes(), status.unmanaged_bytes()}},
+        SizeCell(status.held_bytes(), Style::kHeld),
+        SizeCell(status.cached_bytes(), Style::kCached),
+        SizeCell(status.unmanaged_bytes(), Style::kUnmanaged),
+        SizeCell(status.free_bytes()),
+        SizeCell(total)};
+  };
+  const auto around_chosen = [size, chosen](size_t count) {
+    std::vector<size_t> rows(count);
+    std::iota(rows.begin(), rows.end(),
+              std::min(chosen - std::min(chosen, count / 2), size - count));
+    return rows;
+  };
+  return {.columns = {Number("DEV", 0, 3),
+                      {"MEMORY", 10},
+                      Number("#HELD"),
+                      Number("+CACHED", 3),
+                      Number("xUNMANAGED", 2),
+                      Number(".FREE", 1),
+                      Number("TOTAL", 4)},
+          .size = size,
+          .row = row,
+          .choose = around_chosen};
+}
+
+Section Domains(const v1::DeviceStatus& device) {
+  const std::vector<const v1::DomainStatus*> tree = InTreeOrder(device);
+  std::set<std::string> waiting;
+  for (const v1::WaiterStatus& waiter : device.waiters()) waiting.insert(waiter.domain());
+  const auto row = [tree, waiting, budget = device.device().budget_bytes()](size_t index) {
+    return DomainRow(*tree[index], budget, waiting.contains(tree[index]->name()));
+  };
+  // A parent has at least as much as any child and comes first, so no child is shown without it.
+  const auto largest = [tree](size_t count) {
+    const auto weight = [&](size_t index) {
+      const v1::DomainStatus& domain = *tree[index];
+      return std::pair(domain.held_bytes() + domain.cached_bytes(), tree.size() - index);
+    };
+    std::vector<size_t> rows(tree.size());
+    std::iota(rows.begin(), rows.end(), 0);
+    std::sort(rows.begin(), rows.end(), [&](size_t a, size_t b) { return weight(a) > weight(b); });
+    rows.resize(count);
+    std::sort(rows.begin(), rows.end());
+    return rows;
+  };
+  return {.key = 'd',
+          .columns = {{absl::StrCat("DOMAIN ON DEV ", device.device().index()), 12},
+                      {"OF LIMIT", 10, false, 2},
+                      Number("HELD"),
+                      Number("CACHED", 5),
+                      Number("MIN", 3),
+                      Number("MAX", 1),
+                      {"NOTES", 6, false, 4}},
+          .size = tree.size(),
+          .row = row,
+          .choose = largest};
+}
+
+Section Clients(const v1::DeviceStatus& device) {
+  std::vector<const v1::ClientStatus*> clients;
+  for (const v1::ClientStatus& client : device.clients()) clients.push_back(&client);
+  std::sort(clients.begin(), clients.end(), [](const auto* a, const auto* b) {
+    return std::pair(a->held_bytes(), b->id()) > std::pair(b->held_bytes(), a->id());
+  });
+  const auto row = [clients](size_t index) -> Row {
+    const v1::ClientStatus& client = *clients[index];
+    return {PidCell(client.pid()),
+            TextCell(client.user()),
+            TextCell(client.domain()),
+            SizeCell(client.held_bytes()),
+            {BriefTime(client.idle_ms())},
+            TextCell((client.detached() ? "(detached) " : "") + WithoutFolder(client.command()))};
+  };
+  return {.key = 'c',
+          .columns = {Number("CLIENT", 0, 7),
+                      {"USER", 6, false, 3},
+                      {"DOMAIN", 8, false, 1},
+                      Number("HELD"),
+                      Number("IDLE", 4, 6),
+                      {"COMMAND", 12, false, 2}},
+          .size = clients.size(),
+          .row = row};
+}
+
+Section Waiters(const Reading& reading) {
+  std::vector<std::pair<DeviceIndex, const v1::WaiterStatus*>> waiters;
+  for (const v1::DeviceStatus& device : reading.status.devices()) {
+    for (const v1::WaiterStatus& waiter : device.waiters()) {
+      waiters.emplace_back(device.device().index(), &waiter);
+    }
+  }
+  const auto row = [waiters](size_t index) -> Row {
+    const v1::WaiterStatus& waiter = *waiters[index].second;
+    return {PidCell(waiter.pid()),           {absl::StrCat(waiters[index].first)},
+            TextCell(waiter.domain()),       SizeCell(waiter.requested_bytes()),
+            {BriefTime(waiter.waited_ms())}, {EnumName(waiter.reason())}};
+  };
+  return {.key = 'w',
+          .columns = {Number("WAITING", 0, 7),
+                      Number("DEV", 4, 3),
+                      {"DOMAIN", 8, false, 1},
+                      Number("WANTS"),
+                      Number("FOR", 2, 6),
+                      {"REASON", 12, false, 3}},
+          .size = waiters.size(),
+          .row = row};
+}
+
+Section Failures(const Reading& reading) {
+  const auto row = [&reading](size_t index) -> Row {
+    const v1::Event& event = reading.failures[index];
+    const uint64_t age_ns = reading.wall_ns - std::min(reading.wall_ns, event.wall_ns());
+    return {PidCell(event.pid()),
+            {absl::StrCat(event.device())},
+            TextCell(event.domain()),
+            SizeCell(event.failure().requested_bytes()),
+            {BriefTime(age_ns / 1'000'000)},
+            {EnumName(event.failure().reason()), Style::kAlarm},
+            {EnumName(event.failure().source())}};
+  };
+  return {.key = 'f',
+          .columns = {Number("REFUSED", 0, 7),
+                      Number("DEV", 4, 3),
+                      {"DOMAIN", 8, false, 1},
+                      Number("ASKED"),
+                      Number("AGO", 2, 6),
+                      {"REASON", 12, false, 3},
+                      {"SOURCE", 17, false, 5}},
+          .size = reading.failures.size(),
+          .row = row};
+}
+
+}  // namespace mb::cli::top

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "client/cli/top/feed.h"
+#include "client/cli/top/grid.h"
+
+// The tables of `membroker top`. Each borrows the reading that it is made from.
+namespace mb::cli::top {
+
+struct Section {
+  char key = 0;  // Gives it the whole screen.
+  std::vector<Column> columns;
+  size_t size = 0;
+  // Rows are made on demand, since a screen shows few of what may be very many.
+  std::function<Row(size_t index)> row;
+  // The rows to show, in order, if there is room for only `count`. By default, the first.
+  std::function<std::vector<size_t>(size_t count)> choose;
+};
+
+// `chosen` is the place in the reading of the device to mark, or past its end for none.
+Section Devices(const Reading& reading, size_t chosen);
+Section Domains(const v1::DeviceStatus& device);
+Section Clients(const v1::DeviceStatus& device);
+// These two are of every device, so that trouble is never out of sight.
+Section Waiters(const Reading& reading);
+Section Failures(const Reading& reading);
+
+}  // namespace mb::cli::top

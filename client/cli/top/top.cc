@@ -1,0 +1,121 @@
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/signalfd.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <clocale>
+#include <csignal>
+#include <cstdlib>
+#include <initializer_list>
+#include <tuple>
+
+#include "client/cli/commands.h"
+#include "client/cli/flags.h"
+#include "client/cli/output.h"
+#include "client/cli/top/view.h"
+#include "common/socket_path.h"
+#include "common/status_macros.h"
+#include "common/text.h"
+
+namespace mb::cli {
+namespace top {
+namespace {
+
+constexpr Duration kShortestInterval = std::chrono::milliseconds(100);
+constexpr Duration kLongestInterval = std::chrono::hours(24);
+// A silent daemon and a return to the foreground raise no event, so they are looked for.
+constexpr int kLookAroundMs = 500;
+constexpr Duration kPatienceAtExit = std::chrono::milliseconds(200);
+
+sigset_t SetOf(std::initializer_list<int> signals) {
+  sigset_t set;
+  sigemptyset(&set);
+  for (const int signal : signals) sigaddset(&set, signal);
+  return set;
+}
+
+// Stops as Ctrl-Z would have, and returns once the process is continued.
+void Suspend() {
+  const sigset_t stop = SetOf({SIGTSTP});
+  std::ignore = raise(SIGTSTP);
+  pthread_sigmask(SIG_UNBLOCK, &stop, nullptr);
+  pthread_sigmask(SIG_BLOCK, &stop, nullptr);
+}
+
+// Returns when the user quits, or if the first reading fails.
+absl::Status ShowUntilQuit(Feed& feed, int signals, View& view) {
+  Terminal terminal;
+  for (;;) {
+    const Feed::News news = feed.Latest();
+    if (news.reading != nullptr) {
+      MB_RETURN_IF_ERROR(terminal.Show(view.Draw(news, SizeOfScreen())));
+    } else if (!news.problem.ok()) {
+      return news.problem;
+    }
+    std::array<pollfd, 4> ready = {
+        {{STDOUT_FILENO, 0}, {terminal.input(), POLLIN}, {signals, POLLIN}, {feed.bell(), POLLIN}}};
+    poll(ready.data(), ready.size(), kLookAroundMs);
+    if (ready[0].revents != 0) return absl::OkStatus();  // The terminal has gone.
+    for (const Key key : ready[1].revents != 0 ? terminal.ReadKeys() : std::vector<Key>()) {
+      if (key == Key{'q'} || key == Key{'Q'}) return absl::OkStatus();
+      if (key == Key{'\f'}) terminal.Forget();
+      view.Press(key);
+    }
+    for (signalfd_siginfo got{}; read(signals, &got, sizeof got) == sizeof got;) {
+      if (got.ssi_signo == SIGWINCH || got.ssi_signo == SIGCONT) {
+        terminal.Forget();
+      } else if (got.ssi_signo == SIGTSTP) {
+        terminal.Leave();
+        Suspend();
+      } else {
+        return absl::OkStatus();
+      }
+    }
+  }
+}
+
+absl::Status ShowLive(Reader reader, Duration interval, View view) {
+  // Before any thread starts, so that all of them block these.
+  const sigset_t watched = SetOf({SIGINT, SIGTERM, SIGHUP, SIGWINCH, SIGTSTP, SIGCONT});
+  const sigset_t background = SetOf({SIGTTIN, SIGTTOU});
+  pthread_sigmask(SIG_BLOCK, &watched, nullptr);
+  pthread_sigmask(SIG_BLOCK, &background, nullptr);
+  const UniqueFd signals(signalfd(-1, &watched, SFD_NONBLOCK | SFD_CLOEXEC));
+  UniqueFd bell(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC));
+  if (!signals || !bell) return ErrnoError(errno, "cannot watch for signals");
+
+  Feed feed(std::move(reader), interval, std::move(bell));
+  absl::Status status = ShowUntilQuit(feed, signals.get(), view);
+  // A call to a stopped daemon lasts seconds, and its thread must not outlive main's statics.
+  if (status.ok() && !feed.Stop(kPatienceAtExit)) std::_Exit(EXIT_SUCCESS);
+  return status;
+}
+
+}  // namespace
+}  // namespace top
+
+absl::Status Top(const std::string& socket, const TopFlags& flags) {
+  Duration interval = std::chrono::seconds(1);
+  if (flags.interval) {
+    MB_ASSIGN_OR_RETURN(interval, TimeFlag("--interval", *flags.interval));
+    if (interval < top::kShortestInterval || interval > top::kLongestInterval) {
+      return BadValue("--interval", *flags.interval, "is out of range; give 100ms to 24h");
+    }
+  }
+  std::string device;
+  if (flags.device) {
+    MB_ASSIGN_OR_RETURN(device, DeviceFlag("--device", *flags.device));
+  }
+  std::ignore = std::setlocale(LC_CTYPE, "");
+  const char* no_colour = std::getenv("NO_COLOR");
+  const top::View view(top::IsScreen() && (no_colour == nullptr || *no_colour == '\0'));
+  // Chosen once, so that a restart cannot lead to another daemon's socket.
+  top::Reader reader(ClientSocketPath(socket), device);
+  if (top::IsScreen() && !flags.once) return top::ShowLive(std::move(reader), interval, view);
+  MB_ASSIGN_OR_RETURN(const top::Reading reading, reader.Read());
+  return Print(view.DrawWhole(reading, top::SizeOfScreen().columns));
+}
+
+}  // namespace mb::cli

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "client/cli/top/feed.h"
+#include "client/cli/top/terminal.h"
+
+namespace mb::cli::top {
+
+// Fits a reading to a screen, and keeps what the user has chosen to look at.
+class View {
+ public:
+  explicit View(bool colour) : colour_(colour) {}
+
+  void Press(Key key);
+  // Exactly `size.rows` lines of `size.columns`. `news` must have a reading.
+  std::vector<std::string> Draw(const Feed::News& news, ScreenSize size);
+  // Every row of every device, with a newline after each line.
+  std::string DrawWhole(const Reading& reading, size_t width) const;
+
+ private:
+  std::vector<std::string> Head(const Feed::News& news, size_t width) const;
+
+  bool colour_;
+  size_t device_ = 0;  // Its place in the reading.
+  size_t devices_ = 1;
+  char zoom_ = 0;  // The key of the section that has the whole screen, if any.
+  size_t scroll_ = 0;
+  size_t page_ = 1;
+};
+
+}  // namespace mb::cli::top

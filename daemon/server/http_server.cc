@@ -1,0 +1,122 @@
+#include "daemon/server/http_server.h"
+
+#include <civetweb.h>
+#include <netdb.h>
+
+#include <array>
+#include <mutex>
+#include <string_view>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "common/status_macros.h"
+
+namespace mb::server {
+namespace {
+
+// Each peer takes a thread, and one that stalls loses it after the timeout.
+constexpr const char* kHttpThreads = "16";
+constexpr const char* kHttpTimeoutMs = "3000";
+
+// The ways to name `address` to CivetWeb, best first. "+" is every address of both families.
+absl::StatusOr<std::vector<std::string>> PortOptions(const ListenAddress& address) {
+  if (address.host.empty()) {
+    if (mg_check_feature(MG_FEATURES_IPV6) == 0) return std::vector{absl::StrCat(address.port)};
+    return std::vector{absl::StrCat("+", address.port), absl::StrCat(address.port)};
+  }
+  const addrinfo hints{.ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  if (const int error = getaddrinfo(address.host.c_str(), nullptr, &hints, &found)) {
+    return absl::FailedPreconditionError(
+        absl::StrCat(gai_strerror(error), "; give an address of this machine"));
+  }
+  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(found, freeaddrinfo);
+  // `localhost` may have both kinds, and more peers try IPv4.
+  const addrinfo* chosen = found;
+  while (chosen != nullptr && chosen->ai_family != AF_INET) chosen = chosen->ai_next;
+  if (chosen == nullptr && mg_check_feature(MG_FEATURES_IPV6) == 0) {
+    return absl::FailedPreconditionError(
+        "this machine's libcivetweb was built without IPv6, so give an IPv4 address");
+  }
+  if (chosen == nullptr) chosen = found;
+  std::array<char, NI_MAXHOST> number{};
+  if (const int error = getnameinfo(chosen->ai_addr, chosen->ai_addrlen, number.data(),
+                                    number.size(), nullptr, 0, NI_NUMERICHOST)) {
+    return absl::FailedPreconditionError(gai_strerror(error));
+  }
+  return std::vector{ListenAddress{number.data(), address.port}.ToString()};
+}
+
+}  // namespace
+
+struct HttpServer::Site {
+  static Site& Of(const mg_connection* connection) {
+    return *static_cast<Site*>(mg_get_user_data(mg_get_context(connection)));
+  }
+
+  static int OnRequest(mg_connection* connection) {
+    const mg_request_info& request = *mg_get_request_info(connection);
+    const std::string_view method = request.request_method;
+    const Response response =
+        method == "GET" || method == "HEAD"
+            ? Of(connection).handler(request.local_uri != nullptr ? request.local_uri : "")
+            : Response{405, "only GET and HEAD are served\n"};
+    const std::string head = absl::StrFormat(
+        "HTTP/1.1 %d %s\r\nContent-Type: %s\r\nContent-Length: %d\r\nAllow: GET, HEAD\r\n"
+        "Connection: close\r\n\r\n",
+        response.status, mg_get_response_code_text(connection, response.status), response.type,
+        response.body.size());
+    mg_write(connection, head.data(), head.size());
+    if (method != "HEAD") mg_write(connection, response.body.data(), response.body.size());
+    return response.status;
+  }
+
+  // Only the first message is kept, which says why a start failed. Later ones are about peers, who
+  // must not be able to fill the log.
+  static int OnMessage(const mg_connection* connection, const char* message) {
+    Site& site = Of(connection);
+    std::call_once(site.complained, [&] { site.complaint = message; });
+    return 1;
+  }
+
+  Handler handler;
+  mg_context* context = nullptr;
+  std::once_flag complained;
+  std::string complaint;
+};
+
+absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const ListenAddress& address,
+                                                              Handler handler) {
+  [[maybe_unused]] static const unsigned initialised = mg_init_library(0);
+  MB_ASSIGN_OR_RETURN(const std::vector<std::string> choices, PortOptions(address));
+  auto site = std::make_unique<Site>();
+  site->handler = std::move(handler);
+  mg_callbacks callbacks{};
+  callbacks.begin_request = Site::OnRequest;
+  callbacks.log_message = Site::OnMessage;
+  for (const std::string& ports : choices) {
+    std::array<const char*, 7> options = {"listening_ports",    ports.c_str(),  //
+                                          "num_threads",        kHttpThreads,   //
+                                          "request_timeout_ms", kHttpTimeoutMs, nullptr};
+    site->context = mg_start(&callbacks, site.get(), options.data());
+    if (site->context == nullptr) continue;
+    mg_server_port bound{};
+    mg_get_server_ports(site->context, 1, &bound);
+    return std::unique_ptr<HttpServer>(
+        new HttpServer({address.host, static_cast<uint16_t>(bound.port)}, std::move(site)));
+  }
+  return absl::FailedPreconditionError(site->complaint + "; give a free port of this machine");
+}
+
+HttpServer::HttpServer(ListenAddress address, std::unique_ptr<Site> site)
+    : address_(std::move(address)), site_(std::move(site)) {}
+
+HttpServer::~HttpServer() {
+  // mg_stop waits for every request under way.
+  std::thread([site = std::move(site_)] { mg_stop(site->context); }).detach();
+}
+
+}  // namespace mb::server

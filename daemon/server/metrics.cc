@@ -1,0 +1,164 @@
+#include "daemon/server/metrics.h"
+
+#include <prometheus/text_serializer.h>
+
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <set>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "daemon/server/log.h"
+#include "daemon/server/metric_counts.h"
+#include "daemon/server/metric_gauges.h"
+
+namespace mb::server {
+namespace {
+
+constexpr Duration kCorePatience = std::chrono::seconds(3);
+// After a snapshot the core rests this many times as long, so scrapers get a twentieth of it.
+constexpr int kRestPerSnapshot = 19;
+constexpr size_t kNamesBetweenSweeps = 4096;
+
+}  // namespace
+
+// Where the HTTP threads meet the core's. They may outlive the daemon's other parts.
+class Metrics::Desk {
+ public:
+  // At most one of each kind is with the core, however many requests wait for it.
+  struct Errand {
+    bool under_way = false;
+    uint64_t finished = 0;
+  };
+
+  Desk(Metrics& owner, size_t devices) : owner_(&owner), counts_(devices) {}
+
+  MetricCounts& counts() { return counts_; }
+
+  HttpServer::Response Answer(const std::string& path) {
+    if (path != "/metrics" && path != "/healthz") return {404, "try /metrics or /healthz\n"};
+    const bool probe = path == "/healthz";
+    std::unique_lock lock(mutex_);
+    Errand& errand = probe ? probe_ : scrape_;
+    if (owner_ != nullptr && !std::exchange(errand.under_way, true)) Post(*owner_, probe);
+    const uint64_t before = errand.finished;
+    if (!changed_.wait_for(lock, kCorePatience,
+                           [&] { return owner_ == nullptr || errand.finished != before; })) {
+      return {503, "the core's thread gave no answer in " + FormatDuration(kCorePatience) + "\n"};
+    }
+    if (owner_ == nullptr) return {503, "the daemon is shutting down\n"};
+    if (probe) return {200, "ok\n"};
+    const std::shared_ptr<const MetricSnapshot> snapshot = snapshot_;
+    lock.unlock();
+    const prometheus::TextSerializer text;
+    return {200, text.Serialize(ToFamilies(*snapshot)) + text.Serialize(counts_.Collect()),
+            "text/plain; version=0.0.4; charset=utf-8"};
+  }
+
+  void Deliver(std::shared_ptr<const MetricSnapshot> snapshot) {
+    const std::lock_guard lock(mutex_);
+    snapshot_.swap(snapshot);
+    Finish(scrape_);
+  }
+
+  void Close() {
+    const std::lock_guard lock(mutex_);
+    owner_ = nullptr;
+    changed_.notify_all();
+  }
+
+ private:
+  void Post(Metrics& owner, bool probe) {
+    owner.loop_.Post([this, &owner, probe] {
+      if (probe) {
+        const std::lock_guard lock(mutex_);
+        return Finish(probe_);
+      }
+      const Duration rest = std::max<Duration>(owner.next_snapshot_ - SystemClock().Now(), {});
+      owner.loop_.PostAfter(rest, [&owner] { owner.TakeSnapshot(); });
+    });
+  }
+
+  void Finish(Errand& errand) {
+    errand = {.finished = errand.finished + 1};
+    changed_.notify_all();
+  }
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  Metrics* owner_;  // Null once it has stopped.
+  Errand probe_;
+  Errand scrape_;
+  std::shared_ptr<const MetricSnapshot> snapshot_;
+  MetricCounts counts_;
+};
+
+Metrics::Metrics(EventLoop& loop, const core::Broker& broker,
+                 const std::vector<core::DeviceSpec>& devices, LostRecords lost)
+    : loop_(loop),
+      broker_(broker),
+      devices_(devices),
+      lost_(std::move(lost)),
+      desk_(std::make_shared<Desk>(*this, devices.size())),
+      refusals_(devices.size()) {}
+
+absl::StatusOr<std::function<void()>> Metrics::Prepare(
+    const std::optional<ListenAddress>& address) {
+  if (address == address_) return std::function<void()>([] {});
+  std::shared_ptr<HttpServer> server;
+  if (address) {
+    auto started = HttpServer::Start(
+        *address, [desk = desk_](const std::string& path) { return desk->Answer(path); });
+    if (!started.ok()) {
+      return absl::FailedPreconditionError(absl::StrFormat(
+          "cannot serve metrics on %s: %s", address->ToString(), started.status().message()));
+    }
+    server = *std::move(started);
+  }
+  return std::function<void()>([this, address, server] {
+    address_ = address;
+    server_ = server;
+    LogInfo(server ? "serving metrics at http://" + server->address().ToString() + "/metrics"
+                   : "no longer serving metrics");
+  });
+}
+
+void Metrics::Stop() {
+  desk_->Close();
+  server_.reset();
+}
+
+void Metrics::Count(RingKind ring, const Event& event) {
+  desk_->counts().Count(ring, event);
+  if (!event.failure) return;
+  ForDomainAndAncestors(event.domain, [&](const std::string& name) {
+    if (++refusals_[event.device][name] > 1 || ++new_names_ != kNamesBetweenSweeps) return;
+    loop_.Post([this] { ForgetEndedDomains(); });  // The core is in the middle of a call.
+  });
+}
+
+void Metrics::TakeSnapshot() {
+  const Instant start = SystemClock().Now();
+  auto snapshot = std::make_shared<MetricSnapshot>(
+      MetricSnapshot{started_ns_, devices_, broker_.Status(), refusals_});
+  for (const RingKind ring : {RingKind::kFailures, RingKind::kActivity}) {
+    snapshot->lost[ring] = lost_(ring);
+  }
+  desk_->Deliver(std::move(snapshot));
+  const Instant end = SystemClock().Now();
+  next_snapshot_ = end + std::min<Duration>((end - start) * kRestPerSnapshot, kCorePatience / 2);
+}
+
+void Metrics::ForgetEndedDomains() {
+  std::set<std::string> lasting;
+  for (const core::DomainInfo& domain : broker_.ListDomains()) {
+    if (!domain.job) lasting.insert(domain.name);
+  }
+  for (auto& counts : refusals_) {
+    std::erase_if(counts, [&](const auto& entry) { return !lasting.contains(entry.first); });
+  }
+  new_names_ = 0;
+}
+
+}  // namespace mb::server
