@@ -1,4 +1,4 @@
-"""Runs clang-tidy in parallel, skipping the files that passed and have not been rebuilt since."""
+"""Runs clang-tidy in parallel, skipping the units that passed and have not been rebuilt since."""
 
 import argparse
 import json
@@ -6,58 +6,62 @@ import re
 import shlex
 import subprocess
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 CONFIGURATION = Path(__file__).resolve().parent.parent / ".clang-tidy"
-# A .cpp file includes RMM or PyTorch, whose headers Debian 12's usual clang-tidy cannot parse.
-LINTERS = {".c": "clang-tidy", ".cc": "clang-tidy", ".cpp": "clang-tidy-19"}
 
 
 @dataclass(frozen=True)
 class Unit:
-    """One source file, as the build compiles it."""
+    """One call of the compiler. CMake may have joined several files for it, so that their headers
+    are read only once."""
 
     source: Path
     directory: Path
     flags: list[str]
-    # The build renews it whenever the source, one of its headers or a flag changes.
+    # The build renews it whenever a source, one of its headers or a flag changes.
     object_file: Path
+
+    @cached_property
+    def parts(self) -> set[Path]:
+        if self.source.parent.name != "Unity":
+            return {self.source.resolve()}
+        names = re.findall(r'^#include "(.*)"$', self.source.read_text(), re.MULTILINE)
+        return {Path(name).resolve() for name in names}
+
+    @property
+    def linter(self) -> str:
+        # A .cpp file includes RMM, whose headers Debian 12's usual clang-tidy cannot parse.
+        newer = any(part.suffix == ".cpp" for part in self.parts)
+        return "clang-tidy-19" if newer else "clang-tidy"
 
     @property
     def stamp(self) -> Path:
-        return self.object_file.with_suffix(f".{self.source.stem}.tidy")
+        return self.object_file.with_suffix(".tidy")
 
     def passed_already(self) -> bool:
-        inputs = (self.source, self.object_file, CONFIGURATION)
+        inputs = (*self.parts, self.object_file, CONFIGURATION)
         if not all(path.exists() for path in (self.stamp, *inputs)):
             return False
         return all(path.stat().st_mtime < self.stamp.stat().st_mtime for path in inputs)
 
 
-def parts_of(source: Path) -> list[Path]:
-    """The project's files behind one compiler call: CMake may have joined several."""
-    if source.parent.name != "Unity":
-        return [source.resolve()]
-    names = re.findall(r'^#include "(.*)"$', source.read_text(), re.MULTILINE)
-    return [Path(name).resolve() for name in names]
-
-
-def read_units(build: Path) -> dict[Path, Unit]:
-    """A file that several targets compile gets only one unit."""
-    units = {}
+def read_units(build: Path) -> Iterator[Unit]:
     for entry in json.loads((build / "compile_commands.json").read_text()):
         _compiler, *flags, _o, output, _c, source = shlex.split(entry["command"])
         directory = Path(entry["directory"])
-        for path in parts_of(Path(source)):
-            units[path] = Unit(path, directory, flags, directory / output)
-    return units
+        yield Unit(Path(source), directory, flags, directory / output)
 
 
 def check(unit: Unit) -> bool:
-    command = [LINTERS[unit.source.suffix], "--quiet", str(unit.source), "--", *unit.flags]
-    result = subprocess.run(command, cwd=unit.directory, capture_output=True, text=True)
+    command = [unit.linter, "--quiet", f"--config-file={CONFIGURATION}", str(unit.source)]
+    result = subprocess.run(
+        [*command, "--", *unit.flags], cwd=unit.directory, capture_output=True, text=True
+    )
     if result.returncode != 0:
         print(result.stdout or result.stderr, flush=True)
         return False
@@ -72,13 +76,18 @@ def main() -> int:
     parser.add_argument("files", type=Path, nargs="+", help="headers are checked where included")
     arguments = parser.parse_args()
 
-    units = read_units(arguments.build)
-    sources = [path.resolve() for path in arguments.files if path.suffix in LINTERS]
-    unbuilt = [path for path in sources if path not in units and path.suffix != ".cpp"]
+    left = {path.resolve() for path in arguments.files if path.suffix in (".c", ".cc", ".cpp")}
+    units = []
+    for unit in read_units(arguments.build):
+        # A file that several targets compile needs only one check.
+        if unit.parts & left:
+            units.append(unit)
+            left -= unit.parts
+    unbuilt = sorted(path for path in left if path.suffix != ".cpp")
     for path in unbuilt:
         print(f"{path}: no target compiles this file; add it to a CMakeLists.txt")
-    due = [units[path] for path in sources if path in units and not units[path].passed_already()]
-    print(f"checking {len(due)} of {len(sources)} files", flush=True)
+    due = [unit for unit in units if not unit.passed_already()]
+    print(f"checking {len(due)} of {len(units)} units", flush=True)
     with ThreadPoolExecutor(arguments.jobs) as pool:
         results = list(pool.map(check, due))
     return 0 if all(results) and not unbuilt else 1
