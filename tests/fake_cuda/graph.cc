@@ -109,6 +109,14 @@ FAKE_EXPORT CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
   });
 }
 
+FAKE_EXPORT CUresult cuGraphUpload_ptsz(CUgraphExec executable, CUstream stream) {
+  return cuGraphUpload(executable, stream == nullptr ? CU_STREAM_PER_THREAD : stream);
+}
+
+FAKE_EXPORT CUresult cuGraphLaunch_ptsz(CUgraphExec executable, CUstream stream) {
+  return cuGraphLaunch(executable, stream == nullptr ? CU_STREAM_PER_THREAD : stream);
+}
+
 FAKE_EXPORT CUresult cuGraphExecDestroy(CUgraphExec executable) {
   return Call(__func__, Needs::kInit, [&] {
     if (executable == nullptr) return CUDA_ERROR_INVALID_VALUE;

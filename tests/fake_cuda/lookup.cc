@@ -41,6 +41,11 @@ void* Find(const std::string& name, int version, cuuint64_t flags) {
       FAKE_ENTRY(cuMemAllocFromPoolAsync_ptsz),
       FAKE_ENTRY(cuMemFreeAsync),
       FAKE_ENTRY(cuMemFreeAsync_ptsz),
+      FAKE_ENTRY(cuGraphAddMemAllocNode),
+      FAKE_ENTRY(cuGraphUpload),
+      FAKE_ENTRY(cuGraphUpload_ptsz),
+      FAKE_ENTRY(cuGraphLaunch),
+      FAKE_ENTRY(cuGraphLaunch_ptsz),
       FAKE_ENTRY(cuGetProcAddress),
       FAKE_ENTRY(cuGetProcAddress_v2),
   };

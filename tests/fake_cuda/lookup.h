@@ -10,4 +10,6 @@ CUresult cuMemAllocAsync_ptsz(CUdeviceptr* address, size_t size, CUstream stream
 CUresult cuMemAllocFromPoolAsync_ptsz(CUdeviceptr* address, size_t size, CUmemoryPool pool,
                                       CUstream stream);
 CUresult cuMemFreeAsync_ptsz(CUdeviceptr address, CUstream stream);
+CUresult cuGraphUpload_ptsz(CUgraphExec executable, CUstream stream);
+CUresult cuGraphLaunch_ptsz(CUgraphExec executable, CUstream stream);
 }

@@ -2,3 +2,7 @@ add_test(NAME manuals WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
   COMMAND "${PROJECT_SOURCE_DIR}/.deps/python/bin/python" -B -m pytest manuals_test.py)
 set_tests_properties(manuals PROPERTIES LABELS integration TIMEOUT 300
   ENVIRONMENT "MEMBROKER_BUILD=${PROJECT_BINARY_DIR}")
+
+add_test(NAME promises WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
+  COMMAND "${PROJECT_SOURCE_DIR}/.deps/python/bin/python" -B -m pytest promises_test.py)
+set_tests_properties(promises PROPERTIES LABELS unit TIMEOUT 60)

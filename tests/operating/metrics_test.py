@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from rig import DAEMON, GIB, HOST, MIB, PATIENCE, Node, domain, eventually, release
+from rig import CLI, DAEMON, GIB, HOST, MIB, PATIENCE, Node, domain, eventually, release
 from scraping import Scrape, get, port_of, scrape, serve
 
 DOMAINS = domain("vision", min="64MiB", max="256MiB") + domain("vision/train") + domain("idle")
@@ -55,6 +55,22 @@ def test_bytes_by_device_and_domain_are_those_of_status(node: Node) -> None:
     assert now("domain_held_bytes", device=1, domain="idle") == 10 * MIB
     assert now.values("domain_max_bytes", "domain") == {"vision"}
     assert now("clients", device=1) == 1
+
+
+def test_A3_no_figure_wraps_around_under_a_lowered_cap_and_budget(node: Node) -> None:
+    serve(node, domain("a", max="64MiB"))
+    holder = node.hold("a", "48MiB")
+    node.reload('[[device]]\nid = 0\nbudget = "32MiB"\n' + domain("a", max="16MiB"))
+    device = node.device()
+    [lowered] = [each for each in device["domains"] if each["name"] == "a"]
+    assert (lowered["excess_bytes"], lowered["free_bytes"]) == (32 * MIB, 0)
+    assert {each["free_bytes"] for each in device["domains"]} == {0}
+    now = scrape(node)
+    assert now("domain_held_bytes", domain="a") == 48 * MIB
+    assert now("device_bytes", state="free") == device["free_bytes"]
+    assert all(0 <= value <= 8 * GIB for name, _, value in now.samples if name.endswith("_bytes"))
+    assert re.search(r"^a .* 48M .* 16M .*over", node.cli("top"), re.MULTILINE)
+    release(holder)
 
 
 def test_refusals_count_by_source_and_up_the_domain_tree(node: Node) -> None:
@@ -122,7 +138,19 @@ def test_a_follower_that_falls_behind_counts_as_lost_events(node: Node) -> None:
     assert sum(map(int, told)) >= lost > 0
 
 
-def test_d7_jobs_and_processes_add_no_series_and_no_text(node: Node) -> None:
+def test_D7_a_buffers_name_adds_no_series_and_no_text(node: Node) -> None:
+    serve(node, DOMAINS)
+    before = scrape(node)
+    put = ["buffer", "put", 'evil"} 1\n\x1b[31m', node.config, "--domain", "vision"]
+    assert node.spawn([CLI, "--socket", node.socket, *put]).wait(PATIENCE) == 0
+    node.cli("hold --domain vision --size 256MiB", 3)
+    now = scrape(node)
+    assert now("domain_held_bytes", domain="vision") == 2 * MIB
+    assert now.series() == before.series()
+    assert "evil" not in now.text
+
+
+def test_D7_jobs_and_processes_add_no_series_and_no_text(node: Node) -> None:
     serve(node, DOMAINS)
     before = scrape(node)
     program = node.folder / 'evil"\n\x1b[31m'

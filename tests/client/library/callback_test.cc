@@ -350,6 +350,23 @@ TEST_P(ReclaimTest, APressureCallbackThatThrowsIsAskedAgain) {
   owner.OnPressure(nullptr);
 }
 
+TEST_P(ReclaimTest, W4_APressureCallbackThatAllocatesDoesNotWaitForItself) {
+  const Client owner = Connect();
+  Buffer held = owner.Allocate(768_MiB);
+  Buffer smaller;
+  std::atomic<int> calls = 0;
+  owner.OnPressure([&](const membroker::Pressure&) {
+    if (++calls > 1) return;
+    // Only this callback could make room for it.
+    Refused(owner, 512_MiB);
+    held.Free();
+    smaller = owner.Allocate(256_MiB);
+  });
+  EXPECT_EQ(Connect().Allocate(512_MiB, {.wait = kPatience}).size(), 512_MiB);
+  owner.OnPressure(nullptr);
+  EXPECT_EQ(smaller.size(), 256_MiB);
+}
+
 TEST_P(ReclaimTest, ClosingAClientWaitsForItsRunningPressureCallback) {
   Client owner = Connect();
   const Buffer held = owner.Allocate(768_MiB);

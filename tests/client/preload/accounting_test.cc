@@ -15,7 +15,8 @@ INSTANTIATE_TEST_SUITE_P(Each, RouteTest, testing::Values("link", "dlsym", "look
 TEST_P(RouteTest, P1_EveryAllocatingCallStopsAtTheCapAndWorksAfterwards) {
   Program program = Job("--max 1G", GetParam());
   for (const std::string kind : {"plain", "pitched", "managed", "array", "array3d", "mipmap",
-                                 "create", "async", "async_ptsz", "pool", "pool_ptsz", "graph"}) {
+                                 "create", "async", "async_ptsz", "pool", "pool_ptsz", "graph",
+                                 "graph_ptsz", "graph_upload", "graph_upload_ptsz"}) {
     SCOPED_TRACE(kind);
     EXPECT_EQ(program.Ask(kind + " 2048"), kOutOfMemory);
     ASSERT_EQ(program.Ask(kind + " 256"), kDone);

@@ -119,7 +119,12 @@ CUresult AllocateOrdered(const std::string& kind, size_t size) {
   return Keep(result, [=] { return std::max({free(address, nullptr), cuCtxSynchronize()}); });
 }
 
-CUresult LaunchGraph(size_t size) {
+// A graph takes its memory at its upload or its launch.
+CUresult AllocateInGraph(const std::string& kind, size_t size) {
+  const bool per_thread = kind.ends_with("_ptsz");
+  const auto upload = per_thread ? REACH(cuGraphUpload_ptsz) : REACH(cuGraphUpload);
+  const auto launch = per_thread ? REACH(cuGraphLaunch_ptsz) : REACH(cuGraphLaunch);
+  const auto start = kind.starts_with("graph_upload") ? upload : launch;
   CUgraph graph = nullptr;
   CUgraphNode node = nullptr;
   CUgraphExec executable = nullptr;
@@ -128,9 +133,9 @@ CUresult LaunchGraph(size_t size) {
                                         .bytesize = size};
   CUresult result = cuGraphCreate(&graph, 0);
   if (result == CUDA_SUCCESS)
-    result = cuGraphAddMemAllocNode(&node, graph, nullptr, 0, &parameters);
+    result = REACH(cuGraphAddMemAllocNode)(&node, graph, nullptr, 0, &parameters);
   if (result == CUDA_SUCCESS) result = cuGraphInstantiateWithFlags(&executable, graph, 0);
-  if (result == CUDA_SUCCESS) result = cuGraphLaunch(executable, nullptr);
+  if (result == CUDA_SUCCESS) result = start(executable, nullptr);
   return Keep(result, [=] {
     return std::max({cuCtxSynchronize(), cuGraphExecDestroy(executable), cuGraphDestroy(graph),
                      cuDeviceGraphMemTrim(0)});
@@ -139,7 +144,7 @@ CUresult LaunchGraph(size_t size) {
 
 CUresult Allocate(const std::string& kind, size_t size) {
   if (kind == "create") return Create(size, CU_MEM_LOCATION_TYPE_DEVICE, 0);
-  if (kind == "graph") return LaunchGraph(size);
+  if (kind.starts_with("graph")) return AllocateInGraph(kind, size);
   if (kind.starts_with("array") || kind == "mipmap") return AllocateArray(kind, size);
   if (kind.starts_with("async") || kind.starts_with("pool")) return AllocateOrdered(kind, size);
   CUdeviceptr address = 0;

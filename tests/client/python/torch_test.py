@@ -208,6 +208,27 @@ def test_a_buffer_without_tensors_or_on_another_device_is_refused(client: Client
         membroker.torch.share("bytes", never, device="meta")
 
 
+def test_a_state_dict_of_format_1_is_read_and_a_newer_one_is_refused(client: Client) -> None:
+    def publish(name: str, description: bytes) -> None:
+        table = {"w": membroker.Layout("float32", (2,))}
+        client.get_or_create_shared(
+            name, lambda shared: shared.allocate(tensors=table, user_data=description), keep=True
+        )
+
+    first = (
+        b'{"membroker.torch": 1, "values": {"steps": 7}, "positions": [0], "parameters": [], '
+        b'"modules": {"": {"version": 2}}}'
+    )
+    publish("first", first)
+    state: Any = membroker.torch.share("first", never)
+    assert (list(state), state["steps"], state["w"].tolist()) == (["steps", "w"], 7, [0, 0])
+    assert state._metadata == {"": {"version": 2}}
+
+    publish("newer", b'{"membroker.torch": 2}')
+    with pytest.raises(membroker.StateError, match="a newer membroker"):
+        membroker.torch.share("newer", never)
+
+
 def test_jobs_of_membroker_run_load_once_and_outlive_each_other(daemon: Daemon) -> None:
     worker = f"""{MODEL}
 def load():

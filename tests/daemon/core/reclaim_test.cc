@@ -166,6 +166,19 @@ TEST_F(ReclaimTest, ASilentClientIsPassedOverAndCostsLaterRequestsNothing) {
   EXPECT_EQ(Asks(stopped).size(), 1);
 }
 
+TEST_F(ReclaimTest, L2_AClientThatStaysSilentForHoursKeepsItsMemory) {
+  Holder stopped = Hold("default", 4, {.idle = true, .callback = true});
+  const CallId large = Ask(Join("default"), GiB(6), 1h);
+  Advance(2h);
+  EXPECT_EQ(State(large), "no_room");
+  EXPECT_EQ(Device().held, GiB(4));
+  EXPECT_EQ(node().devices[0].backed, GiB(4));
+
+  Take(Join("default"), GiB(4));
+  Give(stopped, 4);
+  EXPECT_EQ(Device().held, GiB(4));
+}
+
 TEST_F(ReclaimTest, AClientThatAnswersShortGoesOnOwingAndIsNotPolled) {
   Holder heap = Hold("default", 8);
   const CallId small = Ask(Join("default"), GiB(1), 1h);
