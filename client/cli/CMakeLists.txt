@@ -5,19 +5,14 @@ add_library(mb_buffer_pattern STATIC buffer_pattern.cc)
 target_link_libraries(mb_buffer_pattern PUBLIC mb_pattern membroker::membroker)
 
 add_executable(membroker_cli
-  admin_client.cc command_line.cc daemon_socket.cc demo.cc demo_server.cc
-  demo_stage.cc domain.cc event_printer.cc events.cc flags.cc hold.cc interrupts.cc json.cc main.cc
-  names.cc output.cc ring_file.cc status.cc subprocess.cc why_and_evict.cc)
-target_sources(membroker_cli PRIVATE
-  device_choice.cc env.cc group_witness.cc job.cc own_daemon.cc programs.cc restarts.cc run.cc
-  shim_environment.cc supervisor.cc)
-target_sources(membroker_cli PRIVATE buffer_copy.cc buffer_list.cc user_files.cc)
-target_sources(membroker_cli PRIVATE progress_bar.cc replay.cc streams.cc)
-target_sources(membroker_cli PRIVATE listener.cc)
-target_sources(membroker_cli PRIVATE checklist.cc doctor.cc doctor_driver.cc)
-target_sources(membroker_cli PRIVATE
-  event_filter.cc perfetto_trace.cc status_text.cc top/feed.cc top/grid.cc top/sections.cc
-  top/terminal.cc top/top.cc top/view.cc)
+  admin_client.cc buffer_copy.cc buffer_list.cc checklist.cc command_line.cc daemon_socket.cc
+  demo.cc demo_server.cc demo_stage.cc device_choice.cc doctor.cc doctor_driver.cc domain.cc
+  env.cc event_filter.cc event_printer.cc events.cc flags.cc group_witness.cc hold.cc
+  interrupts.cc job.cc json.cc listener.cc main.cc names.cc output.cc own_daemon.cc
+  perfetto_trace.cc programs.cc progress_bar.cc replay.cc restarts.cc ring_file.cc run.cc
+  shim_environment.cc status.cc status_text.cc streams.cc subprocess.cc supervisor.cc top/feed.cc
+  top/grid.cc top/sections.cc top/terminal.cc top/top.cc top/view.cc user_files.cc
+  why_and_evict.cc)
 target_link_libraries(membroker_cli PRIVATE absl::time mb_trace)
 set_source_files_properties(shim_environment.cc PROPERTIES
   COMPILE_DEFINITIONS "MEMBROKER_LIBDIR=\"${CMAKE_INSTALL_LIBDIR}\"")

@@ -1,17 +1,13 @@
 # What needs neither gRPC nor protobuf.
 add_library(mb_server_base STATIC
-  acceptor.cc accounts.cc config.cc config_value.cc event_loop.cc evictor.cc idle_watch.cc
-  instance.cc log.cc process_table.cc setup.cc)
-target_sources(mb_server_base PRIVATE recovery.cc systemd.cc)
-target_sources(mb_server_base PRIVATE domain_news.cc reloader.cc supervisor.cc)
-target_sources(mb_server_base PRIVATE
-  allotment.cc call_meter.cc call_queue.cc doorman.cc listener_spec.cc relay.cc)
-target_sources(mb_server_base PRIVATE device_health.cc discovery.cc log_stream.cc)
+  acceptor.cc accounts.cc allotment.cc call_meter.cc call_queue.cc config.cc config_value.cc
+  device_health.cc discovery.cc domain_news.cc doorman.cc event_loop.cc evictor.cc idle_watch.cc
+  instance.cc listen_address.cc listener_spec.cc log.cc log_stream.cc process_table.cc recovery.cc
+  relay.cc reloader.cc setup.cc supervisor.cc systemd.cc)
 target_link_libraries(mb_server_base
   PUBLIC mb_core mb_device mb_state
   PRIVATE tomlplusplus::tomlplusplus)
 
-target_sources(mb_server_base PRIVATE listen_address.cc)
 
 add_library(mb_metrics STATIC http_server.cc metric_counts.cc metric_gauges.cc metrics.cc)
 target_link_libraries(mb_metrics
@@ -19,10 +15,9 @@ target_link_libraries(mb_metrics
   PRIVATE "${PROMETHEUS_LIBRARY}" "${CIVETWEB_LIBRARY}")
 
 add_executable(membrokerd
-  admin_service.cc broker_service.cc client_links.cc connections.cc daemon.cc descriptor_server.cc
-  device_set.cc direct_call.cc event_log.cc main.cc transport.cc wire.cc)
-target_sources(membrokerd PRIVATE buffer_descriptors.cc shared_service.cc)
-target_sources(membrokerd PRIVATE listener_service.cc listeners.cc request_size.cc)
+  admin_service.cc broker_service.cc buffer_descriptors.cc client_links.cc connections.cc
+  daemon.cc descriptor_server.cc device_set.cc direct_call.cc event_log.cc listener_service.cc
+  listeners.cc main.cc request_size.cc shared_service.cc transport.cc wire.cc)
 target_link_libraries(membrokerd PRIVATE
   mb_server_base mb_grpc mb_health_descriptor CLI11::CLI11 "${GRPC_REFLECTION_LIBRARY}")
 target_link_libraries(membrokerd PRIVATE mb_metrics)

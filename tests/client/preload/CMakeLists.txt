@@ -12,9 +12,9 @@ set_target_properties(preload_neighbour preload_rival PROPERTIES
 configure_file(framework.py "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/preload_framework.py" COPYONLY)
 
 membroker_test(preload_test
-  SOURCES accounting_test.cc loading_test.cc pressure_test.cc restart_test.cc
+  SOURCES
+    accounting_test.cc fault_sweep_test.cc loading_test.cc pressure_test.cc restart_test.cc
   LIBRARIES mb_test_support
   DEPENDS fake_cuda membroker_cli membroker_preload membrokerd preload_neighbour preload_program
     preload_rival
   LABEL integration)
-target_sources(preload_test PRIVATE fault_sweep_test.cc)

@@ -5,13 +5,13 @@ add_library(mb_broker_fixture STATIC broker_fixture.cc)
 target_compile_options(mb_broker_fixture PRIVATE -O0)
 target_link_libraries(mb_broker_fixture PUBLIC mb_fake_node GTest::gtest)
 
+if(NOT SINGLE_THREADED_TESTS)
+  return()
+endif()
 membroker_test(core_test
-  SOURCES admission_test.cc chunks_test.cc job_test.cc ledger_test.cc peak_test.cc reclaim_test.cc
+  SOURCES access_test.cc admission_test.cc chunks_test.cc job_test.cc ledger_test.cc peak_test.cc
+    plan_test.cc reclaim_test.cc records_test.cc restart_test.cc shared_pressure_test.cc
+    shared_restart_test.cc shared_test.cc ../state/domain_keeper_test.cc
   LIBRARIES mb_broker_fixture)
-target_sources(core_test PRIVATE shared_pressure_test.cc shared_test.cc)
-target_sources(core_test PRIVATE restart_test.cc shared_restart_test.cc)
-target_sources(core_test PRIVATE plan_test.cc ../state/domain_keeper_test.cc)
-target_sources(core_test PRIVATE access_test.cc)
-target_sources(core_test PRIVATE records_test.cc)
 # A program of its own, since it replaces operator new.
 membroker_test(pool_test SOURCES pool_test.cc LIBRARIES mb_broker_fixture)

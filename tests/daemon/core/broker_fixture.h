@@ -4,15 +4,11 @@
 
 #include <map>
 #include <memory>
-#include <ostream>
 #include <string>
 #include <vector>
 
 #include "tests/daemon/core/fake_node.h"
-
-namespace mb {
-inline void PrintTo(Bytes size, std::ostream* out) { *out << FormatBytes(size); }
-}  // namespace mb
+#include "tests/support/printers.h"
 
 namespace mb::core {
 
