@@ -8,11 +8,12 @@ COPY . .
 RUN ./dev package
 
 FROM debian:12-slim AS installed
-RUN --mount=from=package,source=/source/build/package,target=/package \
-    apt-get update \
+# A copy rather than a mount, which the legacy builder of Debian 12's docker.io lacks.
+COPY --from=package /source/build/package /package
+RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
         /package/membroker_*.deb \
-    && rm -rf /var/lib/apt/lists/*
+    && rm -rf /package /var/lib/apt/lists/*
 
 # What the plugin gives to other containers.
 FROM installed AS libraries
