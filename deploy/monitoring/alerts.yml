@@ -58,13 +58,16 @@ groups:
         annotations:
           summary: Domain {{ $labels.domain }} is held back by its cap on device {{ $labels.device }} on {{ $labels.instance }}.
 
+      # The CUDA contexts of the broker's own clients are unmanaged too, so each is allowed 640 MiB.
       - alert: MembrokerUnmanagedMemory
-        expr: membroker_device_bytes{state="unmanaged"} / ignoring (state) membroker_device_size_bytes > 0.25
+        expr: >-
+          (membroker_device_bytes{state="unmanaged"} - ignoring (state) membroker_clients * 640 * 2^20)
+          / membroker_device_size_bytes > 0.25
         for: 15m
         labels:
           severity: warning
         annotations:
-          summary: '{{ $value | humanizePercentage }} of device {{ $labels.device }} on {{ $labels.instance }} is used outside the broker.'
+          summary: '{{ $value | humanizePercentage }} of device {{ $labels.device }} on {{ $labels.instance }} is used outside the broker, beyond the contexts of its clients.'
 
       - alert: MembrokerSlowGrants
         expr: histogram_quantile(0.9, rate(membroker_grant_seconds_bucket[5m])) > 0.5

@@ -33,11 +33,6 @@ tests:
       - {series: 'membroker_device_healthy{instance="a",device="1"}', values: 1x20}
       - {series: 'membroker_longest_wait_seconds{instance="a",device="0"}', values: 150x20}
       - {series: 'membroker_longest_wait_seconds{instance="a",device="1"}', values: 30x20}
-      - {series: 'membroker_device_size_bytes{instance="a",device="0"}', values: 100x20}
-      - {series: 'membroker_device_size_bytes{instance="a",device="1"}', values: 100x20}
-      - {series: 'membroker_device_bytes{instance="a",device="0",state="unmanaged"}', values: 40x20}
-      - {series: 'membroker_device_bytes{instance="a",device="1",state="unmanaged"}', values: 10x20}
-      - {series: 'membroker_device_bytes{instance="a",device="1",state="held"}', values: 90x20}
       - {series: 'membroker_grant_seconds_bucket{instance="a",device="0",le="0.5"}', values: 0+1x20}
       - {series: 'membroker_grant_seconds_bucket{instance="a",device="0",le="2.5"}', values: 0+2x20}
       - {series: 'membroker_grant_seconds_bucket{instance="a",device="0",le="+Inf"}', values: 0+2x20}
@@ -58,17 +53,42 @@ tests:
             exp_annotations:
               summary: A request has waited 2m 30s for device 0 on a.
       - eval_time: 15m
-        alertname: MembrokerUnmanagedMemory
-        exp_alerts:
-          - exp_labels: {severity: warning, instance: a, device: "0"}
-            exp_annotations:
-              summary: 40% of device 0 on a is used outside the broker.
-      - eval_time: 15m
         alertname: MembrokerSlowGrants
         exp_alerts:
           - exp_labels: {severity: warning, instance: a, device: "0"}
             exp_annotations:
               summary: The driver is slow to allocate on device 0 on a.
+
+  - name: On cards of 24 GiB, the contexts of clients are not taken for outsiders
+    interval: 1m
+    input_series:
+      # Ten contexts alone.
+      - {series: 'membroker_device_size_bytes{instance="a",device="0"}', values: 25769803776x20}
+      - {series: 'membroker_clients{instance="a",device="0"}', values: 10x20}
+      - {series: 'membroker_device_bytes{instance="a",device="0",state="unmanaged"}', values: 6710886400x20}
+      # Ten contexts and 9 GiB.
+      - {series: 'membroker_device_size_bytes{instance="a",device="1"}', values: 25769803776x20}
+      - {series: 'membroker_clients{instance="a",device="1"}', values: 10x20}
+      - {series: 'membroker_device_bytes{instance="a",device="1",state="unmanaged"}', values: 16374562816x20}
+      # No client, and 12 GiB.
+      - {series: 'membroker_device_size_bytes{instance="a",device="2"}', values: 25769803776x20}
+      - {series: 'membroker_clients{instance="a",device="2"}', values: 0x20}
+      - {series: 'membroker_device_bytes{instance="a",device="2",state="unmanaged"}', values: 12884901888x20}
+      # No client, and 2 GiB beside much that is held.
+      - {series: 'membroker_device_size_bytes{instance="a",device="3"}', values: 25769803776x20}
+      - {series: 'membroker_clients{instance="a",device="3"}', values: 0x20}
+      - {series: 'membroker_device_bytes{instance="a",device="3",state="unmanaged"}', values: 2147483648x20}
+      - {series: 'membroker_device_bytes{instance="a",device="3",state="held"}', values: 21474836480x20}
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: MembrokerUnmanagedMemory
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, device: "1"}
+            exp_annotations:
+              summary: 37.5% of device 1 on a is used outside the broker, beyond the contexts of its clients.
+          - exp_labels: {severity: warning, instance: a, device: "2"}
+            exp_annotations:
+              summary: 50% of device 2 on a is used outside the broker, beyond the contexts of its clients.
 
   - name: One deadlock counts, but other refusals only if they go on and no cap explains them
     interval: 1m
