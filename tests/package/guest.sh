@@ -24,6 +24,16 @@ logged() { [[ $(journalctl --boot --unit membroker.service --output cat) == *"$1
 replaced() { has ActiveState active && ! has MainPID "$1"; }
 shows() { [[ $(membroker "${@:2}") =~ $1 ]]; }
 
+# serves PATH TEXT: the root has no HTTP client, so bash is one.
+serves() {
+  local reply
+  {
+    printf 'GET %s HTTP/1.0\r\n\r\n' "$1" >&3
+    IFS= read -r -d '' -t 30 reply <&3 || true
+  } 3<>/dev/tcp/127.0.0.1/9464 || return 1
+  [[ $reply == HTTP/1.?" 200 "*"$2"* ]]
+}
+
 # Starts a job of ann's, and leaves its pid in $job.
 start_job() {
   setpriv --reuid ann --regid ann --clear-groups membroker hold --domain serving --size 4M >job.out &
@@ -37,6 +47,7 @@ nothing_was_lost() {
   rm -f copy
   membroker buffer get table copy
   cmp table copy
+  eventually serves /metrics 'membroker_device_healthy{device="0"} 1'
 }
 
 without_the_driver() {
@@ -94,6 +105,13 @@ in_service() {
   sed -i '$d' "$config"
   has ActiveState active
 
+  echo "== a reload opens the metrics port, inside the sandbox"
+  if serves /healthz ok 2>/dev/null; then false; fi
+  sed -i 's/^#metrics /metrics /' "$config"
+  systemctl reload membroker.service
+  eventually serves /healthz ok
+  serves /metrics 'membroker_domain_max_bytes{device="0",domain="serving"}'
+
   echo "== it sees another user's job, and evicts it"
   start_job
   shows 'membroker hold --domain serving' status --json
@@ -134,17 +152,19 @@ under_a_job() {
 }
 
 for_one_user() {
-  echo "== the user unit"
+  echo "== the user unit, which clients find once the system's is off"
   local ann=(setpriv --reuid ann --regid ann --clear-groups env HOME=/home/ann
     "XDG_RUNTIME_DIR=/run/user/$(id -u ann)")
   "${ann[@]}" mkdir -p /home/ann/.config/membroker
   printf '[daemon]\nbackend = "host"\n' | "${ann[@]}" tee /home/ann/.config/membroker/membroker.toml >/dev/null
   systemctl start systemd-logind.service "user@$(id -u ann).service"
+  systemctl disable --now membroker.socket membroker.service
   "${ann[@]}" systemctl --user start membroker.service
-  "${ann[@]}" membroker --socket "/run/user/$(id -u ann)/membroker/broker.sock" domain set mine
+  "${ann[@]}" membroker domain set mine
   "${ann[@]}" systemctl --user reload membroker.service
   grep '^domain mine' /home/ann/.local/state/membroker/broker.sock.state
   "${ann[@]}" systemctl --user stop membroker.service
+  systemctl enable --now membroker.socket membroker.service
 }
 
 if [[ ! -f rebooted ]]; then
@@ -156,8 +176,9 @@ if [[ ! -f rebooted ]]; then
   touch rebooted
   echo "ready to reboot"
 else
-  echo "== after a reboot the service runs, with the stored domain"
+  echo "== after a reboot the service runs, with the stored domain and its metrics"
   has ActiveState active
+  eventually serves /metrics 'domain="kept"'
   shows 'kept .* 2 GiB' domain list
   echo "== purging stops it"
   dpkg --purge membroker >/dev/null

@@ -13,8 +13,18 @@ make_root
 echo "== install"
 in_root_apt install /check/membroker.deb
 offline membrokerd --config /etc/membroker/membroker.toml --check
-for program in "$root"/usr/bin/membroker*; do
-  offline "${program#"$root"}" --version
+
+echo "== the programs, with their man pages and completions"
+for program in membroker membrokerd membroker-device-plugin; do
+  offline "/usr/bin/$program" --version
+  for file in "bash-completion/completions/$program" "zsh/vendor-completions/_$program" \
+    "fish/vendor_completions.d/$program.fish"; do
+    [[ -s $root/usr/share/$file ]] || fail "the package lacks /usr/share/$file"
+  done
+done
+for page in membroker.1 membroker.toml.5 membrokerd.8 membroker-device-plugin.8; do
+  file=/usr/share/man/man${page##*.}/$page.gz
+  zgrep -q '^\.TH ' "$root$file" || fail "the package lacks the man page $file"
 done
 
 echo "== demo"
