@@ -150,9 +150,12 @@ absl::StatusOr<EventRing> EventRing::Create(const std::string& path, const RingS
     return continues && earlier->TakeOver(path) ? std::move(earlier) : std::move(ring);
   if (continues) {
     ring->ContinueFrom(*earlier);
-  } else if (absl::Status moved = SetAside(path).status();
-             !moved.ok() && !absl::IsNotFound(moved)) {
-    return moved;
+  } else if (const absl::StatusOr<std::string> aside = SetAside(path); aside.ok()) {
+    const std::string why = earlier.ok() ? Quote(path) + " is another device's ring"
+                                         : std::string(earlier.status().message());
+    ring->displaced_ = absl::StrFormat("%s; it is set aside as %s", why, Quote(*aside));
+  } else if (!absl::IsNotFound(aside.status())) {
+    return aside.status();
   }
   if (std::rename(draft.c_str(), path.c_str()) != 0) {
     return ErrnoError(errno, "cannot create " + Quote(path));

@@ -65,6 +65,8 @@ class EventRing {
   RingBounds bounds() const;
   RingRead Read(uint64_t sequence) const;
   const RingSpec& spec() const { return spec_; }
+  // Why Create() set a file aside, and under what name. Empty if it did not.
+  const std::string& displaced() const { return displaced_; }
 
   // Whether it has found its file cut short or overwritten. The records that were missing then
   // read as overwritten, and a writer goes on in memory.
@@ -91,6 +93,7 @@ class EventRing {
   UniqueFd file_;                            // The writer keeps it locked.
   std::unique_ptr<GuardedMapping> mapping_;  // Null for a reader.
   RingSpec spec_;
+  std::string displaced_;
   // As a reader last read them, or as the writer keeps them whatever becomes of the file.
   mutable uint64_t next_sequence_ = 1;
   mutable uint64_t lost_before_ = 0;

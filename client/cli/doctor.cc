@@ -40,7 +40,9 @@ class Examination {
     if (!reached.ok()) return Unreachable(reached);
     if (const absl::Status answer = CheckDaemon(socket_); !answer.ok()) {
       return Finding::Failed(
-          Text(answer), "if membrokerd is stopped, continue it (`kill -CONT`); else restart it",
+          Text(answer),
+          "under systemd, see whether it fails to start (`journalctl -u membroker`); if it is "
+          "stopped, continue it (`kill -CONT`); else restart it",
           answer.code());
     }
     const absl::Status second =

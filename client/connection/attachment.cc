@@ -105,7 +105,7 @@ absl::Status Attachment::Free(v1::FreeRequest request) {
     for (const uint64_t id : request.ids()) {
       one.clear_ids();
       one.add_ids(id);
-      if (absl::Status status = post(one, response); ReplyLost(status)) return status;
+      if (absl::Status status = post(one, response); Undelivered(status)) return status;
     }
     return absl::OkStatus();
   });

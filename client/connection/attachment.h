@@ -96,20 +96,22 @@ class Attachment final : public ReturnWatcher {
   void Undo(uint64_t request_id);
 
   // A request that may queue, and brings its own id. Before each send, `set_wait` gets the
-  // milliseconds that are left. If a reply stays lost or the wait is interrupted, `undo` runs.
+  // milliseconds that are left. If it fails after a reply was lost, or the wait is interrupted,
+  // `undo` runs.
   template <typename Response, typename Request, typename SetWait, typename GiveUp>
   absl::StatusOr<Response> Await(Request& request, Patience patience, SetWait set_wait,
                                  GiveUp undo) {
-    bool sent = false;
+    int sends = 0;
     patience.before_send = [&] {
-      sent = true;
+      ++sends;
       set_wait(MillisUntil(patience.queued_until));
     };
     absl::StatusOr<Response> response = [&] {
       const Interruptible waiting;
       return Send<Response>(request, patience);
     }();
-    if (sent && (ReplyLost(response.status()) || absl::IsCancelled(response.status()))) undo();
+    const bool unanswered = ReplyLost(response.status()) || absl::IsCancelled(response.status());
+    if (!response.ok() && sends > (unanswered ? 0 : 1)) undo();
     return response;
   }
   template <typename Response, typename Request, typename SetWait, typename GiveUp>

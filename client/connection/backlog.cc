@@ -17,13 +17,21 @@ bool Backlog::Flush() {
   while (!sends_.empty()) {
     const Send send = sends_.front();
     lock.unlock();
-    if (stream::ExitGuard::Exiting() || ReplyLost(send())) return false;
+    if (stream::ExitGuard::Exiting()) return false;
+    absl::Status status = send();
     lock.lock();
+    outcome_ = std::move(status);
+    if (Undelivered(outcome_)) return false;
     sends_.pop_front();
     ++answered_;
     progress_.notify_all();
   }
   return true;
+}
+
+absl::Status Backlog::outcome() const {
+  const std::lock_guard lock(mutex_);
+  return outcome_;
 }
 
 uint64_t Backlog::Mark() const {

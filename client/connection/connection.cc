@@ -110,7 +110,7 @@ absl::Status Connection::Deliver(std::function<absl::Status(Post)> send) {
     });
   };
   if (backlog_.Mark() == 0) {
-    if (absl::Status status = once(); !ReplyLost(status)) return status;
+    if (absl::Status status = once(); !Undelivered(status)) return status;
   }
   if (backlog_.Add(std::move(once))) FlushSoon();
   return absl::OkStatus();
@@ -132,6 +132,8 @@ absl::Status Connection::AwaitBacklog(const Patience& patience) {
   while (true) {
     MB_RETURN_IF_ERROR(link_.Await(patience).status());
     if (backlog_.Await(mark, SystemClock().Now() + kCheckPeriod)) return absl::OkStatus();
+    // The call would meet the same limit.
+    if (absl::Status limit = backlog_.outcome(); absl::IsOutOfRange(limit)) return limit;
     if (SystemClock().Now() >= deadline || stream::ExitGuard::Exiting()) {
       return Silent(path_, patience);
     }

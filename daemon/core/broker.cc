@@ -71,7 +71,9 @@ void Broker::Charge(CallId call, Caller caller, const ChargeRequest& request) {
   const absl::StatusOr<Client*> client = parts_->clients.Find(caller);
   absl::Status status = parts_->stopped ? ShuttingDown() : client.status();
   if (status.ok()) status = parts_->quotas.Admit(**client, request);
-  if (status.ok()) status = parts_->requests.Charge(call, **client, request);
+  if (status.ok()) {
+    status = parts_->requests.Charge(call, **client, parts_->quotas.LimitWait(**client, request));
+  }
   if (!status.ok()) parts_->world.Reply(call, status);
 }
 
@@ -313,6 +315,12 @@ absl::Status Broker::Reconfigure(const Plan& plan) {
   }
   parts_->OnLimitsChanged();
   return absl::OkStatus();
+}
+
+void Broker::SetOperators(absl::FunctionRef<bool(const Peer&)> is_operator) {
+  const Parts::Step step(*parts_);
+  parts_->clients.SetOperators(is_operator);
+  parts_->quotas.Recount();
 }
 
 absl::StatusOr<DomainInfo> Broker::FindDomain(const std::string& name) const {

@@ -107,6 +107,8 @@ class Broker {
   absl::Status FreezeDomain(const std::string& name, bool frozen);
   // Puts all of `plan` in force at once. Clients, charges and generations stay.
   absl::Status Reconfigure(const Plan& plan);
+  // Gives the clients that have attached the rights of who they are today.
+  void SetOperators(absl::FunctionRef<bool(const Peer&)> is_operator);
   absl::StatusOr<DomainInfo> FindDomain(const std::string& name) const;
   std::vector<DomainInfo> ListDomains() const;
   std::vector<DeviceStatus> Status() const;

@@ -158,6 +158,23 @@ Client& Clients::Restore(const ClientRecord& record, const ProcessRecord& owner,
   return client;
 }
 
+void Clients::SetOperators(absl::FunctionRef<bool(const Peer&)> is_operator) {
+  for (auto& [process_id, process] : processes_) {
+    if (process.peer.admin != is_operator(process.peer)) {
+      process.peer.admin = !process.peer.admin;
+      world_.changes.processes.push_back(process_id);
+    }
+    for (const auto& [id, client] : process.clients) {
+      const Peer* earlier = client->earlier_peer.get();
+      if (earlier == nullptr || earlier->admin == is_operator(*earlier)) continue;
+      Peer changed = *earlier;
+      changed.admin = !changed.admin;
+      client->earlier_peer = std::make_shared<const Peer>(std::move(changed));
+      world_.changes.clients.push_back(id);
+    }
+  }
+}
+
 void Clients::Detach(Client& client) {
   Silence(client);
   std::vector<ChargeId> lazy;

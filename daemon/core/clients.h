@@ -29,6 +29,8 @@ class Clients {
   // Makes a client of an earlier daemon again, with nothing in it. Its process is not connected.
   Client& Restore(const ClientRecord& record, const ProcessRecord& owner, Domain& domain);
 
+  void SetOperators(absl::FunctionRef<bool(const Peer&)> is_operator);
+
   // The client is about to ask for memory on the stake's device.
   void Arrive(Stake& stake);
   void OnDeath(ProcessId process) { EndProcess(process, Charges::Fate::kReusable); }

@@ -164,8 +164,9 @@ absl::StatusOr<Domain*> Domains::MakeJob(Domain& parent, const JobSpec& job,
   settings.max = job.max.value_or(job.peak ? InWholeSegments(*job.peak) : SizeSpec::Unlimited());
   settings.priority = job.priority.value_or(parent.settings.priority);
   settings.devices = devices;
-  // Nobody else may join the job and use up its limits.
-  settings.users = {peer.user};
+  // Nobody else may join the job and use up its limits. The number holds while names cannot be
+  // looked up.
+  settings.users = {std::to_string(peer.uid)};
   settings.groups.clear();
   MB_RETURN_IF_ERROR(CheckCount(1));
 
@@ -179,7 +180,8 @@ absl::StatusOr<Domain*> Domains::MakeJob(Domain& parent, const JobSpec& job,
   Domain& domain = Create(&parent, name);
   domain.job = true;
   domain.generation = 1;
-  domain.owner = peer.uid;
+  // A container's uid is not the node's user of that number.
+  domain.owner = peer.bound.empty() ? peer.uid : kNoOwner;
   for (Share& share : domain.shares) share.bound = !job.bind_on_use;
   domain.inherits_priority = !job.priority;
   // The allowance comes first, so that a guarantee beyond it displaces nothing.

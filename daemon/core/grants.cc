@@ -296,6 +296,7 @@ void Grants::RollBack(Waiter& waiter, bool created) {
 
 void Grants::Refuse(Waiter& waiter) {
   if (waiter.request.only_if_room) return Close(waiter, core::Grant{waiter.stake->device});
+  if (!waiter.request.cannot_wait.ok()) return Close(waiter, waiter.request.cannot_wait);
   Case refusal = Investigate(world_, reclaimer_, waiter);
   const FailureId id = recorder_.Failure(*waiter.stake, refusal.failure,
                                          waiter.request.has_callback, world_.now - waiter.asked);

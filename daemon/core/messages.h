@@ -98,6 +98,8 @@ struct ChargeRequest {
   bool to_share = false;  // It must not come from a pool.
   // For kReservation: the driver has just refused the client this memory.
   bool driver_refused = false;
+  // Set by the core if it has taken the wait away. It is then the answer in place of a refusal.
+  absl::Status cannot_wait;
 };
 
 struct FreeRequest {

@@ -22,7 +22,7 @@ bool WasSeen(Client& client, RequestId id) {
                      [id](const Waiter* waiter) { return waiter->request.id == id; });
 }
 
-// A job does not know which socket it was made through.
+// A job does not know which listener it was made through.
 bool Owns(const Tenant& tenant, const Domain& job) {
   return tenant.bound.empty() ? tenant.uid == job.owner : IsInDomain(job.name, tenant.bound);
 }
@@ -52,13 +52,20 @@ absl::Status Quotas::Admit(const Peer& peer, const AttachRequest& request) {
 absl::Status Quotas::Admit(Client& client, const ChargeRequest& request) {
   const Peer& peer = PeerOf(client);
   if (peer.admin || WasSeen(client, request.id)) return absl::OkStatus();
-  if (request.kind != ChargeKind::kLazySegment && !request.empty) {
-    MB_RETURN_IF_ERROR(Take(peer, kWaiters, 1));
-  }
   if (Raw(request.target) != 0 || request.bind_only) return absl::OkStatus();
   // A larger count has an error of its own.
   const size_t count = std::max({size_t{1}, size_t{request.count}, request.chunks.size()});
   return Take(peer, kEntries, std::min(count, kMaxSegmentsPerRequest));
+}
+
+ChargeRequest Quotas::LimitWait(Client& client, ChargeRequest request) {
+  if (request.kind == ChargeKind::kLazySegment || request.empty) return request;
+  const absl::Status room = Take(PeerOf(client), kWaiters, 1);
+  if (!room.ok() && request.wait > Duration::zero()) {
+    request.wait = Duration::zero();
+    request.cannot_wait = room;
+  }
+  return request;
 }
 
 absl::Status Quotas::Admit(Client& client, const OpenRequest& request) {

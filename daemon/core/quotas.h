@@ -40,6 +40,11 @@ class Quotas {
   absl::Status Admit(Client& client, const OpenRequest& request);
   absl::Status Admit(Client& client, const SealRequest& request);
   absl::Status AdmitHold(Client& client, RequestId id);
+  // Past the limit of waiters, a request loses its wait. It is still granted if it fits.
+  ChargeRequest LimitWait(Client& client, ChargeRequest request);
+
+  // For when an operator has become an ordinary tenant.
+  void Recount() { tenants_.clear(); }
 
  private:
   // Absent until it has been counted.

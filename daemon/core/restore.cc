@@ -4,6 +4,7 @@
 #include <optional>
 #include <utility>
 
+#include "daemon/core/access.h"
 #include "daemon/core/parts.h"
 
 namespace mb::core {
@@ -193,6 +194,11 @@ Domain& Domains::Recreate(const DomainRecord& record) {
   domain.owner = record.owner;
   domain.inherits_priority = record.inherits_priority;
   domain.settings = record.settings;
+  if (!record.job) {
+    // The configuration has no such domain, so its old limits must not decide which jobs fit.
+    domain.settings.min = SizeSpec();
+    if (IsPersonal(world_, domain)) domain.settings.max = world_.settings.per_user->max;
+  }
   domain.peak_to_bind = record.peak_to_bind;
   for (Share& share : domain.shares) share.bound = !record.job;
   for (const DeviceIndex device : record.bound) domain.shares[device].bound = true;

@@ -186,7 +186,16 @@ absl::StatusOr<ChargeId> Sharing::Seal(Client& client, SealRequest request) {
 
 void Sharing::Serve(SharedBuffer& buffer) {
   if (!buffer.named) return;
-  for (NameWait* waiting : waits_.For(buffer.name)) {
+  std::vector<NameWait*> served = waits_.For(buffer.name);
+  // Through a listener over the buffer, a wait that began first is under that listener's own name.
+  for (const Domain* level = buffer.domain; level != nullptr; level = level->parent) {
+    const Peer listener{.bound = level->name};
+    if (shelf_.FullName(buffer.name, listener) != buffer.name) continue;
+    for (NameWait* waiting : waits_.For(Shelf::NamePrefix(listener) + buffer.name)) {
+      if (PeerOf(*waiting->client).bound == level->name) served.push_back(waiting);
+    }
+  }
+  for (NameWait* waiting : served) {
     const NameWait wait = waits_.Take(*waiting);
     Reply(wait.call, Hold(*wait.client, wait.request.id, buffer));
   }
@@ -255,7 +264,8 @@ absl::Status Sharing::Remove(const Peer& actor, const std::string& given) {
   MB_ASSIGN_OR_RETURN(const std::string name, FullName(given, actor));
   SharedBuffer* buffer = shelf_.Find(name);
   if (buffer == nullptr) return Unknown(name);
-  if (!MaySeeDetails(actor, buffer->owner, buffer->domain->name)) {
+  // The same uid on another socket may be somebody else.
+  if (!actor.admin && (actor.uid != buffer->owner || actor.bound != buffer->owner_bound)) {
     MB_RETURN_IF_ERROR(CheckMayOpen(world_, *buffer, actor));
     return absl::PermissionDeniedError(
         absl::StrFormat("user %s may not remove the shared buffer %s; ask its creator, %s, or an "

@@ -40,6 +40,8 @@ struct Share {
   bool bound = true;    // Its min and peak count here; see binding.h.
 };
 
+inline constexpr uint32_t kNoOwner = UINT32_MAX;  // No user has this id.
+
 struct Domain {
   std::string name;
   DomainId id{};
@@ -47,7 +49,7 @@ struct Domain {
   Domain* parent = nullptr;
   std::map<DomainId, Domain*> children;
   bool job = false;
-  uint32_t owner = 0;              // The user who made the job.
+  uint32_t owner = 0;              // The user who made the job, or kNoOwner through a listener.
   bool inherits_priority = false;  // A job that was given none follows its parent's.
   bool frozen = false;
   bool retired = false;  // Left out of the latest Plan; it lasts as long as it is in use.

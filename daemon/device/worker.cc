@@ -59,7 +59,7 @@ void Worker::Create(std::vector<core::NewSegment> segments, Backing backing, Don
   queue_.Push([this, segments = std::move(segments), backing, done = std::move(done)] {
     absl::Status result;
     for (const auto& [key, size] : segments) {
-      result = CreateOne(key, size, backing);
+      if (!IsUnwanted(key)) result = CreateOne(key, size, backing);
       if (!result.ok()) break;
     }
     if (!result.ok()) {
@@ -78,8 +78,23 @@ void Worker::Export(ChargeId key, std::function<void(absl::StatusOr<Descriptor>)
   queue_.Push([this, key, done = std::move(done)] { done(ExportOne(key)); });
 }
 
-void Worker::Release(ChargeId key, Done done) {
-  queue_.Push([this, key, done = std::move(done)] { done(ReleaseOne(key)); });
+void Worker::Release(ChargeId key, Descriptor inherited, Done done) {
+  if (const std::lock_guard lock(mutex_); !segments_.contains(key)) unwanted_.insert(key);
+  queue_.Push([this, key, inherited = std::move(inherited), done = std::move(done)]() mutable {
+    const auto close = [&] {
+      inherited.reset();
+      return absl::OkStatus();
+    };
+    if (inherited) orders_.Make("release memory", close).IgnoreError();
+    done(ReleaseOne(key));
+    const std::lock_guard lock(mutex_);
+    unwanted_.erase(key);
+  });
+}
+
+bool Worker::IsUnwanted(ChargeId key) const {
+  const std::lock_guard lock(mutex_);
+  return unwanted_.contains(key);
 }
 
 std::optional<Access> Worker::Find(ChargeId key) const {

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <optional>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "common/ids.h"
@@ -40,10 +41,12 @@ class Worker {
   // Tries whether a started device works: it can be read, and it makes memory or is merely full.
   void Probe(Backing usual, Done done);
 
-  // Allocates the segments, all or none.
+  // Allocates the segments, all or none. It skips those whose release has been ordered meanwhile,
+  // so requests that were given up cost the driver nothing.
   void Create(std::vector<core::NewSegment> segments, Backing backing, Done done);
-  // A key whose creation failed has nothing to release, which is no error.
-  void Release(ChargeId key, Done done);
+  // A key whose creation failed has nothing to release, which is no error. `inherited` is the
+  // descriptor of an earlier daemon's memory, if any, since closing that calls into the driver.
+  void Release(ChargeId key, Descriptor inherited, Done done);
   // NotFound if the memory has been released by then.
   void Export(ChargeId key, std::function<void(absl::StatusOr<Descriptor>)> done);
 
@@ -66,6 +69,7 @@ class Worker {
     Bytes size;
   };
 
+  bool IsUnwanted(ChargeId key) const;
   absl::Status CreateOne(ChargeId key, Bytes size, Backing backing);
   absl::StatusOr<Descriptor> ExportOne(ChargeId key);
   absl::Status ReleaseOne(ChargeId key);
@@ -80,7 +84,8 @@ class Worker {
   absl::Status probe_release_;  // Once that has failed, further probes would only strand more.
   mutable std::mutex mutex_;    // Never held across a driver call.
   std::unordered_map<ChargeId, Segment> segments_;
-  std::deque<ChargeId> exported_;  // Oldest first. Some may have been released.
+  std::unordered_set<ChargeId> unwanted_;  // Not made, and with a release in the queue.
+  std::deque<ChargeId> exported_;          // Oldest first. Some may have been released.
   // Running totals, which may wrap: raised before an allocation, and after a release.
   std::atomic<uint64_t> bytes_begun_ = 0;
   std::atomic<uint64_t> bytes_ended_ = 0;

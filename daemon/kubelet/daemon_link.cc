@@ -52,6 +52,13 @@ bool HasRoot(const Gpu& gpu) {
                      [](const Tenant& tenant) { return tenant.name == kRootDomain; });
 }
 
+// To the node's own, that is. A container's listener lets it in regardless.
+wire::DomainSettings ClosedToUsers() {
+  wire::DomainSettings settings;
+  settings.mutable_users()->add_names("0");
+  return settings;
+}
+
 // A change that the daemon could not store is in force all the same, and the plugin makes it again
 // if it is ever lost.
 absl::Status InForce(const absl::Status& status) {
@@ -70,10 +77,7 @@ class GrpcDaemonLink final : public DaemonLink {
   absl::StatusOr<DaemonView> Look() override {
     MB_ASSIGN_OR_RETURN(DaemonView view, ReadDevices());
     if (std::none_of(view.gpus.begin(), view.gpus.end(), HasRoot)) {
-      // Closed to the node's own users. A container's listener lets it in regardless.
-      wire::DomainSettings closed;
-      closed.mutable_users()->add_names("0");
-      MB_RETURN_IF_ERROR(Set(kRootDomain, closed));
+      MB_RETURN_IF_ERROR(Set(kRootDomain, ClosedToUsers()));
       MB_ASSIGN_OR_RETURN(view, ReadDevices());
     }
     MB_ASSIGN_OR_RETURN(const auto list, admin_.Call(&Admin::ListListeners, {}));
@@ -87,7 +91,8 @@ class GrpcDaemonLink final : public DaemonLink {
   }
 
   absl::Status SetDomain(const std::string& domain, const Share& share) override {
-    wire::DomainSettings settings;
+    // The operator may have configured the root, and left it open.
+    wire::DomainSettings settings = ClosedToUsers();
     settings.mutable_min()->set_bytes(share.min.count());
     settings.mutable_max()->set_bytes(share.max.count());
     settings.mutable_devices()->add_devices(share.gpu);

@@ -64,7 +64,7 @@ absl::Status RefuseSplit(const std::map<std::string, size_t>& counts, size_t all
   });
   return absl::FailedPreconditionError(absl::StrFormat(
       "the %d units are split across GPUs (%s), and a container gets one GPU; ask for fewer, free "
-      "one GPU, or start the device plugin with --resource-per-gpu",
+      "one GPU, give init containers none, or start the device plugin with --resource-per-gpu",
       all, parts));
 }
 

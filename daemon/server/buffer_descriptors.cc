@@ -16,6 +16,8 @@ namespace mb::server {
 namespace {
 
 constexpr const char* kStoredPrefix = "buffer-";
+// systemd would drop a GPU's descriptor if it polled it.
+constexpr const char* kStore = "FDSTORE=1\nFDPOLL=0";
 
 void TellStore(const char* order, ChargeId buffer, int descriptor = -1) {
   const absl::Status status = systemd::Notify(
@@ -63,8 +65,7 @@ void BufferDescriptors::OnSealed(ChargeId buffer) {
   if (!systemd::Listens() || !stored_.insert(buffer).second) return;
   devices_.Export(buffer, [this, buffer](const absl::StatusOr<device::Descriptor>& found) {
     if (!stored_.contains(buffer)) return;
-    // systemd would drop a GPU's descriptor if it polled it.
-    if (found.ok()) return TellStore("FDSTORE=1\nFDPOLL=0", buffer, (*found)->get());
+    if (found.ok()) return TellStore(kStore, buffer, (*found)->get());
     stored_.erase(buffer);
     if (absl::IsNotFound(found.status())) return;  // It is empty, or has an IPC handle.
     LogWarning(absl::StrFormat("the shared buffer %d is not in the descriptor store: %s",
@@ -78,14 +79,18 @@ absl::Status BufferDescriptors::HandBack(core::ProcessId process, ChargeId buffe
     if (devices_.description(sealed.device).backend() == membroker::v1::BACKEND_HOST) {
       MB_RETURN_IF_ERROR(CheckHostSegment(descriptor.get(), sealed.charged));
     }
+    if (systemd::Listens() && stored_.insert(buffer).second) {
+      TellStore(kStore, buffer, descriptor.get());
+    }
     inherited_[buffer] = std::make_shared<const UniqueFd>(std::move(descriptor));
     return absl::OkStatus();
   });
 }
 
-void BufferDescriptors::OnRelease(ChargeId key) {
-  inherited_.erase(key);
+device::Descriptor BufferDescriptors::OnRelease(ChargeId key) {
   if (stored_.erase(key) > 0) TellStore("FDSTOREREMOVE=1", key);
+  auto entry = inherited_.extract(key);
+  return entry.empty() ? nullptr : std::move(entry.mapped());
 }
 
 device::Descriptor BufferDescriptors::Find(ChargeId buffer) const {

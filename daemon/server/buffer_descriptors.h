@@ -24,8 +24,9 @@ class BufferDescriptors {
 
   void OnSealed(ChargeId buffer);
   absl::Status HandBack(core::ProcessId process, ChargeId buffer, UniqueFd descriptor);
-  // Takes the key of any memory. It does not call the core, so it may serve as an effect.
-  void OnRelease(ChargeId key);
+  // Takes the key of any memory, and gives up its descriptor if it has one. It does not call the
+  // core, so it may serve as an effect.
+  device::Descriptor OnRelease(ChargeId key);
 
   // Null unless the buffer is an earlier daemon's.
   device::Descriptor Find(ChargeId buffer) const;

@@ -16,6 +16,7 @@
 #include "common/socket_path.h"
 #include "common/status_macros.h"
 #include "common/text.h"
+#include "daemon/server/accounts.h"
 #include "daemon/server/admin_service.h"
 #include "daemon/server/broker_service.h"
 #include "daemon/server/connections.h"
@@ -88,8 +89,8 @@ class Daemon final : public core::Effects {
     reloader_.emplace(loop_, config_, device::Describe(devices), domains_, std::move(reload),
                       [this](const absl::Status& outcome) { OnReloaded(outcome); });
     reloader_->Add([this](const Config& next) { return listeners_.Prepare(next); });
-    MB_ASSIGN_OR_RETURN(const auto serve_metrics, metrics_.Prepare(config_.metrics));
-    serve_metrics();
+    const absl::StatusOr<Reloader::Commit> serve_metrics = metrics_.Prepare(config_.metrics);
+    if (serve_metrics.ok()) (*serve_metrics)();
     reloader_->Add([this](const Config& next) { return metrics_.Prepare(next.metrics); });
     for (DeviceIndex i = 0; i < devices.size(); ++i) {
       MB_RETURN_IF_ERROR(OpenRings(FolderOf(socket), i));
@@ -100,6 +101,12 @@ class Daemon final : public core::Effects {
     MB_RETURN_IF_ERROR(recovery_.Restore(socket, broker_, processes_, buffers_.TakeStored()));
     buffers_.DropUnclaimed();
     SettleRestoredDomains(domains_);
+    SettleOperators();
+    if (!serve_metrics.ok()) {
+      // Running jobs need their daemon more than it needs its port.
+      if (!broker_.HasClients()) return serve_metrics.status();
+      LogError(std::string(serve_metrics.status().message()) + "; a reload tries again");
+    }
     MB_RETURN_IF_ERROR(Listen(socket));
     broker_service_.AddTo(routes_);
     admin_service_.AddTo(routes_);
@@ -146,8 +153,7 @@ class Daemon final : public core::Effects {
     devices_.Create(device, order, segments, backing);
   }
   void Release(DeviceIndex device, ChargeId key) override {
-    buffers_.OnRelease(key);
-    devices_.Release(device, key);
+    devices_.Release(device, key, buffers_.OnRelease(key));
   }
   void Sample(DeviceIndex device) override { devices_.Sample(device); }
   bool Append(const std::vector<core::Record>& changes) override {
@@ -208,10 +214,16 @@ class Daemon final : public core::Effects {
       for (DeviceIndex i = 0; i < budgets.size(); ++i) devices_.SetBudget(i, budgets[i]);
       doorman_.set_admin_group(config_.admin_group);
       connections_.CloseOutdated();
+      SettleOperators();
       events_.LetRead(config_.admin_group);
     }
     ReportReload(outcome, store_, domains_);
     supervisor_.OnReloaded(outcome);
+  }
+
+  void SettleOperators() {
+    broker_.SetOperators(
+        [this](const core::Peer& peer) { return IsOperator(peer, config_.admin_group); });
   }
 
   void Stop(const std::string& message) {

@@ -137,11 +137,12 @@ void DeviceSet::Create(DeviceIndex device, core::OrderId order,
       });
 }
 
-void DeviceSet::Release(DeviceIndex device, ChargeId key) {
-  running_[device]->worker.Release(key, [this, device, key](const absl::Status& result) {
+void DeviceSet::Release(DeviceIndex device, ChargeId key, device::Descriptor inherited) {
+  const auto done = [this, device, key](const absl::Status& result) {
     if (!result.ok()) LogQuarantine(device, result);
     loop_.Post([this, key, result] { broker_.OnReleased(key, result); });
-  });
+  };
+  running_[device]->worker.Release(key, std::move(inherited), done);
 }
 
 void DeviceSet::Sample(DeviceIndex device) {

@@ -40,7 +40,7 @@ class DeviceSet {
   // As in core::Effects.
   void Create(DeviceIndex device, core::OrderId order,
               const std::vector<core::NewSegment>& segments, Backing backing);
-  void Release(DeviceIndex device, ChargeId key);
+  void Release(DeviceIndex device, ChargeId key, device::Descriptor inherited);
   void Sample(DeviceIndex device);
 
   // A client was asked for memory, so a release and a creation are about to follow.

@@ -83,6 +83,7 @@ absl::Status EventLog::Open(const std::string& folder, const RingSpec& spec,
                             std::optional<gid_t> readers) {
   const std::string path = RingPath(folder, spec);
   MB_ASSIGN_OR_RETURN(EventRing ring, EventRing::Create(path, spec));
+  if (!ring.displaced().empty()) LogWarning(ring.displaced());
   folder_ = folder;
   file_readers_ = readers;
   ShareRing(path, readers);

@@ -39,7 +39,7 @@ void LogClosed(const ListenerSpec& spec, const absl::Status& why) {
 
 absl::Status Listeners::Start(const std::string& main_socket, const Config& config) {
   main_socket_ = main_socket;
-  MB_ASSIGN_OR_RETURN(const Reloader::Commit commit, Prepare(config));
+  MB_ASSIGN_OR_RETURN(const Reloader::Commit commit, Prepare(config, !broker_.HasClients()));
   commit();
   for (const auto& [folder, fields] : std::map(store_.state().listeners)) {
     const auto domain = fields.find("domain");
@@ -59,7 +59,7 @@ void Listeners::Restore(const ListenerSpec& spec) {
   store_.Change([spec](state::StoredState& state) { state.listeners.erase(spec.folder); });
 }
 
-absl::StatusOr<Reloader::Commit> Listeners::Prepare(const Config& next) {
+absl::StatusOr<Reloader::Commit> Listeners::Prepare(const Config& next, bool must_bind) {
   const auto configured = std::make_shared<Map>();
   const auto prepare = [&](const ListenerSpec& given) -> absl::Status {
     MB_ASSIGN_OR_RETURN(const ListenerSpec spec, ResolveListener(given, main_socket_));
@@ -69,7 +69,7 @@ absl::StatusOr<Reloader::Commit> Listeners::Prepare(const Config& next) {
       if (listener.stored && !same) MB_RETURN_IF_ERROR(CheckApart(real, other));
     }
     Listener& listener = (*configured)[real] = {.info = {spec, /*configured=*/true}};
-    return listeners_.contains(real) ? absl::OkStatus() : Bind(listener);
+    return must_bind && !listeners_.contains(real) ? Bind(listener) : absl::OkStatus();
   };
   for (const Located<ListenerSpec>& listener : next.listeners) {
     if (const absl::Status status = prepare(listener.value); !status.ok()) {

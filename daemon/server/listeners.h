@@ -31,10 +31,11 @@ class Listeners {
             DescriptorServer& descriptors)
       : broker_(broker), store_(store), connections_(connections), descriptors_(descriptors) {}
 
-  // Opens the configuration's, or fails with the line. Then opens the stored ones that it can.
+  // Opens the configuration's, or fails with the line unless running jobs need the daemon. Then
+  // opens the stored ones that it can.
   absl::Status Start(const std::string& main_socket, const Config& config);
   // For a reload. `next` must have passed CheckListeners().
-  absl::StatusOr<Reloader::Commit> Prepare(const Config& next);
+  absl::StatusOr<Reloader::Commit> Prepare(const Config& next, bool must_bind = true);
   // Removes the sockets, but keeps the folders.
   void Stop() { listeners_.clear(); }
 

@@ -29,8 +29,9 @@ constexpr Bytes kMaxHostDevice = GiB(64 << 10);
 
 constexpr const char* kExamples = R"(Examples:
   membrokerd                                       serve every GPU on the default socket
-  membrokerd --config /etc/membroker.toml          with budgets and domains
-  membrokerd --config /etc/membroker.toml --check  only check that file
+  membrokerd --config /etc/membroker/membroker.toml
+                                                   with budgets and domains
+  membrokerd --config membroker.toml --check       only check that file
   membrokerd --backend host --host-devices 8G,4G --socket /tmp/broker.sock
                                                    two pretend devices, without a GPU
 

@@ -62,6 +62,23 @@ void LogEndedBuffers(const core::Broker& broker, std::map<ChargeId, std::string>
   }
 }
 
+std::vector<std::string> GuaranteedJobs(const core::Saved& saved) {
+  std::vector<std::string> names;
+  for (const auto& [name, domain] : saved.domains) {
+    if (domain.job && domain.settings.min != SizeSpec()) names.push_back(name);
+  }
+  return names;
+}
+
+void LogEndedGuarantees(const core::Broker& broker, const std::vector<std::string>& jobs) {
+  for (const std::string& name : jobs) {
+    const absl::StatusOr<core::DomainInfo> job = broker.FindDomain(name);
+    if (!job.ok() || job->settings.min != SizeSpec()) continue;
+    LogWarning(absl::StrFormat("the job %s goes on without its guarantee, which no longer fits",
+                               Quote(name)));
+  }
+}
+
 }  // namespace
 
 absl::Status Recovery::Restore(const std::string& socket, core::Broker& broker,
@@ -77,6 +94,7 @@ absl::Status Recovery::Restore(const std::string& socket, core::Broker& broker,
   }
   const size_t living = earlier.saved.processes.size() - dead.size();
   const std::map<ChargeId, std::string> kept = KeptBuffers(earlier.saved);
+  const std::vector<std::string> guaranteed = GuaranteedJobs(earlier.saved);
   LogAbsentDevices(broker, earlier.saved);
 
   MB_RETURN_IF_ERROR(broker.Restore(std::move(earlier.saved), at_hand));
@@ -84,6 +102,7 @@ absl::Status Recovery::Restore(const std::string& socket, core::Broker& broker,
 
   if (living + dead.size() + kept.size() > 0) LogRestored(broker, living, dead.size());
   LogEndedBuffers(broker, kept);
+  LogEndedGuarantees(broker, guaranteed);
   return absl::OkStatus();
 }
 

@@ -38,7 +38,9 @@ constexpr int kAwaitedPerMethod = 16;
 constexpr int kMaxGrpcThreads = 16;
 // Replies that were waited for come whether or not the process reads, so they have a limit too.
 constexpr uint64_t kMostUnreadReplies = 8 * CallQueue::kMostUnread;
-constexpr uint64_t kLargeReply = 1 << 20;
+// Smaller ones always pass: all of a user's waiters take 32 MiB with them.
+constexpr uint64_t kLargeReply = 16 << 10;
+constexpr uint64_t kExpectedStatusBytes = 1 << 20;
 constexpr Duration kFlushTime = std::chrono::milliseconds(500);
 
 absl::Status ShuttingDown() { return absl::UnavailableError("the daemon is shutting down"); }
@@ -311,8 +313,9 @@ class GrpcTransport final : public Transport {
       queue_of_calls_.Add(process, id, [this, &method, call, process, id] {
         if (call->ended()) return;
         // It is answered only once the clients have reported, so it counts before that.
-        if (method.descriptor->name() == "GetStatus")
-          queue_of_calls_.Weigh(process, id, kLargeReply);
+        if (method.descriptor->name() == "GetStatus") {
+          queue_of_calls_.Weigh(process, id, kExpectedStatusBytes);
+        }
         if (const absl::Status status = Handle(method, call); !status.ok()) call->Finish(status);
       });
       if (!known) call->Finish(absl::InternalError("the daemon cannot identify this connection"));

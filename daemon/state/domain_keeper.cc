@@ -36,6 +36,12 @@ absl::StatusOr<core::DomainInfo> DomainKeeper::Set(const std::string& name,
   for (std::string level = name; !level.empty(); level = core::ParentName(level)) {
     if (WasRemoved(level)) revived.push_back(level);
   }
+  const auto is_retired = [this](const std::string& level) {
+    const absl::StatusOr<core::DomainInfo> found = broker_.FindDomain(level);
+    return found.ok() && found->retired;
+  };
+  // A retired parent must not come back unnamed, since it would lose its cap and its lists.
+  if (is_retired(name) && !is_retired(core::ParentName(name))) revived.push_back(name);
   absl::StatusOr<core::DomainInfo> domain =
       revived.empty() ? broker_.SetDomain(name, change) : Revive(revived, name, change);
   if (!domain.ok() || !Lasts(*domain)) return domain;
@@ -43,8 +49,8 @@ absl::StatusOr<core::DomainInfo> DomainKeeper::Set(const std::string& name,
   return domain;
 }
 
-// A configured domain that was removed comes back with the configuration's settings, as the next
-// start would have it.
+// A domain that was removed or retired comes back with the configuration's settings, if any, as the
+// next start would have it.
 absl::StatusOr<core::DomainInfo> DomainKeeper::Revive(const std::vector<std::string>& levels,
                                                       const std::string& name,
                                                       const core::DomainChange& change) {

@@ -152,6 +152,22 @@ def test_open_calls_are_limited_until_their_connection_closes(machine: Machine) 
     assert eventually(is_answered)
 
 
+def test_replies_to_a_stopped_client_become_errors_past_their_limit(machine: Machine) -> None:
+    machine.start()
+    filler, stopped = machine.peer(), machine.peer()
+    for peer in (filler, stopped):
+        peer.attach()
+    use = filler.ask("OpenShared", name="model", mode="SHARED_MODE_CREATE")["use_id"]
+    wish = {**stopped.client, "name": "model", "wait_ms": 600_000}
+    waits = [stopped.do("start", "OpenShared", wish) for _ in range(200)]
+    assert eventually(lambda: int(filler.call("ListShared")["buffers"][0].get("waiters", 0)) == 200)
+    stopped.process.send_signal(signal.SIGSTOP)
+    # In base64: 768 KiB.
+    assert "id" in filler.ask("SealShared", use_id=use, metadata={"user_data": "A" * MIB})
+    stopped.process.send_signal(signal.SIGCONT)
+    assert fails(stopped.next(waits[-1]), TOO_MANY, "replies unread")
+
+
 def test_a_flood_whose_replies_go_unread_holds_nobody_up_and_takes_little(machine: Machine) -> None:
     machine.start("".join(f"[[domain]]\nname = '{n:0128}'\n" for n in range(1000)))
     before = resident(machine)

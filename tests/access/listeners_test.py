@@ -210,6 +210,26 @@ def test_listeners_come_back_in_the_same_folder(machine: Machine, ending: signal
     assert machine.serves(ME, add(machine, "pods/ab"), "pods/ab")
 
 
+def test_a_configured_one_that_cannot_open_does_not_keep_the_daemon_from_jobs(
+    machine: Machine,
+) -> None:
+    machine.start(PODS)
+    running = machine.peer()
+    running.attach()
+    running.hold(2 * MIB)
+    machine.daemon.kill()
+    machine.daemon.wait()
+    configured(machine).unlink()
+    configured(machine).touch()
+
+    machine.start(PODS)
+    assert machine.device()["held_bytes"] == 2 * MIB
+    assert "not a socket" in listed(machine)["pods/a"]
+    configured(machine).unlink()
+    assert machine.reload(PODS)
+    assert machine.serves(ME, configured(machine), "pods/a")
+
+
 def test_a_reload_opens_and_closes_the_configured_listeners_or_none(machine: Machine) -> None:
     machine.start(PODS)
     peer = machine.peer(socket=configured(machine))

@@ -112,6 +112,26 @@ def test_a_reload_takes_an_operators_rights_from_open_streams_and_files(machine:
 
 
 @needs_users
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_former_operators_clients_lose_those_rights(machine: Machine, restart: bool) -> None:
+    machine.start(DOMAINS, accounts=True)
+    olga, bob = machine.peer(OLGA), machine.peer(BOB)
+    olga.attach()
+    bob.attach("named")
+    bob.publish("bobs")
+    assert "use_id" in olga.ask("OpenShared", name="bobs")
+    demoted = DOMAINS.replace('"operators"', '"vision"')
+    if restart:
+        machine.daemon.kill()
+        machine.daemon.wait()
+        machine.start(demoted, accounts=True)
+    else:
+        assert machine.reload(demoted)
+    olga.do("connect", str(machine.socket))
+    assert fails(olga.ask("OpenShared", name="bobs"), DENIED)
+
+
+@needs_users
 def test_no_call_shows_another_users_details(machine: Machine) -> None:
     machine.start(DOMAINS, accounts=True)
     ann, bob, olga = machine.peer(ANN), machine.peer(BOB), machine.peer(OLGA)

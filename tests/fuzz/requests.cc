@@ -113,7 +113,11 @@ class Node final : public core::FakeNode {
   std::string SomeBuffer() { return in_.OneOf({"p", "q", "r", "", "\x1b[2J"}); }
 
   void Attach() {
-    const core::Peer& peer = SomePeer();
+    core::Peer peer = SomePeer();
+    if (in_.Seldom()) {
+      peer.bound = in_.OneOf({"a", "a/x", "b"});
+      peer.admin = false;
+    }
     core::AttachRequest request{.domain = SomeDomain(), .peak = in_.MaybeSpec()};
     if (in_.Flag()) {
       request.job = {in_.Spec(), in_.MaybeSpec(), in_.MaybeSpec(), std::nullopt, in_.Flag()};
@@ -141,6 +145,7 @@ class Node final : public core::FakeNode {
     if (request.kind == ChargeKind::kReservation) {
       if (in_.Seldom()) request.slack = in_.Size();
       request.empty = in_.Seldom();
+      request.driver_refused = in_.Seldom();
       // As the server builds a Bind.
       if (in_.Seldom()) {
         request = {request.id, request.kind, request.device};
@@ -204,7 +209,10 @@ class Node final : public core::FakeNode {
 
   void Share() {
     const Caller caller = SomeCaller();
-    switch (in_.Below(4)) {
+    switch (in_.Below(5)) {
+      case 4:
+        return Note(broker.HandBack(caller.process, in_.Recent(charges_),
+                                    [](const core::Sealed&) { return absl::OkStatus(); }));
       case 0:
         return broker.OpenShared(Call(), caller,
                                  {SomeRequest(), SomeBuffer(),
@@ -257,6 +265,9 @@ class Node final : public core::FakeNode {
       domain = {{in_.MaybeSpec(), in_.MaybeSpec()}, in_.Seldom()};
     }
     Note(broker.Reconfigure(plan));
+    const uint32_t highest = in_.Below(2);
+    broker.SetOperators(
+        [&](const core::Peer& peer) { return peer.bound.empty() && peer.uid <= highest; });
   }
 
   void Device() {
@@ -267,6 +278,7 @@ class Node final : public core::FakeNode {
       devices[0].outside.used = std::min(in_.Size(), devices[0].total);
       broker.OnSample(0, devices[0].outside, /*asked=*/false);
     }
+    if (in_.Seldom()) broker.OnTrouble(index, in_.Flag() ? "it hangs" : "");
     if (in_.Flag()) return DrainDevices();
     StepDevice(index);
   }

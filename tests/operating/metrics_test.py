@@ -205,6 +205,20 @@ def test_only_the_two_pages_are_served(node: Node) -> None:
     assert Scrape(get(node, "/metrics?x=1")[1])("build_info") == 1
 
 
+def test_a_port_in_use_does_not_keep_the_daemon_from_running_jobs(node: Node) -> None:
+    node.start()
+    holder = node.hold("default", "2M")
+    node.kill()
+    with socket.create_server(("127.0.0.1", 0)) as rival:
+        config = f'[daemon]\nmetrics = "127.0.0.1:{rival.getsockname()[1]}"\n'
+        node.start(config)
+        assert "cannot serve metrics" in node.log()
+        assert node.device()["held_bytes"] == 2 * MIB
+    node.reload(config)
+    assert scrape(node)("domain_held_bytes", domain="default") == 2 * MIB
+    release(holder)
+
+
 def test_a_port_in_use_is_named_and_a_killed_daemons_is_free_at_once(node: Node) -> None:
     serve(node)
     address = f"127.0.0.1:{port_of(node)}"

@@ -44,6 +44,60 @@ def test_a_domain_that_is_removed_in_use_keeps_its_client(node: Node) -> None:
     assert eventually(lambda: "old" not in node.domains())
 
 
+def test_a_retired_domain_comes_back_when_it_is_set(node: Node) -> None:
+    node.start(domain("old", max="1G") + domain("old/child"))
+    node.hold("old/child", "4M")
+    assert DONE in node.reload(domain("new"))
+    node.cli("domain set old/child --max 8M")
+    assert node.domains()["old"]["retired"]
+    node.cli("domain set old --max 2G")
+    node.cli("domain set old/child --max 8M")
+    release(node.hold("old/child", "4M"))
+    node.reboot()
+    assert [node.domains()[name]["max_bytes"] for name in ("old", "old/child")] == [
+        2 * GIB,
+        8 * MIB,
+    ]
+
+
+def guaranteed_job(node: Node) -> str:
+    node.begin("run --min 3G -- sleep 60")
+    assert eventually(lambda: any("/job-" in name for name in node.domains()))
+    return next(name for name in node.domains() if "/job-" in name)
+
+
+def test_a_domain_that_left_in_an_outage_takes_no_guarantee_from_a_job(node: Node) -> None:
+    node.start(domain("a", min="4G"))
+    job = guaranteed_job(node)
+    node.kill()
+    node.start(domain("b", min="4G"))
+    assert node.domains()[job]["min_bytes"] == 3 * GIB
+    assert "without its guarantee" not in node.log()
+
+
+def test_a_quota_that_was_lowered_in_an_outage_holds_over_a_jobs_guarantee(node: Node) -> None:
+    node.start('[per_user]\nmax = "6G"\n' + domain("old"))
+    job = guaranteed_job(node)
+    node.kill()
+    node.start('[per_user]\nmax = "2G"\n')
+    after = node.domains()
+    assert after[job.rpartition("/")[0]]["max_bytes"] == 2 * GIB
+    assert after[job]["min_bytes"] == 0
+    assert "old" not in after
+    assert f"the job '{job}' goes on without its guarantee" in node.log()
+
+
+def test_a_damaged_ring_is_named_and_set_aside(node: Node) -> None:
+    node.start()
+    assert "set aside" not in node.log()
+    node.kill()
+    ring = node.socket.with_name("activity-0.ring")
+    ring.write_text("garbage")
+    node.start()
+    assert f"set aside as '{ring}.old-1'" in node.log()
+    assert ring.with_suffix(".ring.old-1").read_text() == "garbage"
+
+
 def test_a_restart_retires_a_domain_as_a_reload_does(node: Node) -> None:
     node.start(domain("old", min="6G") + domain("idle"))
     holder = node.hold("old", "4M")

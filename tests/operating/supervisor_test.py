@@ -173,6 +173,34 @@ def test_the_watchdog_starves_when_the_cores_thread_alone_is_stuck(
     supervisor.expect("WATCHDOG")
 
 
+def test_a_descriptor_that_a_user_hands_back_enters_the_store(
+    node: Node, supervisor: Supervisor
+) -> None:
+    node.flags += ["--backing", "vmm"]
+    table, copy = node.folder / "table", node.folder / "copy"
+    table.write_bytes(os.urandom(MIB))
+    supervisor.launch()
+    supervisor.expect("READY")
+    node.cli(f"buffer put table {table} --domain default")
+    supervisor.expect("FDSTORE")
+    # It has the buffer open while it waits for room in the pipe.
+    user = node.begin("buffer get table -")
+    assert user.stdout
+    assert os.read(user.stdout.fileno(), 1)
+
+    node.kill()
+    supervisor.held.clear()
+    supervisor.launch()
+    supervisor.expect("FDSTORE")
+    user.kill()
+    user.wait()
+    node.kill()
+    supervisor.launch()
+    supervisor.expect("READY")
+    node.cli(f"buffer get table {copy}")
+    assert copy.read_bytes() == table.read_bytes()
+
+
 def test_the_descriptor_store_keeps_a_buffer_that_nobody_has_open(
     node: Node, supervisor: Supervisor
 ) -> None:

@@ -8,6 +8,12 @@ add_test(NAME soak.short COMMAND ${soak} --seconds 16 --clients 32 --client-kill
 add_test(NAME soak.every_check_can_fail COMMAND ${soak} --seconds 6 --clients 16 --client-kills 2
   --daemon-kills 0 --sabotage)
 set_tests_properties(soak.short soak.every_check_can_fail PROPERTIES LABELS soak TIMEOUT 300)
+# A sanitizer's own records grow.
+if(NOT MEMBROKER_SANITIZE)
+  add_test(NAME soak.flat COMMAND ${soak} --seconds 16 --clients 32 --client-kills 100
+    --daemon-kills 0)
+  set_tests_properties(soak.flat PROPERTIES LABELS soak TIMEOUT 300)
+endif()
 
 set(restarts python3 -B "${CMAKE_CURRENT_SOURCE_DIR}/gpu_restarts.py"
   --build "${PROJECT_BINARY_DIR}")

@@ -11,6 +11,7 @@ import importlib.util
 import json
 import os
 import random
+import signal
 import statistics
 import subprocess
 import sys
@@ -33,7 +34,7 @@ def read_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backing", choices=["ipc", "vmm"])
     parser.add_argument("--build", type=Path, default=HERE.parent.parent, help="or a bundle")
-    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--kills", type=int, default=20, help="a fifth as many SIGTERMs on top")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--target", type=float, default=1, help="seconds until grants resume")
     parser.add_argument("--stand-in", action="store_true", help="jobs that need no PyTorch")
@@ -101,10 +102,10 @@ class Check:
         client.do(f"verify {seed}", "0")
         return bursts
 
-    def restart(self, probe: Program, pause: float) -> float:
+    def restart(self, probe: Program, how: signal.Signals, pause: float) -> float:
         """Returns the time from the new process's start until `probe` has mapped a grant."""
         self.daemon.check()
-        self.daemon.stop()
+        self.daemon.stop(how)
         request = f"allocate {2 * MIB} {PATIENCE * 1000}"
         probe.tell(request)
         time.sleep(pause)
@@ -134,10 +135,12 @@ class Check:
         self.stack.callback(self.done.set)
         churns = [pool.submit(self.churn, heap, options.seed + n) for n, heap in enumerate(heaps)]
         times = []
-        for _ in range(options.kills):
+        endings = [signal.SIGKILL] * options.kills + [signal.SIGTERM] * (options.kills // 5)
+        choice.shuffle(endings)
+        for how in endings:
             time.sleep(choice.uniform(0.1, 0.8))
-            times.append(self.restart(probe, choice.uniform(0, 0.2)))
-            print(f"kill {len(times)}: a grant {times[-1]:.3f} s after the start", flush=True)
+            times.append(self.restart(probe, how, choice.uniform(0, 0.2)))
+            print(f"{how.name}: a grant {times[-1]:.3f} s after the start", flush=True)
             for ended in filter(lambda churn: churn.done(), churns):
                 ended.result()
         print(f"median {statistics.median(times):.3f} s, longest {max(times):.3f} s")
@@ -162,6 +165,8 @@ class Check:
             client.finish()
         if not eventually(lambda: self.daemon.device().get("held_bytes") == 0, 10):
             raise RuntimeError("the usage is not zero")
+        if misgivings := self.daemon.misgivings():
+            raise RuntimeError(misgivings[0])
         if max(times) > options.target:
             raise RuntimeError(f"grants took longer than {options.target} s to resume")
 
@@ -185,7 +190,7 @@ def main() -> int:
             print(f"FAILED with {options.backing}: {error}\n{daemon.ask('status')}")
             print(daemon.last_words())
             return 1
-    print(f"{options.kills} restarts with {options.backing} passed")
+    print(f"{options.kills} kills with {options.backing} passed")
     return 0
 
 

@@ -239,6 +239,7 @@ class Soak:
         problems = [finding for finding in findings if not self.fell_in_an_outage(finding)]
         print(f"{len(findings) - len(problems)} deadlines passed while the daemon was away")
         self.problems += problems
+        self.problems += self.daemon.misgivings()
         if total["refusals"] == 0 or fullest < 50:
             self.problems.append("the caps did not bite")
         for name, samples in self.samples.items() if self.daemon_kills == 0 else ():

@@ -75,5 +75,10 @@ class Victim:
         status = self.ask("status", "--json")
         return dict(json.loads(status)["devices"][0]) if status else {}
 
+    def misgivings(self) -> list[str]:
+        """The log's lines about state that a restart could not take over."""
+        signs = ("set aside", "keep their old settings", "without its guarantee")
+        return [line for line in self.log.read_text().splitlines() if any(s in line for s in signs)]
+
     def last_words(self) -> str:
         return "\n".join(self.log.read_text().splitlines()[-25:])

@@ -288,6 +288,23 @@ TEST_F(CudaRestartTest, AGrantThatDiedWithItsDaemonIsIssuedAnew) {
   EXPECT_NO_THROW(shared.Seal());
 }
 
+TEST_F(CudaRestartTest, RequestsThatAreGivenUpBeforeTheirTurnNeverReachTheDriver) {
+  FakeCuda& machine = daemon_.fake_cuda();
+  const std::string create = TestBacking() == Backing::kVmm ? "cuMemCreate" : "cuMemAlloc";
+  const uint64_t before = machine.Calls(daemon_.pid(), create);
+  machine.Stall(daemon_.pid(), create);
+  for (int i = 0; i < 3; ++i) {
+    const Child holder = daemon_.SpawnCli({"hold", "--domain", "capped", "--size", "64M"});
+    ASSERT_TRUE(Settles(64_MiB));
+    holder.Signal(SIGKILL);
+    ASSERT_TRUE(Settles(0));
+  }
+  machine.ClearFaults();
+  client_.Allocate(2_MiB);
+  // The one that was in the driver already, and this last one.
+  EXPECT_EQ(machine.Calls(daemon_.pid(), create) - before, 2);
+}
+
 TEST_F(CudaRestartTest, AnOpenThatFailsInAnOutageLeavesNoUse) {
   if (TestBacking() == Backing::kVmm) GTEST_SKIP() << "a descriptor outlives the daemon";
   const std::string file = daemon_.folder().Write("table", "text");

@@ -166,6 +166,59 @@ TEST_F(AccessTest, WaitsForMemoryAndForNamesCountTogetherOverAUsersClients) {
   EXPECT_EQ(Outcome(Race(Join("default"), "x")), "claimed");
 }
 
+TEST_F(AccessTest, AtTheLimitOfWaitersWhatFitsIsStillGranted) {
+  const Caller running = Join("default", 5);
+  for (const Caller client : {Join("default", 5), Join("default", 5)}) {
+    for (size_t count = 0; count < kMaxWaitersPerClient; ++count) {
+      ASSERT_EQ(State(OpenQuickly(client, {.name = "x", .wait = kLong})), "waiting");
+    }
+  }
+  EXPECT_EQ(State(Ask(running, GiB(3))), "granted");
+  EXPECT_EQ(State(Ask(running, GiB(3), kLong)), "granted");
+  EXPECT_EQ(State(Ask(running, GiB(3))), "no_room");
+  EXPECT_EQ(State(Ask(running, GiB(3), kLong)), "OUT_OF_RANGE");
+}
+
+TEST_F(AccessTest, AContainersUidIsNotTheNodesUserOfThatNumber) {
+  StartWith({.max_guarantee = SizeSpec(GiB(1))});
+  Set("pod", Limits(GiB(4)));
+  const Peer inside = BoundPeer("pod", 5);
+  const Caller job{inside.process, broker().Attach(inside, {.job = Guaranteed(GiB(2))})->client};
+  EXPECT_TRUE(IsJob(Try(5, {.job = Guaranteed(GiB(1))})));
+
+  Make(job, "own", MiB(2));
+  Make(Join("pod", 5), "given", MiB(2));
+  EXPECT_TRUE(absl::IsPermissionDenied(Remove("pod::own", 5)));
+  EXPECT_TRUE(absl::IsPermissionDenied(broker().RemoveShared(inside, "given")));
+  EXPECT_EQ(broker().RemoveShared(inside, "own"), absl::OkStatus());
+  EXPECT_EQ(Remove("given", 5), absl::OkStatus());
+}
+
+TEST_F(AccessTest, AJobAdmitsItsUserWhileTheirNameCannotBeLookedUp) {
+  Peer named = NewPeer(5);
+  named.user = "ann";
+  const std::string job = Try(named, {.job = JobSpec{}});
+  Peer nameless = NewPeer(5);
+  nameless.user = "5";
+  EXPECT_EQ(Try(nameless, {.domain = job}), job);
+  EXPECT_TRUE(Denied(Try(6, {.domain = job}), "may not join"));
+}
+
+TEST_F(AccessTest, AContainerThatWaitsForANameGetsWhatTheNodeThenPublishesInItsDomain) {
+  for (const std::string name : {"pod/inner", "other"}) Set(name, {});
+  const auto wait_in = [&](const std::string& domain) {
+    const Peer peer = BoundPeer(domain);
+    return Open({peer.process, broker().Attach(peer, {})->client}, {.name = "w", .wait = kLong});
+  };
+  const std::array waits = {wait_in("pod"), wait_in("pod/inner"), wait_in("other"),
+                            Open(Join("default"), {.name = "pod::w", .wait = kLong})};
+  Make(Join("pod/inner"), "w", MiB(2));
+  EXPECT_EQ(Outcome(waits[0]), "opened");
+  EXPECT_EQ(Outcome(waits[1]), "opened");
+  EXPECT_EQ(Outcome(waits[2]), "waiting");
+  EXPECT_EQ(Outcome(waits[3]), "waiting");
+}
+
 TEST_F(AccessTest, UsersTogetherLeaveSomeSharedBuffersToOperators) {
   const OpenRequest one_more{.name = "more", .mode = SharedMode::kCreate};
   for (const uint32_t uid : {5, 6, 7}) {

@@ -1,5 +1,6 @@
 """What pods get from the device plugin, on a node with two host devices of 8 GiB."""
 
+import json
 import stat
 from pathlib import Path
 
@@ -140,6 +141,13 @@ def test_a_successor_gets_its_guarantee_while_the_old_pod_is_still_dying() -> No
         kill(client)
         wait_until(lambda: list(node.domains()) == ["default_db_c0.2"])
         node.hold(new, "default_db_c0.2")
+
+
+def test_a_containers_domain_is_closed_even_under_an_open_root() -> None:
+    with Node(config='[[domain]]\nname = "kube"\nmax = "50%"\n') as node:
+        node.hold(node.kubelet.run("a", 1), "default_a_c0")
+        listed = json.loads(node.cli("domain", "list", "--json"))["domains"]
+        assert [d["users"] for d in listed if d["name"] == "kube/default_a_c0"] == [["0"]]
 
 
 def test_the_nodes_own_guarantees_are_not_offered() -> None:

@@ -165,7 +165,7 @@ class Sampling : public testing::Test {
     AwaitWorker();
   }
   void Release(uint64_t key) {
-    worker_.Release(ChargeId{key}, [this](const absl::Status&) { ++done_; });
+    worker_.Release(ChargeId{key}, nullptr, [this](const absl::Status&) { ++done_; });
     AwaitWorker();
   }
   void AwaitWorker() {
