@@ -111,7 +111,9 @@ class Attachment final : public ReturnWatcher {
       return Send<Response>(request, patience);
     }();
     const bool unanswered = ReplyLost(response.status()) || absl::IsCancelled(response.status());
-    if (!response.ok() && sends > (unanswered ? 0 : 1)) undo();
+    // A daemon that does not know the client or the target has granted nothing.
+    const bool failed = !response.ok() && !absl::IsNotFound(response.status());
+    if (failed && sends > (unanswered ? 0 : 1)) undo();
     return response;
   }
   template <typename Response, typename Request, typename SetWait, typename GiveUp>

@@ -230,7 +230,7 @@ int Main(int argc, char** argv) {
   add("--metrics", flags.metrics, "HOST:PORT",
       "Serve /metrics and /healthz over HTTP; default off");
   add("--exit-when-idle", flags.exit_when_idle, "TIME",
-      "Exit after this long without a client or a connection");
+      "Exit after this long without a client, a connection or a shared buffer");
   add("--log-level", flags.log_level, "LEVEL", "error, warning, info (default) or debug");
   app.add_flag("--check", flags.check, "Check the configuration and exit, changing nothing");
   try {

@@ -83,7 +83,8 @@ void CheckedNode::Record(RingKind /*ring*/, const Event& event) {
   if (event.kind == EventKind::kBufferSeal) published_[*event.charge] = 1;
   if (event.kind == EventKind::kBufferOpen) ++published_.at(*event.charge);
   if (event.kind == EventKind::kBufferClose) --published_.at(*event.charge);
-  if (event.kind == EventKind::kFree || event.kind == EventKind::kBufferEviction) {
+  const bool ends = event.kind == EventKind::kFree || event.kind == EventKind::kBufferEviction;
+  if (ends && event.charge) {
     const auto buffer = published_.find(*event.charge);
     if (buffer != published_.end() && buffer->second > 0) Fail("a buffer went while it was open");
   }

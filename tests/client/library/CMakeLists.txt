@@ -8,10 +8,9 @@ target_compile_options(library_c_client PRIVATE -pedantic-errors)
 set_target_properties(library_c_client PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 
 membroker_test(library_test LABEL integration
-  SOURCES ahead_test.cc buffer_test.cc callback_test.cc connection_test.cc heap_test.cc
-    interrupt_test.cc process_test.cc relay.cc shared_test.cc restart_test.cc
+  SOURCES ahead_test.cc buffer_test.cc callback_test.cc connection_test.cc fault_sweep_test.cc
+    heap_test.cc interrupt_test.cc process_test.cc relay.cc restart_test.cc shared_test.cc
   LIBRARIES membroker::membroker mb_test_gpu
   DEPENDS fake_cuda library_actor library_c_client membroker_cli membrokerd quickstart shared_table
   # On the host backend, only heaps tell the backings apart.
   VMM "*Cuda*" "*Heap*" "FourGpus*" "LimitTest.*" "*ProcessTest.*" "*ReclaimTest.*")
-target_sources(library_test PRIVATE fault_sweep_test.cc)

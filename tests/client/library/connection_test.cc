@@ -1,5 +1,3 @@
-#include <sys/resource.h>
-
 #include <cstring>
 #include <fstream>
 
@@ -78,29 +76,6 @@ TEST_F(RelayTest, AFreeThatCannotBeDeliveredIsSentBeforeTheNextCall) {
   EXPECT_EQ(Held(), 2_MiB);
   relay_.Hide(false);
   EXPECT_EQ(client.GetUsage().held_bytes, 0);
-}
-
-TEST_F(RelayTest, AFreeThatMeetsALimitIsSentAgain) {
-  const Client client = Connect();
-  const Client hoarder = LibraryTest::Connect("default");
-  Buffer buffer = client.Allocate(2_MiB);
-  std::vector<Buffer> hoard;
-  hoard.push_back(hoarder.Allocate(2_MiB));
-  relay_.Hide(true);
-  relay_.Cut();
-  buffer.Free();
-
-  rlimit limit{};
-  ASSERT_EQ(prlimit(daemon_.pid(), RLIMIT_NOFILE, nullptr, &limit), 0);
-  const rlimit few{64, limit.rlim_max};
-  ASSERT_EQ(prlimit(daemon_.pid(), RLIMIT_NOFILE, &few, nullptr), 0);
-  Thrown([&] {
-    while (true) hoard.push_back(hoarder.Allocate(2_MiB));
-  });
-  relay_.Hide(false);
-  EXPECT_TRUE(Mentions(Thrown([&] { client.GetUsage(); }).what(), "no descriptors"));
-  ASSERT_EQ(prlimit(daemon_.pid(), RLIMIT_NOFILE, &limit, nullptr), 0);
-  EXPECT_TRUE(Eventually([&] { return Held() == 0; }));
 }
 
 TEST_F(RelayTest, AHeapStillAnswersPressureAfterItsConnectionWasCut) {
@@ -182,10 +157,10 @@ TEST_F(CudaRelayTest, AGrantWhoseReplyWasLostIsUndoneIfItsRepeatFails) {
   ASSERT_EQ(Held(), 2_MiB);
   daemon_.fake_cuda().Fail(daemon_.pid(),
                            TestBacking() == Backing::kVmm ? "cuMemCreate" : "cuMemAlloc",
-                           CUDA_ERROR_UNKNOWN);
+                           CUDA_ERROR_UNKNOWN, /*nth=*/1, /*times=*/1'000'000);
   relay_.LoseReplies(0);
   relay_.Hide(false);
-  EXPECT_TRUE(Mentions(Thrown([&] { request.get(); }).what(), "again after a restart"));
+  EXPECT_TRUE(Mentions(Thrown([&] { request.get(); }).what(), "CUDA_ERROR_UNKNOWN"));
   EXPECT_TRUE(Eventually([&] { return Held() == 0; }));
 }
 

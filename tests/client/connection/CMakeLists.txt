@@ -1,0 +1,1 @@
+membroker_test(connection_test SOURCES backlog_test.cc LIBRARIES mb_connection)
