@@ -42,6 +42,12 @@ if(MEMBROKER_SANITIZE)
     -fno-omit-frame-pointer -g1)
   add_compile_definitions(_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=${MEMBROKER_SANITIZE})
+  # The tables behind UBSan's messages would take most of each process's start-up. ASan reports a
+  # trap with its stack.
+  if(MEMBROKER_SANITIZE MATCHES undefined AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    add_compile_options(-fsanitize-undefined-trap-on-error)
+    add_link_options(-fsanitize-undefined-trap-on-error)
+  endif()
 endif()
 
 option(MEMBROKER_FUZZ "Build the fuzz targets for libFuzzer, which needs Clang" OFF)

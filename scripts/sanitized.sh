@@ -9,14 +9,15 @@ support=$(cd "$(dirname "${BASH_SOURCE[0]}")/../tests/support" && pwd)
 reports=$(mktemp -d)
 trap 'rm -rf "$reports"' EXIT
 chmod 1777 "$reports"
-cp "$support/tsan.supp" "$reports/.tsan.supp"
-log="log_path=$reports/report:log_exe_name=1"
+for name in lsan tsan; do cp "$support/$name.supp" "$reports/.$name.supp"; done
+# GCC 12's runtime misjudges the size of a loaded library's thread-local block, and its leak check
+# then crashes.
+common="log_path=$reports/report:log_exe_name=1:intercept_tls_get_addr=0"
 
 # The shim of `membroker run` is loaded before the sanitizer's runtime.
-export ASAN_OPTIONS="$log:handle_abort=1:verify_asan_link_order=0:${ASAN_OPTIONS:-}"
-# Beside ASan, GCC's UBSan has no log, so it aborts and ASan reports that.
-export UBSAN_OPTIONS="print_stacktrace=1:abort_on_error=1:${UBSAN_OPTIONS:-}"
-export TSAN_OPTIONS="$log:suppressions=$reports/.tsan.supp:die_after_fork=0:${TSAN_OPTIONS:-}"
+export ASAN_OPTIONS="$common:handle_abort=1:handle_sigill=1:verify_asan_link_order=0:${ASAN_OPTIONS:-}"
+export LSAN_OPTIONS="suppressions=$reports/.lsan.supp:print_suppressions=0:${LSAN_OPTIONS:-}"
+export TSAN_OPTIONS="$common:suppressions=$reports/.tsan.supp:die_after_fork=0:${TSAN_OPTIONS:-}"
 
 status=0
 "$@" || status=$?

@@ -1,9 +1,9 @@
 # The shim is loaded into every process of a job, so it depends on libc alone. That also rules out
-# a sanitizer's runtime.
+# a sanitizer's runtime, and the calls into libstdc++ that its assertions make.
 add_library(membroker_preload SHARED
   shim/agent_loader.cc shim/dlsym.cc shim/driver_symbols.cc shim/hooks.cc)
 target_compile_options(membroker_preload PRIVATE
-  -fno-exceptions -fno-rtti -fno-sanitize=all -fvisibility-inlines-hidden)
+  -fno-exceptions -fno-rtti -fno-sanitize=all -fvisibility-inlines-hidden -O2 -U_GLIBCXX_ASSERTIONS)
 target_link_libraries(membroker_preload PRIVATE cuda_header ${CMAKE_DL_LIBS})
 target_link_options(membroker_preload PRIVATE
   -fno-sanitize=all LINKER:--as-needed LINKER:--no-undefined LINKER:-Bsymbolic-functions)

@@ -12,6 +12,7 @@
 #include "common/bytes.h"
 #include "tests/support/child.h"
 #include "tests/support/paths.h"
+#include "tests/support/sanitized.h"
 
 namespace mb::test {
 
@@ -61,7 +62,10 @@ inline Arguments RawClientExample() {
   // The distribution's grpcio serves only the distribution's interpreter.
   const bool has_grpc =
       RunProgram({"python3", "-c", "import grpc, google.protobuf"}).exit_code == 0;
-  return {has_grpc ? "python3" : "/usr/bin/python3", "-B", BuildPath("examples/raw_client.py")};
+  Arguments command = {has_grpc ? "python3" : "/usr/bin/python3", "-B",
+                       BuildPath("examples/raw_client.py")};
+  if (kSanitized) command.insert(command.begin(), TestProgram("host"));
+  return command;
 }
 
 }  // namespace mb::test

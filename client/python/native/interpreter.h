@@ -15,8 +15,9 @@ struct Raised {};
 
 // Python ends a thread that wants the GIL during its exit by unwinding it, which aborts the process
 // at the first frame that cannot throw. This leaves such a thread asleep instead.
+// There is no exception object, which UBSan would take for a null reference.
 template <typename Body>
-void SleepIfEnded(const Body& body) noexcept {
+__attribute__((no_sanitize("undefined"))) void SleepIfEnded(const Body& body) noexcept {
   try {
     body();
   } catch (const abi::__forced_unwind&) {

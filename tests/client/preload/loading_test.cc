@@ -1,6 +1,7 @@
 // The shim and the agent stay out of the program's way.
 
 #include "tests/client/preload/fixture.h"
+#include "tests/support/sanitized.h"
 
 namespace mb::test {
 namespace {
@@ -19,6 +20,7 @@ class LoadingTest : public PreloadTest {
 };
 
 TEST_F(LoadingTest, TheAgentDoesNotBindToTheProgramsGrpc) {
+  if (kSanitized) GTEST_SKIP() << "a sanitizer's allocator rules out RTLD_DEEPBIND";
   Program program =
       Start("--max 1G", {"sh", "-c", R"(LD_PRELOAD="$LD_PRELOAD:$0" exec "$1")",
                          TestProgram("libpreload_rival.so"), TestProgram("preload_program")});
