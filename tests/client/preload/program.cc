@@ -136,8 +136,6 @@ CUresult AllocateInGraph(const std::string& kind, size_t size) {
     result = REACH(cuGraphAddMemAllocNode)(&node, graph, nullptr, 0, &parameters);
   if (result == CUDA_SUCCESS) result = cuGraphInstantiateWithFlags(&executable, graph, 0);
   if (result == CUDA_SUCCESS) result = start(executable, nullptr);
-  if (result != CUDA_SUCCESS && executable != nullptr) cuGraphExecDestroy(executable);
-  if (result != CUDA_SUCCESS && graph != nullptr) cuGraphDestroy(graph);
   return Keep(result, [=] {
     return std::max({cuCtxSynchronize(), cuGraphExecDestroy(executable), cuGraphDestroy(graph),
                      cuDeviceGraphMemTrim(0)});

@@ -5,7 +5,7 @@ add_library(mb_broker_fixture STATIC broker_fixture.cc)
 target_compile_options(mb_broker_fixture PRIVATE -O0)
 target_link_libraries(mb_broker_fixture PUBLIC mb_fake_node GTest::gtest)
 
-if(NOT SINGLE_THREADED_TESTS)
+if(NOT ALL_TESTS)
   return()
 endif()
 membroker_test(core_test
