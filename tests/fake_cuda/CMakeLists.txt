@@ -5,8 +5,10 @@
 add_library(mb_fake_machine STATIC entry.cc machine.cc machine_faults.cc)
 target_link_libraries(mb_fake_machine PUBLIC Threads::Threads)
 
-membroker_test(fake_cuda_test SOURCES controls_test.cc LIBRARIES mb_test_gpu
-  DEPENDS fake_cuda gpu_client)
+if(ALL_TESTS)
+  membroker_test(fake_cuda_test SOURCES controls_test.cc LIBRARIES mb_test_gpu
+    DEPENDS fake_cuda gpu_client)
+endif()
 
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")
 # Streams' threads may outlive a dlclose.

@@ -6,4 +6,10 @@ target_link_libraries(simulate PRIVATE mb_simulation)
 add_test(NAME Simulation.ThirtySeconds COMMAND simulate --seeds=1000000 --seconds=30)
 set_tests_properties(Simulation.ThirtySeconds PROPERTIES LABELS simulation TIMEOUT 180)
 
+# Their fixed numbers of seeds would take minutes under a sanitizer.
+if(MEMBROKER_SANITIZE)
+  add_test(NAME Simulation.Bursts COMMAND simulate --bursts --seeds=1000000 --seconds=10)
+  set_tests_properties(Simulation.Bursts PROPERTIES LABELS simulation TIMEOUT 180)
+  return()
+endif()
 membroker_test(simulation_test SOURCES simulation_test.cc LIBRARIES mb_simulation LABEL simulation)

@@ -87,7 +87,8 @@ TEST_P(KindSweep, WhatTheDriverHasGivenIsChargedAndTheCapHolds) {
 
 // The driver refuses what no sample can explain, as when its memory is fragmented.
 TEST_F(RunSweep, ADriverThatIsOutOfMemoryStartsReclaimAtOnce) {
-  Program framework = Start("", {"python3", TestProgram("preload_framework.py"), "torch"});
+  Program framework =
+      Start("", {TestProgram("host"), "python3", TestProgram("preload_framework.py"), "torch"});
   framework.Do({"cache 768"});
   Program program = Job("");
   cuda().Fail(program.Pid(), "cuMemAlloc", CUDA_ERROR_OUT_OF_MEMORY, 1, FakeCuda::kForever);
