@@ -30,15 +30,20 @@ function(register_tests name prefix filter)
 endfunction()
 
 # membroker_test(name SOURCES ... [LIBRARIES ...] [DEPENDS targets it runs ...] [LABEL label]
-#                [VMM pattern...])
+#                [VMM pattern...] [ONE_THREAD pattern...])
 # A test that matches a VMM pattern runs a second time, as vmm.NAME, with daemons of that backing.
+# One that matches a ONE_THREAD pattern is left out under ThreadSanitizer.
 function(membroker_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "LABEL" "SOURCES;LIBRARIES;DEPENDS;VMM")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "LABEL" "SOURCES;LIBRARIES;DEPENDS;VMM;ONE_THREAD")
   if(NOT arg_LABEL)
     set(arg_LABEL unit)
   endif()
   add_test_program(${name} "${arg_SOURCES}" "${arg_LIBRARIES}" "${arg_DEPENDS}")
-  register_tests(${name} "" "*" LABELS ${arg_LABEL})
+  set(left_out "")
+  if(NOT ALL_TESTS)
+    list(JOIN arg_ONE_THREAD ":" left_out)
+  endif()
+  register_tests(${name} "" "*-${left_out}" LABELS ${arg_LABEL})
   if(arg_VMM AND ALL_TESTS)
     list(JOIN arg_VMM ":" patterns)
     register_tests(${name} vmm. "${patterns}" LABELS ${arg_LABEL}
