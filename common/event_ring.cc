@@ -172,8 +172,9 @@ bool EventRing::TakeOver(const std::string& path) {
     return false;
   }
   auto mapping = GuardedMapping::Map(file.get(), FileSize(spec_.capacity));
-  if (mapping.ok()) mapping_ = *std::move(mapping);
-  return mapping.ok();
+  if (!mapping.ok()) return false;
+  mapping_ = *std::move(mapping);
+  return true;
 }
 
 absl::Status EventRing::Rebuild(const std::string& path) {

@@ -93,13 +93,22 @@ void StopSelf(int signal) {
   Catch(signal);
 }
 
+// Zero after an error. It waits in poll, since ThreadSanitizer runs no handler during a read.
+int NextSignal(int signals) {
+  pollfd readable{signals, POLLIN};
+  int signal = 0;
+  if (TEMP_FAILURE_RETRY(poll(&readable, 1, -1)) < 0) return 0;
+  return TEMP_FAILURE_RETRY(read(signals, &signal, sizeof signal)) > 0 ? signal : 0;
+}
+
 absl::StatusOr<int> Relay(pid_t child, int signals, GroupWitness& witness) {
   bool stopped = false;
   // Only a stop that was meant for this process too is mirrored. Whoever stops the command alone
   // would continue it alone.
   int stop_signal = 0;
   bool passed_stop = false;
-  for (int signal = 0; TEMP_FAILURE_RETRY(read(signals, &signal, sizeof signal)) > 0;) {
+  // The first round looks for a command that has ended already.
+  for (int signal = SIGCHLD; signal != 0; signal = NextSignal(signals)) {
     // A signal to the group, such as the terminal's, has reached the command already.
     bool pass = signal != SIGCHLD && !(witness.AlsoGot(signal) && getpgid(child) == getpgrp());
     if (signal == SIGTSTP || signal == SIGTTIN || signal == SIGTTOU) {

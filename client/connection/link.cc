@@ -55,8 +55,11 @@ absl::StatusOr<UniqueFd> Dial(const std::string& path, int type) {
 absl::Status Link::Open() {
   const std::lock_guard lock(mutex_);
   absl::StatusOr<UniqueFd> socket = Dial(path_, SOCK_STREAM);
-  if (socket.ok()) watched_ = *std::move(socket);
-  absl::Status status = socket.ok() ? MakeChannel() : socket.status();
+  absl::Status status = socket.status();
+  if (status.ok()) {
+    watched_ = *std::move(socket);
+    status = MakeChannel();
+  }
   if (!status.ok()) Lose(status);
   return status;
 }

@@ -59,7 +59,7 @@ struct Reservation::Books final : connection::ReturnWatcher {
     v1::ShrinkRequest probe;
     probe.set_reservation_id(Raw(Id()));
     if (probe.reservation_id() == 0) return absl::OkStatus();
-    const absl::Status known =
+    absl::Status known =
         client->attachment()->Call<v1::ShrinkResponse>(probe, {.return_by = return_by}).status();
     if (!absl::IsNotFound(known)) return known;
 

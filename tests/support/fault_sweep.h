@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <iostream>
@@ -22,6 +23,9 @@ struct FaultRound {
 inline void SweepFaults(const std::function<FaultRound(uint64_t)>& round,
                         const std::vector<std::string>& expected) {
   std::set<std::string> hit;
+  // Calls of background threads shift the numbers between rounds, so a pass may step over one.
+  int passes_left = 4;
+  const auto was_hit = [&](const std::string& function) { return hit.contains(function); };
   for (uint64_t nth = 1;; ++nth) {
     SCOPED_TRACE("failing driver call " + std::to_string(nth));
     const FaultRound result = round(nth);
@@ -29,9 +33,11 @@ inline void SweepFaults(const std::function<FaultRound(uint64_t)>& round,
     if (result.failed.empty()) {
       ASSERT_LT(result.calls, nth) << "the call was made, and its fault did not fire";
       std::cout << "failed each of " << nth - 1 << " calls, to " << hit.size() << " functions\n";
-      break;
+      if (std::all_of(expected.begin(), expected.end(), was_hit) || --passes_left == 0) break;
+      nth = 0;
+    } else {
+      hit.insert(result.failed);
     }
-    hit.insert(result.failed);
   }
   for (const std::string& function : expected) {
     EXPECT_TRUE(hit.contains(function)) << "the scenario never calls " << function;
