@@ -142,7 +142,7 @@ absl::Status SetDomain(const std::string& socket, const std::string& name,
   MB_ASSIGN_OR_RETURN(const auto admin, AdminClient::Connect(socket));
   if (flags.users || flags.groups) {
     // A daemon without listeners would ignore the lists, and leave the domain open to all.
-    const absl::Status known = admin->ListListeners().status();
+    absl::Status known = admin->ListListeners().status();
     if (absl::IsUnimplemented(known)) return known;
   }
   WarnOfUnknown("user", settings.users(), getpwnam);
