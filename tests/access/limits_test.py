@@ -196,7 +196,8 @@ def test_a_client_stopped_in_mid_call_holds_nobody_up(machine: Machine) -> None:
     stopped.process.send_signal(signal.SIGSTOP)
 
     assert holder.ask("Free", ids=[segment]) == {}
-    assert "did not answer" in holder.refusal(3 * GIB) + machine.output("why")
+    # It is asked for memory only once its own grant is complete.
+    assert eventually(lambda: "did not answer" in holder.refusal(3 * GIB) + machine.output("why"))
     assert machine.serves()
     stopped.process.send_signal(signal.SIGCONT)
     assert "grant" in stopped.next(waiting)
