@@ -1,6 +1,7 @@
 #include "daemon/core/cases.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "daemon/core/access.h"
 #include "daemon/core/binding.h"
@@ -11,10 +12,21 @@ namespace {
 constexpr size_t kNamedHolders = 4;
 constexpr size_t kNamedBuffers = 3;
 constexpr size_t kNamedOutsiders = 3;
+constexpr size_t kNamedAsks = 5;
+constexpr size_t kCommandWidth = 40;
+
+std::string Shorten(const std::string& command) {
+  const size_t slash = command.rfind('/', command.find(' '));
+  std::string text = slash == std::string::npos ? command : command.substr(slash + 1);
+  if (text.size() <= kCommandWidth) return text;
+  size_t end = kCommandWidth;
+  while (end > 0 && (text[end] & 0xc0) == 0x80) --end;  // It must stay UTF-8.
+  return text.substr(0, end) + "...";
+}
 
 Holder HolderFor(const Client& client, Bytes bytes) {
   const Peer& peer = PeerOf(client);
-  return {peer.pid, peer.uid, peer.command, client.domain->name, bytes};
+  return {peer.pid, peer.uid, Shorten(peer.command), client.domain->name, bytes};
 }
 
 AllocationDomain Identify(const Domain& domain) {
@@ -67,13 +79,34 @@ void ListBuffers(const World& world, const Device& device, const Account& limit,
   }
 }
 
+void ListAsks(const World& world, const Reclaimer& reclaimer, const Waiter& waiter, Case& out) {
+  const Domain* limited = waiter.obstacle.limit->domain;
+  std::vector<const AskRecord*> asks;
+  for (const AskRecord& ask : reclaimer.asks(waiter.stake->device)) {
+    // An ask for idle memory stands, but a callback's old answer says nothing about this request.
+    if (ask.kind == PressureKind::kCallback &&
+        ask.at + 2 * world.settings.timing.reclaim < waiter.arrival) {
+      continue;
+    }
+    if (limited != nullptr && !IsInDomain(ask.domain, limited->name)) continue;
+    asks.push_back(&ask);
+    out.given_back += ask.given;
+  }
+  out.earlier_asks = asks.size() - std::min(asks.size(), kNamedAsks);
+  out.asks.reserve(asks.size() - out.earlier_asks);
+  for (size_t index = out.earlier_asks; index < asks.size(); ++index) {
+    out.asks.push_back(*asks[index]);
+  }
+}
+
 void DescribeDevice(const Device& device, Case& out) {
   const DeviceAccount& root = device.account;
   if (root.max >= root.budget && out.failure.reason != FailureReason::kDriver) return;
   out.unmanaged = device.unmanaged;
   out.contexts = root.context * root.contexts;
-  out.outsiders = device.unmanaged_by_process;
-  out.outsiders.resize(std::min(out.outsiders.size(), kNamedOutsiders));
+  const std::vector<ProcessUse>& all = device.unmanaged_by_process;
+  std::copy_n(all.begin(), std::min(all.size(), kNamedOutsiders),
+              std::back_inserter(out.outsiders));
 }
 
 }  // namespace
@@ -130,16 +163,7 @@ Case Investigate(const World& world, const Reclaimer& reclaimer, const Waiter& w
   }
   ListHolders(limit, out);
   ListBuffers(world, device, limit, PeerOf(*stake.client), out);
-  for (const AskRecord& ask : reclaimer.asks(stake.device)) {
-    // An ask for idle memory stands, but a callback's old answer says nothing about this request.
-    if (ask.kind == PressureKind::kCallback &&
-        ask.at + 2 * world.settings.timing.reclaim < waiter.arrival) {
-      continue;
-    }
-    if (limit.domain == nullptr || IsInDomain(ask.domain, limit.domain->name)) {
-      out.asks.push_back(ask);
-    }
-  }
+  ListAsks(world, reclaimer, waiter, out);
   return out;
 }
 

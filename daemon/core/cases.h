@@ -13,7 +13,7 @@ namespace mb::core {
 struct Holder {
   uint32_t pid = 0;
   uint32_t uid = 0;
-  std::string command;
+  std::string command;  // Only its start, without the program's folder.
   std::string domain;
   Bytes bytes;
 };
@@ -26,7 +26,7 @@ struct HeldBuffer {
 };
 
 // Everything about one refusal or wait as it stood at that moment. It refers to no live object, so
-// it outlasts the processes involved.
+// it outlasts the processes involved. Many are kept, so it holds only what an explanation shows.
 struct Case {
   ClientId client{};
   Holder requester;  // `bytes` is the request, rounded as it is charged.
@@ -51,7 +51,9 @@ struct Case {
   std::vector<HeldBuffer> buffers;  // The largest shared ones under the limit.
   Bytes other_buffers;
   std::optional<Holder> blocker;
-  std::vector<AskRecord> asks;
+  std::vector<AskRecord> asks;  // The latest.
+  size_t earlier_asks = 0;
+  Bytes given_back;  // For all of those.
 };
 
 // The state behind `waiter.obstacle`.

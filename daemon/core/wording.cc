@@ -11,9 +11,6 @@ namespace {
 
 using absl::StrFormat;
 
-constexpr size_t kNamedAsks = 5;
-constexpr size_t kCommandWidth = 40;
-
 std::string DomainOf(const Case& c) {
   return c.failure.allocation_domain ? c.failure.allocation_domain->name : "";
 }
@@ -25,21 +22,11 @@ std::string LimitName(const Case& c) {
                    c.failure.limit == c.budget ? "budget" : "capacity", c.failure.device);
 }
 
-// The start of a command line, without the program's folder.
-std::string Shorten(const std::string& command) {
-  const size_t slash = command.rfind('/', command.find(' '));
-  std::string text = slash == std::string::npos ? command : command.substr(slash + 1);
-  if (text.size() <= kCommandWidth) return text;
-  size_t end = kCommandWidth;
-  while (end > 0 && (text[end] & 0xc0) == 0x80) --end;  // It must stay UTF-8.
-  return text.substr(0, end) + "...";
-}
-
 std::string Who(const Holder& holder, bool with_command) {
   if (holder.domain.empty()) return "a client of another domain";
   const bool named = with_command && !holder.command.empty();
-  return StrFormat("pid %d%s in '%s'", holder.pid,
-                   named ? " (" + Shorten(holder.command) + ")" : "", holder.domain);
+  return StrFormat("pid %d%s in '%s'", holder.pid, named ? " (" + holder.command + ")" : "",
+                   holder.domain);
 }
 
 std::string Cause(const Case& c) {
@@ -197,9 +184,7 @@ std::string OneLine(const Case& refusal) {
                                refusal.requester.domain, refusal.failure.device, Cause(refusal));
   line += Taken(refusal);
   if (!refusal.asks.empty()) {
-    Bytes given;
-    for (const AskRecord& ask : refusal.asks) given += ask.given;
-    absl::StrAppendFormat(&line, "; asking clients to give back brought %s", FormatBytes(given));
+    line += "; asking clients to give back brought " + FormatBytes(refusal.given_back);
   }
   return line + "; what would help: " + Remedy(refusal);
 }
@@ -221,19 +206,16 @@ std::vector<std::string> Lines(const Case& about, Instant now, std::optional<uin
   if (!uses.empty()) lines.emplace_back(about.waiting ? "Taken now:" : "Taken at that moment:");
   for (const std::string& use : uses) lines.push_back("  " + use);
 
-  const size_t first = about.asks.size() - std::min(about.asks.size(), kNamedAsks);
-  if (first > 0) {
-    lines.push_back(
-        StrFormat("Asked to give back (the last %d of %d):", kNamedAsks, about.asks.size()));
+  if (about.earlier_asks > 0) {
+    lines.push_back(StrFormat("Asked to give back (the last %d of %d):", about.asks.size(),
+                              about.asks.size() + about.earlier_asks));
   } else if (!about.asks.empty()) {
     lines.emplace_back("Asked to give back:");
   } else if (!about.holders.empty() && about.failure.reason != FailureReason::kQueued) {
     lines.emplace_back(
         "Nobody was asked to give back: no holder could spare anything that would help.");
   }
-  for (size_t index = first; index < about.asks.size(); ++index) {
-    lines.push_back(AskLine(about.asks[index]));
-  }
+  for (const AskRecord& ask : about.asks) lines.push_back(AskLine(ask));
   lines.push_back(
       StrFormat("What would %s: %s.", about.waiting ? "help" : "have helped", Remedy(about)));
   return lines;

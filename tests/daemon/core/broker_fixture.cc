@@ -22,6 +22,14 @@ void RecordingNode::Notify(ClientId client, const Notice& notice) {
   }
 }
 
+void RecordingNode::Forget() {
+  answers.clear();
+  failures.clear();
+  activity.clear();
+  asks.clear();
+  reliefs.clear();
+}
+
 void BrokerTest::Start(const std::vector<Bytes>& devices) {
   Settings settings;
   for (const Bytes size : devices) {

@@ -20,6 +20,8 @@ class RecordingNode final : public FakeNode {
   void Reply(CallId call, Answer answer) override;
   void Record(RingKind ring, const Event& event) override;
   void Notify(ClientId client, const Notice& notice) override;
+  // Empties the lists below.
+  void Forget();
 
   std::map<CallId, Answer> answers;
   std::vector<Event> failures;

@@ -1,5 +1,7 @@
 // The reclaim ladder, memory outside the broker, and explanations.
 
+#include <malloc.h>
+
 #include "absl/strings/str_join.h"
 #include "tests/daemon/core/broker_fixture.h"
 
@@ -361,6 +363,45 @@ TEST_F(ReclaimTest, WhyExplainsAWaitAndOutlivesTheProcesses) {
                                                "3 GiB by pid 101 (job101)", "it gave 1 GiB"}));
   EXPECT_TRUE(Mentions(Why({}, 5), {"3 GiB by pid 101 in 'a'"}));
   EXPECT_TRUE(Mentions(Why({}, 6), {"NOT_FOUND"}));
+}
+
+TEST_F(ReclaimTest, WhyNamesTheLatestAsksAndCountsAll) {
+  Set("a", Limits({}, GiB(7)));
+  std::vector<Holder> heaps(7);
+  for (Holder& heap : heaps) heap = Hold("a", 1);
+  const Caller client = Join("a");
+  Ask(client, GiB(7), 10s);
+  for (size_t index = 0; index < heaps.size(); ++index) Answer(heaps[index], index == 0 ? 1 : 0);
+  Advance(10s);
+  const std::string why = Why(static_cast<uint32_t>(Raw(client.process)));
+  EXPECT_TRUE(Mentions(why, {"was refused", "(the last 5 of 7):\n  pid 103 ", "pid 107 "}));
+  EXPECT_FALSE(Mentions(why, {"it gave"}));
+}
+
+TEST_F(ReclaimTest, RefusalsAreKeptSmallHoweverManyWereAskedAndOnlyTheLatest) {
+  if (mallinfo2().uordblks == 0) GTEST_SKIP() << "a sanitizer has replaced malloc";
+  Set("a", Limits({}, MiB(128)));
+  std::vector<Holder> holders(64);
+  for (Holder& holder : holders) {
+    holder = Hold("a", 0);
+    Take(holder.caller, MiB(2));
+  }
+  const auto growth_over = [&](size_t refusals) {
+    const auto before = static_cast<int64_t>(mallinfo2().uordblks);
+    for (size_t i = 0; i < refusals; ++i) {
+      const Caller client = Join("a");
+      Ask(client, MiB(128));
+      for (Holder& holder : holders) Answer(holder, 0);
+      Advance(1s);
+      Die(client);
+      node().Forget();
+    }
+    return static_cast<int64_t>(mallinfo2().uordblks) - before;
+  };
+  growth_over(1);
+  EXPECT_LT(growth_over(1024), 2 << 20);
+  EXPECT_LT(growth_over(256), 16 << 10);
+  EXPECT_TRUE(Mentions(Why(std::string("a")), {"was refused", "of 64)"}));
 }
 
 TEST_F(ReclaimTest, EvictRecordsWhoDidItAndEndsNothingItself) {
