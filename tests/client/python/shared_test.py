@@ -159,9 +159,6 @@ def test_bad_input_is_named_and_leaves_no_claim(client: Client) -> None:
 
 
 RACER = """
-    import signal
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-
     def fill(shared):
         shared.allocate(5)
         if sys.argv[1] == "stall":

@@ -102,7 +102,9 @@ class Script:
         under: Sequence[object] = (),
         imports: str = "membroker, sys",
     ) -> None:
-        program = f"import {imports}\n" + textwrap.dedent(code)
+        # A shell starts its background jobs with Ctrl-C ignored, which a child inherits.
+        interruptible = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+        program = f"{interruptible}; import {imports}\n" + textwrap.dedent(code)
         command = [*under, sys.executable, "-u", "-X", "faulthandler", "-c", program, *arguments]
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(

@@ -117,8 +117,6 @@ def test_a_pressure_callback_may_raise_collect_and_close_its_client(
 )
 def test_ctrl_c_ends_a_wait_and_charges_nothing(daemon: Daemon, client: Client, wait: str) -> None:
     code = f"""
-        import signal
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         client = membroker.connect("capped")
         try:
             {wait}
