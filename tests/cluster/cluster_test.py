@@ -72,7 +72,9 @@ def why_pending(pod: str) -> str:
 
 
 def answers(pod: str, name: str = "main") -> list[str]:
-    return execute(*KUBECTL, "logs", pod, f"--container={name}").stdout.split()
+    """The program's own lines. The shim's, on standard error, are in the same log."""
+    log = execute(*KUBECTL, "logs", pod, f"--container={name}").stdout
+    return [line for line in log.splitlines() if not line.startswith("membroker: refused ")]
 
 
 def held() -> dict[str, tuple[int, int]]:
@@ -156,6 +158,7 @@ def test_unchanged_containers_are_packed_and_held_to_their_shares(worker: Cluste
         submit(name, units)
         worker.wait(lambda pod=name: answers(pod) == FILLED)  # type: ignore[misc]
     assert held() == {"a_main": (0, 3456), "b_main": (1, 4480), "c_main": (1, 1408)}
+    assert "never fit in the 3.375 GiB max of 'kube/default_a_main'" in kubectl("logs", "a")
 
 
 def test_a_domain_goes_with_its_pod(worker: Cluster) -> None:
