@@ -30,6 +30,9 @@ add_subdirectory(daemon)
 add_subdirectory(client)
 if(NOT SKBUILD)
   add_subdirectory(manuals)
+  # What `./dev build` builds: all that an installation needs.
+  add_custom_target(product)
+  add_dependencies(product manuals membroker_cli membroker_preload membrokerd)
 endif()
 add_subdirectory(systemd)
 

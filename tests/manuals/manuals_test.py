@@ -26,6 +26,17 @@ def output(*command: str | Path) -> str:
     return result.stdout
 
 
+def test_the_default_build_makes_all_that_an_installation_needs() -> None:
+    scripts = "".join(path.read_text() for path in BUILD.glob("**/cmake_install.cmake"))
+    kinds = "EXECUTABLE|SHARED_LIBRARY|MODULE"
+    needed = re.findall(rf'TYPE (?:{kinds}) FILES\s+"{re.escape(str(BUILD))}/([^"]+)"', scripts)
+    assert "lib/libmembroker_preload.so" in needed
+    # The Python package is installed only on request.
+    needed = [name for name in needed if not name.startswith("python/")]
+    commands = output("ninja", "-C", BUILD, "-t", "commands", "product")
+    assert [name for name in needed if name not in commands] == []
+
+
 @pytest.fixture(scope="module")
 def share(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path]:
     """Installs the manuals, and runs the tests in a folder with one file, beside a daemon."""
