@@ -78,6 +78,23 @@ TEST_F(RelayTest, AFreeThatCannotBeDeliveredIsSentBeforeTheNextCall) {
   EXPECT_EQ(client.GetUsage().held_bytes, 0);
 }
 
+TEST_F(RelayTest, AFreeThatMeetsALimitIsSentAgain) {
+  const Client client = Connect();
+  Buffer first = client.Allocate(2_MiB);
+  Buffer second = client.Allocate(2_MiB);
+  relay_.RefuseCalls(1);
+  first.Free();
+  EXPECT_EQ(relay_.refusals_left(), 0);
+  EXPECT_TRUE(Eventually([&] { return Held() == 2_MiB; }));
+
+  relay_.RefuseCalls(1'000'000);
+  second.Free();
+  EXPECT_TRUE(Mentions(Thrown([&] { client.GetUsage(); }).what(), "a limit"));
+  EXPECT_EQ(Held(), 2_MiB);
+  relay_.RefuseCalls(0);
+  EXPECT_TRUE(Eventually([&] { return Held() == 0; }));
+}
+
 TEST_F(RelayTest, AHeapStillAnswersPressureAfterItsConnectionWasCut) {
   const Client client = Connect();
   const membroker::Heap heap(client);

@@ -109,7 +109,13 @@ bool Relay::PassPacket(int from, int to, bool reply) {
   const absl::StatusOr<Packet> packet = ReceivePacket(from, buffer);
   if (!packet.ok()) return false;
   std::string bytes(packet->bytes);
-  if (!reply && bytes.size() != sizeof(uint64_t)) ++direct_calls_;
+  if (!reply && bytes.size() != sizeof(uint64_t)) {
+    if (int left = refusals_; left > 0 && refusals_.compare_exchange_strong(left, left - 1)) {
+      // A DirectResponse with OUT_OF_RANGE.
+      return SendPacket(from, "\010\013\022\007a limit").ok();
+    }
+    ++direct_calls_;
+  }
   if (reply && !packet->descriptor && !Alter(bytes, /*has_message=*/true)) return false;
   return SendPacket(to, bytes, packet->descriptor.get()).ok();
 }

@@ -24,6 +24,9 @@ class Relay {
   // Closes the connection in place of delivering each of the next `count` replies.
   void LoseReplies(int count) { losses_ = count; }
   int losses_left() const { return losses_; }
+  // Answers each of the next `count` direct calls itself, as a daemon does at a limit.
+  void RefuseCalls(int count) { refusals_ = count; }
+  int refusals_left() const { return refusals_; }
   // Closes the present connections.
   void Cut();
   // Makes the sockets vanish, or come back.
@@ -47,6 +50,7 @@ class Relay {
   UniqueFd line_listener_;
   std::atomic<int> direct_calls_ = 0;
   std::atomic<int> losses_ = 0;
+  std::atomic<int> refusals_ = 0;
   std::mutex mutex_;
   UniqueFd client_;
   std::vector<UniqueFd> lines_;  // In pairs: the client's end, then the daemon's.
