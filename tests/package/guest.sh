@@ -151,6 +151,23 @@ under_a_job() {
   eventually has NFileDescriptorStore 0
 }
 
+on_another_socket() {
+  echo "== the socket moves as the manual says"
+  local moved=/etc/systemd/system/membroker.socket.d
+  membroker domain set stays --max 1G
+  systemctl stop membroker.socket membroker.service
+  mkdir "$moved"
+  printf '%s\n' '[Socket]' ListenStream= ListenStream=/run/gpu/broker.sock \
+    ListenSequentialPacket=/run/gpu/broker.sock.fd >"$moved/moved.conf"
+  printf '%s\n' '[Service]' RuntimeDirectory=gpu >"$overrides/moved.conf"
+  systemctl daemon-reload
+  systemctl start membroker.service
+  MEMBROKER_SOCKET=/run/gpu/broker.sock shows 'stays .* 1 GiB' domain list
+  systemctl stop membroker.socket membroker.service
+  rm -r "$moved" "$overrides/moved.conf"
+  systemctl daemon-reload
+}
+
 for_one_user() {
   echo "== the user unit, which clients find once the system's is off"
   local ann=(setpriv --reuid ann --regid ann --clear-groups env HOME=/home/ann
@@ -171,6 +188,7 @@ if [[ ! -f rebooted ]]; then
   without_the_driver
   in_service
   under_a_job
+  on_another_socket
   for_one_user
   membroker domain set kept --max 2G
   touch rebooted
