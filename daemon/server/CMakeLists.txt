@@ -2,12 +2,11 @@
 add_library(mb_server_base STATIC
   acceptor.cc accounts.cc allotment.cc call_meter.cc call_queue.cc config.cc config_value.cc
   device_health.cc discovery.cc domain_news.cc doorman.cc event_loop.cc evictor.cc idle_watch.cc
-  instance.cc listen_address.cc listener_spec.cc log.cc log_stream.cc process_table.cc recovery.cc
-  relay.cc reloader.cc setup.cc supervisor.cc systemd.cc)
+  inflation.cc instance.cc listen_address.cc listener_spec.cc log.cc log_stream.cc process_table.cc
+  recovery.cc relay.cc reloader.cc setup.cc supervisor.cc systemd.cc)
 target_link_libraries(mb_server_base
   PUBLIC mb_core mb_device mb_state
-  PRIVATE tomlplusplus::tomlplusplus)
-
+  PRIVATE tomlplusplus::tomlplusplus ZLIB::ZLIB)
 
 add_library(mb_metrics STATIC http_server.cc metric_counts.cc metric_gauges.cc metrics.cc)
 target_link_libraries(mb_metrics

@@ -78,22 +78,27 @@ void BrokerService::Reply(core::CallId id, const core::Answer& answer) {
   if (const auto* error = std::get_if<absl::Status>(&answer)) return call.Finish(*error);
   switch (pending.asked) {
     case Asked::kSegments:
-      return call.Send(SegmentsResponse(answer));
+      call.Send(SegmentsResponse(answer));
+      return;
     case Asked::kReissue: {
       v1::ReissueResponse response;
       *response.mutable_grant() = SegmentsResponse(answer).grant();
-      return call.Send(response);
+      call.Send(response);
+      return;
     }
     case Asked::kReservation:
-      return call.Send(ReservationResponse(answer));
+      call.Send(ReservationResponse(answer));
+      return;
     case Asked::kBinding:
-      return call.Send(BindingResponse(answer));
+      call.Send(BindingResponse(answer));
+      return;
     case Asked::kFree:
-      return call.Send(v1::FreeResponse());
+      call.Send(v1::FreeResponse());
+      return;
     case Asked::kTrim:
       v1::TrimPoolResponse response;
       response.set_released_bytes(std::get<core::Released>(answer).bytes.count());
-      return call.Send(response);
+      call.Send(response);
   }
 }
 

@@ -48,8 +48,9 @@ class Call {
 
   virtual const Identity& identity() const = 0;
 
-  // Sends the next message of a stream, or the response that ends a unary call.
-  virtual void Send(const Message& message) = 0;
+  // Sends the next message of a stream, or the response that ends a unary call. Returns false if
+  // the response was too large to send now, and the call has ended in an error instead.
+  virtual bool Send(const Message& message) = 0;
   // Ends the call, after what was sent. A unary call can only end in an error this way.
   virtual void Finish(const absl::Status& status) = 0;
   // Messages that the caller has not made room for yet.

@@ -18,6 +18,7 @@ constexpr uint8_t kResetFrame = 3;
 constexpr uint8_t kContinuationFrame = 9;
 constexpr uint8_t kEndStream = 1;
 constexpr uint8_t kEndHeaders = 4;
+constexpr uint8_t kPadded = 8;
 constexpr uint32_t kNoError = 0;
 constexpr uint32_t kCancelError = 8;
 
@@ -60,6 +61,11 @@ std::string HpackField(const std::string& name, const std::string& value) {
   return '\0' + HpackText(name) + HpackText(value);
 }
 
+absl::Status RequestTooLarge() {
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "the request is larger than the limit of %d bytes; split it up", kMaxRequestBytes));
+}
+
 }  // namespace
 
 CallMeter::CallMeter(std::shared_ptr<Allotment> allotment, Linger linger)
@@ -68,28 +74,38 @@ CallMeter::CallMeter(std::shared_ptr<Allotment> allotment, Linger linger)
 }
 
 void CallMeter::Flow::Pass(std::string_view bytes,
-                           const std::function<void(const Frame&)>& on_frame) {
+                           const std::function<bool(const Frame&)>& on_frame,
+                           const std::function<void(const Frame&, std::string_view)>& on_payload) {
   while (!bytes.empty()) {
-    const size_t wanted = remaining > 0 ? remaining : kFrameHeaderBytes - header.size();
-    const std::string_view part = bytes.substr(0, wanted);
+    const size_t whole = kFrameHeaderBytes + (holding() ? frame.length : 0);
+    const std::string_view part = bytes.substr(0, remaining > 0 ? remaining : whole - held.size());
     bytes.remove_prefix(part.size());
     if (remaining > 0) {
       out += part;
       remaining -= part.size();
-    } else if (header += part; header.size() == kFrameHeaderBytes) {
-      const Frame frame{FromBigEndian(header.substr(0, 3)), static_cast<uint8_t>(header[3]),
-                        static_cast<uint8_t>(header[4]),
-                        FromBigEndian(header.substr(5)) & 0x7fffffff};
+    } else if (held += part; held.size() < whole) {
+      return;
+    } else if (whole > kFrameHeaderBytes) {
+      on_payload(frame, std::string_view(held).substr(kFrameHeaderBytes));
+      Release();
+    } else {
+      frame = {FromBigEndian(held.substr(0, 3)), static_cast<uint8_t>(held[3]),
+               static_cast<uint8_t>(held[4]), FromBigEndian(held.substr(5)) & 0x7fffffff};
       const bool in_block = frame.type == kHeadersFrame || frame.type == kContinuationFrame;
       // A stream cannot be reset before the headers that open it.
       if (in_block) closed = true;
-      on_frame(frame);
-      out += std::exchange(header, {});
-      remaining = frame.length;
+      if (!on_frame(frame)) Release();
       closed = in_block && (frame.flags & kEndHeaders) == 0;
     }
     Insert("");
   }
+}
+
+bool CallMeter::Flow::holding() const { return held.size() >= kFrameHeaderBytes; }
+
+void CallMeter::Flow::Release() {
+  remaining = kFrameHeaderBytes + frame.length - held.size();
+  out += std::exchange(held, {});
 }
 
 void CallMeter::Flow::Insert(const std::string& frames) {
@@ -99,14 +115,16 @@ void CallMeter::Flow::Insert(const std::string& frames) {
 
 bool CallMeter::FromClient(std::string_view bytes) {
   bool sound = true;
-  inward_.Pass(bytes, [&](const Frame& frame) {
+  const auto on_frame = [&](const Frame& frame) {
     if (frame.type == kHeadersFrame) block_bytes_ = 0;
     if (frame.type == kHeadersFrame || frame.type == kContinuationFrame) {
       block_bytes_ += kFrameHeaderBytes + frame.length;
     }
     sound = sound && block_bytes_ <= kMaxHeaderBlock;
     OnClientFrame(frame);
-  });
+    return frame.type == kDataFrame && frame.length > 0 && calls_.contains(frame.stream);
+  };
+  inward_.Pass(bytes, on_frame, std::bind_front(&CallMeter::OnClientData, this));
   return sound;
 }
 
@@ -115,7 +133,10 @@ void CallMeter::FromServer(std::string_view bytes) {
     const bool may_end = frame.type == kHeadersFrame || frame.type == kDataFrame;
     if (frame.type == kResetFrame || (may_end && (frame.flags & kEndStream) != 0)) {
       calls_.erase(frame.stream);
+      // No lease covers a frame of this call any longer, and gRPC will drop it.
+      if (inward_.holding() && inward_.frame.stream == frame.stream) inward_.Release();
     }
+    return false;
   });
 }
 
@@ -142,6 +163,25 @@ void CallMeter::OnClientFrame(const Frame& frame) {
   }
 }
 
+void CallMeter::OnClientData(const Frame& frame, std::string_view payload) {
+  const auto found = calls_.find(frame.stream);
+  if (found == calls_.end()) return;
+  OpenCall& call = found->second;
+  if ((frame.flags & kPadded) != 0) {
+    const size_t padding = FromBigEndian(payload.substr(0, 1));
+    payload.remove_prefix(1);
+    payload.remove_suffix(std::min(padding, payload.size()));
+  }
+  std::vector<Lease> leases;
+  const absl::Status status = call.inflation.Read(
+      payload, [&](uint64_t bytes) { return CountInflated(call, bytes, leases); });
+  call.leases.insert(call.leases.end(), leases.begin(), leases.end());
+  if (!leases.empty()) linger_(std::move(leases));
+  if (status.ok()) return;
+  calls_.erase(found);
+  Refuse(frame.stream, status);
+}
+
 absl::Status CallMeter::Count(OpenCall& call, const Frame& frame) {
   if (call.leases.empty()) {
     MB_ASSIGN_OR_RETURN(call.leases.emplace_back(), allotment_->Take(Resource::kCalls));
@@ -152,14 +192,21 @@ absl::Status CallMeter::Count(OpenCall& call, const Frame& frame) {
     return absl::OkStatus();
   }
   call.bytes += frame.length;
-  if (call.bytes > kMaxCallBytes) {
-    return absl::ResourceExhaustedError(absl::StrFormat(
-        "the request is larger than the limit of %d bytes; split it up", kMaxRequestBytes));
-  }
+  if (call.bytes > kMaxCallBytes) return RequestTooLarge();
   if (call.bytes <= call.leased) return absl::OkStatus();
   const uint64_t more = std::max(call.bytes - call.leased, kFreeCallBytes);
   MB_ASSIGN_OR_RETURN(call.leases.emplace_back(), allotment_->Take(Resource::kRequestBytes, more));
   call.leased += more;
+  return absl::OkStatus();
+}
+
+absl::Status CallMeter::CountInflated(OpenCall& call, uint64_t bytes, std::vector<Lease>& leases) {
+  call.inflated += bytes;
+  if (call.inflated > kMaxRequestBytes) return RequestTooLarge();
+  if (call.inflated <= kFreeCallBytes || bytes == 0) return absl::OkStatus();
+  MB_ASSIGN_OR_RETURN(Lease lease,
+                      allotment_->Take(Resource::kRequestBytes, std::max(bytes, kFreeCallBytes)));
+  leases.push_back(std::move(lease));
   return absl::OkStatus();
 }
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "daemon/server/allotment.h"
+#include "daemon/server/inflation.h"
 
 namespace mb::server {
 
@@ -16,11 +17,12 @@ inline constexpr size_t kMaxRequestBytes = size_t{4} << 20;
 
 // Counts the calls of one HTTP/2 connection, and their bytes, against an allotment, and refuses
 // those that do not fit. gRPC cannot: its limits know no users, and it checks a request's size only
-// once it has all of it in memory. This reads no more than each frame's header.
+// once it has all of it in memory. This reads each frame's header and the requests' data.
 // Threads: the loop's.
 class CallMeter {
  public:
-  // Takes the leases of calls that the client gave up, which gRPC may keep for a little longer.
+  // Keeps leases for a little longer: those of calls that the client gave up, as gRPC may keep the
+  // calls, and those of inflated bytes, which bounds the time that goes into inflating.
   using Linger = std::function<void(std::vector<Lease>)>;
 
   CallMeter(std::shared_ptr<Allotment> allotment, Linger linger);
@@ -44,13 +46,19 @@ class CallMeter {
 
   // One way of the connection, into which frames can be put between the others.
   struct Flow {
-    // Calls `on_frame` before it passes that frame on.
-    void Pass(std::string_view bytes, const std::function<void(const Frame&)>& on_frame);
+    // Calls `on_frame` before it passes that frame on. If that returns true, the frame is held back
+    // until it is whole and `on_payload` has seen it.
+    void Pass(std::string_view bytes, const std::function<bool(const Frame&)>& on_frame,
+              const std::function<void(const Frame&, std::string_view)>& on_payload = nullptr);
+    bool holding() const;
+    // Passes the latest frame on, as far as it has come and then as it comes.
+    void Release();
     void Insert(const std::string& frames);
 
     std::string out;
-    std::string header;    // As much of the next frame's as has come.
-    size_t remaining = 0;  // Of the present frame.
+    Frame frame;           // The latest.
+    std::string held;      // As much as has come of a header, or of a frame that is held back.
+    size_t remaining = 0;  // Of a frame that is being passed on.
     bool closed = true;  // Before the first frame and within a block of headers, nothing may go in.
     std::string waiting;
   };
@@ -59,10 +67,14 @@ class CallMeter {
     std::vector<Lease> leases;
     uint64_t leased = 0;  // Bytes.
     uint64_t bytes = 0;
+    Inflation inflation;
+    uint64_t inflated = 0;  // Bytes.
   };
 
   void OnClientFrame(const Frame& frame);
+  void OnClientData(const Frame& frame, std::string_view payload);
   absl::Status Count(OpenCall& call, const Frame& frame);
+  absl::Status CountInflated(OpenCall& call, uint64_t bytes, std::vector<Lease>& leases);
   void Refuse(uint32_t stream, const absl::Status& why);
 
   const std::shared_ptr<Allotment> allotment_;

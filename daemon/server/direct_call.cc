@@ -39,11 +39,15 @@ void DirectCall::Abandon() {
   if (const auto callback = std::exchange(on_abandoned_, nullptr)) callback();
 }
 
-void DirectCall::Send(const Message& message) {
+bool DirectCall::Send(const Message& message) {
   v1::DirectResponse wire;
   message.SerializeToString(wire.mutable_response());
-  if (wire.ByteSizeLong() <= kMaxPacketBytes) return End(wire.SerializeAsString());
-  Finish(absl::UnimplementedError("the response is too long; repeat the call over gRPC"));
+  if (wire.ByteSizeLong() > kMaxPacketBytes) {
+    Finish(absl::UnimplementedError("the response is too long; repeat the call over gRPC"));
+    return false;
+  }
+  End(wire.SerializeAsString());
+  return true;
 }
 
 void DirectCall::Finish(const absl::Status& status) {

@@ -26,7 +26,7 @@ class DirectCall final : public Call, public std::enable_shared_from_this<Direct
 
   // It has only the process, which is all that the direct methods need.
   const Identity& identity() const override { return identity_; }
-  void Send(const Message& message) override;
+  bool Send(const Message& message) override;
   void Finish(const absl::Status& status) override;
   size_t backlog() const override { return 0; }
   void OnAbandoned(std::function<void()> callback) override;

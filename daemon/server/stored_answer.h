@@ -13,7 +13,10 @@ namespace mb::server {
 template <typename Response>
 void AnswerOnceStored(state::Store& store, CallPtr call, Response response) {
   store.Sync([call = std::move(call), response = std::move(response)](const absl::Status& stored) {
-    if (stored.ok()) return call->Send(response);
+    if (stored.ok()) {
+      call->Send(response);
+      return;
+    }
     const std::string text =
         "the change is in force, but would be lost in a restart: " + std::string(stored.message()) +
         "; once that is mended, the next change or reload stores it";

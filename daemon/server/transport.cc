@@ -112,18 +112,19 @@ class GrpcCall final : public Call {
       return std::string(whole.begin(), whole.end());
     });
   }
-  // `weigh` gets the size of a unary call's response, and may refuse it.
-  void set_weigh(std::function<absl::Status(uint64_t)> weigh) { weigh_ = std::move(weigh); }
+  // `weigh` gets a unary call's response, and may refuse it.
+  void set_weigh(std::function<absl::Status(const Message&)> weigh) { weigh_ = std::move(weigh); }
   bool ended() const { return ended_; }
   void set_identity(std::shared_ptr<const Identity> identity) { identity_ = std::move(identity); }
 
   const Identity& identity() const override { return *identity_; }
   size_t backlog() const override { return outbox_.size() + (busy_ ? 1 : 0); }
 
-  void Send(const Message& message) override {
-    if (ended_) return;
-    if (!streams_) {
-      if (const absl::Status room = weigh_(message.ByteSizeLong()); !room.ok()) return Finish(room);
+  bool Send(const Message& message) override {
+    if (ended_) return true;
+    if (const absl::Status room = streams_ ? absl::OkStatus() : weigh_(message); !room.ok()) {
+      Finish(room);
+      return false;
     }
     bool owned = false;
     const grpc::Status encoded =
@@ -131,6 +132,7 @@ class GrpcCall final : public Call {
     if (!encoded.ok()) outbox_.pop_back();
     if (!streams_ || !encoded.ok()) End(encoded);
     Advance();
+    return true;
   }
 
   void Finish(const absl::Status& status) override {
@@ -214,7 +216,7 @@ class GrpcCall final : public Call {
   Completion arrived_;
   Completion sent_ = [this](bool ok) { OnSent(ok); };
   Completion closed_ = [this](bool /*ok*/) { OnClosed(); };
-  std::function<absl::Status(uint64_t)> weigh_;
+  std::function<absl::Status(const Message&)> weigh_;
   std::function<void()> on_over_;
   std::function<void()> on_abandoned_;
   std::function<void()> on_drained_;
@@ -308,7 +310,7 @@ class GrpcTransport final : public Transport {
           identity ? uint64_t{identity->peer.uid} << 32 | identity->peer.pid : 0;
       const bool known = identity != nullptr;
       call->set_identity(std::move(identity));
-      call->set_weigh([this, process, id](uint64_t bytes) { return Weigh(process, id, bytes); });
+      call->set_weigh(std::bind_front(&GrpcTransport::Weigh, this, process, id));
       open_.emplace(id, OpenCall{call, process});
       queue_of_calls_.Add(process, id, [this, &method, call, process, id] {
         if (call->ended()) return;
@@ -337,8 +339,11 @@ class GrpcTransport final : public Transport {
                             [&](Message& request) { return call->Parse(request); });
   }
 
-  absl::Status Weigh(uint64_t process, uint64_t id, uint64_t bytes) {
-    if (bytes > kLargeReply && queue_of_calls_.Unread(process) > kMostUnreadReplies) {
+  absl::Status Weigh(uint64_t process, uint64_t id, const Message& reply) {
+    const uint64_t bytes = reply.ByteSizeLong();
+    // A grant has been charged by now, and the device's memory bounds how many wait to be read.
+    const bool grants = reply.GetDescriptor() == membroker::v1::AllocateResponse::descriptor();
+    if (bytes > kLargeReply && !grants && queue_of_calls_.Unread(process) > kMostUnreadReplies) {
       return absl::OutOfRangeError(absl::StrFormat(
           "this process has more than %d bytes of replies unread; read them", kMostUnreadReplies));
     }

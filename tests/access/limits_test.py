@@ -5,9 +5,11 @@ import os
 import random
 import signal
 import socket
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from machine import ANN, BOB, GIB, MIB, PATIENCE, SERVICE, Machine, eventually, fails, needs_users
@@ -24,9 +26,10 @@ def frame(kind: int, flags: int, stream: int, payload: bytes = b"") -> bytes:
 GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(SETTINGS, 0, 0)
 
 
-def headers(stream: int, method: str) -> bytes:
+def headers(stream: int, method: str, encoding: str = "identity") -> bytes:
     fields = {":method": "POST", ":scheme": "http", ":path": f"/membroker.v1.{method}"}
     fields |= {":authority": "test", "content-type": "application/grpc", "te": "trailers"}
+    fields["grpc-encoding"] = encoding
     block = "".join(f"\0{chr(len(k))}{k}{chr(len(v))}{v}" for k, v in fields.items())
     return frame(HEADERS, END_HEADERS, stream, block.encode())
 
@@ -38,6 +41,15 @@ def empty_call(stream: int, method: str) -> bytes:
 def unfinished_call(stream: int) -> bytes:
     """It announces a request of 3 GiB."""
     return headers(stream, "Broker/Free") + frame(DATA, 0, stream, b"\0" + (3 * GIB).to_bytes(4))
+
+
+def compressed_call(stream: int, size: int) -> bytes:
+    """Its request inflates to `size` zeros."""
+    packer = zlib.compressobj()
+    packed = b"".join(packer.compress(bytes(MIB)) for _ in range(size // MIB)) + packer.flush()
+    message = b"\1" + len(packed).to_bytes(4) + packed
+    pieces = (frame(DATA, 0, stream, message[n : n + 1000]) for n in range(0, len(message), 1000))
+    return headers(stream, "Broker/Free", "deflate") + b"".join(pieces)
 
 
 def dial(machine: Machine, sent: bytes = b"") -> socket.socket:
@@ -63,6 +75,11 @@ def first_refused(connection: socket.socket, words: bytes) -> int:
 def resident(machine: Machine) -> int:
     pages = Path(f"/proc/{machine.daemon.pid}/statm").read_text().split()[1]
     return int(pages) * os.sysconf("SC_PAGESIZE")
+
+
+def peak_resident(machine: Machine) -> int:
+    status = Path(f"/proc/{machine.daemon.pid}/status").read_text()
+    return int(status.split("VmHWM:")[1].split()[0]) * 1024
 
 
 def test_silent_and_garbled_connections_hold_nobody_up(machine: Machine) -> None:
@@ -98,6 +115,43 @@ def test_a_huge_request_is_refused_before_it_has_arrived(machine: Machine) -> No
     assert peer.attach() == "default"
     crowded = peer.ask("SealShared", metadata={"tensors": [{}] * 70_000})
     assert fails(crowded, TOO_MANY, "more than 65536 tensors")
+
+
+def test_compressed_requests_are_served_within_the_same_limits(machine: Machine) -> None:
+    machine.start()
+    for compression in ("Gzip", "Deflate"):
+        peer = machine.peer()
+        peer.do("connect", str(machine.socket), compression)
+        peer.attach()
+        use = peer.ask("OpenShared", name=compression, mode="SHARED_MODE_CREATE")["use_id"]
+        assert "id" in peer.ask("SealShared", use_id=use, metadata={"user_data": "AAAA" * 900_000})
+        huge = peer.call("Attach", domain="x" * (5 * MIB))
+        assert fails(huge, "RESOURCE_EXHAUSTED", "the limit of 4194304 bytes; split it up")
+
+
+def test_a_request_that_inflates_past_the_limit_takes_no_memory(machine: Machine) -> None:
+    machine.start()
+    before = peak_resident(machine)
+    connection = dial(machine, GREETING + compressed_call(1, 60 * MIB))
+    assert first_refused(connection, b"the limit of 4194304 bytes") == 1
+    assert machine.serves()
+    assert peak_resident(machine) - before < 40 * MIB
+
+
+def test_inflated_bytes_count_against_their_user(machine: Machine) -> None:
+    machine.start()
+    # The first window of 64 KiB holds these, which inflate to 52 MiB.
+    calls = b"".join(compressed_call(stream, 4 * MIB) for stream in range(1, 2 * 13, 2))
+    connections = [dial(machine) for _ in range(8)]
+    for connection in connections:
+        connection.sendall(GREETING + calls)
+
+    def answers(connection: socket.socket) -> bytes:
+        ends = (text for kind, _, text in frames(connection) if kind == HEADERS)
+        return b"".join(islice(ends, 13))
+
+    assert any(b"67108864 bytes in open requests" in answers(each) for each in connections)
+    assert machine.serves()
 
 
 def test_large_metadata_reaches_every_waiter_of_a_seal(machine: Machine) -> None:
@@ -166,6 +220,12 @@ def test_replies_to_a_stopped_client_become_errors_past_their_limit(machine: Mac
     assert "id" in filler.ask("SealShared", use_id=use, metadata={"user_data": "A" * MIB})
     stopped.process.send_signal(signal.SIGCONT)
     assert fails(stopped.next(waits[-1]), TOO_MANY, "replies unread")
+
+    # The opens that failed have left nothing that keeps the buffer.
+    for opened in filter(lambda reply: "use_id" in reply, map(stopped.next, waits)):
+        assert stopped.ask("CloseShared", use_id=opened["use_id"]) == {}
+    users = filler.call("ListShared")["buffers"][0]["users"]
+    assert [user["pid"] for user in users] == [filler.process.pid]
 
 
 def test_a_flood_whose_replies_go_unread_holds_nobody_up_and_takes_little(machine: Machine) -> None:

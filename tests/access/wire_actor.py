@@ -32,10 +32,10 @@ class Actor:
         self.calls: list[Any] = []
         self.sockets: list[socket.socket] = []
 
-    def connect(self, path: str) -> None:
+    def connect(self, path: str, compression: str = "NoCompression") -> None:
         self.path = path
         self.channel = grpc.insecure_channel(
-            f"unix:{path}", [("grpc.use_local_subchannel_pool", 1)]
+            f"unix:{path}", [("grpc.use_local_subchannel_pool", 1)], grpc.Compression[compression]
         )
 
     def start(self, method: str, request: dict[str, Any]) -> int:
