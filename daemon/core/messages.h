@@ -151,6 +151,7 @@ struct Sealed;
 struct Opened {
   UseId use{};
   std::shared_ptr<const Sealed> sealed;  // Null if the caller has claimed the name.
+  bool repeated = false;                 // An earlier call had this answer.
 };
 
 // The status is never OK.

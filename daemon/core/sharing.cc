@@ -105,7 +105,7 @@ absl::StatusOr<bool> Sharing::Repeat(CallId call, Client& client, const OpenRequ
     const UseId id = found->second;
     Use& use = client.uses.at(id);
     if (use.buffer->reach != Reach::kMissing || id == use.buffer->key) {
-      Reply(call, Opened{id, use.buffer->sealed});
+      Reply(call, Opened{id, use.buffer->sealed, /*repeated=*/true});
       return true;
     }
     // The daemon went before the client had mapped the buffer, so the request starts afresh.

@@ -2,6 +2,7 @@
 
 #include <zlib.h>
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -25,11 +26,14 @@ absl::Status Measure(std::string message, Inflation::Count count) {
   stream.next_in = reinterpret_cast<Bytef*>(message.data());
   stream.avail_in = message.size();
   std::array<Bytef, 16 << 10> scratch;
+  uint64_t counted = 0;
   for (int outcome = Z_OK; outcome == Z_OK;) {
     stream.next_out = scratch.data();
     stream.avail_out = scratch.size();
     outcome = inflate(&stream, Z_NO_FLUSH);
-    MB_RETURN_IF_ERROR(count(scratch.size() - stream.avail_out));
+    // Input that yields nothing takes time too.
+    const uint64_t size = std::max(stream.total_in, stream.total_out);
+    MB_RETURN_IF_ERROR(count(size - std::exchange(counted, size)));
   }
   return absl::OkStatus();
 }
