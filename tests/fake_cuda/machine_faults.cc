@@ -28,10 +28,14 @@ bool Machine::Covers(int planned, int function) const {
 
 int Machine::OnCall(int function) {
   Tables::Process& self = tables_->processes.rows[self_];
-  ++self.calls.at(function);
+  bool counted = false;
+  const auto count = [&] { self.calls.at(function) += std::exchange(counted, true) ? 0 : 1; };
+  // While faults are planned, whoever sees a call counted also sees what they did to it.
+  if (tables_->faults.size == 0) count();
   while (tables_->faults.size != 0) {
     {
       const Lock lock(tables_);
+      count();
       Fault due{.times = 0};
       for (Tables::PlannedFault& planned : tables_->faults) {
         Fault& fault = planned.fault;
@@ -49,6 +53,7 @@ int Machine::OnCall(int function) {
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
+  count();
   return 0;
 }
 

@@ -142,8 +142,8 @@ TEST_F(DaemonSweep, TheDriverMayFailForGoodAtAnyCall) {
         FakeCuda cuda({GiB(8)});
         TestDaemon daemon(Options(cuda, ""));
         RawClient observer(daemon, "default");
-        const uint64_t before = cuda.Calls(daemon.pid(), "cu*");
         cuda.Fail(daemon.pid(), "cu*", CUDA_ERROR_UNKNOWN, nth, FakeCuda::kForever);
+        const uint64_t before = cuda.Calls(daemon.pid(), "cu*");
         for (const std::string& error : UseDaemon(daemon, observer)) {
           EXPECT_TRUE(Mentions(error, {"failed with CUDA_ERROR_UNKNOWN"}));
         }

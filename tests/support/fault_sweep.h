@@ -15,7 +15,9 @@ namespace mb::test {
 // What one run of a scenario did with the fault that was planned for its Nth driver call.
 struct FaultRound {
   std::string failed;  // The function that the fault hit; empty if it did not fire.
-  uint64_t calls = 0;  // If it did not: how many calls it could have hit.
+  // If it did not: how many calls it could have hit. Count from after it was planned, since a
+  // background thread may call at any time.
+  uint64_t calls = 0;
 };
 
 // Runs `round` for N from 1, until the scenario has fewer than N calls. The fault must fire in each

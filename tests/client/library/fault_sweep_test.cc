@@ -39,8 +39,8 @@ class CudaSweep : public LibraryTest {
     SweepFaults(
         [&](uint64_t nth) -> FaultRound {
           const Client job = client_.StartJob({});
-          const uint64_t before = machine_.Calls(getpid(), "cu*");
           machine_.Fail(getpid(), "cu*", CUDA_ERROR_UNKNOWN, nth);
+          const uint64_t before = machine_.Calls(getpid(), "cu*");
           std::string error;
           try {
             scenario(job);

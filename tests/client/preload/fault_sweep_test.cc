@@ -16,8 +16,8 @@ class RunSweep : public PreloadTest {
   FaultRound AskWithFault(Program& program, uint64_t nth, const Arguments& commands,
                           Arguments& answers) {
     const pid_t pid = program.Pid();
-    const uint64_t before = cuda().Calls(pid, "cu*");
     cuda().Fail(pid, "cu*", CUDA_ERROR_UNKNOWN, nth);
+    const uint64_t before = cuda().Calls(pid, "cu*");
     for (const std::string& command : commands) answers.push_back(program.Ask(command));
     const uint64_t calls = cuda().Calls(pid, "cu*") - before;
     cuda().ClearFaults();
