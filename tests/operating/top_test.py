@@ -133,11 +133,13 @@ def test_it_shows_everything_at_80_columns_and_follows_changes(node: Node, tmux:
 
 def test_it_is_the_same_without_colour(tmux: Tmux) -> None:
     tmux.top()
-    coloured = tmux.screen().splitlines()[1:]
+    # A screen is whole once its last words are there.
+    coloured = tmux.shows("f failures").splitlines()[1:]
     assert "\x1b[" in tmux("capture-pane", "-p", "-e")
     tmux.keys("q")
     assert eventually(tmux.is_restored)
     tmux.top(before="NO_COLOR=1")
+    tmux.shows("f failures")
     assert tmux("capture-pane", "-p", "-e").splitlines()[1:] == coloured
 
 
