@@ -72,14 +72,9 @@ def first_refused(connection: socket.socket, words: bytes) -> int:
     return next(stream for _, stream, payload in frames(connection) if words in payload)
 
 
-def resident(machine: Machine) -> int:
-    pages = Path(f"/proc/{machine.daemon.pid}/statm").read_text().split()[1]
-    return int(pages) * os.sysconf("SC_PAGESIZE")
-
-
-def peak_resident(machine: Machine) -> int:
+def resident(machine: Machine, peak: bool = False) -> int:
     status = Path(f"/proc/{machine.daemon.pid}/status").read_text()
-    return int(status.split("VmHWM:")[1].split()[0]) * 1024
+    return int(status.split("VmHWM:" if peak else "VmRSS:")[1].split()[0]) * 1024
 
 
 def test_silent_and_garbled_connections_hold_nobody_up(machine: Machine) -> None:
@@ -131,11 +126,11 @@ def test_compressed_requests_are_served_within_the_same_limits(machine: Machine)
 
 def test_a_request_that_inflates_past_the_limit_takes_no_memory(machine: Machine) -> None:
     machine.start()
-    before = peak_resident(machine)
+    before = resident(machine, peak=True)
     connection = dial(machine, GREETING + compressed_call(1, 60 * MIB))
     assert first_refused(connection, b"the limit of 4194304 bytes") == 1
     assert machine.serves()
-    assert peak_resident(machine) - before < 40 * MIB
+    assert resident(machine, peak=True) - before < 40 * MIB
 
 
 def test_inflated_bytes_count_against_their_user(machine: Machine) -> None:
