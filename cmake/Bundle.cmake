@@ -1,6 +1,6 @@
 # The target bundle_contents builds what scripts/bundle.sh packs. bundle_programs.txt lists the
-# programs, gpu_tests.txt those that are GPU tests, and gpu_vmm_tests.txt those that run again with
-# the vmm backing, relative to the build folder.
+# programs, and gpu_BACKING_tests.txt the GPU tests to run with each backing, relative
+# to the build folder.
 
 function(write_program_list file)
   list(TRANSFORM ARGN REPLACE ".+"
@@ -20,12 +20,12 @@ block()
       endif()
     endforeach()
   endforeach()
-  get_property(gpu_tests GLOBAL PROPERTY MEMBROKER_GPU_TESTS)
-  get_property(vmm_tests GLOBAL PROPERTY MEMBROKER_GPU_VMM_TESTS)
 
   write_program_list(bundle_programs.txt ${programs})
-  write_program_list(gpu_tests.txt ${gpu_tests})
-  write_program_list(gpu_vmm_tests.txt ${vmm_tests})
+  foreach(backing auto ipc vmm)
+    get_property(gpu_tests GLOBAL PROPERTY MEMBROKER_GPU_TESTS_${backing})
+    write_program_list(gpu_${backing}_tests.txt ${gpu_tests})
+  endforeach()
   add_custom_target(bundle_contents)
   add_dependencies(bundle_contents python_examples python_package ${programs})
 endblock()

@@ -10,6 +10,10 @@ namespace mb {
 // How a segment's memory is made and shared. The numbers equal those of the wire API.
 enum class Backing : uint32_t { kIpc = 1, kVmm };
 
+// Which backing the library asks for: always the same one, or with kAuto, vmm for heaps and shared
+// buffers and ipc for plain buffers. The numbers equal those of the wire API's Backing.
+enum class BackingPolicy : uint32_t { kIpc = 1, kVmm, kAuto };
+
 // Why an ipc segment cannot be opened, where the driver would say CUDA_ERROR_INVALID_CONTEXT.
 inline absl::Status EqualPids(int64_t pid) {
   return absl::FailedPreconditionError(

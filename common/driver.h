@@ -18,6 +18,7 @@
   X(DeviceGet, "cuDeviceGet", (CUdevice*, int))                                                  \
   X(DeviceGetName, "cuDeviceGetName", (char*, int, CUdevice))                                    \
   X(DeviceGetAttribute, "cuDeviceGetAttribute", (int*, CUdevice_attribute, CUdevice))            \
+  X(DeviceCanAccessPeer, "cuDeviceCanAccessPeer", (int*, CUdevice, CUdevice))                    \
   X(DeviceGetUuid, "cuDeviceGetUuid_v2", (CUuuid*, CUdevice))                                    \
   X(DeviceTotalMem, "cuDeviceTotalMem_v2", (size_t*, CUdevice))                                  \
   X(PrimaryCtxRetain, "cuDevicePrimaryCtxRetain", (CUcontext*, CUdevice))                        \

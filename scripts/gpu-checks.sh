@@ -13,9 +13,8 @@ fi
 before=$(used_memory)
 
 failed=()
-for run in ipc:gpu_tests.txt vmm:gpu_vmm_tests.txt; do
-  backing=${run%:*}
-  mapfile -t programs <"${run#*:}" || exit
+for backing in auto ipc vmm; do
+  mapfile -t programs <"gpu_${backing}_tests.txt" || exit
   for program in "${programs[@]}"; do
     echo "== $program ($backing)"
     MEMBROKER_TEST_GPU=required MEMBROKER_TEST_BACKING=$backing "$program" --gtest_brief=1 "$@" ||

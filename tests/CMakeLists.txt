@@ -30,11 +30,12 @@ function(register_tests name prefix filter)
 endfunction()
 
 # membroker_test(name SOURCES ... [LIBRARIES ...] [DEPENDS targets it runs ...] [LABEL label]
-#                [VMM pattern...] [ONE_THREAD pattern...])
-# A test that matches a VMM pattern runs a second time, as vmm.NAME, with daemons of that backing.
+#                [IPC pattern...] [VMM pattern...] [ONE_THREAD pattern...])
+# Tests run with the default backing. One that matches an IPC or a VMM pattern runs again, as
+# ipc.NAME or vmm.NAME, with daemons of that backing.
 # One that matches a ONE_THREAD pattern is left out under ThreadSanitizer.
 function(membroker_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "LABEL" "SOURCES;LIBRARIES;DEPENDS;VMM;ONE_THREAD")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "LABEL" "SOURCES;LIBRARIES;DEPENDS;IPC;VMM;ONE_THREAD")
   if(NOT arg_LABEL)
     set(arg_LABEL unit)
   endif()
@@ -44,34 +45,38 @@ function(membroker_test name)
     list(JOIN arg_ONE_THREAD ":" left_out)
   endif()
   register_tests(${name} "" "*-${left_out}" LABELS ${arg_LABEL})
-  if(arg_VMM AND ALL_TESTS)
-    list(JOIN arg_VMM ":" patterns)
-    register_tests(${name} vmm. "${patterns}" LABELS ${arg_LABEL}
-      ENVIRONMENT MEMBROKER_TEST_BACKING=vmm)
-  endif()
+  foreach(keyword IPC VMM)
+    if(arg_${keyword} AND ALL_TESTS)
+      string(TOLOWER ${keyword} backing)
+      list(JOIN arg_${keyword} ":" patterns)
+      register_tests(${name} ${backing}. "${patterns}" LABELS ${arg_LABEL}
+        ENVIRONMENT MEMBROKER_TEST_BACKING=${backing})
+    endif()
+  endforeach()
 endfunction()
 
-# membroker_gpu_test(name SOURCES ... [LIBRARIES ...] [DEPENDS ...] [REAL_ONLY pattern...] [ONCE])
+# membroker_gpu_test(name SOURCES ... [LIBRARIES ...] [DEPENDS ...] [REAL_ONLY pattern...]
+#                    [AGAIN backing...])
 # Registers each test of a GpuTest fixture as gpu.NAME, for a real GPU, and as stand_in.NAME unless
-# it matches a REAL_ONLY pattern; and again as gpu.vmm.NAME and stand_in.vmm.NAME, unless the tests
-# choose their backing or need none (ONCE). `./dev bundle` packs the program.
+# it matches a REAL_ONLY pattern. For each backing of AGAIN it also registers gpu.BACKING.NAME and
+# stand_in.BACKING.NAME. `./dev bundle` packs the program.
 function(membroker_gpu_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "ONCE" "" "SOURCES;LIBRARIES;DEPENDS;REAL_ONLY")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES;DEPENDS;REAL_ONLY;AGAIN")
   add_test_program(${name} "${arg_SOURCES}" "${arg_LIBRARIES};mb_gpu_fixture"
     "${arg_DEPENDS};fake_cuda")
-  set_property(GLOBAL APPEND PROPERTY MEMBROKER_GPU_TESTS ${name})
+  set_property(GLOBAL APPEND PROPERTY MEMBROKER_GPU_TESTS_auto ${name})
   list(JOIN arg_REAL_ONLY ":" real_only)
   register_tests(${name} gpu. "*" LABELS gpu RESOURCE_LOCK gpu)
   register_tests(${name} stand_in. "*-${real_only}" LABELS stand-in
     ENVIRONMENT MEMBROKER_TEST_GPU=stand-in)
-  if(arg_ONCE)
-    return()
-  endif()
-  set_property(GLOBAL APPEND PROPERTY MEMBROKER_GPU_VMM_TESTS ${name})
-  register_tests(${name} gpu.vmm. "*" LABELS gpu RESOURCE_LOCK gpu
-    ENVIRONMENT MEMBROKER_TEST_BACKING=vmm)
-  register_tests(${name} stand_in.vmm. "*-${real_only}" LABELS stand-in
-    ENVIRONMENT MEMBROKER_TEST_GPU=stand-in ENVIRONMENT_MODIFICATION MEMBROKER_TEST_BACKING=set:vmm)
+  foreach(backing IN LISTS arg_AGAIN)
+    set_property(GLOBAL APPEND PROPERTY MEMBROKER_GPU_TESTS_${backing} ${name})
+    register_tests(${name} gpu.${backing}. "*" LABELS gpu RESOURCE_LOCK gpu
+      ENVIRONMENT MEMBROKER_TEST_BACKING=${backing})
+    register_tests(${name} stand_in.${backing}. "*-${real_only}" LABELS stand-in
+      ENVIRONMENT MEMBROKER_TEST_GPU=stand-in
+      ENVIRONMENT_MODIFICATION MEMBROKER_TEST_BACKING=set:${backing})
+  endforeach()
 endfunction()
 
 add_subdirectory(fake_cuda)

@@ -34,10 +34,10 @@ static_assert(sizeof(membroker_member_options) == 32);
 static_assert(sizeof(membroker_member_report) == 48);
 static_assert(sizeof(membroker_parked_report) == 48);
 static_assert(sizeof(membroker_shared_metadata) == 40);
-static_assert(sizeof(membroker_shared_options) == 24);
+static_assert(offsetof(membroker_shared_options, owner) == 24);
 static_assert(sizeof(membroker_seal_options) == 24);
 static_assert(sizeof(membroker_shared_info) == 104);
-static_assert(sizeof(membroker_shared_entry) == 112);
+static_assert(offsetof(membroker_shared_entry, is_public) == 112);
 
 // These have no struct_size, and so can never change.
 static_assert(sizeof(membroker_size) == 16);

@@ -1,5 +1,6 @@
 #include "membroker/shared.h"
 
+#include <cstddef>
 #include <cstring>
 #include <mutex>
 #include <span>
@@ -114,7 +115,9 @@ membroker_shared_entry Describe(const mb::v1::SharedStatus& status,
           .tensor_count = status.tensors(),
           .pids = pids.data(),
           .pid_count = pids.size(),
-          .idle_ns = status.idle_ms() * 1'000'000};
+          .idle_ns = status.idle_ms() * 1'000'000,
+          .is_public = status.public_() ? 1 : 0,
+          .evictable = status.evictable() ? 1 : 0};
 }
 
 }  // namespace
@@ -126,7 +129,8 @@ membroker_status membroker_shared_open(membroker_client* client, const char* nam
     MB_REQUIRE(client);
     MB_REQUIRE(name);
     MB_REQUIRE(shared);
-    MB_ASSIGN_OR_RETURN(const membroker_shared_options how, ReadOptions(options));
+    MB_ASSIGN_OR_RETURN(const membroker_shared_options how,
+                        ReadOptions(options, offsetof(membroker_shared_options, owner)));
     if (how.flags != 0) return UnknownFlags(how.flags);
     if (how.mode > MEMBROKER_SHARED_GET_OR_CREATE) {
       return absl::InvalidArgumentError(absl::StrFormat(
@@ -134,8 +138,8 @@ membroker_status membroker_shared_open(membroker_client* client, const char* nam
     }
     const auto mode = static_cast<mb::v1::SharedMode>(how.mode + mb::v1::SHARED_MODE_OPEN);
     auto made = std::make_unique<membroker_shared>();
-    MB_ASSIGN_OR_RETURN(made->use,
-                        SharedUse::Open(client->client, name, mode, ToDuration(how.wait_ns)));
+    MB_ASSIGN_OR_RETURN(made->use, SharedUse::Open(client->client, name, ReadText(how.owner), mode,
+                                                   ToDuration(how.wait_ns)));
     *shared = made.release();
     return absl::OkStatus();
   });
@@ -163,13 +167,15 @@ membroker_status membroker_shared_seal(membroker_shared* shared,
   return Guard([&]() -> absl::Status {
     MB_REQUIRE(shared);
     MB_ASSIGN_OR_RETURN(const membroker_seal_options how, ReadOptions(options));
-    constexpr uint64_t kKnown = MEMBROKER_SEAL_KEEP | MEMBROKER_SEAL_AFTER_STREAM;
+    constexpr uint64_t kKnown = MEMBROKER_SEAL_KEEP | MEMBROKER_SEAL_AFTER_STREAM |
+                                MEMBROKER_SEAL_PUBLIC | MEMBROKER_SEAL_EVICTABLE;
     if ((how.flags & ~kKnown) != 0) return UnknownFlags(how.flags & ~kKnown);
-    std::optional<mb::stream::Stream> stream;
-    if ((how.flags & MEMBROKER_SEAL_AFTER_STREAM) != 0) {
-      stream = static_cast<mb::stream::Stream>(how.stream);
-    }
-    return shared->use->Seal((how.flags & MEMBROKER_SEAL_KEEP) != 0, stream);
+    const auto has = [&](uint64_t flag) { return (how.flags & flag) != 0; };
+    SharedUse::SealOptions seal{.keep = has(MEMBROKER_SEAL_KEEP),
+                                .is_public = has(MEMBROKER_SEAL_PUBLIC),
+                                .evictable = has(MEMBROKER_SEAL_EVICTABLE)};
+    if (has(MEMBROKER_SEAL_AFTER_STREAM)) seal.stream = static_cast<mb::stream::Stream>(how.stream);
+    return shared->use->Seal(seal);
   });
 }
 
@@ -195,10 +201,15 @@ membroker_status membroker_shared_close(membroker_shared* shared) {
 }
 
 membroker_status membroker_shared_remove(membroker_client* client, const char* name) {
+  return membroker_shared_remove_of(client, name, nullptr);
+}
+
+membroker_status membroker_shared_remove_of(membroker_client* client, const char* name,
+                                            const char* owner) {
   return Guard([&]() -> absl::Status {
     MB_REQUIRE(client);
     MB_REQUIRE(name);
-    return mb::memory::RemoveShared(*client->client, name);
+    return mb::memory::RemoveShared(*client->client, name, ReadText(owner));
   });
 }
 
@@ -229,7 +240,8 @@ membroker_status membroker_shared_listing_get(membroker_shared_listing* listing,
           "there is no entry %d; the listing has %d, counted from 0", index, listing->pids.size()));
     }
     return WriteReport(
-        Describe(listing->wire.buffers(static_cast<int>(index)), listing->pids[index]), entry);
+        Describe(listing->wire.buffers(static_cast<int>(index)), listing->pids[index]), entry,
+        offsetof(membroker_shared_entry, is_public));
   });
 }
 

@@ -83,15 +83,7 @@ class GrpcAdminClient final : public AdminClient {
     return absl::IsUnavailable(answer) ? answer : absl::OkStatus();
   }
 
-  absl::StatusOr<v1::GetStatusResponse> GetStatus() override {
-    MB_ASSIGN_OR_RETURN(v1::GetStatusResponse status, Call(&Stub::GetStatus, {}));
-    for (v1::DeviceStatus& entry : *status.mutable_devices()) {
-      // A daemon that names no backing knows only ipc.
-      v1::Device& device = *entry.mutable_device();
-      if (device.backing() == v1::BACKING_UNSPECIFIED) device.set_backing(v1::BACKING_IPC);
-    }
-    return status;
-  }
+  absl::StatusOr<v1::GetStatusResponse> GetStatus() override { return Call(&Stub::GetStatus, {}); }
   absl::StatusOr<v1::GetStatusResponse> PollStatus() override {
     v1::GetStatusRequest request;
     request.set_skip_reports(true);

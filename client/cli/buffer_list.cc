@@ -12,6 +12,7 @@
 #include "common/shared_metadata.h"
 #include "common/status_macros.h"
 #include "common/text.h"
+#include "common/user_id.h"
 
 namespace mb::cli {
 namespace {
@@ -19,7 +20,10 @@ namespace {
 std::string StateOf(const v1::SharedStatus& buffer) {
   if (buffer.state() == v1::SHARED_STATE_REMOVED) return "removed";
   if (buffer.state() == v1::SHARED_STATE_LOST) return "lost";
-  if (buffer.state() != v1::SHARED_STATE_FILLING) return buffer.kept() ? "kept" : "sealed";
+  if (buffer.state() != v1::SHARED_STATE_FILLING) {
+    const char* lifetime = buffer.evictable() ? "evictable" : "kept";
+    return absl::StrCat(buffer.kept() ? lifetime : "sealed", buffer.public_() ? ", public" : "");
+  }
   return buffer.waiters() == 0 ? "filling" : "filling, " + Plural(buffer.waiters(), "waiter");
 }
 
@@ -53,11 +57,16 @@ absl::Status ListBuffers(const std::string& socket, bool json) {
   return Print(table.Take());
 }
 
-absl::Status RemoveBuffer(const std::string& socket, const std::string& name) {
+absl::Status RemoveBuffer(const std::string& socket, const std::string& name,
+                          const BufferFlags& flags) {
   MB_RETURN_IF_ERROR(CheckBufferName(name));
   MB_ASSIGN_OR_RETURN(const auto admin, AdminClient::Connect(socket));
   v1::RemoveSharedRequest request;
   request.set_name(name);
+  if (flags.owner) {
+    MB_ASSIGN_OR_RETURN(const uint32_t uid, FindUserId(*flags.owner));
+    request.set_owner_uid(uid);
+  }
   MB_RETURN_IF_ERROR(admin->RemoveShared(request));
   return Print("removed " + Quote(name) + "\n");
 }

@@ -255,15 +255,18 @@ class CommandLine {
     AddValue(put, "--domain", "NAME", buffer_.domain, "The domain to charge; default your default");
     AddValue(put, "--device", "N", buffer_.device, "An index from status, or a UUID; default 0");
     AddValue(put, "--wait", "TIME", buffer_.wait, "How long to queue for room; default 0");
+    put->add_flag("--public", buffer_.is_public, "Let the domain's other users open it");
     CLI::App* get = add_named("get", "Copy a buffer to a file", help::kBufferGet,
                               [this] { return GetBuffer(socket(), *name_, *file_, buffer_); });
     AddValue(get, "FILE", "", file_, "The file to write, or - for standard output")->required();
     AddValue(get, "--wait", "TIME", buffer_.wait, "How long to wait for its seal; default 0");
+    AddValue(get, "--owner", "USER", buffer_.owner, "Whose public buffer to get; default your own");
     AddCommand(buffer, "list", "List the buffers that you may open", help::kBufferList, [this] {
       return ListBuffers(socket(), json_);
     })->add_flag("--json", json_, "Print one JSON object with every figure");
-    add_named("rm", "Remove a buffer", help::kBufferRemove,
-              [this] { return RemoveBuffer(socket(), *name_); });
+    CLI::App* remove = add_named("rm", "Remove a buffer", help::kBufferRemove,
+                                 [this] { return RemoveBuffer(socket(), *name_, buffer_); });
+    AddValue(remove, "--owner", "USER", buffer_.owner, "For operators: whose buffer to remove");
   }
 
   void AddEvents() {
@@ -321,8 +324,8 @@ class CommandLine {
     CLI::App* demo =
         AddCommand(&program_, "demo", "Show real clients sharing a private daemon", help::kDemo,
                    [this] { return demo_server_ ? DemoServer(socket()) : Demo(backing_); });
-    demo->add_option("--backing", backing_, "How its daemon shares memory (default: ipc)")
-        ->type_name("ipc|vmm");
+    demo->add_option("--backing", backing_, "How its daemon shares memory (default: auto)")
+        ->type_name("auto|ipc|vmm");
     demo->get_option("--socket")->group("");
     demo->add_flag("--play-server", demo_server_)->group("");
   }
@@ -336,7 +339,7 @@ class CommandLine {
   Flag size_;
   bool json_ = false;
   bool demo_server_ = false;
-  std::string backing_ = "ipc";
+  std::string backing_ = "auto";
   TopFlags top_;
   DomainFlags domain_;
   HoldFlags hold_;

@@ -62,6 +62,8 @@ struct BufferFlags {
   Flag domain;
   Flag device;
   Flag wait;
+  Flag owner;
+  bool is_public = false;
 };
 
 absl::Status PutBuffer(const std::string& socket, const std::string& name, const std::string& path,
@@ -69,7 +71,8 @@ absl::Status PutBuffer(const std::string& socket, const std::string& name, const
 absl::Status GetBuffer(const std::string& socket, const std::string& name, const std::string& path,
                        const BufferFlags& flags);
 absl::Status ListBuffers(const std::string& socket, bool json);
-absl::Status RemoveBuffer(const std::string& socket, const std::string& name);
+absl::Status RemoveBuffer(const std::string& socket, const std::string& name,
+                          const BufferFlags& flags);
 
 struct RunFlags {
   Flag domain;

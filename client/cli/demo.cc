@@ -120,8 +120,9 @@ class Story {
 }  // namespace
 
 absl::Status Demo(const std::string& backing) {
-  if (!absl::EqualsIgnoreCase(backing, "ipc") && !absl::EqualsIgnoreCase(backing, "vmm")) {
-    return absl::InvalidArgumentError("--backing " + Quote(backing) + ": use ipc or vmm");
+  if (!absl::EqualsIgnoreCase(backing, "auto") && !absl::EqualsIgnoreCase(backing, "ipc") &&
+      !absl::EqualsIgnoreCase(backing, "vmm")) {
+    return absl::InvalidArgumentError("--backing " + Quote(backing) + ": use auto, ipc or vmm");
   }
   MB_RETURN_IF_ERROR(NoteInterrupts());
   std::signal(SIGCHLD, SIG_DFL);  // If the parent ignored it, exit codes would be lost.

@@ -103,7 +103,8 @@ Examples:
   membroker hold --domain training --size 25% --device 1 --wait 5m)";
 
 inline constexpr const char* kBuffer =
-    R"(A shared buffer is one copy of some data, which any permitted process maps by its name.
+    R"(A shared buffer is one copy of some data, which your processes map by its name. Each user
+has names of their own. Others can open a buffer only if it is public and they name its owner.
 
 Examples:
   membroker buffer put index faiss.bin --domain serving
@@ -114,6 +115,7 @@ inline constexpr const char* kBufferPut =
 
 Examples:
   membroker buffer put index faiss.bin --domain serving
+  membroker buffer put vocabulary words.bin --public
   zstdcat table.zst | membroker buffer put table - --domain etl --device 1 --wait 1m)";
 
 inline constexpr const char* kBufferGet =
@@ -121,7 +123,7 @@ inline constexpr const char* kBufferGet =
 
 Examples:
   membroker buffer get index copy.bin
-  membroker buffer get index - | sha256sum)";
+  membroker buffer get index - --owner ann | sha256sum)";
 
 inline constexpr const char* kBufferList = R"(Examples:
   membroker buffer list

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <cerrno>
+#include <vector>
 
 #include "client/connection/fork.h"
 #include "common/status_macros.h"
@@ -15,10 +16,25 @@ CUdeviceptr DeviceAddress(const std::byte* address) {
   return reinterpret_cast<CUdeviceptr>(address);
 }
 
+// The other GPUs of this process that can reach the memory of `device`.
+std::vector<CUdevice> PeersOf(const Driver& driver, CUdevice device) {
+  std::vector<CUdevice> peers;
+  int count = 0;
+  driver.DeviceGetCount(&count);
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    CUdevice other = 0;
+    int reaches = 0;
+    if (driver.DeviceGet(&other, ordinal) != CUDA_SUCCESS || other == device) continue;
+    driver.DeviceCanAccessPeer(&reaches, other, device);
+    if (reaches != 0) peers.push_back(other);
+  }
+  return peers;
+}
+
 class CudaAddressSpace final : public AddressSpace {
  public:
   CudaAddressSpace(const Driver& driver, CUdevice device, CUcontext context)
-      : driver_(driver), device_(device), context_(context) {}
+      : driver_(driver), device_(device), context_(context), peers_(PeersOf(driver, device)) {}
 
   absl::StatusOr<std::byte*> Reserve(Bytes size) override {
     const Scope scope(*this);
@@ -86,10 +102,18 @@ class CudaAddressSpace final : public AddressSpace {
     ScopedRelaxedCapture relaxed;
   };
 
+  // cudaDeviceEnablePeerAccess has no effect on mapped memory, and the program may call it at any
+  // time. So every peer gets access now. A peer that is lost or full must not fail the mapping.
   absl::Status SetAccess(CUdeviceptr base, size_t size, Access access) const {
+    MB_RETURN_IF_ERROR(SetAccessOf(device_, base, size, access));
+    for (const CUdevice peer : peers_) SetAccessOf(peer, base, size, access).IgnoreError();
+    return absl::OkStatus();
+  }
+
+  absl::Status SetAccessOf(CUdevice device, CUdeviceptr base, size_t size, Access access) const {
     CUmemAccessDesc rights{};
     rights.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-    rights.location.id = device_;
+    rights.location.id = device;
     rights.flags = access == Access::kReadOnly ? CU_MEM_ACCESS_FLAGS_PROT_READ
                                                : CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
     return driver_.Check(driver_.MemSetAccess(base, size, &rights, 1), "cuMemSetAccess");
@@ -98,6 +122,7 @@ class CudaAddressSpace final : public AddressSpace {
   const Driver& driver_;
   CUdevice device_;
   CUcontext context_;
+  const std::vector<CUdevice> peers_;
 };
 
 absl::Status MappingError(int error, const std::string& action) {

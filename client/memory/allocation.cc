@@ -28,15 +28,17 @@ absl::Status Allocation::Acquire(Duration wait, bool lazy) {
   }
   const ChargeId target = next.segment.id;
   bool granted = false;
-  SegmentRequest request(*client_, next.device, next.size, [&](const v1::Segment& segment) {
-    granted = true;
-    next.segment = {ChargeId{segment.id()}};
-    next.ipc_handle = segment.ipc_handle();
-    if (lazy) return absl::OkStatus();
-    const absl::StatusOr<std::byte*> base = next.mapper->Map(segment);
-    if (base.ok()) next.segment = {next.segment.id, *base, Bytes(segment.size_bytes())};
-    return base.status();
-  });
+  SegmentRequest request(*client_, next.device, Purpose::kBuffer, next.size,
+                         [&](const v1::Segment& segment) {
+                           granted = true;
+                           next.segment = {ChargeId{segment.id()}};
+                           next.ipc_handle = segment.ipc_handle();
+                           if (lazy) return absl::OkStatus();
+                           const absl::StatusOr<std::byte*> base = next.mapper->Map(segment);
+                           if (base.ok())
+                             next.segment = {next.segment.id, *base, Bytes(segment.size_bytes())};
+                           return base.status();
+                         });
   request.wire.set_lazy(lazy);
   request.wire.set_resolve_id(Raw(target));
   absl::Status status = RunAttempts(*client_, next.device, wait, request);

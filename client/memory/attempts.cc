@@ -146,10 +146,10 @@ std::optional<FailureInfo> FailureOf(const absl::Status& status) {
   return FromWire(wire);
 }
 
-v1::AllocateRequest AllocateOn(const Client& client, DeviceIndex device) {
+v1::AllocateRequest AllocateOn(const Client& client, DeviceIndex device, Purpose purpose) {
   v1::AllocateRequest request;
   request.set_device(client.devices().info(device).uuid());
-  request.set_backing(static_cast<v1::Backing>(client.devices().backing(device)));
+  request.set_backing(static_cast<v1::Backing>(client.devices().backing(device, purpose)));
   return request;
 }
 

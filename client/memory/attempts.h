@@ -64,8 +64,8 @@ Outcome Send(const Client& client, Wire request, const Attempt& attempt, Respons
   return Refusal{FromWire(refusal.failure()), refusal.message(), FailureId{refusal.failure_id()}};
 }
 
-// A request for segments on `device`, of the backing that the client has there.
-v1::AllocateRequest AllocateOn(const Client& client, DeviceIndex device);
+// A request for segments on `device`, of the backing that `purpose` calls for there.
+v1::AllocateRequest AllocateOn(const Client& client, DeviceIndex device, Purpose purpose);
 
 // Send for a request of segments. `granted` has none if the request was only wanted if
 // there was room, and there was not.
@@ -81,8 +81,8 @@ Outcome OpenGrant(const Client& client, const v1::AllocateRequest& request, cons
 struct SegmentRequest final : Request {
   using Open = std::function<absl::Status(const v1::Segment&)>;
 
-  SegmentRequest(const Client& owner, DeviceIndex device, Bytes size, Open opener)
-      : client(owner), wire(AllocateOn(owner, device)), open(std::move(opener)) {
+  SegmentRequest(const Client& owner, DeviceIndex device, Purpose purpose, Bytes size, Open opener)
+      : client(owner), wire(AllocateOn(owner, device, purpose)), open(std::move(opener)) {
     wire.set_size_bytes(size.count());
   }
   Outcome Try(Attempt& attempt) override;

@@ -53,11 +53,12 @@ Devices::Devices(std::shared_ptr<connection::Connection> connection,
 
 bool Devices::on_host() const { return slots_.empty() || info(0).backend() == v1::BACKEND_HOST; }
 
-Backing Devices::backing(DeviceIndex index) const {
+Backing Devices::backing(DeviceIndex index, Purpose purpose) const {
   const v1::Device& device = info(index);
-  const bool needs_vmm = !on_host() && has_daemons_pid_;
-  return device.backing() == v1::BACKING_VMM || (needs_vmm && device.has_vmm()) ? Backing::kVmm
-                                                                                : Backing::kIpc;
+  const bool ipc_fails = !on_host() && has_daemons_pid_;
+  const bool vmm = ipc_fails || device.backing() == v1::BACKING_VMM ||
+                   (device.backing() == v1::BACKING_AUTO && purpose != Purpose::kBuffer);
+  return vmm && device.has_vmm() ? Backing::kVmm : Backing::kIpc;
 }
 
 absl::StatusOr<DeviceIndex> Devices::CheckIndex(int index) const {
@@ -114,7 +115,7 @@ absl::StatusOr<Mapper*> Devices::Open(DeviceIndex index) {
   if (slot.mapper) return slot.mapper.get();
   if (on_host()) {
     slot.mapper = Mapper::ForHost(connection_);
-  } else if (has_daemons_pid_ && backing(index) == Backing::kIpc) {
+  } else if (has_daemons_pid_ && !info(index).has_vmm()) {
     return EqualPids(daemon_pid_);
   } else {
     MB_ASSIGN_OR_RETURN(const int ordinal, OrdinalOf(index));

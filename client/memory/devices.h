@@ -13,6 +13,9 @@
 
 namespace mb::memory {
 
+// What a segment is for, which decides its backing under BackingPolicy::kAuto.
+enum class Purpose { kBuffer, kHeap, kSharedBuffer };
+
 // The daemon's devices as this process sees them. The driver is loaded only to match an ordinal
 // with a UUID, and a context is retained only by Open. Thread-safe.
 class Devices {
@@ -21,8 +24,8 @@ class Devices {
 
   size_t count() const { return slots_.size(); }
   const v1::Device& info(DeviceIndex index) const { return slots_[index].info; }
-  // The backing that this process asks for: the daemon's usual one, or vmm where ipc cannot work.
-  Backing backing(DeviceIndex index) const;
+  // The backing that this process asks for: by the daemon's policy, or vmm where ipc cannot work.
+  Backing backing(DeviceIndex index, Purpose purpose) const;
 
   // The device that the public API's `device` argument names.
   absl::StatusOr<DeviceIndex> Resolve(int device) const;

@@ -118,7 +118,7 @@ class DemandRequest final : public Request {
   }
 
   v1::AllocateRequest Wire(const heap::Growth& growth) const {
-    v1::AllocateRequest request = AllocateOn(client_, device_);
+    v1::AllocateRequest request = AllocateOn(client_, device_, Purpose::kHeap);
     if (!growth.chunks.empty()) {
       request.set_size_bytes(growth.requested.count());
       request.set_count(growth.chunks.size());
@@ -197,7 +197,9 @@ class Source final : public heap::SegmentSource, public heap::ChunkSpace {
   }
 
  private:
-  bool chunked() const { return client_->devices().backing(device_) == Backing::kVmm; }
+  bool chunked() const {
+    return client_->devices().backing(device_, Purpose::kHeap) == Backing::kVmm;
+  }
 
   const std::shared_ptr<Client> client_;
   const DeviceIndex device_;

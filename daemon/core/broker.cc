@@ -211,20 +211,24 @@ absl::Status Broker::CloseShared(Caller caller, const CloseRequest& request) {
   return parts_->sharing.Close(*client, request);
 }
 
-absl::Status Broker::RemoveShared(const Peer& actor, const std::string& name, ClientId client,
-                                  RequestId id) {
+absl::Status Broker::RemoveShared(const Peer& actor, const RemoveRequest& request) {
   const Parts::Step step(*parts_);
-  const auto remove = [&] { return NoSubject(parts_->sharing.Remove(actor, name)); };
-  if (Raw(client) == 0) return remove().status();
-  MB_ASSIGN_OR_RETURN(Client * known, parts_->clients.Find({actor.process, client}));
-  return Once(parts_->world, *known, id, remove).status();
+  const auto remove = [&] { return NoSubject(parts_->sharing.Remove(actor, request)); };
+  if (Raw(request.client) == 0) return remove().status();
+  MB_ASSIGN_OR_RETURN(Client * known, parts_->clients.Find({actor.process, request.client}));
+  return Once(parts_->world, *known, request.id, remove).status();
 }
 
 std::vector<SharedStatus> Broker::ListShared(const Peer& reader) const {
   return ListBuffers(parts_->world, parts_->shelf, parts_->sharing.waits(), reader);
 }
 
-bool Broker::HasSharedBuffers() const { return !parts_->shelf.all().empty(); }
+bool Broker::NeedsSharedBuffers() const {
+  const auto& buffers = parts_->shelf.all();
+  return std::any_of(buffers.begin(), buffers.end(), [](const auto& entry) {
+    return !entry.second.uses.empty() || !entry.second.sealed->evictable;
+  });
+}
 
 std::vector<ChargeId> Broker::WantedFrom(Caller caller) const {
   const absl::StatusOr<Client*> client = parts_->clients.Find(caller);

@@ -70,11 +70,10 @@ class Broker {
   void OpenShared(CallId call, Caller caller, const OpenRequest& request);
   absl::StatusOr<ChargeId> SealShared(Caller caller, SealRequest request);
   absl::Status CloseShared(Caller caller, const CloseRequest& request);
-  // `client` is one of the actor's, which remembers `id`, or zero.
-  absl::Status RemoveShared(const Peer& actor, const std::string& name, ClientId client = {},
-                            RequestId id = {});
+  absl::Status RemoveShared(const Peer& actor, const RemoveRequest& request);
   std::vector<SharedStatus> ListShared(const Peer& reader) const;
-  bool HasSharedBuffers() const;
+  // Whether any shared buffer is open, or is kept and cannot be made again.
+  bool NeedsSharedBuffers() const;
   // The buffers whose descriptors the caller should hand back.
   std::vector<ChargeId> WantedFrom(Caller caller) const;
   // Runs `take` if the buffer lacks a descriptor and `process` may give it. Unless that fails, the

@@ -72,7 +72,7 @@ void ListBuffers(const World& world, const Device& device, const Account& limit,
                          });
   out.other_buffers = limit.shared;
   for (const SharedBuffer* buffer : largest) {
-    const bool visible = CheckAccess(world, HomeOf(*buffer), requester).ok();
+    const bool visible = CheckMayOpen(world, *buffer, requester).ok();
     out.buffers.push_back({visible ? buffer->name : "", buffer->domain->name,
                            buffer->sealed->charged, buffer->uses.size()});
     out.other_buffers -= buffer->sealed->charged;

@@ -92,7 +92,7 @@ class Unwinding {
   void FollowNameWaits(const Shelf& shelf, const NameWaits& name_waits) {
     std::map<uint64_t, std::vector<uint64_t>> followers;  // By filler.
     for (const auto& [place, wait] : name_waits.all()) {
-      if (const SharedBuffer* buffer = shelf.Find(wait.request.name)) {
+      if (const SharedBuffer* buffer = shelf.Find(wait.request, PeerOf(*wait.client))) {
         followers[HolderOf(*buffer->uses.begin()->second)].push_back(HolderOf(*wait.client));
       }
     }

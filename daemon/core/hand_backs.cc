@@ -83,7 +83,7 @@ absl::Status Sharing::HandBack(const Process* process, ChargeId id,
   if (CanOpen(*buffer)) return absl::OkStatus();  // Another user was quicker.
   MB_RETURN_IF_ERROR(take(*buffer->sealed));
   buffer->reach = Reach::kHandedBack;
-  Serve(*buffer);
+  ServeWaiters(*buffer);
   return absl::OkStatus();
 }
 

@@ -145,7 +145,7 @@ class Audit {
 
 // What is wrong with `buffer`, or null.
 const char* FaultOf(const World& world, const Shelf& shelf, const SharedBuffer& buffer) {
-  if (buffer.named != (shelf.Find(buffer.name) == &buffer)) return "its name is another's";
+  if (buffer.named != (shelf.Find(NameOf(buffer)) == &buffer)) return "its name is another's";
   for (const auto& [use, client] : buffer.uses) {
     const auto listed = client->uses.find(use);
     if (listed == client->uses.end() || listed->second.buffer != &buffer) {
@@ -184,7 +184,7 @@ absl::Status CheckSharing(const World& world, const Clients& clients, const Shel
     if (buffer.sealed) metadata += WeightOf(buffer.sealed->metadata);
   }
   for (const auto& [place, wait] : sharing.waits().all()) {
-    const SharedBuffer* buffer = shelf.Find(wait.request.name);
+    const SharedBuffer* buffer = shelf.Find(wait.request, PeerOf(*wait.client));
     if (buffer != nullptr ? CanOpen(*buffer) : wait.request.mode != SharedMode::kOpen) {
       return Broken(wait.request.name, "a call waits for what it could have");
     }

@@ -71,7 +71,7 @@ ChargeRequest Quotas::LimitWait(Client& client, ChargeRequest request) {
 absl::Status Quotas::Admit(Client& client, const OpenRequest& request) {
   const Peer& peer = PeerOf(client);
   if (peer.admin || WasSeen(client, request.id)) return absl::OkStatus();
-  const SharedBuffer* buffer = shelf_.Find(shelf_.FullName(request.name, peer));
+  const SharedBuffer* buffer = shelf_.Find(request, peer);
   if (buffer == nullptr && request.mode != SharedMode::kOpen) {
     MB_RETURN_IF_ERROR(Take(peer, kBuffers, 1));
   } else if ((buffer == nullptr || !buffer->sealed) && request.wait > Duration::zero()) {

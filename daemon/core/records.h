@@ -12,8 +12,8 @@
 #include "daemon/core/shared_messages.h"
 
 // What the core must remember across a restart, as plain data. Each record replaces the earlier one
-// about the same thing. The fields are those of state.h and shared_buffer.h, and daemon/state
-// stores them.
+// about the same thing. The fields are those of state.h and shared_buffer.h, and
+// daemon/state/journal.proto stores them.
 namespace mb::core {
 
 // The UUID behind each DeviceIndex of the other records.
@@ -128,7 +128,6 @@ struct EndRecord {
   ClientId client{};  // Of a charge, hold or use.
 };
 
-// The order of the alternatives is part of the journal's format.
 using Record = std::variant<DevicesRecord, CountersRecord, DomainRecord, DomainEnd, ProcessRecord,
                             ClientRecord, ChargeRecord, HoldRecord, ReceiptRecord, BufferRecord,
                             SealRecord, UseRecord, EndRecord>;

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_format.h"
 #include "common/text.h"
+#include "daemon/core/buffer_name.h"
 #include "daemon/core/domain_rules.h"
 
 namespace mb::core {
@@ -166,9 +167,9 @@ class SavedCheck {
 
   bool Holds(UseId key, const SavedBuffer& buffer) {
     const BufferRecord& record = buffer.record;
+    const BufferName name{NameOwner::Of(record.owner_bound, record.owner), record.name};
     if (record.key != key || Raw(key) >= saved_.counters.id_limit ||
-        !saved_.domains.contains(record.domain) ||
-        (record.named && !names_.insert(record.name).second)) {
+        !saved_.domains.contains(record.domain) || (record.named && !names_.insert(name).second)) {
       return false;
     }
     const Sealed* sealed = buffer.seal.sealed.get();
@@ -181,7 +182,7 @@ class SavedCheck {
   std::unordered_set<uint64_t> ids_;
   std::set<ProcessId> attached_;
   std::set<UseId> filled_;
-  std::set<std::string> names_;
+  std::set<BufferName> names_;
   Bytes total_;
 };
 

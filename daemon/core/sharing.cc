@@ -6,30 +6,24 @@
 #include "absl/strings/str_format.h"
 #include "common/status_macros.h"
 #include "common/text.h"
-#include "daemon/core/access.h"
 #include "daemon/core/domain_rules.h"
 #include "daemon/core/once.h"
 
 namespace mb::core {
 namespace {
 
-absl::Status Unknown(const std::string& name) {
-  return absl::NotFoundError(absl::StrFormat(
-      "there is no shared buffer %s: it was never made, or was removed, evicted or closed by its "
-      "last user; `membroker buffer list` shows those that exist",
-      Quote(name)));
-}
-
-absl::Status CheckMayOpen(const World& world, const SharedBuffer& buffer, const Peer& peer) {
-  absl::Status access = CheckAccess(world, HomeOf(buffer), peer);
-  if (access.ok()) return access;
-  if (!CheckReach(HomeOf(buffer).name, peer).ok()) {
-    return absl::PermissionDeniedError(absl::StrFormat(
-        "the name %s is taken outside this socket's domain; choose another", Quote(buffer.name)));
+absl::Status Unknown(const OpenRequest& request, const Peer& peer) {
+  if (request.owner && !peer.admin && NameOwner{.uid = *request.owner} != NameOwner::Of(peer)) {
+    return absl::NotFoundError(absl::StrFormat(
+        "user %d has no public shared buffer %s; its maker must seal it as public, and `membroker "
+        "buffer list` shows those that you may open",
+        *request.owner, Quote(request.name)));
   }
-  return absl::PermissionDeniedError(absl::StrFormat("the shared buffer %s belongs to %s, and %s",
-                                                     Quote(buffer.name), Quote(HomeOf(buffer).name),
-                                                     access.message()));
+  return absl::NotFoundError(absl::StrFormat(
+      "there is no shared buffer %s of %s: it was never made, or was removed, evicted or closed by "
+      "its last user; `membroker buffer list` shows those that exist%s",
+      Quote(request.name), request.owner ? absl::StrFormat("user %d", *request.owner) : "yours",
+      request.owner ? "" : ", and another user's needs its owner named"));
 }
 
 absl::StatusOr<SharedBuffer*> FindUse(const Client& client, UseId use) {
@@ -43,23 +37,19 @@ absl::StatusOr<SharedBuffer*> FindUse(const Client& client, UseId use) {
 
 }  // namespace
 
-absl::Status Sharing::Open(CallId call, Client& client, OpenRequest request) {
+absl::Status Sharing::Open(CallId call, Client& client, const OpenRequest& request) {
   MB_ASSIGN_OR_RETURN(const bool repeated, Repeat(call, client, request));
   if (repeated) return absl::OkStatus();
-  MB_ASSIGN_OR_RETURN(request.name, FullName(request.name, PeerOf(client)));
-  if (request.mode < SharedMode::kOpen || request.mode > SharedMode::kGetOrCreate) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("%d is not a mode; use OPEN, CREATE or GET_OR_CREATE", Raw(request.mode)));
-  }
+  const Peer& peer = PeerOf(client);
+  MB_RETURN_IF_ERROR(CheckRequest(request, peer));
   if (client.uses.size() + client.name_waits.size() >= kMaxUsesPerClient) {
     return absl::OutOfRangeError(absl::StrFormat(
         "this client has its limit of %d open shared buffers; close some", kMaxUsesPerClient));
   }
   MB_RETURN_IF_ERROR(world_.journal_problem);
 
-  SharedBuffer* buffer = shelf_.Find(request.name);
+  SharedBuffer* buffer = shelf_.Find(request, peer);
   if (buffer != nullptr && request.mode != SharedMode::kOpen && IsLost(*buffer)) {
-    MB_RETURN_IF_ERROR(CheckMayOpen(world_, *buffer, PeerOf(client)));
     shelf_.Unname(*std::exchange(buffer, nullptr));
   }
   if (buffer == nullptr && request.mode != SharedMode::kOpen) {
@@ -71,14 +61,14 @@ absl::Status Sharing::Open(CallId call, Client& client, OpenRequest request) {
         "the shared buffer %s %s; choose another name, or remove it with `membroker buffer rm`",
         Quote(request.name), buffer->sealed ? "exists already" : "is being filled already"));
   }
-  if (buffer != nullptr) MB_RETURN_IF_ERROR(CheckMayOpen(world_, *buffer, PeerOf(client)));
+  if (buffer != nullptr) MB_RETURN_IF_ERROR(CheckMayOpen(world_, *buffer, peer));
   if (buffer != nullptr && CanOpen(*buffer)) {
     Reply(call, Hold(client, request.id, *buffer));
     return absl::OkStatus();
   }
   Instant deadline = After(world_.now, std::max(request.wait, Duration::zero()));
   if (buffer != nullptr && IsAwaited(*buffer)) deadline = std::max(deadline, hand_backs_due_);
-  if (deadline <= world_.now) return NotSealed(request.name, {});
+  if (deadline <= world_.now) return NotSealed(request, peer, {});
   if (client.name_waits.size() == kMaxWaitersPerClient) {
     return absl::OutOfRangeError(
         absl::StrFormat("this client has its limit of %d waits for shared buffers; let one end",
@@ -88,11 +78,18 @@ absl::Status Sharing::Open(CallId call, Client& client, OpenRequest request) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::string> Sharing::FullName(const std::string& name, const Peer& peer) const {
-  std::string full = shelf_.FullName(name, peer);
-  // With a listener's prefix, a name may be longer than one that can be chosen.
-  if (shelf_.Find(full) == nullptr) MB_RETURN_IF_ERROR(CheckBufferName(name));
-  return full;
+absl::Status Sharing::CheckRequest(const OpenRequest& request, const Peer& peer) const {
+  if (request.mode < SharedMode::kOpen || request.mode > SharedMode::kGetOrCreate) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("%d is not a mode; use OPEN, CREATE or GET_OR_CREATE", Raw(request.mode)));
+  }
+  if (request.owner && request.mode != SharedMode::kOpen) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "the shared buffer %s cannot be made for user %d; name an owner only to open a buffer",
+        Quote(request.name), *request.owner));
+  }
+  // With a listener's domain in front, a name may be longer than one that can be chosen.
+  return shelf_.Find(request, peer) != nullptr ? absl::OkStatus() : CheckBufferName(request.name);
 }
 
 absl::StatusOr<bool> Sharing::Repeat(CallId call, Client& client, const OpenRequest& request) {
@@ -160,8 +157,13 @@ absl::StatusOr<ChargeId> Sharing::Seal(Client& client, SealRequest request) {
   }
   MB_RETURN_IF_ERROR(CheckSeal(client, request));
 
-  Sealed sealed{request.segment, request.device, request.size, Bytes(), std::move(request.metadata),
-                request.keep};
+  Sealed sealed{.id = request.segment,
+                .device = request.device,
+                .size = request.size,
+                .metadata = std::move(request.metadata),
+                .kept = request.keep,
+                .is_public = request.is_public,
+                .evictable = request.evictable};
   if (request.size.zero()) {
     sealed.id = ChargeId{world_.NextId()};
   } else {
@@ -175,30 +177,9 @@ absl::StatusOr<ChargeId> Sharing::Seal(Client& client, SealRequest request) {
   const ChargeId id = sealed.id;
   shelf_.Seal(*buffer, std::make_shared<const Sealed>(std::move(sealed)));
   Record(EventKind::kBufferSeal, *buffer, client);
-  if (CanOpen(*buffer)) {
-    Serve(*buffer);
-  } else {
-    AwaitHandBacks();
-    HandOver(std::string(buffer->name));
-  }
+  if (!CanOpen(*buffer)) AwaitHandBacks();
+  ServeWaiters(*buffer);
   return id;
-}
-
-void Sharing::Serve(SharedBuffer& buffer) {
-  if (!buffer.named) return;
-  std::vector<NameWait*> served = waits_.For(buffer.name);
-  // Through a listener over the buffer, a wait that began first is under that listener's own name.
-  for (const Domain* level = buffer.domain; level != nullptr; level = level->parent) {
-    const Peer listener{.bound = level->name};
-    if (shelf_.FullName(buffer.name, listener) != buffer.name) continue;
-    for (NameWait* waiting : waits_.For(Shelf::NamePrefix(listener) + buffer.name)) {
-      if (PeerOf(*waiting->client).bound == level->name) served.push_back(waiting);
-    }
-  }
-  for (NameWait* waiting : served) {
-    const NameWait wait = waits_.Take(*waiting);
-    Reply(wait.call, Hold(*wait.client, wait.request.id, buffer));
-  }
 }
 
 absl::Status Sharing::CheckSeal(Client& client, const SealRequest& request) const {
@@ -257,20 +238,21 @@ void Sharing::End(Client& client, UseId use) {
   const std::string name = buffer.name;
   if (buffer.sealed) Record(EventKind::kBufferClose, buffer, client);
   shelf_.EndUse(buffer, use);
-  HandOver(name);
+  ServeWaiters(name);
 }
 
-absl::Status Sharing::Remove(const Peer& actor, const std::string& given) {
-  MB_ASSIGN_OR_RETURN(const std::string name, FullName(given, actor));
-  SharedBuffer* buffer = shelf_.Find(name);
-  if (buffer == nullptr) return Unknown(name);
-  // The same uid on another socket may be somebody else.
-  if (!actor.admin && (actor.uid != buffer->owner || actor.bound != buffer->owner_bound)) {
+absl::Status Sharing::Remove(const Peer& actor, const RemoveRequest& request) {
+  const OpenRequest asked{.name = request.name, .owner = request.owner};
+  MB_RETURN_IF_ERROR(CheckRequest(asked, actor));
+  SharedBuffer* buffer = shelf_.Find(asked, actor);
+  if (buffer == nullptr) return Unknown(asked, actor);
+  const std::string name = buffer->name;
+  if (!actor.admin && !IsOwnedBy(*buffer, actor)) {
     MB_RETURN_IF_ERROR(CheckMayOpen(world_, *buffer, actor));
     return absl::PermissionDeniedError(
         absl::StrFormat("user %s may not remove the shared buffer %s; ask its creator, %s, or an "
                         "operator",
-                        Quote(actor.user), Quote(name), Quote(buffer->owner_name)));
+                        Quote(actor.user), Quote(request.name), Quote(buffer->owner_name)));
   }
   if (buffer->sealed) {
     Event event = shelf_.About(EventKind::kBufferRemoval, *buffer);
@@ -279,24 +261,27 @@ absl::Status Sharing::Remove(const Peer& actor, const std::string& given) {
     recorder_.Activity(event);
   }
   shelf_.Unname(*buffer);
-  HandOver(name);
+  ServeWaiters(name);
   return absl::OkStatus();
 }
 
-void Sharing::HandOver(const std::string& name) {
-  SharedBuffer* lost = shelf_.Find(name);
-  if (lost != nullptr && !IsLost(*lost)) return;
+void Sharing::ServeWaiters(const SharedBuffer& buffer) {
+  const std::set<std::string> names = {buffer.name, NameOnMainSocket(buffer)};
+  for (const std::string& name : names) ServeWaiters(name);
+}
+
+void Sharing::ServeWaiters(const std::string& name) {
   for (NameWait* waiting : waits_.For(name)) {
-    if (waiting->request.mode != SharedMode::kGetOrCreate) continue;
-    if (lost != nullptr) {
-      if (!CheckMayOpen(world_, *lost, PeerOf(*waiting->client)).ok()) continue;
-      shelf_.Unname(*std::exchange(lost, nullptr));
+    SharedBuffer* buffer = shelf_.Find(waiting->request, PeerOf(*waiting->client));
+    if (buffer != nullptr && CanOpen(*buffer)) {
+      const NameWait wait = waits_.Take(*waiting);
+      Reply(wait.call, Hold(*wait.client, wait.request.id, *buffer));
+    } else if (waiting->request.mode == SharedMode::kGetOrCreate &&
+               (buffer == nullptr || IsLost(*buffer))) {
+      if (buffer != nullptr) shelf_.Unname(*buffer);
+      const NameWait wait = waits_.Take(*waiting);
+      Reply(wait.call, Claim(*wait.client, wait.request));
     }
-    const NameWait wait = waits_.Take(*waiting);
-    absl::StatusOr<Opened> claim = Claim(*wait.client, wait.request);
-    const bool claimed = claim.ok();
-    Reply(wait.call, std::move(claim));
-    if (claimed) return;
   }
 }
 
@@ -328,19 +313,22 @@ void Sharing::OnTick() {
     hand_backs_due_ = kNever;
     std::set<std::string> names;
     for (const auto& [place, wait] : waits_.all()) names.insert(wait.request.name);
-    for (const std::string& name : names) HandOver(name);
+    for (const std::string& name : names) ServeWaiters(name);
   }
   while (const NameWait* wait = waits_.FirstDueBy(world_.now)) {
-    Abandon(wait->call, NotSealed(wait->request.name, world_.now - wait->arrival));
+    Abandon(wait->call,
+            NotSealed(wait->request, PeerOf(*wait->client), world_.now - wait->arrival));
   }
 }
 
-absl::Status Sharing::NotSealed(const std::string& name, Duration waited) const {
-  const SharedBuffer* buffer = shelf_.Find(name);
-  if (buffer != nullptr ? buffer->sealed != nullptr : shelf_.WasLost(name)) {
+absl::Status Sharing::NotSealed(const OpenRequest& request, const Peer& peer,
+                                Duration waited) const {
+  const std::string& name = request.name;
+  const SharedBuffer* buffer = shelf_.Find(request, peer);
+  if (buffer != nullptr ? buffer->sealed != nullptr : shelf_.WasLost(request, peer)) {
     return OutOfReach(name, buffer);
   }
-  if (buffer == nullptr) return Unknown(name);
+  if (buffer == nullptr) return Unknown(request, peer);
   return absl::AbortedError(absl::StrFormat(
       "pid %d is still filling the shared buffer %s%s; wait longer or, if it is stuck, revoke its "
       "claim with `membroker buffer rm`",

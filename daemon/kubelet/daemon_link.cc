@@ -111,6 +111,7 @@ class GrpcDaemonLink final : public DaemonLink {
       if (buffer.home() != domain || buffer.state() == wire::SHARED_STATE_REMOVED) continue;
       wire::RemoveSharedRequest request;
       request.set_name(buffer.name());
+      if (buffer.has_owner_uid()) request.set_owner_uid(buffer.owner_uid());
       MB_RETURN_IF_ERROR(Gone(shared_.Call(&Shared::RemoveShared, request).status()));
     }
     wire::RemoveDomainRequest request;

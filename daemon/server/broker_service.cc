@@ -182,9 +182,9 @@ absl::Status BrokerService::Allocate(const CallPtr& call, const v1::AllocateRequ
 
 absl::StatusOr<Backing> BrokerService::ChooseBacking(const Identity& identity,
                                                      const v1::AllocateRequest& wire) const {
-  if (!v1::Backing_IsValid(wire.backing())) {
+  if (!v1::Backing_IsValid(wire.backing()) || wire.backing() == v1::BACKING_AUTO) {
     return absl::InvalidArgumentError(absl::StrFormat(
-        "this daemon does not know the backing %d; ask for ipc or vmm", wire.backing()));
+        "a segment cannot have the backing %d; ask for ipc or vmm", wire.backing()));
   }
   MB_ASSIGN_OR_RETURN(const DeviceIndex index, broker_.FindDevice(wire.device()));
   const v1::Device& device = devices_.description(index);

@@ -335,8 +335,8 @@ absl::StatusOr<LogLevel> ParseLogLevel(const std::string& text) {
   return Choice<LogLevel>(text, {"error", "warning", "info", "debug"});
 }
 
-absl::StatusOr<Backing> ParseBacking(const std::string& text) {
-  return Choice<Backing>(text, {"ipc", "vmm"});
+absl::StatusOr<BackingPolicy> ParseBacking(const std::string& text) {
+  return Choice<BackingPolicy>(text, {"ipc", "vmm", "auto"});
 }
 
 absl::Status CheckStateDir(const std::string& path) {

@@ -50,7 +50,7 @@ struct Config {
   std::string socket;     // Empty if none is named.
   std::string state_dir;  // The same.
   device::Backend backend = device::Backend::kCuda;
-  Backing backing = Backing::kIpc;
+  BackingPolicy backing = BackingPolicy::kAuto;
   std::optional<ListenAddress> metrics;
   std::optional<gid_t> admin_group;
   uint64_t failure_ring = 4096;
@@ -80,7 +80,7 @@ std::vector<std::string> UnknownAccounts(const Config& config);
 
 // For the settings that are flags too.
 absl::StatusOr<device::Backend> ParseBackend(const std::string& text);
-absl::StatusOr<Backing> ParseBacking(const std::string& text);
+absl::StatusOr<BackingPolicy> ParseBacking(const std::string& text);
 absl::StatusOr<LogLevel> ParseLogLevel(const std::string& text);
 absl::Status CheckStateDir(const std::string& path);
 absl::Status CheckSocket(const std::string& path);

@@ -123,7 +123,7 @@ class Daemon final : public core::Effects {
       idle_watch_.emplace(
           loop_, socket, *span,
           [this] {
-            return connections_.TakeUsed() || broker_.HasClients() || broker_.HasSharedBuffers();
+            return connections_.TakeUsed() || broker_.HasClients() || broker_.NeedsSharedBuffers();
           },
           [this, span] {
             Stop("shutting down after " + FormatDuration(*span) + " without a client");

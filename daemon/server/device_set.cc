@@ -26,12 +26,13 @@ bool RaisesDoubt(const absl::Status& result) {
 
 }  // namespace
 
-absl::Status DeviceSet::Start(std::unique_ptr<device::Device> device, Bytes budget, Backing usual) {
+absl::Status DeviceSet::Start(std::unique_ptr<device::Device> device, Bytes budget,
+                              BackingPolicy policy) {
   const auto index = static_cast<DeviceIndex>(running_.size());
   const device::DeviceInfo& info = device->info();
-  if (usual == Backing::kVmm && !info.has_vmm) {
+  if (policy == BackingPolicy::kVmm && !info.has_vmm) {
     return absl::FailedPreconditionError(absl::StrFormat(
-        "device %d (%s) does not support the vmm backing; use --backing ipc", index, info.uuid));
+        "device %d (%s) does not support the vmm backing; use --backing auto", index, info.uuid));
   }
   LogInfo(absl::StrFormat("device %d is %s (%s), with a budget of %s out of %s", index, info.uuid,
                           info.name, FormatBytes(budget), FormatBytes(info.total)));
@@ -40,9 +41,12 @@ absl::Status DeviceSet::Start(std::unique_ptr<device::Device> device, Bytes budg
     LogQuarantine(index, cause);
     loop_.Post([this, index, segment, cause] { broker_.OnStranded(index, segment, cause); });
   };
+  // The daemon starts and probes the device with this backing. Only ipc needs a context.
+  const Backing usual =
+      policy != BackingPolicy::kIpc && info.has_vmm ? Backing::kVmm : Backing::kIpc;
   running_.push_back(
       std::make_unique<Running>(std::move(device), stranded, driver_timeout_, usual));
-  running_.back()->description = ToWire(index, info, budget, usual);
+  running_.back()->description = ToWire(index, info, budget, policy);
   Try(index);
   return absl::OkStatus();
 }

@@ -23,7 +23,7 @@ class DeviceSet {
       : loop_(loop), broker_(broker), driver_timeout_(driver_timeout) {}
 
   // Adds the next device, which starts in the background.
-  absl::Status Start(std::unique_ptr<device::Device> device, Bytes budget, Backing usual);
+  absl::Status Start(std::unique_ptr<device::Device> device, Bytes budget, BackingPolicy policy);
   // Runs the loop until each device has given the core a first reading, has failed or hangs, or
   // until the daemon is told to stop. It is an error if all have failed.
   absl::Status AwaitStart();

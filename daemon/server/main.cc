@@ -78,7 +78,7 @@ absl::StatusOr<Config> Configure(const Flags& flags) {
     config.backend = *backend;
   }
   if (flags.backing) {
-    const absl::StatusOr<Backing> backing = ParseBacking(*flags.backing);
+    const absl::StatusOr<BackingPolicy> backing = ParseBacking(*flags.backing);
     MB_RETURN_IF_ERROR(About("--backing", *flags.backing, backing.status()));
     config.backing = *backing;
   }
@@ -224,7 +224,8 @@ int Main(int argc, char** argv) {
   add("--state-dir", flags.state_dir, "FOLDER",
       "Where changes to domains are kept; default /var/lib/membroker for the system's socket");
   add("--backend", flags.backend, "cuda|host", "Where memory comes from; default cuda");
-  add("--backing", flags.backing, "ipc|vmm", "How memory is shared with clients (default: ipc)");
+  add("--backing", flags.backing, "auto|ipc|vmm",
+      "How memory is shared with clients (default: auto)");
   add("--host-devices", flags.host_devices, "SIZE[,SIZE...]",
       "The host backend's devices; default 8GiB");
   add("--metrics", flags.metrics, "HOST:PORT",

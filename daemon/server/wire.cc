@@ -47,7 +47,8 @@ std::vector<std::string> AccountsFromWire(const v1::AccountList& wire) {
 
 }  // namespace
 
-v1::Device ToWire(DeviceIndex index, const device::DeviceInfo& info, Bytes budget, Backing usual) {
+v1::Device ToWire(DeviceIndex index, const device::DeviceInfo& info, Bytes budget,
+                  BackingPolicy policy) {
   v1::Device wire;
   wire.set_index(index);
   wire.set_uuid(info.uuid);
@@ -55,7 +56,7 @@ v1::Device ToWire(DeviceIndex index, const device::DeviceInfo& info, Bytes budge
   wire.set_backend(static_cast<v1::Backend>(info.backend));
   wire.set_total_bytes(info.total.count());
   wire.set_budget_bytes(budget.count());
-  wire.set_backing(static_cast<v1::Backing>(usual));
+  wire.set_backing(static_cast<v1::Backing>(policy));
   wire.set_has_vmm(info.has_vmm);
   return wire;
 }

@@ -13,7 +13,8 @@
 // Conversions between wire messages and the core's types.
 namespace mb::server {
 
-v1::Device ToWire(DeviceIndex index, const device::DeviceInfo& info, Bytes budget, Backing usual);
+v1::Device ToWire(DeviceIndex index, const device::DeviceInfo& info, Bytes budget,
+                  BackingPolicy policy);
 v1::PoolReport ToWire(const core::PoolReport& pool);
 v1::Domain ToWire(const core::DomainInfo& domain);
 v1::DomainStatus ToWire(const core::DomainStatus& domain);

@@ -5,6 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "common/status_macros.h"
 #include "daemon/state/record_codec.h"
+#include "daemon/state/record_reader_v1.h"
 #include "daemon/state/state_file.h"
 
 namespace mb::state {
@@ -91,11 +92,13 @@ absl::StatusOr<JournalContents> DecodeJournal(std::string_view bytes) {
   if (bytes.size() < place || !bytes.starts_with(kJournalMagic)) {
     return absl::DataLossError("it is damaged, or is no journal");
   }
-  if (const uint32_t version = WordAt(bytes, kJournalMagic.size()); version != kJournalVersion) {
+  const uint32_t version = WordAt(bytes, kJournalMagic.size());
+  if (version == 0 || version > kJournalVersion) {
     return absl::DataLossError(
-        absl::StrFormat("it is %s: it has format %d, and this daemon reads format %d",
-                        version > kJournalVersion ? "newer" : "damaged", version, kJournalVersion));
+        absl::StrFormat("it is %s: it has format %d, and this daemon reads formats 1 to %d",
+                        version == 0 ? "damaged" : "newer", version, kJournalVersion));
   }
+  const auto decode_records = version == 1 ? DecodeRecordsV1 : DecodeRecords;
   JournalContents contents;
   for (size_t frames = 0;; ++frames) {
     const size_t start = place;
@@ -105,7 +108,7 @@ absl::StatusOr<JournalContents> DecodeJournal(std::string_view bytes) {
     if (!payload) break;
     if (frames == 0) {
       contents.boot_id = *payload;
-    } else if (!DecodeRecords(*payload, contents.saved)) {
+    } else if (!decode_records(*payload, contents.saved)) {
       return DamagedAt(start);
     }
   }

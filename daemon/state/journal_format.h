@@ -12,7 +12,8 @@
 // zeros, into which the next frames go. docs/restarts.md has the layout.
 namespace mb::state {
 
-inline constexpr uint32_t kJournalVersion = 1;
+// The format that is written. Adding a field or a kind of record does not change it.
+inline constexpr uint32_t kJournalVersion = 2;
 // At least this many zeros end every journal, so one that was cut short shows.
 inline constexpr size_t kJournalTail = 8;
 
@@ -24,8 +25,9 @@ struct JournalContents {
 std::string EncodeHead(const std::string& boot_id, core::RecordSource state);
 void EncodeFrame(const std::vector<core::Record>& records, std::string& out);
 
-// Takes any bytes. A last frame that was only begun is left out. The result has passed
-// Saved::Check, and an error completes the sentence "the journal cannot be used: ".
+// Takes any bytes, of this format or an earlier one. A last frame that was only begun is left out.
+// The result has passed Saved::Check, and an error completes the sentence "the journal cannot be
+// used: ".
 absl::StatusOr<JournalContents> DecodeJournal(std::string_view bytes);
 
 }  // namespace mb::state

@@ -1,207 +1,408 @@
 #include "daemon/state/record_codec.h"
 
-#include <limits>
-#include <tuple>
-#include <type_traits>
-#include <utility>
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
+#include <google/protobuf/util/delimited_message_util.h>
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "daemon/state/journal.pb.h"
 
 namespace mb::state {
 namespace {
 
-template <typename Given, typename Type>
-constexpr bool kIs = std::is_same_v<std::remove_const_t<Given>, Type>;
+namespace stored = membroker::journal;
+using google::protobuf::RepeatedPtrField;
 
-// The fields of each structure, in their stored order. Any change needs a new kJournalVersion.
-template <typename T>
-auto Fields(T& r) {
-  if constexpr (kIs<T, core::DevicesRecord>) {
-    return std::tie(r.uuids);
-  } else if constexpr (kIs<T, core::CountersRecord>) {
-    return std::tie(r.id_limit, r.jobs_made);
-  } else if constexpr (kIs<T, core::DeclaredPeak>) {
-    return std::tie(r.device, r.size);
-  } else if constexpr (kIs<T, core::DomainSettings>) {
-    return std::tie(r.min, r.max, r.priority, r.kind, r.devices, r.users, r.groups, r.pool,
-                    r.max_cached_bytes, r.max_cached_buffers, r.max_size_buckets, r.reclaim_at);
-  } else if constexpr (kIs<T, core::DomainRecord>) {
-    return std::tie(r.name, r.id, r.generation, r.job, r.owner, r.inherits_priority, r.frozen,
-                    r.settings, r.bound, r.peaks, r.peak_to_bind);
-  } else if constexpr (kIs<T, core::DomainEnd>) {
-    return std::tie(r.name, r.generation);
-  } else if constexpr (kIs<T, core::Peer>) {
-    return std::tie(r.process, r.pid, r.started, r.uid, r.user, r.groups, r.command, r.admin,
-                    r.bound);
-  } else if constexpr (kIs<T, core::ProcessRecord>) {
-    return std::tie(r.peer, r.image, r.devices);
-  } else if constexpr (kIs<T, core::ClientRecord>) {
-    return std::tie(r.id, r.process, r.domain, r.attach_request, r.ended, r.present, r.peaks,
-                    r.earlier_peer);
-  } else if constexpr (kIs<T, core::ChargeRecord>) {
-    return std::tie(r.client, r.id, r.kind, r.device, r.size, r.requested, r.slack, r.backing,
-                    r.secondhand, r.request, r.place, r.count);
-  } else if constexpr (kIs<T, core::HoldRecord>) {
-    return std::tie(r.client, r.id, r.device);
-  } else if constexpr (kIs<T, core::ReceiptRecord>) {
-    return std::tie(r.client, r.request, r.receipt.kind, r.receipt.subject, r.receipt.size,
-                    r.receipt.arrival);
-  } else if constexpr (kIs<T, core::BufferRecord>) {
-    return std::tie(r.key, r.name, r.named, r.owner, r.owner_name, r.owner_bound, r.domain,
-                    r.idle_place);
-  } else if constexpr (kIs<T, Tensor>) {
-    return std::tie(r.name, r.dtype, r.offset, r.shape, r.strides);
-  } else if constexpr (kIs<T, core::Sealed>) {
-    return std::tie(r.id, r.device, r.size, r.charged, r.metadata.tensors, r.metadata.user_data,
-                    r.kept);
-  } else if constexpr (kIs<T, core::SealRecord>) {
-    return std::tie(r.key, r.sealed, r.by_descriptor);
-  } else if constexpr (kIs<T, core::UseRecord>) {
-    return std::tie(r.client, r.id, r.buffer, r.request);
-  } else {
-    static_assert(kIs<T, core::EndRecord>);
-    return std::tie(r.of, r.id, r.client);
+template <typename Value, typename List>
+void CopyList(const std::vector<Value>& values, List* list) {
+  list->Add(values.begin(), values.end());
+}
+
+template <typename List>
+std::vector<typename List::value_type> ToVector(const List& list) {
+  return {list.begin(), list.end()};
+}
+
+// Each Encode below is followed by the Decode that undoes it.
+
+void Encode(const SizeSpec& size, stored::Size& out) {
+  out.set_millionths(size.millionths());
+  if (!size.is_share()) out.set_bytes(size.Resolve(Bytes()).count());
+}
+
+SizeSpec Decode(const stored::Size& in) {
+  return in.millionths() != 0 ? SizeSpec::Share(in.millionths()) : SizeSpec(Bytes(in.bytes()));
+}
+
+void Encode(const std::vector<core::DeclaredPeak>& peaks, RepeatedPtrField<stored::Peak>& out) {
+  for (const core::DeclaredPeak& peak : peaks) {
+    stored::Peak& added = *out.Add();
+    added.set_device(peak.device);
+    added.set_bytes(peak.size.count());
   }
 }
 
-template <typename T>
-concept Numeric = std::is_integral_v<T> || std::is_enum_v<T>;
+std::vector<core::DeclaredPeak> Decode(const RepeatedPtrField<stored::Peak>& in) {
+  std::vector<core::DeclaredPeak> peaks;
+  for (const stored::Peak& peak : in) peaks.push_back({peak.device(), Bytes(peak.bytes())});
+  return peaks;
+}
 
-class RecordWriter {
- public:
-  explicit RecordWriter(std::string& out) : out_(out) {}
+void Encode(const core::DomainSettings& settings, stored::DomainSettings& out) {
+  Encode(settings.min, *out.mutable_min());
+  Encode(settings.max, *out.mutable_max());
+  out.set_priority(settings.priority);
+  out.set_kind(Raw(settings.kind));
+  CopyList(settings.devices, out.mutable_devices());
+  CopyList(settings.users, out.mutable_users());
+  CopyList(settings.groups, out.mutable_groups());
+  out.set_pool(Raw(settings.pool));
+  Encode(settings.max_cached_bytes, *out.mutable_max_cached_bytes());
+  out.set_max_cached_buffers(settings.max_cached_buffers);
+  out.set_max_size_buckets(settings.max_size_buckets);
+  Encode(settings.reclaim_at, *out.mutable_reclaim_at());
+}
 
-  template <typename T>
-  void Put(const T& value) {
-    if constexpr (std::is_same_v<T, int32_t>) {
-      Put(static_cast<uint32_t>(value));
-    } else if constexpr (Numeric<T>) {
-      auto rest = static_cast<uint64_t>(value);
-      for (; rest >= 0x80; rest >>= 7U) out_.push_back(static_cast<char>(rest | 0x80U));
-      out_.push_back(static_cast<char>(rest));
-    } else {
-      std::apply([this](const auto&... field) { (this->Put(field), ...); }, Fields(value));
-    }
+core::DomainSettings Decode(const stored::DomainSettings& in) {
+  return {.min = Decode(in.min()),
+          .max = Decode(in.max()),
+          .priority = in.priority(),
+          .kind = DomainKind{in.kind()},
+          .devices = ToVector(in.devices()),
+          .users = ToVector(in.users()),
+          .groups = ToVector(in.groups()),
+          .pool = core::PoolPolicy{in.pool()},
+          .max_cached_bytes = Decode(in.max_cached_bytes()),
+          .max_cached_buffers = in.max_cached_buffers(),
+          .max_size_buckets = in.max_size_buckets(),
+          .reclaim_at = Decode(in.reclaim_at())};
+}
+
+void Encode(const core::Peer& peer, stored::Peer& out) {
+  out.set_process(Raw(peer.process));
+  out.set_pid(peer.pid);
+  out.set_uid(peer.uid);
+  out.set_user(peer.user);
+  CopyList(peer.groups, out.mutable_groups());
+  out.set_command(peer.command);
+  out.set_admin(peer.admin);
+  out.set_bound(peer.bound);
+  out.set_started(peer.started);
+}
+
+core::Peer Decode(const stored::Peer& in) {
+  return {.process = core::ProcessId{in.process()},
+          .pid = in.pid(),
+          .uid = in.uid(),
+          .user = in.user(),
+          .groups = ToVector(in.groups()),
+          .command = in.command(),
+          .admin = in.admin(),
+          .bound = in.bound(),
+          .started = in.started()};
+}
+
+void Encode(const core::Sealed& sealed, stored::Sealed& out) {
+  out.set_id(Raw(sealed.id));
+  out.set_device(sealed.device);
+  out.set_size(sealed.size.count());
+  out.set_charged(sealed.charged.count());
+  for (const Tensor& tensor : sealed.metadata.tensors) {
+    stored::Tensor& added = *out.add_tensors();
+    added.set_name(tensor.name);
+    added.set_dtype(tensor.dtype);
+    added.set_offset(tensor.offset.count());
+    CopyList(tensor.shape, added.mutable_shape());
+    CopyList(tensor.strides, added.mutable_strides());
   }
-  void Put(Bytes size) { Put(size.count()); }
-  void Put(Instant time) { Put(Duration(time.time_since_epoch()).count()); }
-  void Put(const SizeSpec& size) {
-    Put(size.millionths());
-    if (!size.is_share()) Put(size.Resolve(Bytes()));
-  }
-  void Put(const std::string& text) {
-    Put(text.size());
-    out_ += text;
-  }
-  template <typename T>
-  void Put(const std::vector<T>& list) {
-    Put(list.size());
-    for (const T& item : list) Put(item);
-  }
-  template <typename T>
-  void Put(const std::shared_ptr<const T>& maybe) {
-    Put(maybe != nullptr);
-    if (maybe) Put(*maybe);
-  }
+  out.set_user_data(sealed.metadata.user_data);
+  out.set_kept(sealed.kept);
+  out.set_is_public(sealed.is_public);
+  out.set_evictable(sealed.evictable);
+}
 
- private:
-  std::string& out_;
-};
-
-// After a fault it reads zeros, so that only the end needs a check.
-class RecordReader {
- public:
-  explicit RecordReader(std::string_view bytes) : rest_(bytes) {}
-
-  bool ok() const { return ok_; }
-  bool done() const { return rest_.empty(); }
-
-  template <size_t kIndex = 0>
-  core::Record Next(uint64_t index) {
-    if constexpr (kIndex == std::variant_size_v<core::Record>) {
-      Fail();
-      return {};
-    } else {
-      if (index != kIndex) return Next<kIndex + 1>(index);
-      return Take<std::variant_alternative_t<kIndex, core::Record>>();
-    }
+core::Sealed Decode(const stored::Sealed& in) {
+  core::Sealed sealed{.id = ChargeId{in.id()},
+                      .device = in.device(),
+                      .size = Bytes(in.size()),
+                      .charged = Bytes(in.charged()),
+                      .metadata = {.user_data = in.user_data()},
+                      .kept = in.kept(),
+                      .is_public = in.is_public(),
+                      .evictable = in.evictable()};
+  for (const stored::Tensor& tensor : in.tensors()) {
+    sealed.metadata.tensors.push_back({tensor.name(), tensor.dtype(), Bytes(tensor.offset()),
+                                       ToVector(tensor.shape()), ToVector(tensor.strides())});
   }
+  return sealed;
+}
 
-  template <typename T>
-  T Take() {
-    T value{};
-    Get(value);
-    return value;
-  }
+void Encode(const core::DevicesRecord& record, stored::Record& to) {
+  CopyList(record.uuids, to.mutable_devices()->mutable_uuids());
+}
 
- private:
-  void Fail() {
-    ok_ = false;
-    rest_ = {};
-  }
+core::DevicesRecord Decode(const stored::Devices& in) { return {ToVector(in.uuids())}; }
 
-  uint64_t Number(uint64_t most) {
-    uint64_t value = 0;
-    for (unsigned shift = 0; shift < 64 && !rest_.empty(); shift += 7) {
-      const auto byte = static_cast<uint8_t>(rest_.front());
-      rest_.remove_prefix(1);
-      value |= uint64_t{byte & 0x7fU} << shift;
-      if (byte >= 0x80) continue;
-      if (value <= most) return value;
+void Encode(const core::CountersRecord& record, stored::Record& to) {
+  stored::Counters& out = *to.mutable_counters();
+  out.set_id_limit(record.id_limit);
+  out.set_jobs_made(record.jobs_made);
+}
+
+core::CountersRecord Decode(const stored::Counters& in) { return {in.id_limit(), in.jobs_made()}; }
+
+void Encode(const core::DomainRecord& record, stored::Record& to) {
+  stored::Domain& out = *to.mutable_domain();
+  out.set_name(record.name);
+  out.set_id(Raw(record.id));
+  out.set_generation(record.generation);
+  out.set_job(record.job);
+  out.set_owner(record.owner);
+  out.set_inherits_priority(record.inherits_priority);
+  out.set_frozen(record.frozen);
+  Encode(record.settings, *out.mutable_settings());
+  CopyList(record.bound, out.mutable_bound());
+  Encode(record.peaks, *out.mutable_peaks());
+  Encode(record.peak_to_bind, *out.mutable_peak_to_bind());
+}
+
+core::DomainRecord Decode(const stored::Domain& in) {
+  return {.name = in.name(),
+          .id = DomainId{in.id()},
+          .generation = in.generation(),
+          .job = in.job(),
+          .owner = in.owner(),
+          .inherits_priority = in.inherits_priority(),
+          .frozen = in.frozen(),
+          .settings = Decode(in.settings()),
+          .bound = ToVector(in.bound()),
+          .peaks = Decode(in.peaks()),
+          .peak_to_bind = Decode(in.peak_to_bind())};
+}
+
+void Encode(const core::DomainEnd& record, stored::Record& to) {
+  stored::DomainEnd& out = *to.mutable_domain_end();
+  out.set_name(record.name);
+  out.set_generation(record.generation);
+}
+
+core::DomainEnd Decode(const stored::DomainEnd& in) { return {in.name(), in.generation()}; }
+
+void Encode(const core::ProcessRecord& record, stored::Record& to) {
+  stored::Process& out = *to.mutable_process();
+  Encode(record.peer, *out.mutable_peer());
+  out.set_image(record.image);
+  CopyList(record.devices, out.mutable_devices());
+}
+
+core::ProcessRecord Decode(const stored::Process& in) {
+  return {Decode(in.peer()), in.image(), ToVector(in.devices())};
+}
+
+void Encode(const core::ClientRecord& record, stored::Record& to) {
+  stored::Client& out = *to.mutable_client();
+  out.set_id(Raw(record.id));
+  out.set_process(Raw(record.process));
+  out.set_domain(record.domain);
+  out.set_attach_request(Raw(record.attach_request));
+  out.set_ended(record.ended);
+  CopyList(record.present, out.mutable_present());
+  Encode(record.peaks, *out.mutable_peaks());
+  if (record.earlier_peer) Encode(*record.earlier_peer, *out.mutable_earlier_peer());
+}
+
+core::ClientRecord Decode(const stored::Client& in) {
+  return {.id = ClientId{in.id()},
+          .process = core::ProcessId{in.process()},
+          .domain = in.domain(),
+          .attach_request = RequestId{in.attach_request()},
+          .ended = in.ended(),
+          .present = ToVector(in.present()),
+          .peaks = Decode(in.peaks()),
+          .earlier_peer = in.has_earlier_peer()
+                              ? std::make_shared<const core::Peer>(Decode(in.earlier_peer()))
+                              : nullptr};
+}
+
+void Encode(const core::ChargeRecord& record, stored::Record& to) {
+  stored::Charge& out = *to.mutable_charge();
+  out.set_client(Raw(record.client));
+  out.set_id(Raw(record.id));
+  out.set_kind(Raw(record.kind));
+  out.set_device(record.device);
+  out.set_size(record.size.count());
+  out.set_requested(record.requested.count());
+  out.set_slack(record.slack.count());
+  out.set_backing(Raw(record.backing));
+  out.set_secondhand(record.secondhand);
+  out.set_request(Raw(record.request));
+  out.set_place(record.place);
+  out.set_count(record.count);
+}
+
+core::ChargeRecord Decode(const stored::Charge& in) {
+  return {.client = ClientId{in.client()},
+          .id = ChargeId{in.id()},
+          .kind = core::ChargeKind{in.kind()},
+          .device = in.device(),
+          .size = Bytes(in.size()),
+          .requested = Bytes(in.requested()),
+          .slack = Bytes(in.slack()),
+          .backing = Backing{in.backing()},
+          .secondhand = in.secondhand(),
+          .request = RequestId{in.request()},
+          .place = in.place(),
+          .count = in.count()};
+}
+
+void Encode(const core::HoldRecord& record, stored::Record& to) {
+  stored::Hold& out = *to.mutable_hold();
+  out.set_client(Raw(record.client));
+  out.set_id(Raw(record.id));
+  out.set_device(record.device);
+}
+
+core::HoldRecord Decode(const stored::Hold& in) {
+  return {ClientId{in.client()}, HoldId{in.id()}, in.device()};
+}
+
+void Encode(const core::ReceiptRecord& record, stored::Record& to) {
+  stored::Receipt& out = *to.mutable_receipt();
+  out.set_client(Raw(record.client));
+  out.set_request(Raw(record.request));
+  out.set_kind(Raw(record.receipt.kind));
+  out.set_subject(record.receipt.subject);
+  out.set_size(record.receipt.size.count());
+  out.set_arrival_ns(Duration(record.receipt.arrival.time_since_epoch()).count());
+}
+
+core::ReceiptRecord Decode(const stored::Receipt& in) {
+  return {ClientId{in.client()},
+          RequestId{in.request()},
+          {core::Receipt::Kind{in.kind()}, in.subject(), Bytes(in.size()),
+           Instant(Duration(in.arrival_ns()))}};
+}
+
+void Encode(const core::BufferRecord& record, stored::Record& to) {
+  stored::Buffer& out = *to.mutable_buffer();
+  out.set_key(Raw(record.key));
+  out.set_name(record.name);
+  out.set_named(record.named);
+  out.set_owner(record.owner);
+  out.set_owner_name(record.owner_name);
+  out.set_owner_bound(record.owner_bound);
+  out.set_domain(record.domain);
+  out.set_idle_place(record.idle_place);
+}
+
+core::BufferRecord Decode(const stored::Buffer& in) {
+  return {.key = UseId{in.key()},
+          .name = in.name(),
+          .named = in.named(),
+          .owner = in.owner(),
+          .owner_name = in.owner_name(),
+          .owner_bound = in.owner_bound(),
+          .domain = in.domain(),
+          .idle_place = in.idle_place()};
+}
+
+void Encode(const core::SealRecord& record, stored::Record& to) {
+  stored::Seal& out = *to.mutable_seal();
+  out.set_key(Raw(record.key));
+  if (record.sealed) Encode(*record.sealed, *out.mutable_sealed());
+  out.set_by_descriptor(record.by_descriptor);
+}
+
+core::SealRecord Decode(const stored::Seal& in) {
+  return {UseId{in.key()},
+          in.has_sealed() ? std::make_shared<const core::Sealed>(Decode(in.sealed())) : nullptr,
+          in.by_descriptor()};
+}
+
+void Encode(const core::UseRecord& record, stored::Record& to) {
+  stored::Use& out = *to.mutable_use();
+  out.set_client(Raw(record.client));
+  out.set_id(Raw(record.id));
+  out.set_buffer(Raw(record.buffer));
+  out.set_request(Raw(record.request));
+}
+
+core::UseRecord Decode(const stored::Use& in) {
+  return {ClientId{in.client()}, UseId{in.id()}, UseId{in.buffer()}, RequestId{in.request()}};
+}
+
+void Encode(const core::EndRecord& record, stored::Record& to) {
+  stored::End& out = *to.mutable_end();
+  out.set_of(Raw(record.of));
+  out.set_id(record.id);
+  out.set_client(Raw(record.client));
+}
+
+core::EndRecord Decode(const stored::End& in) {
+  return {core::EndRecord::Of{in.of()}, in.id(), ClientId{in.client()}};
+}
+
+// Nothing for a kind of record that this version does not know.
+std::optional<core::Record> Decode(const stored::Record& in) {
+  switch (in.kind_case()) {
+    case stored::Record::kDevices:
+      return Decode(in.devices());
+    case stored::Record::kCounters:
+      return Decode(in.counters());
+    case stored::Record::kDomain:
+      return Decode(in.domain());
+    case stored::Record::kDomainEnd:
+      return Decode(in.domain_end());
+    case stored::Record::kProcess:
+      return Decode(in.process());
+    case stored::Record::kClient:
+      return Decode(in.client());
+    case stored::Record::kCharge:
+      return Decode(in.charge());
+    case stored::Record::kHold:
+      return Decode(in.hold());
+    case stored::Record::kReceipt:
+      return Decode(in.receipt());
+    case stored::Record::kBuffer:
+      return Decode(in.buffer());
+    case stored::Record::kSeal:
+      return Decode(in.seal());
+    case stored::Record::kUse:
+      return Decode(in.use());
+    case stored::Record::kEnd:
+      return Decode(in.end());
+    case stored::Record::KIND_NOT_SET:
       break;
-    }
-    Fail();
-    return 0;
   }
-
-  template <typename T>
-  void Get(T& value) {
-    if constexpr (std::is_same_v<T, int32_t>) {
-      value = static_cast<int32_t>(Take<uint32_t>());
-    } else if constexpr (std::is_enum_v<T>) {
-      value = static_cast<T>(Take<std::underlying_type_t<T>>());
-    } else if constexpr (Numeric<T>) {
-      value = static_cast<T>(Number(std::numeric_limits<T>::max()));
-    } else {
-      std::apply([this](auto&... field) { (this->Get(field), ...); }, Fields(value));
-    }
-  }
-  void Get(Bytes& size) { size = Bytes(Take<uint64_t>()); }
-  void Get(Instant& time) { time = Instant(Duration(Take<int64_t>())); }
-  void Get(SizeSpec& size) {
-    const auto share = Take<uint32_t>();
-    size = share != 0 ? SizeSpec::Share(share) : SizeSpec(Take<Bytes>());
-  }
-  void Get(std::string& text) {
-    const auto size = Take<uint64_t>();
-    if (size > rest_.size()) return Fail();
-    text = rest_.substr(0, size);
-    rest_.remove_prefix(size);
-  }
-  // Each item takes at least a byte, so a false length makes it fail rather than allocate.
-  template <typename T>
-  void Get(std::vector<T>& list) {
-    for (auto count = Take<uint64_t>(); count > 0 && ok_; --count) list.push_back(Take<T>());
-  }
-  template <typename T>
-  void Get(std::shared_ptr<const T>& maybe) {
-    if (Take<bool>()) maybe = std::make_shared<const T>(Take<T>());
-  }
-
-  std::string_view rest_;
-  bool ok_ = true;
-};
+  return std::nullopt;
+}
 
 }  // namespace
 
 void EncodeRecord(const core::Record& record, std::string& out) {
-  RecordWriter writer(out);
-  writer.Put(record.index());
-  std::visit([&](const auto& fields) { writer.Put(fields); }, record);
+  using google::protobuf::io::CodedOutputStream;
+  stored::Record message;
+  std::visit([&](const auto& fields) { Encode(fields, message); }, record);
+  const size_t size = message.ByteSizeLong();
+  const size_t start = out.size();
+  out.resize(start + CodedOutputStream::VarintSize64(size) + size);
+  auto* place = reinterpret_cast<uint8_t*>(out.data() + start);
+  message.SerializeWithCachedSizesToArray(CodedOutputStream::WriteVarint64ToArray(size, place));
 }
 
 bool DecodeRecords(std::string_view bytes, core::Saved& saved) {
-  RecordReader reader(bytes);
-  while (!reader.done()) saved.Apply(reader.Next(reader.Take<uint64_t>()));
-  return reader.ok();
+  google::protobuf::io::ArrayInputStream input(bytes.data(), static_cast<int>(bytes.size()));
+  while (true) {
+    stored::Record message;
+    bool at_end = false;
+    if (!google::protobuf::util::ParseDelimitedFromZeroCopyStream(&message, &input, &at_end)) {
+      return at_end;
+    }
+    if (const std::optional<core::Record> record = Decode(message)) saved.Apply(*record);
+  }
 }
 
 }  // namespace mb::state

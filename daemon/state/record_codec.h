@@ -5,14 +5,16 @@
 
 #include "daemon/core/saved.h"
 
-// The core's records as bytes. A record is the index of its type and then its fields. Numbers are
-// LEB128, and a text or a list starts with its length.
+// Converts between the core's records and their stored form: a `Record` of journal.proto, preceded
+// by its length as a varint.
 namespace mb::state {
 
+// Appends to `out`.
 void EncodeRecord(const core::Record& record, std::string& out);
 
-// Applies the records in `bytes`, which may be anything. Returns false if they are not all whole
-// records, and `saved` is then of no use.
+// Applies the records in `bytes`, which may be anything, and skips the fields and the kinds of
+// record that a later version has added. Returns false if they are not all whole records, and
+// `saved` is then of no use.
 bool DecodeRecords(std::string_view bytes, core::Saved& saved);
 
 }  // namespace mb::state

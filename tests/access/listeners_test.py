@@ -1,6 +1,7 @@
 """Sockets that are bound to one domain."""
 
 import json
+import os
 import signal
 import subprocess
 from pathlib import Path
@@ -83,11 +84,12 @@ def test_other_domains_buffers_failures_and_holders_stay_hidden(machine: Machine
         assert secret not in refusal
     assert inside.next(failures)["event"]["domain"] == "pods/a"
 
-    # The same name is free in each listener, and the node's buffers in its domain are there too.
+    # The same name is free in each listener. A buffer of the node's must be public, and asked for.
     inside.publish("model")
     host.attach("pods/a")
-    host.publish("given")
-    assert "buffer" in inside.ask("OpenShared", name="given")
+    host.publish("given", public=True)
+    assert fails(inside.ask("OpenShared", name="given"), "NOT_FOUND")
+    assert "buffer" in inside.ask("OpenShared", name="given", owner_uid=os.geteuid())
     assert inside.buffers() == ["given", "model"]
     assert host.buffers() == ["given", "pods/a::model", "pods/ab::model", "public"]
     assert host.call("RemoveShared", name="pods/a::model") == {}

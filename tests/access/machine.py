@@ -121,10 +121,12 @@ class Peer:
     def refusal(self, size: int) -> str:
         return str(self.ask("Allocate", size_bytes=size)["refusal"]["message"])
 
-    def publish(self, name: str, size: int = 2 * MIB) -> None:
+    def publish(self, name: str, size: int = 2 * MIB, **options: object) -> None:
         use = self.ask("OpenShared", name=name, mode="SHARED_MODE_CREATE")["use_id"]
         segment = self.hold(size, to_share=True)
-        assert "id" in self.ask("SealShared", use_id=use, segment_id=segment, size_bytes=size)
+        assert "id" in self.ask(
+            "SealShared", use_id=use, segment_id=segment, size_bytes=size, **options
+        )
 
     def buffers(self) -> list[str]:
         return [buffer["name"] for buffer in self.call("ListShared").get("buffers", [])]

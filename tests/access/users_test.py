@@ -119,7 +119,7 @@ def test_a_former_operators_clients_lose_those_rights(machine: Machine, restart:
     olga.attach()
     bob.attach("named")
     bob.publish("bobs")
-    assert "use_id" in olga.ask("OpenShared", name="bobs")
+    assert "use_id" in olga.ask("OpenShared", name="bobs", owner_uid=BOB.uid)
     demoted = DOMAINS.replace('"operators"', '"vision"')
     if restart:
         machine.daemon.kill()
@@ -128,7 +128,7 @@ def test_a_former_operators_clients_lose_those_rights(machine: Machine, restart:
     else:
         assert machine.reload(demoted)
     olga.do("connect", str(machine.socket))
-    assert fails(olga.ask("OpenShared", name="bobs"), DENIED)
+    assert fails(olga.ask("OpenShared", name="bobs", owner_uid=BOB.uid), "NOT_FOUND")
 
 
 @needs_users
@@ -144,8 +144,10 @@ def test_no_call_shows_another_users_details(machine: Machine) -> None:
     ann.refusal(2 * GIB)
     assert fails(bob.call("Explain"), "NOT_FOUND")
     assert fails(bob.call("ReadEvent", sequence=1), DENIED)
-    assert fails(bob.ask("OpenShared", name="secret-buffer"), DENIED)
-    assert "'ann'" not in bob.call("RemoveShared", name="secret-buffer")["message"]
+    assert fails(bob.ask("OpenShared", name="secret-buffer", owner_uid=ANN.uid), "NOT_FOUND")
+    assert (
+        "'ann'" not in bob.call("RemoveShared", name="secret-buffer", owner_uid=ANN.uid)["message"]
+    )
 
     refusal = bob.refusal(2 * GIB)
     assert bob.next(failures)["event"]["uid"] == BOB.uid

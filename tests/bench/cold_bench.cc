@@ -186,10 +186,11 @@ void MeasureAll(const std::string& gpu) {
       "Until the grant | After it |\n|---|---|---|---|---|---|---|---|---|\n";
   const BarePair pair;
   for (const Backing backing : {Backing::kIpc, Backing::kVmm}) {
+    const auto policy = static_cast<BackingPolicy>(backing);
     const TestDaemon daemon({.backend = TestBackend::kCuda,
                              .config = "[[domain]]\nname = 'cold'\nmax_cached_bytes = '0'\n",
                              .environment = {{"CUDA_VISIBLE_DEVICES", Gpu::Get().uuid()}},
-                             .backing = backing});
+                             .backing = policy});
     const auto client = membroker::Client::Connect({.socket = daemon.socket(), .domain = "cold"});
     for (const Bytes size : {MiB(64), GiB(1)}) {
       for (const Duration pause : {Duration::zero(), kQuiet}) {
@@ -197,7 +198,7 @@ void MeasureAll(const std::string& gpu) {
         const double target = Median(samples.driver) + 1.5 * Median(samples.unary);
         const double ratio = Median(samples.cold) / target;
         const std::string row =
-            absl::StrFormat("| %s | %s | %s ", NameOf(backing), FormatBytes(size),
+            absl::StrFormat("| %s | %s | %s ", NameOf(policy), FormatBytes(size),
                             pause == kQuiet ? "idle" : "busy");
         absl::StrAppendFormat(&totals, "%s| %s | %s | %s | %.2f | %s |\n", row,
                               Spread(samples.driver), Spread(samples.unary), Spread(samples.cold),

@@ -109,7 +109,7 @@ void PrintLegs(const std::vector<Span>& spans, const std::vector<EventRecord>& e
 void Measure(Bytes size) {
   const TestDaemon daemon({.backend = TestBackend::kCuda,
                            .environment = {{"CUDA_VISIBLE_DEVICES", Gpu::Get().uuid()}},
-                           .backing = Backing::kIpc});
+                           .backing = BackingPolicy::kIpc});
   daemon.CliOutput({"domain", "set", "pair", "--max", std::to_string(size.count())});
   daemon.CliOutput({"domain", "set", "pair/holder"});
   daemon.CliOutput({"domain", "set", "pair/waiter"});

@@ -125,7 +125,7 @@ void MeasureAll(const Plan& plan) {
       "1) | Reservations a second (20,000) | MiB after them |\n|---|---|---|---|---|---|---|\n",
       kProcesses, KeepToCores(kCores), kLoadRounds);
   if (!Gpu::WhyNotReal().empty()) return Measure("host", {}, plan);
-  for (const Backing backing : {Backing::kIpc, Backing::kVmm}) {
+  for (const BackingPolicy backing : {BackingPolicy::kIpc, BackingPolicy::kVmm}) {
     Measure("cuda, " + NameOf(backing),
             {.backend = TestBackend::kCuda,
              .environment = {{"CUDA_VISIBLE_DEVICES", Gpu::Get().uuid()}},

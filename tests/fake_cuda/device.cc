@@ -138,6 +138,14 @@ FAKE_EXPORT CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
   });
 }
 
+// Every pair of devices is linked.
+FAKE_EXPORT CUresult cuDeviceCanAccessPeer(int* can, CUdevice device, CUdevice peer) {
+  return Call(__func__, Needs::kInit, [&] {
+    *can = device != peer ? 1 : 0;
+    return CUDA_SUCCESS;
+  });
+}
+
 FAKE_EXPORT CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute,
                                           CUdevice device) {
   return DeviceCall(__func__, device, [&](CUctx_st&, Machine&) {

@@ -26,7 +26,9 @@ struct Physical {
 struct Mapping {
   Handle handle = 0;
   size_t size = 0;
+  // The latest that was set for any device, which is what the stand-in's work is held to.
   CUmemAccess_flags access = CU_MEM_ACCESS_FLAGS_PROT_NONE;
+  std::map<int, CUmemAccess_flags> access_by_device{};
 };
 using Mappings = std::map<CUdeviceptr, Mapping>;
 
@@ -199,8 +201,18 @@ FAKE_EXPORT CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUme
     if (PrimaryContext(rights->location.id) == nullptr) return CUDA_ERROR_INVALID_DEVICE;
     static_assert(CU_MEM_ACCESS_FLAGS_PROT_READWRITE == (PROT_READ | PROT_WRITE));
     mprotect(HostPointer<void>(address), size, static_cast<int>(rights->flags));
-    std::for_each(From(address), From(address + size),
-                  [&](auto& entry) { entry.second.access = rights->flags; });
+    std::for_each(From(address), From(address + size), [&](auto& entry) {
+      entry.second.access = entry.second.access_by_device[rights->location.id] = rights->flags;
+    });
+    return CUDA_SUCCESS;
+  });
+}
+
+FAKE_EXPORT CUresult cuMemGetAccess(unsigned long long* flags, const CUmemLocation* location,
+                                    CUdeviceptr address) {
+  return Call(__func__, Needs::kInit, [&] {
+    if (IsVacant(address, 1)) return CUDA_ERROR_INVALID_VALUE;
+    *flags = From(address)->second.access_by_device[location->id];
     return CUDA_SUCCESS;
   });
 }

@@ -4,6 +4,7 @@
 #include "daemon/core/saved.h"
 #include "daemon/state/journal_format.h"
 #include "daemon/state/record_codec.h"
+#include "daemon/state/record_reader_v1.h"
 #include "tests/daemon/core/fake_node.h"
 #include "tests/fuzz/target.h"
 
@@ -44,11 +45,12 @@ void Try(std::string_view input) {
   if (contents.ok()) return RestoreFrom(contents->saved);
   RequireClear(contents.status());
 
-  core::Saved saved;
-  if (!state::DecodeRecords(input, saved)) return;
-  const absl::Status sound = saved.Check();
-  if (!sound.ok()) return RequireClear(sound);
-  RestoreFrom(saved);
+  for (const auto decode : {state::DecodeRecords, state::DecodeRecordsV1}) {
+    core::Saved saved;
+    if (!decode(input, saved)) continue;
+    const absl::Status sound = saved.Check();
+    sound.ok() ? RestoreFrom(saved) : RequireClear(sound);
+  }
 }
 
 }  // namespace mb::fuzz

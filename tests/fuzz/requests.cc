@@ -42,7 +42,7 @@ class Node final : public core::FakeNode {
     Require(JournalAgrees(), "the journal holds the core's state");
     for (const core::Peer& peer : peers_) broker.OnDeath(peer.process);
     for (const core::SharedStatus& buffer : broker.ListShared(peers_[0])) {
-      RequireOk(broker.RemoveShared(peers_[0], buffer.name));
+      RequireOk(broker.RemoveShared(peers_[0], {buffer.name, buffer.owner_uid}));
     }
     DrainDevices();
     Advance(std::chrono::minutes(1));
@@ -207,6 +207,10 @@ class Node final : public core::FakeNode {
     }
   }
 
+  std::optional<uint32_t> SomeOwner() {
+    return in_.Seldom() ? std::optional(SomePeer().uid) : std::nullopt;
+  }
+
   void Share() {
     const Caller caller = SomeCaller();
     switch (in_.Below(5)) {
@@ -214,12 +218,15 @@ class Node final : public core::FakeNode {
         return Note(broker.HandBack(caller.process, in_.Recent(charges_),
                                     [](const core::Sealed&) { return absl::OkStatus(); }));
       case 0:
-        return broker.OpenShared(Call(), caller,
-                                 {SomeRequest(), SomeBuffer(),
-                                  static_cast<core::SharedMode>(1 + in_.Below(3)), in_.Span()});
+        return broker.OpenShared(
+            Call(), caller,
+            {SomeRequest(), SomeBuffer(), static_cast<core::SharedMode>(1 + in_.Below(3)),
+             in_.Span(), SomeOwner()});
       case 1: {
         core::SealRequest seal{in_.Recent(uses_), in_.Recent(charges_), SomeDevice(), in_.Size()};
         seal.keep = in_.Flag();
+        seal.is_public = in_.Flag();
+        seal.evictable = in_.Flag();
         return Note(broker.SealShared(caller, seal).status());
       }
       case 2:
@@ -227,7 +234,7 @@ class Node final : public core::FakeNode {
                                                 in_.Seldom() ? SomeRequest() : RequestId{}}));
       default: {
         const core::Peer& actor = SomePeer();
-        return Note(broker.RemoveShared(actor, SomeBuffer()));
+        return Note(broker.RemoveShared(actor, {SomeBuffer(), SomeOwner()}));
       }
     }
   }

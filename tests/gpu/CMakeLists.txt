@@ -3,22 +3,22 @@ target_link_libraries(gpu_client PRIVATE membroker::membroker mb_test_gpu)
 
 add_executable(with_pid with_pid.cc)
 
-membroker_gpu_test(gpu_driver_test SOURCES driver_test.cc DEPENDS gpu_client ONCE)
+membroker_gpu_test(gpu_driver_test SOURCES driver_test.cc DEPENDS gpu_client)
 membroker_gpu_test(gpu_vmm_test SOURCES vmm_test.cc LIBRARIES mb_memory
-  DEPENDS gpu_client membroker_cli membrokerd python_examples with_pid ONCE)
+  DEPENDS gpu_client membroker_cli membrokerd python_examples with_pid)
 membroker_gpu_test(gpu_broker_test SOURCES broker_test.cc
-  DEPENDS gpu_client membroker_cli membrokerd python_examples)
+  DEPENDS gpu_client membroker_cli membrokerd python_examples AGAIN ipc vmm)
 
 # The stand-in has no kernels that fault; a write to read-only memory ends its process.
 membroker_gpu_test(gpu_shared_test SOURCES shared_test.cc shared_restart_test.cc LIBRARIES membroker::membroker
-  DEPENDS gpu_client membroker_cli membrokerd REAL_ONLY "*AKernelCannotChange*")
+  DEPENDS gpu_client membroker_cli membrokerd REAL_ONLY "*AKernelCannotChange*" AGAIN ipc)
 
 membroker_gpu_test(gpu_heap_test SOURCES heap_mapping_test.cc heap_test.cc
-  LIBRARIES membroker::membroker DEPENDS gpu_client membroker_cli membrokerd)
-foreach(name heap_fault_test stream_test)
-  membroker_gpu_test(gpu_${name} SOURCES ${name}.cc LIBRARIES membroker::membroker
-    DEPENDS gpu_client membroker_cli membrokerd)
-endforeach()
+  LIBRARIES membroker::membroker DEPENDS gpu_client membroker_cli membrokerd AGAIN ipc)
+membroker_gpu_test(gpu_heap_fault_test SOURCES heap_fault_test.cc
+  LIBRARIES membroker::membroker DEPENDS gpu_client membroker_cli membrokerd AGAIN ipc)
+membroker_gpu_test(gpu_stream_test SOURCES stream_test.cc
+  LIBRARIES membroker::membroker DEPENDS gpu_client membroker_cli membrokerd AGAIN vmm)
 
 add_test(NAME gpu.run_checks
   COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/run/checks.sh" "${CMAKE_CURRENT_BINARY_DIR}")
@@ -44,12 +44,12 @@ if(TARGET rmm AND nvcc_version MATCHES "release 13")
   target_link_libraries(gpu_adapters_test PRIVATE
     membroker::adapters rmm mb_gpu_fixture GTest::gtest_main)
   add_dependencies(gpu_adapters_test membroker_cli membrokerd)
-  set_property(GLOBAL APPEND PROPERTY MEMBROKER_GPU_TESTS gpu_adapters_test)
-  set_property(GLOBAL APPEND PROPERTY MEMBROKER_GPU_VMM_TESTS gpu_adapters_test)
+  set_property(GLOBAL APPEND PROPERTY MEMBROKER_GPU_TESTS_auto gpu_adapters_test)
+  set_property(GLOBAL APPEND PROPERTY MEMBROKER_GPU_TESTS_ipc gpu_adapters_test)
   if(EXISTS /dev/nvidiactl)
     register_tests(gpu_adapters_test gpu. "*" LABELS gpu RESOURCE_LOCK gpu)
-    register_tests(gpu_adapters_test gpu.vmm. "*" LABELS gpu RESOURCE_LOCK gpu
-      ENVIRONMENT MEMBROKER_TEST_BACKING=vmm)
+    register_tests(gpu_adapters_test gpu.ipc. "*" LABELS gpu RESOURCE_LOCK gpu
+      ENVIRONMENT MEMBROKER_TEST_BACKING=ipc)
   else()
     set_target_properties(gpu_adapters_test PROPERTIES EXCLUDE_FROM_ALL TRUE)
   endif()

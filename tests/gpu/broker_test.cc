@@ -194,7 +194,7 @@ TEST_F(BrokerTest, HeapsWithPeaksOfTwiceTheCardAllFinishAndAGuaranteeNeverQueues
   SetDomain("guaranteed", "--min", guarantee);
   // Blocks end inside chunks, so a vmm heap needs up to 5% more than its live bytes.
   const Bytes live = block * kBlocks;
-  const Bytes peak = TestBacking() == Backing::kVmm ? live + Bytes(live.count() / 20) : live;
+  const Bytes peak = TestHeapBacking() == Backing::kVmm ? live + Bytes(live.count() / 20) : live;
   for (int i = 0; i < kTenants; ++i) Start().Send("connect", "default", peak);
   for (GpuClient& tenant : clients_) ASSERT_EQ(tenant.ReadLine(), "ok");
   GpuClient& guaranteed = Join("guaranteed");
@@ -245,7 +245,7 @@ TEST_F(BrokerTest, DoctorFindsNothingWrong) {
 }
 
 TEST_F(BrokerTest, DemoUsesTheGpu) {
-  const RunResult demo = RunProgram({CliProgram(), "demo", "--backing", NameOf(TestBacking())});
+  const RunResult demo = RunProgram({CliProgram(), "demo", "--backing", NameOf(TestPolicy())});
 
   EXPECT_EQ(demo.exit_code, 0) << demo;
   EXPECT_TRUE(absl::StrContains(demo.out, gpu().uuid())) << demo;

@@ -41,7 +41,7 @@ class ScatteredHeapTest : public HeapTest {
   static constexpr Bytes kEach = MiB(15);  // So that neighbours share a chunk.
 
   void SetUp() override {
-    if (TestBacking() != Backing::kVmm) GTEST_SKIP() << "only chunks move";
+    if (TestHeapBacking() != Backing::kVmm) GTEST_SKIP() << "only chunks move";
     HeapTest::SetUp();
     if (!ready()) return;
     member_ = heap_.Attach(stream_.emplace().get());

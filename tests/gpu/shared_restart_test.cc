@@ -122,7 +122,7 @@ TEST_F(GpuRestartTest, RestoredMemoryStaysIntactAndIsNotCountedAgainAsUnmanaged)
 }
 
 TEST_F(GpuRestartTest, AVmmBufferSurvivesThroughAnyOfItsUsers) {
-  if (TestBacking() != Backing::kVmm) GTEST_SKIP() << "an IPC handle ends with its daemon";
+  if (TestHeapBacking() != Backing::kVmm) GTEST_SKIP() << "an IPC handle ends with its daemon";
   GpuClient creator = Join();
   Fill(creator, "x", 1);
   daemon().Restart();
@@ -143,7 +143,7 @@ TEST_F(GpuRestartTest, AVmmBufferSurvivesThroughAnyOfItsUsers) {
 }
 
 TEST_F(GpuRestartTest, AnIpcBufferSaysThatItIsLostAndCanBeFilledAgain) {
-  if (TestBacking() != Backing::kIpc) GTEST_SKIP() << "a vmm buffer survives";
+  if (TestHeapBacking() != Backing::kIpc) GTEST_SKIP() << "a vmm buffer survives";
   GpuClient creator = Join();
   Fill(creator, "x", 1);
   creator.Do("seal");
@@ -164,7 +164,7 @@ TEST_F(GpuRestartTest, AnIpcBufferSaysThatItIsLostAndCanBeFilledAgain) {
 }
 
 TEST_F(GpuRestartTest, AKeptVmmBufferWithoutUsersSurvivesInTheDescriptorStore) {
-  if (TestBacking() != Backing::kVmm) GTEST_SKIP() << "an IPC handle ends with its daemon";
+  if (TestHeapBacking() != Backing::kVmm) GTEST_SKIP() << "an IPC handle ends with its daemon";
   daemon().Stop();
   DescriptorStore store;
   std::optional<Child> process(store.Launch(daemon()));

@@ -42,7 +42,7 @@ TEST_F(SharedTest, L4_AReaderKeepsIntactDataAndTheChargeAfterTheCreatorLetsGo) {
   creator.Do("spin", 1, 50);
   creator.Do("seal");
   SharedBuffer reader = SharedBuffer::Open(own_, "x");
-  EXPECT_EQ(reader.info().read_only, TestBacking() == Backing::kVmm ? 1 : 0);
+  EXPECT_EQ(reader.info().read_only, TestHeapBacking() == Backing::kVmm ? 1 : 0);
   SharedBuffer twice = SharedBuffer::Open(own_, "x");
   EXPECT_EQ(twice.data(), reader.data());
   twice.Close();
@@ -115,7 +115,7 @@ TEST_F(SharedTest, NobodyOpensItBeforeTheStreamHasFilledIt) {
 
   block.Release();
   sealing.get();
-  EXPECT_EQ(buffer.info().read_only, TestBacking() == Backing::kVmm ? 1 : 0);
+  EXPECT_EQ(buffer.info().read_only, TestHeapBacking() == Backing::kVmm ? 1 : 0);
   EXPECT_EQ(gpu().Mismatches(data, MiB(8), 2), 0);
   EXPECT_EQ(reader.ReadLine(), "opened");
   EXPECT_EQ(reader.Ask("verify", 2), "0");
@@ -140,7 +140,7 @@ TEST_F(SharedTest, AKeptBufferServesAWorkerThatComesAfterItsCreatorWasKilled) {
 }
 
 TEST_F(SharedTest, AKernelCannotChangeASealedBufferOfTheVmmBacking) {
-  if (TestBacking() != Backing::kVmm) GTEST_SKIP() << "an IPC mapping is always writable";
+  if (TestHeapBacking() != Backing::kVmm) GTEST_SKIP() << "an IPC mapping is always writable";
   GpuClient& creator = Join();
   GpuClient& opener = Join();
   ASSERT_EQ(creator.Ask("share", "x"), "won");

@@ -49,8 +49,8 @@ class ChunkTest : public VmmTest, public testing::WithParamInterface<bool> {
   void SetUp() override {
     GpuTest::SetUp();
     if (!ready()) return;
-    daemon_ = on_host() ? &host_.emplace(DaemonOptions{.backing = Backing::kVmm})
-                        : &StartDaemon("", Backing::kVmm);
+    daemon_ = on_host() ? &host_.emplace(DaemonOptions{.backing = BackingPolicy::kVmm})
+                        : &StartDaemon("", BackingPolicy::kVmm);
     Connect(*daemon_);
   }
 
@@ -129,7 +129,7 @@ TEST_F(VmmTest, TheDaemonTakesNoContextAndCountsItsSegmentsOnce) {
     return Bytes(free);
   };
   const Bytes free_before = free_on_device();
-  Connect(StartDaemon("", Backing::kVmm));
+  Connect(StartDaemon("", BackingPolicy::kVmm));
   const Bytes unmanaged_before = daemon().Device().unmanaged;
   const std::vector<Chunk> chunks = Grow({GiB(2)});
   std::byte* const base = space().Reserve(GiB(2)).value();
@@ -152,7 +152,7 @@ TEST_F(VmmTest, TheDaemonTakesNoContextAndCountsItsSegmentsOnce) {
 }
 
 TEST_F(VmmTest, NoWayOfFreeingUnmapsABufferUnderItsKernel) {
-  Connect(StartDaemon("", Backing::kVmm));
+  Connect(StartDaemon("", BackingPolicy::kVmm));
   const GpuStream stream;
   for (const bool after_stream : {false, true}) {
     memory::Buffer buffer(memory::Allocation::Create(client_, 0, MiB(2), {}, false).value());
@@ -166,7 +166,7 @@ TEST_F(VmmTest, NoWayOfFreeingUnmapsABufferUnderItsKernel) {
 }
 
 TEST_F(VmmTest, ChunksOutliveTheDaemon) {
-  Connect(StartDaemon("", Backing::kVmm));
+  Connect(StartDaemon("", BackingPolicy::kVmm));
   const std::vector<Chunk> chunks = Grow({MiB(2), MiB(2)});
   std::byte* const base = space().Reserve(MiB(4)).value();
   daemon().Stop(SIGKILL);
@@ -183,7 +183,7 @@ class EqualPidTest : public GpuTest {
   void SetUp() override {
     GpuTest::SetUp();
     if (!ready()) return;
-    StartDaemon("", Backing::kIpc);
+    StartDaemon("", BackingPolicy::kIpc);
     if (const RunResult trial = RunProgram(WithDaemonsPid({"true"})); trial.exit_code != 0) {
       GTEST_SKIP() << "This test needs to make a PID namespace: " << trial.err;
     }

@@ -7,4 +7,5 @@ membroker_test(daemon_integration_test LABEL integration
     lifecycle_test.cc log_test.cc operator_test.cc ownership_test.cc raw_client.cc restart_test.cc
   LIBRARIES mb_proto mb_state mb_test_support
   DEPENDS fake_cuda membroker_cli membroker_preload membrokerd raw_client
+  IPC "DaemonSweep.*" "Health.*"
   VMM "Accounting.*" "CudaBackend.*" "DaemonSweep.*" "Health.*" "Ownership.*" "Restart.*")

@@ -18,7 +18,7 @@ class VmmDaemon : public testing::Test {
   FakeCuda& cuda() { return daemon_.fake_cuda(); }
   uint64_t Calls(const std::string& function) { return cuda().Calls(daemon_.pid(), function); }
 
-  TestDaemon daemon_{{.backend = TestBackend::kFakeCuda, .backing = Backing::kVmm}};
+  TestDaemon daemon_{{.backend = TestBackend::kFakeCuda, .backing = BackingPolicy::kVmm}};
   RawClient client_{daemon_, "default"};
 };
 
@@ -60,6 +60,7 @@ TEST_F(VmmDaemon, BadBackingsAndChunksAreNamedAndChangeNothing) {
     return FailsWith(client_.Try("Allocate", request), StatusCode::kInvalidArgument, {part});
   };
   EXPECT_TRUE(fails("size_bytes: 1 backing: 7", "backing 7"));
+  EXPECT_TRUE(fails("size_bytes: 1 backing: BACKING_AUTO", "ask for ipc or vmm"));
   EXPECT_TRUE(fails("chunk_bytes: [0x200000, 4097]", "4097 bytes"));
   EXPECT_TRUE(fails("chunk_bytes: [0]", "0 bytes"));
   EXPECT_TRUE(fails("chunk_bytes: [0x200000] count: 2", "needs 2 chunks and lists 1"));
@@ -71,19 +72,19 @@ TEST(DeviceWithoutVmm, ServesOnlyIpcAndSaysSo) {
   DaemonOptions options{
       .backend = TestBackend::kFakeCuda,
       .environment = {{"MEMBROKER_FAKE_CUDA_FAIL", "cuDeviceGetAttribute:1:801:9"}},
-      .backing = Backing::kIpc};
+      .backing = BackingPolicy::kAuto};
   const TestDaemon daemon(options);
   RawClient client(daemon, "default");
   EXPECT_FALSE(client.Device().device().has_vmm());
   EXPECT_TRUE(FailsWith(client.Try("Allocate", absl::StrCat(kVmm, "size_bytes: 1")),
                         StatusCode::kFailedPrecondition, {"device 0", "ask for ipc"}));
 
-  options.backing = Backing::kVmm;
+  options.backing = BackingPolicy::kVmm;
   try {
     const TestDaemon refused(options);
     ADD_FAILURE() << "the daemon started";
   } catch (const std::runtime_error& error) {
-    EXPECT_TRUE(Mentions(error.what(), {"does not support the vmm backing", "--backing ipc"}));
+    EXPECT_TRUE(Mentions(error.what(), {"does not support the vmm backing", "--backing auto"}));
   }
 }
 
@@ -119,7 +120,7 @@ class DirectCalls : public testing::Test {
     return Eventually([&] { return other_.Device().waiters_size() == count; });
   }
 
-  TestDaemon daemon_{{.backend = TestBackend::kFakeCuda, .backing = Backing::kIpc}};
+  TestDaemon daemon_{{.backend = TestBackend::kFakeCuda, .backing = BackingPolicy::kIpc}};
   RawClient client_{daemon_, "default"};
   RawClient other_{daemon_, "default"};
 };

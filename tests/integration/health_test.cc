@@ -198,7 +198,7 @@ TEST_F(Health, ADeviceThatHangsAtTheStartJoinsTheOthersWhenItAnswers) {
 TEST_F(Health, ADeviceThatIsLostAtTheStartJoinsTheOthersWhenItIsBack) {
   cuda_.LoseDevice(0);
   Start();
-  ExpectOnlyDevice1Serves(TestBacking() == Backing::kIpc ? "cannot be started" : "it is lost");
+  ExpectOnlyDevice1Serves(TestPolicy() == BackingPolicy::kIpc ? "cannot be started" : "it is lost");
   ExpectRecovery();
 }
 

@@ -197,7 +197,7 @@ def test_completion_offers_domains_choices_files_and_commands(complete: Complete
         "membroker buffer put table tr": {"trace.csv"},
         "membroker hold --size ": set(),
         "membroker run --max 1G -- printen": {"printenv"},
-        "membrokerd --backing ": {"ipc", "vmm"},
+        "membrokerd --backing ": {"auto", "ipc", "vmm"},
         "membrokerd --config tr": {"trace.csv"},
     }
     assert dict(zip(expected, complete(list(expected)), strict=True)) == expected

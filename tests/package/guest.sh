@@ -63,7 +63,7 @@ without_the_driver() {
   echo "== it starts by itself once there is a driver, and may open its devices"
   # Stand-ins: the daemon's start opens a device node, as libcuda would. The kernel's log device
   # plays that part, under a list of devices that calls it NVIDIA's.
-  sed -i -E 's/^#(backend|backing) /\1 /' "$config"
+  sed -i -E 's/^#(backend) /\1 /' "$config"
   mkdir "$overrides"
   printf '%s\n' '[Service]' ExecStart= \
     "ExecStart=sh -c 'true >/dev/nvidia-uvm && exec membrokerd --config $config'" \

@@ -128,7 +128,7 @@ Outcome CheckedNode::Finish() {
   const Peer root{.admin = true};
   for (const SharedStatus& buffer : broker.ListShared(root)) {
     if (!buffer.sealed || !buffer.sealed->kept) Fail("a buffer outlived its users");
-    broker.RemoveShared(root, buffer.name).IgnoreError();
+    broker.RemoveShared(root, {buffer.name, buffer.owner_uid}).IgnoreError();
   }
   DrainDevices();
   while (broker.NextTick() != kNever && outcome_.violation.empty()) {

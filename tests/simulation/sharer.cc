@@ -10,7 +10,8 @@ bool Sharer::Act(Random& random, Broker& broker, const Peer& peer, ClientId clie
   const Caller caller{peer.process, client};
   if (fills() && Raw(fresh.id) != 0 && !random.OneIn(8)) {
     const UseId claim = claims_.back();
-    const SealRequest seal{claim, fresh.id, 0, fresh.size, {}, random.OneIn(2)};
+    const SealRequest seal{claim,           fresh.id,       0, fresh.size, {}, random.OneIn(2),
+                           random.OneIn(2), random.OneIn(4)};
     if (broker.SealShared(caller, seal).ok()) {
       claims_.pop_back();
       holds_.push_back(claim);
@@ -24,7 +25,7 @@ bool Sharer::Act(Random& random, Broker& broker, const Peer& peer, ClientId clie
     broker.CloseShared(caller, {id, uses.back()}).IgnoreError();
     uses.pop_back();
   } else if (roll == 10) {
-    broker.RemoveShared(peer, name, client, id).IgnoreError();
+    broker.RemoveShared(peer, {name, {}, client, id}).IgnoreError();
   } else if (roll == 11) {
     broker.Cancel(last_call_);
   } else if (roll == 12) {
@@ -34,6 +35,9 @@ bool Sharer::Act(Random& random, Broker& broker, const Peer& peer, ClientId clie
     if (roll != 13) {
       last_request_ = {id, name, static_cast<SharedMode>(random.Between(1, 3)),
                        std::chrono::milliseconds(random.OneIn(3) ? 0 : random.Below(20000))};
+      if (last_request_.mode == SharedMode::kOpen && random.OneIn(2)) {
+        last_request_.owner = random.Below(2);
+      }
     }
     last_call_ = open(last_request_);
   }

@@ -17,7 +17,7 @@ endif()
 
 set(restarts python3 -B "${CMAKE_CURRENT_SOURCE_DIR}/gpu_restarts.py"
   --build "${PROJECT_BINARY_DIR}")
-foreach(backing ipc vmm)
+foreach(backing auto ipc)
   add_test(NAME gpu.restarts.${backing} COMMAND ${restarts} ${backing})
   set_tests_properties(gpu.restarts.${backing} PROPERTIES LABELS gpu TIMEOUT 300 RESOURCE_LOCK gpu
     SKIP_RETURN_CODE 77)

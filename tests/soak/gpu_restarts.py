@@ -32,7 +32,7 @@ ALLOCATORS = ("backend:native", "expandable_segments:True", "backend:cudaMallocA
 
 def read_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("backing", choices=["ipc", "vmm"])
+    parser.add_argument("backing", choices=["auto", "ipc", "vmm"])
     parser.add_argument("--build", type=Path, default=HERE.parent.parent, help="or a bundle")
     parser.add_argument("--kills", type=int, default=20, help="a fifth as many SIGTERMs on top")
     parser.add_argument("--seed", type=int, default=1)

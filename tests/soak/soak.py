@@ -45,7 +45,7 @@ def read_options() -> argparse.Namespace:
         ("--seed", 1, "decides the kills and each client's choices"),
     ):
         parser.add_argument(flag, type=int, default=default, help=f"{text} (default {default})")
-    parser.add_argument("--backing", choices=["ipc", "vmm"], default="vmm", help="of the heaps")
+    parser.add_argument("--backing", choices=["auto", "ipc", "vmm"], default="auto")
     parser.add_argument(
         "--sabotage", action="store_true", help="break every promise, and pass if each check fails"
     )

@@ -13,9 +13,8 @@ struct BackingCalls {
   const char* close;
 };
 
-// Under TestBacking().
-inline BackingCalls DriverCalls() {
-  if (TestBacking() == Backing::kVmm) {
+inline BackingCalls DriverCalls(Backing backing = TestBacking()) {
+  if (backing == Backing::kVmm) {
     return {"cuMemCreate", "cuMemExportToShareableHandle", "cuMemRelease", "cuMemMap",
             "cuMemUnmap"};
   }

@@ -28,7 +28,7 @@ void GpuTest::SetUp() {
   gpu();
 }
 
-TestDaemon& GpuTest::StartDaemon(const std::string& config, Backing backing) {
+TestDaemon& GpuTest::StartDaemon(const std::string& config, BackingPolicy backing) {
   return daemon_.emplace(DaemonOptions{.backend = TestBackend::kCuda,
                                        .config = config,
                                        .environment = {{"CUDA_VISIBLE_DEVICES", gpu().uuid()}},

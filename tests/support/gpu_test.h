@@ -26,7 +26,7 @@ class GpuTest : public testing::Test {
   static const Gpu& gpu() { return Gpu::Get(); }
 
   // Starts a daemon on the cuda backend that has gpu() as its only device. `config` is TOML.
-  TestDaemon& StartDaemon(const std::string& config = "", Backing backing = TestBacking());
+  TestDaemon& StartDaemon(const std::string& config = "", BackingPolicy backing = TestPolicy());
   TestDaemon& daemon() { return daemon_.value(); }
 
  private:

@@ -13,11 +13,26 @@
 
 namespace mb::test {
 
+BackingPolicy TestPolicy() {
+  const char* name = std::getenv("MEMBROKER_TEST_BACKING");
+  for (const auto policy : {BackingPolicy::kAuto, BackingPolicy::kIpc, BackingPolicy::kVmm}) {
+    if (name == nullptr || name == NameOf(policy)) return policy;
+  }
+  throw std::invalid_argument(
+      absl::StrCat("MEMBROKER_TEST_BACKING is '", name, "'; use 'auto', 'ipc' or 'vmm'"));
+}
+
 Backing TestBacking() {
-  const char* variable = std::getenv("MEMBROKER_TEST_BACKING");
-  const std::string name = variable == nullptr ? "ipc" : variable;
-  if (name == "ipc" || name == "vmm") return name == "vmm" ? Backing::kVmm : Backing::kIpc;
-  throw std::invalid_argument("MEMBROKER_TEST_BACKING is '" + name + "'; use 'ipc' or 'vmm'");
+  return TestPolicy() == BackingPolicy::kVmm ? Backing::kVmm : Backing::kIpc;
+}
+
+Backing TestHeapBacking() {
+  return TestPolicy() == BackingPolicy::kIpc ? Backing::kIpc : Backing::kVmm;
+}
+
+std::string NameOf(BackingPolicy policy) {
+  if (policy == BackingPolicy::kAuto) return "auto";
+  return policy == BackingPolicy::kVmm ? "vmm" : "ipc";
 }
 
 TestDaemon::TestDaemon(DaemonOptions options) : options_(std::move(options)) {
@@ -42,7 +57,9 @@ Arguments TestDaemon::CommandLine() const {
     const auto count = [](std::string* out, Bytes size) { absl::StrAppend(out, size.count()); };
     line.insert(line.end(), {"--host-devices", absl::StrJoin(options_.devices, ",", count)});
   }
-  if (options_.backing == Backing::kVmm) line.insert(line.end(), {"--backing", "vmm"});
+  if (options_.backing != BackingPolicy::kAuto) {
+    line.insert(line.end(), {"--backing", NameOf(options_.backing)});
+  }
   if (!options_.config.empty()) {
     line.insert(line.end(), {"--config", folder_.Write("membroker.toml", options_.config)});
   }

@@ -25,10 +25,14 @@ enum class TestBackend {
   kCuda,
 };
 
-// What $MEMBROKER_TEST_BACKING says: ipc, the default, or vmm. CMake registers the tests that
-// depend on the backing a second time with it set.
+// What $MEMBROKER_TEST_BACKING says: auto, the default, ipc or vmm. CMake registers the tests that
+// depend on the backing again with it set.
+BackingPolicy TestPolicy();
+// What plain buffers get under that policy.
 Backing TestBacking();
-inline std::string NameOf(Backing backing) { return backing == Backing::kVmm ? "vmm" : "ipc"; }
+// What heaps and shared buffers get.
+Backing TestHeapBacking();
+std::string NameOf(BackingPolicy policy);
 
 struct DaemonOptions {
   TestBackend backend = TestBackend::kHost;
@@ -38,7 +42,7 @@ struct DaemonOptions {
   std::string config;
   Arguments arguments;
   Environment environment;
-  Backing backing = TestBacking();
+  BackingPolicy backing = TestPolicy();
 };
 
 // The real membrokerd on a private socket, killed at the end of the scope. Whatever goes wrong

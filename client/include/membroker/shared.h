@@ -1,4 +1,4 @@
-// Named shared buffers: one copy of some data, which any permitted process maps by its name.
+// Named shared buffers: one copy of some data, which its user's processes map by its name.
 //
 //   membroker_shared_open(client, "weights", &get_or_create, &shared);
 //   membroker_shared_get_info(shared, &info);
@@ -13,6 +13,9 @@
 // A buffer is charged once, to its creator's domain or job; when a job ends, its parent takes over.
 // It lives until its last user closes it or dies or, if it is kept, until it is removed or evicted.
 // Its **home** is the nearest domain at or over the creator's that is no job.
+//
+// Each user has names of their own, and their buffers are private. To share one between users, its
+// maker seals it with MEMBROKER_SEAL_PUBLIC, and its reader names the `owner`.
 
 #ifndef MEMBROKER_SHARED_H_
 #define MEMBROKER_SHARED_H_
@@ -71,10 +74,13 @@ typedef struct membroker_shared_options {
   uint32_t flags;  // None is defined.
   // How long to wait for another's seal. The thread's interrupt check can end the wait sooner.
   uint64_t wait_ns;
+  // Only for MEMBROKER_SHARED_OPEN: the name or uid of the user whose public buffer to open. Null
+  // or empty means the caller's own buffer.
+  const char* owner;
 } membroker_shared_options;
 
-// `name` is from 1 to 255 bytes of UTF-8. All domains and devices share one set of names. The
-// client may be of any domain, but its user needs the right to join the buffer's home.
+// `name` is from 1 to 255 bytes of UTF-8. A user has one set of names for all domains and devices.
+// The client may be of any domain. Another user's buffer needs the right to join its home.
 //
 // A sealed buffer is mapped on its own device, read-only unless it has the ipc backing; the error
 // is FAILED_PRECONDITION if this process cannot see that device. All the uses of one buffer in a
@@ -96,7 +102,12 @@ enum {
   // The buffer outlives its last user. In a cache domain it may then be evicted under pressure.
   MEMBROKER_SEAL_KEEP = 1,
   // Wait only for the work in `stream`, rather than for all of this process's work on the device.
-  MEMBROKER_SEAL_AFTER_STREAM = 2
+  MEMBROKER_SEAL_AFTER_STREAM = 2,
+  // Other users who may join the buffer's home can open it, by naming its owner.
+  MEMBROKER_SEAL_PUBLIC = 4,
+  // The program can make it again. So in any domain, a kept buffer that nobody has open is evicted
+  // under pressure.
+  MEMBROKER_SEAL_EVICTABLE = 8
 };
 
 typedef struct membroker_seal_options {
@@ -105,9 +116,9 @@ typedef struct membroker_seal_options {
   void* stream;  // A CUstream or cudaStream_t that is not capturing.
 } membroker_seal_options;
 
-// Waits for the work that fills a FILLING handle, publishes the buffer and makes the handle SEALED.
-// The address stays, but nobody may write there any more. If the work has faulted, or the name was
-// removed meanwhile, nothing is published; close the handle then.
+// Waits for the work that fills a FILLING handle, lets others open the buffer and makes the handle
+// SEALED. The address stays, but nobody may write there any more. If the work has faulted, or the
+// name was removed meanwhile, nothing is published; close the handle then.
 MEMBROKER_API membroker_status membroker_shared_seal(membroker_shared* shared,
                                                      const membroker_seal_options* options);
 
@@ -157,8 +168,13 @@ MEMBROKER_API membroker_status membroker_shared_get_buffer(membroker_shared* sha
 MEMBROKER_API membroker_status membroker_shared_close(membroker_shared* shared);
 
 // Frees the name at once. Those who have the buffer open keep it, and its memory goes with the last
-// of them. A claim on the name is revoked. Only the creator's user and operators may.
+// of them. A claim on the name is revoked.
 MEMBROKER_API membroker_status membroker_shared_remove(membroker_client* client, const char* name);
+
+// The same for a buffer of the user `owner`, given as in membroker_shared_options. Only operators
+// may remove another's.
+MEMBROKER_API membroker_status membroker_shared_remove_of(membroker_client* client,
+                                                          const char* name, const char* owner);
 
 // The buffers that this user may open, by name, as they were at one moment.
 typedef struct membroker_shared_listing membroker_shared_listing;
@@ -186,6 +202,8 @@ typedef struct membroker_shared_entry {
   const uint32_t* pids;  // Of the processes that have it open, or of its filler.
   size_t pid_count;
   uint64_t idle_ns;
+  int32_t is_public;
+  int32_t evictable;
 } membroker_shared_entry;
 
 MEMBROKER_API membroker_status membroker_shared_listing_get(membroker_shared_listing* listing,

@@ -39,6 +39,10 @@ struct SealOptions {
   bool keep = false;
   // Wait only for this stream's work, rather than for the whole device's.
   std::optional<void*> stream{};
+  // Other users can open it with OpenOf.
+  bool is_public = false;
+  // While it is kept and nobody has it open, it goes when others need its room.
+  bool evictable = false;
 };
 
 enum class SharedState : uint32_t {
@@ -65,6 +69,8 @@ struct SharedEntry {
   size_t tensor_count = 0;
   std::vector<uint32_t> pids;
   Wait idle{};
+  bool is_public = false;
+  bool evictable = false;
 };
 
 using SharedInfo = membroker_shared_info;
@@ -78,6 +84,11 @@ class SharedBuffer : public detail::Owner<membroker_shared, membroker_shared_clo
   // Waits until a sealed buffer has the name.
   static SharedBuffer Open(const Client& client, const std::string& name, Wait wait = {}) {
     return Use(client, name, MEMBROKER_SHARED_OPEN, wait);
+  }
+  // The same for a public buffer of another user, who is given by name or uid.
+  static SharedBuffer OpenOf(const Client& client, const std::string& owner,
+                             const std::string& name, Wait wait = {}) {
+    return Use(client, name, MEMBROKER_SHARED_OPEN, wait, owner);
   }
   // Claims a free name.
   static SharedBuffer Create(const Client& client, const std::string& name) {
@@ -93,6 +104,11 @@ class SharedBuffer : public detail::Owner<membroker_shared, membroker_shared_clo
     detail::Check(membroker_shared_remove(client.get(), detail::ToC(name)));
   }
 
+  // For operators.
+  static void RemoveOf(const Client& client, const std::string& owner, const std::string& name) {
+    detail::Check(membroker_shared_remove_of(client.get(), detail::ToC(name), detail::ToC(owner)));
+  }
+
   static std::vector<SharedEntry> List(const Client& client) {
     membroker_shared_listing* handle = nullptr;
     const auto count = detail::Receive<size_t>(membroker_shared_list, client.get(), &handle);
@@ -103,7 +119,8 @@ class SharedBuffer : public detail::Owner<membroker_shared, membroker_shared_clo
           detail::Fetch<membroker_shared_entry>(membroker_shared_listing_get, handle, index);
       entries.push_back({c.name, SharedState{c.state}, c.kept != 0, c.id, c.device_index, c.waiters,
                          c.size_bytes, c.charged_bytes, c.domain, c.home, c.owner, c.tensor_count,
-                         std::vector(c.pids, c.pids + c.pid_count), Wait(c.idle_ns)});
+                         std::vector(c.pids, c.pids + c.pid_count), Wait(c.idle_ns),
+                         c.is_public != 0, c.evictable != 0});
     }
     return entries;
   }
@@ -128,11 +145,13 @@ class SharedBuffer : public detail::Owner<membroker_shared, membroker_shared_clo
     return detail::Receive<void*>(membroker_shared_allocate, get(), size, &described, &c);
   }
 
-  // Waits for the work that fills it, and publishes it.
+  // Waits for the work that fills it, and lets others open it.
   void Seal(const SealOptions& options = {}) const {
     membroker_seal_options c{sizeof c, 0, options.stream.value_or(nullptr)};
     if (options.keep) c.flags |= MEMBROKER_SEAL_KEEP;
     if (options.stream) c.flags |= MEMBROKER_SEAL_AFTER_STREAM;
+    if (options.is_public) c.flags |= MEMBROKER_SEAL_PUBLIC;
+    if (options.evictable) c.flags |= MEMBROKER_SEAL_EVICTABLE;
     detail::Check(membroker_shared_seal(get(), &c));
   }
 
@@ -166,8 +185,9 @@ class SharedBuffer : public detail::Owner<membroker_shared, membroker_shared_clo
 
  private:
   static SharedBuffer Use(const Client& client, const std::string& name, membroker_shared_mode mode,
-                          Wait wait) {
-    const membroker_shared_options c{sizeof c, mode, 0, detail::Nanoseconds(wait)};
+                          Wait wait, const std::string& owner = "") {
+    const membroker_shared_options c{sizeof c, mode, 0, detail::Nanoseconds(wait),
+                                     detail::ToC(owner)};
     return SharedBuffer(detail::Receive<membroker_shared*>(membroker_shared_open, client.get(),
                                                            detail::ToC(name), &c));
   }

@@ -186,9 +186,14 @@ class Client(Owner):
             raise
         return shared
 
-    def open_shared(self, name: str, *, wait: Wait = 0) -> SharedBuffer:
-        """Maps a sealed buffer, waiting for one to get the name."""
-        return SharedBuffer(self, name, _shared.OPEN, wait)
+    def open_shared(
+        self, name: str, *, owner: str | int | None = None, wait: Wait = 0
+    ) -> SharedBuffer:
+        """Maps a sealed buffer, waiting for one to get the name.
+
+        It is this user's own, or else a public one of `owner`, who is given by name or uid.
+        """
+        return SharedBuffer(self, name, _shared.OPEN, wait, owner=owner)
 
     def get_or_create_shared(
         self,
@@ -196,15 +201,20 @@ class Client(Owner):
         fill: Callable[[SharedBuffer], object],
         *,
         keep: bool = False,
+        public: bool = False,
+        evictable: bool = False,
         wait: Wait = None,
     ) -> SharedBuffer:
         """Opens the buffer. If it is missing, one caller's `fill` allocates it and writes it.
 
         The others wait for the seal. If `fill` raises or its process dies, the next takes over.
+        `keep`, `public` and `evictable` are as in `SharedBuffer.seal`.
         """
         if not callable(fill):
             raise TypeError(f"{fill!r} is not callable; give a function that fills the buffer")
-        shared = SharedBuffer(self, name, _shared.GET_OR_CREATE, wait, keep)
+        shared = SharedBuffer(
+            self, name, _shared.GET_OR_CREATE, wait, keep=keep, public=public, evictable=evictable
+        )
         try:
             if shared.state == SharedState.CLAIMED:
                 fill(shared)
@@ -215,14 +225,19 @@ class Client(Owner):
             raise
         return shared
 
-    def remove_shared(self, name: str) -> None:
-        """Frees the name at once. Those who have the buffer open keep it."""
-        _native.shared_remove(self._handle, name)
+    def remove_shared(self, name: str, *, owner: str | int | None = None) -> None:
+        """Frees the name at once. Those who have the buffer open keep it.
+
+        Only operators may remove a buffer of another `owner`.
+        """
+        _native.shared_remove_of(self._handle, name, _shared.owner_text(owner))
 
     def list_shared(self) -> list[SharedEntry]:
         listing, count = _native.shared_list(self._handle)
         entries = (_native.shared_listing_get(listing, index) for index in range(count))
-        return [_records.read(SharedEntry, entry) for entry in entries]
+        return [
+            _records.read(SharedEntry, entry | {"public": entry["is_public"]}) for entry in entries
+        ]
 
     def on_failure(self, callback: _OnFailure) -> _OnFailure:
         """Installs what the allocating thread calls after each refused attempt; None removes it.

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 # The modes and flags of membroker/shared.h.
 OPEN, CREATE, GET_OR_CREATE = range(3)
-_KEEP, _AFTER_STREAM = 1, 2
+_KEEP, _AFTER_STREAM, _PUBLIC, _EVICTABLE = 1, 2, 4, 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +40,15 @@ class SharedEntry:
     tensor_count: int
     pids: tuple[int, ...]
     idle_ns: int
+    public: bool
+    evictable: bool
+
+
+def owner_text(owner: str | int | None) -> str | None:
+    """A user's name or uid, as the library takes it."""
+    if isinstance(owner, bool) or not isinstance(owner, str | int | None):
+        raise TypeError(f"{owner!r} is not a user; give a name or a uid")
+    return None if owner is None else str(owner)
 
 
 def _table(
@@ -62,12 +71,21 @@ class SharedBuffer(Memory):
     """
 
     def __init__(
-        self, client: "Client", name: str, mode: int, wait: Wait, keep: bool = False
+        self,
+        client: "Client",
+        name: str,
+        mode: int,
+        wait: Wait,
+        *,
+        owner: str | int | None = None,
+        keep: bool = False,
+        public: bool = False,
+        evictable: bool = False,
     ) -> None:
-        options = {"mode": mode, "wait_ns": nanoseconds(wait)}
+        options = {"mode": mode, "wait_ns": nanoseconds(wait), "owner": owner_text(owner)}
         super().__init__(_native.shared_open(client._handle, name, options))
         self._client = client
-        self._keep = keep
+        self._seal_defaults = {_KEEP: keep, _PUBLIC: public, _EVICTABLE: evictable}
         self._access = Access()
         self._refresh()
 
@@ -169,14 +187,24 @@ class SharedBuffer(Memory):
         _native.shared_allocate(self._client._handle, self._handle, count, metadata, options)
         self._refresh()
 
-    def seal(self, stream: Stream = None, *, keep: bool | None = None) -> None:
-        """Waits for the work in `stream`, by default for all, and publishes the buffer.
+    def seal(
+        self,
+        stream: Stream = None,
+        *,
+        keep: bool | None = None,
+        public: bool | None = None,
+        evictable: bool | None = None,
+    ) -> None:
+        """Waits for the work in `stream`, by default for all, and lets others open the buffer.
 
-        Nothing may write to it afterwards. With `keep`, it outlives its last user. The default is
-        what `get_or_create_shared` was given, else False.
+        Nothing may write to it afterwards. With `keep`, it outlives its last user; if it is also
+        `evictable`, only until others need its room. With `public`, other users can open it by
+        naming its owner. Each defaults to what `get_or_create_shared` was given, else to False.
         """
-        keep = self._keep if keep is None else keep
-        flags = (_KEEP if keep else 0) | (0 if stream is None else _AFTER_STREAM)
+        flags = 0 if stream is None else _AFTER_STREAM
+        for flag, given in ((_KEEP, keep), (_PUBLIC, public), (_EVICTABLE, evictable)):
+            if self._seal_defaults[flag] if given is None else given:
+                flags |= flag
         handle = None if stream is None else stream_handle(stream)
         _native.shared_seal(self._handle, {"flags": flags, "stream": handle})
         self._refresh()

@@ -123,7 +123,7 @@ std::vector<PyMethodDef> LibraryFunctions() {
           MB_BIND(shared_seal),
           MB_BIND(shared_get_info),
           MB_BIND(shared_get_buffer),
-          MB_BIND(shared_remove),
+          MB_BIND(shared_remove_of),
           MB_BIND(shared_list),
           MB_BIND(shared_listing_get)};
 #undef MB_BIND

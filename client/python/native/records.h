@@ -68,14 +68,14 @@ MB_RECORD(membroker_parked_report, F(pending), F(pending_bytes), F(leaked), F(le
 MB_RECORD(membroker_tensor, F(name), F(dtype), F(offset_bytes), LIST(shape, rank),
           LIST(strides, rank));
 MB_RECORD(membroker_shared_metadata, LIST(tensors, tensor_count), LIST(user_data, user_data_size));
-MB_RECORD(membroker_shared_options, F(mode), F(flags), F(wait_ns));
+MB_RECORD(membroker_shared_options, F(mode), F(flags), F(wait_ns), F(owner));
 MB_RECORD(membroker_seal_options, F(flags), F(stream));
 MB_RECORD(membroker_shared_info, F(name), F(state), F(created), F(kept), F(read_only), F(device),
           F(device_index), F(id), F(data), F(size_bytes), F(charged_bytes),
           LIST(tensors, tensor_count), LIST(user_data, user_data_size));
 MB_RECORD(membroker_shared_entry, F(name), F(state), F(kept), F(id), F(device_index), F(waiters),
           F(size_bytes), F(charged_bytes), F(domain), F(home), F(owner), F(tensor_count),
-          LIST(pids, pid_count), F(idle_ns));
+          LIST(pids, pid_count), F(idle_ns), F(is_public), F(evictable));
 
 #undef LIST
 #undef F

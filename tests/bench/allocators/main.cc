@@ -81,8 +81,9 @@ void Measure(const std::vector<std::string>& arguments) {
   if (module == nullptr) throw std::runtime_error(dlerror());
   bench.make = reinterpret_cast<decltype(bench.make)>(dlsym(module, "MakeContender"));
 
-  test::DaemonOptions options{.devices = {GiB(256)},
-                              .backing = arguments[1] == "vmm" ? Backing::kVmm : Backing::kIpc};
+  test::DaemonOptions options{
+      .devices = {GiB(256)},
+      .backing = arguments[1] == "vmm" ? BackingPolicy::kVmm : BackingPolicy::kIpc};
   if (bench.on_gpu) {
     options.backend = test::TestBackend::kCuda;
     options.environment = {{"CUDA_VISIBLE_DEVICES", test::Gpu::Get().uuid()}};

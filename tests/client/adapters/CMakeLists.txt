@@ -1,5 +1,5 @@
 membroker_test(adapters_test LABEL integration SOURCES router_test.cc
-  LIBRARIES membroker::adapters mb_test_gpu DEPENDS fake_cuda membroker_cli membrokerd VMM "*")
+  LIBRARIES membroker::adapters mb_test_gpu DEPENDS fake_cuda membroker_cli membrokerd IPC "*")
 
 membroker_test(per_thread_test LABEL integration SOURCES per_thread_part.cc per_thread_test.cc
   LIBRARIES membroker::adapters mb_test_gpu DEPENDS membroker_cli membrokerd)

@@ -5,4 +5,5 @@ membroker_test(cli_test
     status_test.cc usage_test.cc
   LIBRARIES mb_buffer_pattern mb_test_support
   DEPENDS fake_cuda membroker_cli membroker_preload membrokerd
-  LABEL integration VMM "DemoTest.WithAGpu*" "DoctorTest.AHealthy*" "GpuHoldTest.*" "Replay*" "*RoundTripTest*")
+  LABEL integration IPC "Replay*" "*RoundTripTest*"
+  VMM "DemoTest.WithAGpu*" "DoctorTest.AHealthy*" "GpuHoldTest.*")

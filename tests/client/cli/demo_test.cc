@@ -12,7 +12,7 @@ class DemoTest : public testing::Test {
   Child Start(Environment environment, const std::string& program = CliProgram()) const {
     environment.merge(machine_.environment());
     environment["TMPDIR"] = folder_.path();
-    return Child({program, "demo", "--backing", NameOf(TestBacking())}, {environment});
+    return Child({program, "demo", "--backing", NameOf(TestPolicy())}, {environment});
   }
 
   // A demo that has a daemon and a client, and most of its story still to tell.
@@ -53,7 +53,7 @@ TEST_F(DemoTest, WithoutAGpuItSaysSoAndUsesHostMemory) {
 TEST_F(DemoTest, WithAGpuItUsesItAndGivesEverythingBack) {
   Child demo = Start({});
   ASSERT_EQ(demo.Wait(), 0) << demo.out() << demo.err();
-  EXPECT_TRUE(Has(demo.out(), {"(cuda, " + FakeCuda::Uuid(0), NameOf(TestBacking()) + " backing"}));
+  EXPECT_TRUE(Has(demo.out(), {"(cuda, " + FakeCuda::Uuid(0), NameOf(TestPolicy()) + " backing"}));
   EXPECT_TRUE(Has(demo.out(), story_));
   EXPECT_EQ(machine_.Used(0), Bytes());
   ExpectNothingLeft();

@@ -167,7 +167,7 @@ TEST_F(CudaSweep, SharedBuffers) {
 }
 
 TEST_F(CudaSweep, A2_AHeapsGrowthThatFailsAtItsThirdChunkLeavesNothing) {
-  if (TestBacking() != Backing::kVmm) GTEST_SKIP() << "Only the vmm backing has chunks.";
+  if (TestHeapBacking() != Backing::kVmm) GTEST_SKIP() << "Only the vmm backing has chunks.";
   const membroker::Heap heap(client_);
   const std::vector<std::pair<pid_t, std::string>> steps = {
       {daemon_.pid(), calls_.share},

@@ -22,7 +22,7 @@ endfunction()
 foreach(name arrays client docs shared waits)
   python_test(python.${name} FILE ${name}_test.py)
 endforeach()
-foreach(backing ipc vmm)
+foreach(backing auto ipc vmm)
   python_test(python.stand_in.${backing} FILE cuda_test.py UNDER with_stand_in
     OPTIONS --backing ${backing})
 endforeach()

@@ -11,7 +11,9 @@ import membroker
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--backing", choices=["ipc", "vmm"], help="use the cuda backend, with this")
+    parser.addoption(
+        "--backing", choices=["auto", "ipc", "vmm"], help="use the cuda backend, with this"
+    )
 
 
 @pytest.fixture

@@ -125,7 +125,7 @@ def test_a_consumer_of_the_array_interface_keeps_the_memory(daemon: Daemon, clie
 
 
 def test_a_heap_reports_its_moves(client: Client, request: pytest.FixtureRequest) -> None:
-    if request.config.getoption("--backing") != "vmm":
+    if request.config.getoption("--backing") == "ipc":
         pytest.skip("only chunks move")
     with client.reserve("768MiB"), client.heap() as heap:
         blocks = [heap.allocate("32MiB") for _ in range(8)]

@@ -91,7 +91,7 @@ TEST_F(AccessTest, KeptBuffersStayInTheirMakersQuota) {
   Make(job, "kept", GiB(2), /*keep=*/true);
   Die(job);
   EXPECT_EQ(State(Ask(Join({.job = JobSpec{}}, 5), MiB(2))), "no_room");
-  EXPECT_EQ(Outcome(Open(Join("", 6), {.name = "kept"})), "PERMISSION_DENIED");
+  EXPECT_EQ(Outcome(Open(Join("", 6), {.name = "kept", .owner = 5})), "NOT_FOUND");
 }
 
 TEST_F(AccessTest, WithQuotasOnlyDomainsThatWereMeantForUseAreOpen) {
@@ -107,8 +107,8 @@ TEST_F(AccessTest, WithQuotasOnlyDomainsThatWereMeantForUseAreOpen) {
   EXPECT_EQ(Domain("users/user6").max, GiB(2));
   EXPECT_EQ(Domain("users/user7").max, GiB(8));
 
-  Put("default", "public", MiB(2));
-  EXPECT_EQ(Outcome(Open(Join("", 5), {.name = "public"})), "opened");
+  MakePublic(Join("default"), "public", MiB(2));
+  EXPECT_EQ(Outcome(Open(Join("", 5), {.name = "public", .owner = 0})), "opened");
   Set("default", {.users = std::vector<std::string>{"5"}});
   EXPECT_EQ(Try(5, {.domain = "default"}), "default");
 }
@@ -187,10 +187,10 @@ TEST_F(AccessTest, AContainersUidIsNotTheNodesUserOfThatNumber) {
   EXPECT_TRUE(IsJob(Try(5, {.job = Guaranteed(GiB(1))})));
 
   Make(job, "own", MiB(2));
-  Make(Join("pod", 5), "given", MiB(2));
-  EXPECT_TRUE(absl::IsPermissionDenied(Remove("pod::own", 5)));
-  EXPECT_TRUE(absl::IsPermissionDenied(broker().RemoveShared(inside, "given")));
-  EXPECT_EQ(broker().RemoveShared(inside, "own"), absl::OkStatus());
+  MakePublic(Join("pod", 5), "given", MiB(2));
+  EXPECT_TRUE(absl::IsNotFound(Remove("pod::own", 5)));
+  EXPECT_TRUE(absl::IsPermissionDenied(broker().RemoveShared(inside, {"given", 5})));
+  EXPECT_EQ(broker().RemoveShared(inside, {"own"}), absl::OkStatus());
   EXPECT_EQ(Remove("given", 5), absl::OkStatus());
 }
 
@@ -208,11 +208,12 @@ TEST_F(AccessTest, AContainerThatWaitsForANameGetsWhatTheNodeThenPublishesInItsD
   for (const std::string name : {"pod/inner", "other"}) Set(name, {});
   const auto wait_in = [&](const std::string& domain) {
     const Peer peer = BoundPeer(domain);
-    return Open({peer.process, broker().Attach(peer, {})->client}, {.name = "w", .wait = kLong});
+    return Open({peer.process, broker().Attach(peer, {})->client},
+                {.name = "w", .wait = kLong, .owner = 0});
   };
   const std::array waits = {wait_in("pod"), wait_in("pod/inner"), wait_in("other"),
                             Open(Join("default"), {.name = "pod::w", .wait = kLong})};
-  Make(Join("pod/inner"), "w", MiB(2));
+  MakePublic(Join("pod/inner"), "w", MiB(2));
   EXPECT_EQ(Outcome(waits[0]), "opened");
   EXPECT_EQ(Outcome(waits[1]), "opened");
   EXPECT_EQ(Outcome(waits[2]), "waiting");

@@ -17,7 +17,8 @@ Saved Replay(const std::string& journal) {
   return state::DecodeJournal(journal + std::string(state::kJournalTail, '\0')).value().saved;
 }
 
-// Equal for equal states.
+}  // namespace
+
 std::string Canonical(const Saved& saved) {
   std::string bytes;
   const auto add = [&](const Record& record) { state::EncodeRecord(record, bytes); };
@@ -44,8 +45,6 @@ std::string Canonical(const Saved& saved) {
   }
   return bytes;
 }
-
-}  // namespace
 
 FakeNode::FakeNode(const Settings& settings) : broker(settings, *this, *this) {
   for (const DeviceSpec& spec : settings.devices) devices.push_back({.total = spec.total});

@@ -74,4 +74,7 @@ class FakeNode : public Clock, public Effects {
   Broker broker;
 };
 
+// Bytes that are equal exactly for equal states.
+std::string Canonical(const Saved& saved);
+
 }  // namespace mb::core

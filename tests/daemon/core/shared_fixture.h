@@ -55,6 +55,12 @@ class SharedTest : public BrokerTest {
   UseId Make(Caller client, const std::string& name, Bytes size, bool keep = false) {
     return Fill(client, Claim(client, name), size, keep);
   }
+  void MakePublic(Caller client, const std::string& name, Bytes size) {
+    const UseId claim = Claim(client, name);
+    EXPECT_EQ(Seal(client,
+                   {.use = claim, .segment = Fresh(client, size), .size = size, .is_public = true}),
+              absl::OkStatus());
+  }
   void Close(Caller client, UseId use) {
     EXPECT_EQ(broker().CloseShared(client, {.use = use}), absl::OkStatus());
     Settle();
@@ -65,8 +71,9 @@ class SharedTest : public BrokerTest {
     Make(client, name, size, /*keep=*/true);
     Die(client);
   }
-  absl::Status Remove(const std::string& name, uint32_t uid = 0) {
-    absl::Status status = broker().RemoveShared(NewPeer(uid), name);
+  absl::Status Remove(const std::string& name, uint32_t uid = 0,
+                      std::optional<uint32_t> owner = {}) {
+    absl::Status status = broker().RemoveShared(NewPeer(uid), {name, owner});
     Settle();
     return status;
   }

@@ -28,7 +28,7 @@ class SharedRestartTest : public RestartTest {
   }
 
   Caller creator_ = Join("default", kOwner);
-  Caller reader_ = Join("default", kStranger);
+  Caller reader_ = Join("default", kOwner);
   UseId claim_{};
   ChargeId id_{};
 };
@@ -59,15 +59,18 @@ TEST_F(SharedRestartTest, AnOpenWaitsForTheDescriptorAndGetsTheSameBuffer) {
 
 TEST_F(SharedRestartTest, OnlyAHolderOfTheCreatorsUserOrAnOperatorMayHandItBack) {
   Prepare(Backing::kVmm);
-  Publish();
-  Hold(reader_, "x");
+  ASSERT_EQ(Seal(creator_, {.use = claim_, .segment = id_, .size = MiB(4), .is_public = true}),
+            absl::OkStatus());
+  const Caller stranger = Join("default", kStranger);
   const Caller idle = Join("default", kOwner);
   const Caller root = Join("default");
-  Hold(root, "x");
+  for (const Caller user : {stranger, root}) {
+    ASSERT_EQ(Outcome(Open(user, {.name = "x", .owner = kOwner})), "opened");
+  }
   Restart();
 
-  EXPECT_TRUE(broker().WantedFrom(reader_).empty());
-  EXPECT_TRUE(absl::IsPermissionDenied(HandBack(reader_)));
+  EXPECT_TRUE(broker().WantedFrom(stranger).empty());
+  EXPECT_TRUE(absl::IsPermissionDenied(HandBack(stranger)));
   EXPECT_TRUE(absl::IsFailedPrecondition(HandBack(idle)));
   EXPECT_TRUE(absl::IsFailedPrecondition(HandBack({ProcessId{9999}})));
   EXPECT_EQ(List().at(0).state, SharedState::kLost);
@@ -116,16 +119,32 @@ TEST_F(SharedRestartTest, AKeptBufferThatNobodyHoldsSurvivesOnlyWithItsDescripto
   Prepare(Backing::kVmm);
   Publish(/*keep=*/true);
   Die(creator_);
-  Put("default", "y", MiB(2));
+  const Caller maker = Join("default", kOwner);
+  Make(maker, "y", MiB(2), /*keep=*/true);
+  Die(maker);
   Restart({id_});
 
   EXPECT_EQ(Names(), "x");
   EXPECT_EQ(Device().held, MiB(4));
   EXPECT_TRUE(Mentions(Error(Open(reader_, {.name = "y"})).message(), {"can no longer be opened"}));
   Close(reader_, Hold(reader_, "x"));
-  EXPECT_EQ(Remove("x"), absl::OkStatus());
+  EXPECT_EQ(Remove("x", kOwner), absl::OkStatus());
   EXPECT_EQ(node().devices[0].backed, Bytes());
   EXPECT_EQ(Device().cached, Bytes());
+}
+
+TEST_F(SharedRestartTest, EachBufferKeepsItsOwnerAndHowItWasSealed) {
+  Prepare(Backing::kVmm);
+  Publish();
+  const Caller stranger = Join("default", kStranger);
+  const SealRequest seal{
+      .use = Claim(stranger, "x"), .keep = true, .is_public = true, .evictable = true};
+  ASSERT_EQ(Seal(stranger, seal), absl::OkStatus());
+  Restart({id_});
+
+  EXPECT_EQ(Result(Open(reader_, {.name = "x"})).sealed->id, id_);
+  EXPECT_EQ(Outcome(Open(stranger, {.name = "x", .owner = kOwner})), "NOT_FOUND");
+  EXPECT_TRUE(Result(Open(reader_, {.name = "x", .owner = kStranger})).sealed->evictable);
 }
 
 TEST_F(SharedRestartTest, AFillGoesOnAcrossARestart) {
@@ -170,7 +189,7 @@ TEST_F(SharedRestartTest, RepeatedCallsTakeEffectOnce) {
     EXPECT_EQ(Outcome(open), "opened");
     Publish();
     EXPECT_EQ(broker().CloseShared(reader_, {RequestId{2}, closed}), absl::OkStatus());
-    EXPECT_EQ(broker().RemoveShared(root, "y", remover, RequestId{1}), absl::OkStatus());
+    EXPECT_EQ(broker().RemoveShared(root, {"y", {}, remover, RequestId{1}}), absl::OkStatus());
     return Result(Open(reader_, {RequestId{3}, "z", SharedMode::kCreate})).use;
   };
   const UseId claim = act();

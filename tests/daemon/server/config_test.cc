@@ -122,7 +122,7 @@ reclaim_at = "2G"
 )");
   EXPECT_EQ(config.socket, "/srv/b.sock");
   EXPECT_EQ(config.backend, device::Backend::kHost);
-  EXPECT_EQ(config.backing, Backing::kVmm);
+  EXPECT_EQ(config.backing, BackingPolicy::kVmm);
   EXPECT_EQ(config.admin_group, 4242U);
   EXPECT_EQ(config.failure_ring, 5U);
   EXPECT_EQ(config.activity_ring, 6U);
