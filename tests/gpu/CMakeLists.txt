@@ -6,6 +6,8 @@ add_executable(with_pid with_pid.cc)
 membroker_gpu_test(gpu_driver_test SOURCES driver_test.cc DEPENDS gpu_client)
 membroker_gpu_test(gpu_vmm_test SOURCES vmm_test.cc LIBRARIES mb_memory
   DEPENDS gpu_client membroker_cli membrokerd python_examples with_pid)
+membroker_gpu_test(gpu_default_backing_test SOURCES default_backing_test.cc
+  LIBRARIES membroker::membroker DEPENDS gpu_client membroker_cli membroker_preload membrokerd)
 membroker_gpu_test(gpu_broker_test SOURCES broker_test.cc
   DEPENDS gpu_client membroker_cli membrokerd python_examples AGAIN ipc vmm)
 

@@ -29,7 +29,7 @@ class VmmTest : public GpuTest {
   }
 
   std::vector<Chunk> Grow(const std::vector<Bytes>& sizes) {
-    v1::AllocateRequest request = memory::AllocateOn(*client_, 0);
+    v1::AllocateRequest request = memory::AllocateOn(*client_, 0, memory::Purpose::kHeap);
     for (const Bytes size : sizes) request.add_chunk_bytes(size.count());
     request.set_count(sizes.size());
     v1::Grant grant;

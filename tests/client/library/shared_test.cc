@@ -105,6 +105,30 @@ TEST_P(SharedTest, AFillerThatGivesUpLeavesNothingOfItsDataToTheNext) {
   EXPECT_EQ(Contents(racer.get()), std::string(100, '\0'));
 }
 
+TEST_P(SharedTest, AProgramBuiltWithTheFirstReleasesStructsStillWorks) {
+  const Client client = Connect();
+  const SharedBuffer made = SharedBuffer::Create(client, "x");
+  made.Allocate(0);
+  made.Seal({.is_public = true});
+
+  const membroker_shared_options options{.struct_size = offsetof(membroker_shared_options, owner),
+                                         .owner = "is not read"};
+  membroker_shared* opened = nullptr;
+  ASSERT_EQ(membroker_shared_open(client.get(), "x", &options, &opened), MEMBROKER_OK);
+  EXPECT_TRUE(SharedBuffer(opened).sealed());
+
+  membroker_shared_listing* listing = nullptr;
+  size_t count = 0;
+  ASSERT_EQ(membroker_shared_list(client.get(), &listing, &count), MEMBROKER_OK);
+  membroker_shared_entry entry{.struct_size = offsetof(membroker_shared_entry, is_public),
+                               .is_public = 7};
+  EXPECT_EQ(membroker_shared_listing_get(listing, 0, &entry), MEMBROKER_OK);
+  EXPECT_STREQ(entry.name, "x");
+  EXPECT_EQ(entry.is_public, 7);
+  membroker_shared_listing_free(listing);
+  EXPECT_TRUE(SharedBuffer::List(client).at(0).is_public);
+}
+
 TEST_P(SharedTest, AnEmptyBufferTakesNoMemory) {
   const Client client = Connect();
   const SharedBuffer made = Make(client, "x", "");

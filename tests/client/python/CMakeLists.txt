@@ -26,6 +26,8 @@ foreach(backing auto ipc vmm)
   python_test(python.stand_in.${backing} FILE cuda_test.py UNDER with_stand_in
     OPTIONS --backing ${backing})
 endforeach()
+python_test(python.stand_in.peer_access FILE peer_access_test.py
+  UNDER "with_stand_in;--gpus;2" OPTIONS --backing auto)
 
 # The rest is about packaging, and a sanitized build makes no wheel.
 if(MEMBROKER_SANITIZE)
