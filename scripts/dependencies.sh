@@ -23,7 +23,7 @@ RMM_PACKAGES=(
 PYTHON_LINTERS=(mypy==1.13.0 pytest==8.3.4 ruff==0.8.4)
 PYTHON_PACKAGING=(scikit-build-core==1.2.1)
 PYTHON_TESTING=(grpcio==1.86.1 numpy==2.4.6 pytest==8.3.4)
-PYTHON_TORCH=torch==2.16.0
+PYTHON_TORCH=(torch==2.16.0 transformers==5.17.0)
 CLUSTER_PACKAGES=(busybox-static containerd iproute2 openssl runc)
 # From conda-forge.
 KUBERNETES_PACKAGES=(etcd kubernetes-{client,node,server}"=1.34")

@@ -1,6 +1,6 @@
-"""Where the tensors of a state dict go in one buffer, and how they come out again."""
+"""Where tensors go in one buffer, and how they come out again."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +10,6 @@ from membroker._layout import DATA_TYPES, Layout, dtype_name, span
 
 _ALIGNMENT = 256
 _LARGEST_ELEMENT = max(kind.size for kind in DATA_TYPES.values())
-# What a normalization layer writes in each forward pass, until its model is put in eval mode.
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class _Extent(NamedTuple):
@@ -99,47 +97,25 @@ def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
     return dtype_name(tensor.dtype), tuple(tensor.shape), tensor.stride()
 
 
-def rebuild(
-    table: Mapping[str, Layout], whole: torch.Tensor, parameters: Container[str] | None
-) -> dict[str, torch.Tensor]:
-    """The tensors of `table` in the bytes `whole`.
+def rebuild(table: Mapping[str, Layout], whole: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The tensors of `table` in the bytes `whole`. Names with equal layouts get the same tensor.
 
     Only those that overlap have a storage in common, so that saving one does not save them all.
-    Running statistics are private copies. `parameters` has the tied names that were Parameters;
-    without it, all those of floating point are taken to be.
     """
     storage, device = whole.untyped_storage(), whole.device
-    made: dict[str, torch.Tensor] = {}
+    made: dict[Layout, torch.Tensor] = {}
     extents = [_Extent(layout.offset, layout.end, name) for name, layout in table.items()]
     for start, end, members in _overlapping(e for e in extents if e.end > e.start):
         start -= start % _LARGEST_ELEMENT
         part = storage[start:end]
-        views: dict[Layout, list[str]] = {}
-        for member in members:
-            views.setdefault(table[member.name], []).append(member.name)
-        for layout, names in views.items():
+        for layout in {table[member.name] for member in members}:
             tensor = torch.empty(0, dtype=_dtype(layout), device=device)
             first = (layout.offset - start) // layout.itemsize
-            tensor.set_(part, first, layout.shape, layout.strides)
-            made.update(_named(tensor, names, parameters))
+            made[layout] = tensor.set_(part, first, layout.shape, layout.strides)
     return {
-        name: made[name] if name in made else torch.empty(t.shape, dtype=_dtype(t), device=device)
+        name: made[t] if t in made else torch.empty(t.shape, dtype=_dtype(t), device=device)
         for name, t in table.items()
     }
-
-
-def _named(
-    tensor: torch.Tensor, names: list[str], parameters: Container[str] | None
-) -> dict[str, torch.Tensor]:
-    if any(name.rpartition(".")[2] in _STATISTICS for name in names):
-        return dict.fromkeys(names, tensor.clone())
-    if len(names) == 1:
-        return {names[0]: tensor}
-    if parameters is None:
-        parameters = names if tensor.is_floating_point() or tensor.is_complex() else ()
-    # load_state_dict would wrap a plain tensor anew for each of its names.
-    parameter = torch.nn.Parameter(tensor, requires_grad=False)
-    return {name: parameter if name in parameters else tensor for name in names}
 
 
 def _dtype(layout: Layout) -> Any:

@@ -109,7 +109,7 @@ class Trial:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backing", choices=["ipc", "vmm"], default="ipc")
+    parser.add_argument("--backing", choices=["auto", "ipc", "vmm"], default="auto")
     parser.add_argument("--layers", type=int, default=44, help="96 MiB each; default: %(default)s")
     parser.add_argument("--run", action="store_true", help="start the workers with membroker run")
     arguments = parser.parse_args()

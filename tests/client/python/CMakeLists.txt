@@ -39,8 +39,10 @@ add_test(NAME python.wheel COMMAND with_stand_in
 set_tests_properties(python.wheel PROPERTIES LABELS python TIMEOUT 300 FIXTURES_SETUP wheel)
 
 # From the installed wheel, because its libraries are those that must not clash with others'.
-python_test(python.torch FILE torch_test.py PACKAGE "${wheel_environment}/packages")
-set_tests_properties(python.torch PROPERTIES FIXTURES_REQUIRED wheel)
+foreach(name torch torch_model torch_hugging_face)
+  python_test(python.${name} FILE ${name}_test.py PACKAGE "${wheel_environment}/packages")
+  set_tests_properties(python.${name} PROPERTIES FIXTURES_REQUIRED wheel)
+endforeach()
 
 add_test(NAME python.missing_packages COMMAND "${CMAKE_COMMAND}" --fresh
   -S "${PROJECT_SOURCE_DIR}" -B "${CMAKE_CURRENT_BINARY_DIR}/lacking" -DMEMBROKER_TESTS=OFF

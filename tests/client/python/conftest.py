@@ -31,3 +31,9 @@ def daemon(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> I
 def client(daemon: Daemon) -> Iterator[membroker.Client]:
     with membroker.connect("capped") as connected:
         yield connected
+
+
+@pytest.fixture
+def device(client: membroker.Client) -> str:
+    """PyTorch's name for the memory that the daemon serves."""
+    return "cuda" if client.device_info().backend == "cuda" else "cpu"

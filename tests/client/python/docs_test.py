@@ -17,6 +17,7 @@ def test_the_examples_run_in_order(daemon: Daemon, with_torch: bool) -> None:
     chosen = [example for example in examples if ("import torch" in example) == with_torch]
     if with_torch:
         import_torch()
+        import_torch("transformers")
     subprocess.run([PROGRAMS / "membroker", "domain", "set", "serving", "--max=1GiB"], check=True)
     assert chosen and run("\n".join([*chosen, "print('done')"])) == "done"
 

@@ -39,11 +39,11 @@ max = "1GiB"
 HOST = ("--backend", "host", "--host-devices", "4GiB,4GiB")
 
 
-def import_torch() -> Any:
-    """Skips the caller's module without PyTorch, unless MEMBROKER_TEST_TORCH is `required`."""
+def import_torch(name: str = "torch") -> Any:
+    """Skips the caller's module without the package, unless MEMBROKER_TEST_TORCH is `required`."""
     if os.environ.get("MEMBROKER_TEST_TORCH") == "required":
-        return importlib.import_module("torch")
-    return pytest.importorskip("torch", reason="set MEMBROKER_TEST_TORCH=required to install it")
+        return importlib.import_module(name)
+    return pytest.importorskip(name, reason="set MEMBROKER_TEST_TORCH=required to install it")
 
 
 def eventually(condition: Callable[[], object]) -> bool:

@@ -3,9 +3,11 @@
 import gc
 import io
 import itertools
+import json
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -25,11 +27,6 @@ def build():
     layers[2].weight = layers[0].weight
     return torch.nn.Sequential(*layers).eval()
 """
-
-
-@pytest.fixture
-def device(client: Client) -> str:
-    return "cuda" if client.device_info().backend == "cuda" else "cpu"
 
 
 def build() -> Any:
@@ -208,23 +205,43 @@ def test_a_buffer_without_tensors_or_on_another_device_is_refused(client: Client
         membroker.torch.share("bytes", never, device="meta")
 
 
-def test_a_state_dict_of_format_1_is_read_and_a_newer_one_is_refused(client: Client) -> None:
-    def publish(name: str, description: bytes) -> None:
-        table = {"w": membroker.Layout("float32", (2,))}
-        client.get_or_create_shared(
-            name, lambda shared: shared.allocate(tensors=table, user_data=description), keep=True
-        )
+def test_a_state_dict_that_the_first_release_stored_still_opens(client: Client) -> None:
+    files = Path(__file__).parents[2] / "upgrade/fixtures/state_dict"
 
-    first = (
-        b'{"membroker.torch": 1, "values": {"steps": 7}, "positions": [0], "parameters": [], '
-        b'"modules": {"": {"version": 2}}}'
+    def fill(shared: membroker.SharedBuffer) -> None:
+        data, table = (files / "data.bin").read_bytes(), (files / "tensors.json").read_text()
+        tensors = {name: membroker.Layout(**entry) for name, entry in json.loads(table).items()}
+        user_data = (files / "user_data.json").read_bytes()
+        shared.allocate(len(data), tensors=tensors, user_data=user_data)
+        memoryview(shared)[:] = data  # type: ignore[arg-type]
+
+    client.get_or_create_shared("stored", fill, keep=True)
+    state: Any = membroker.torch.share("stored", never)
+    assert next(iter(state)) == "epoch" and state.pop("epoch") == 7
+    transposed = state.pop("transposed")
+    assert (transposed.dtype, transposed.tolist()) == (torch.bfloat16, [[0, 3], [1, 4], [2, 5]])
+    assert state._metadata["1"] == {"version": 2}
+
+    nn = torch.nn
+    model = assigned(
+        lambda: nn.Sequential(nn.Embedding(4, 2), nn.BatchNorm1d(2), nn.Linear(2, 4)), state
     )
-    publish("first", first)
-    state: Any = membroker.torch.share("first", never)
-    assert (list(state), state["steps"], state["w"].tolist()) == (["steps", "w"], 7, [0, 0])
-    assert state._metadata == {"": {"version": 2}}
+    assert model[2].weight is model[0].weight
+    assert {name: t.flatten().tolist() for name, t in model.state_dict().items()} == {
+        "0.weight": [0, 1, 2, 3, 4, 5, 6, 7],
+        "1.weight": [1, 2],
+        "1.bias": [2, 3],
+        "1.running_mean": [3, 4],
+        "1.running_var": [4, 5],
+        "1.num_batches_tracked": [5],
+        "2.weight": [0, 1, 2, 3, 4, 5, 6, 7],
+        "2.bias": [7, 8, 9, 10],
+    }
 
-    publish("newer", b'{"membroker.torch": 2}')
+
+def test_a_newer_format_is_refused(client: Client) -> None:
+    newer = b'{"membroker.torch": 3}'
+    client.get_or_create_shared("newer", lambda new: new.allocate(8, user_data=newer), keep=True)
     with pytest.raises(membroker.StateError, match="a newer membroker"):
         membroker.torch.share("newer", never)
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # usage: checks.sh PYTHON
-# Runs the Python package's checks on the first GPU, with both backings. PYTHON needs membroker,
-# pytest, grpcio, PyTorch, CuPy, JAX and Numba; install.sh makes one.
+# Runs the Python package's checks on the first GPU, with each backing. PYTHON needs membroker,
+# pytest, grpcio, PyTorch, transformers, CuPy, JAX and Numba; install.sh makes one.
 set -euo pipefail
 
 readonly LIMIT_S=${MEMBROKER_CHECK_SECONDS:-240}
@@ -12,7 +12,7 @@ trap 'rm -rf "$scratch"' EXIT
 python=$1
 
 export MEMBROKER_TEST_TORCH=required XLA_PYTHON_CLIENT_PREALLOCATE=false PYTHONPATH=$shared:$here
-export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1
+export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1
 
 # run_tests NAME PYTEST_ARGUMENT...
 # A fault loses the CUDA context, so after any failure a new process runs the remaining tests.
@@ -54,9 +54,12 @@ for backing in ipc vmm; do
   done
   check "numba-$backing" --backing "$backing" "$here/frameworks_test.py" \
     -k 'not (torch or cupy or jax)'
-  check "share-$backing" --backing "$backing" "$shared/torch_test.py" -k 'not P8 and not jobs'
+  check "share-$backing" --backing "$backing" "$shared/torch_test.py" \
+    -k 'not P8 and not jobs and not first_release'
   check "run-$backing" --backing "$backing" "$shared/torch_test.py" -k jobs
 done
+check model --backing auto "$shared/torch_model_test.py" -k 'not another_user'
+check hugging-face --backing auto "$shared/torch_hugging_face_test.py"
 check imports --backing ipc "$shared/torch_test.py" -k P8
 
 failed=()
