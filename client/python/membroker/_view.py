@@ -66,14 +66,22 @@ class Producer(NamedTuple):
 class _ForeignUse:
     """Keeps a block from being reused while another stream may still be working on it."""
 
-    def __init__(self, view: "View", gpu: int) -> None:
-        self._view = view
+    def __init__(self, region: Region, gpu: int) -> None:
+        self._region = region
         self._gpu = gpu
 
     def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
         # The stream itself may be gone by now.
         if not finalizing():
             _native.synchronize(self._gpu)
+
+
+def _torch_stream(gpu: int) -> int | None:
+    """PyTorch's current stream, if the program has imported PyTorch."""
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is None:
+        return None
+    return stream_handle(cuda.current_stream(gpu) if cuda.is_initialized() else None)
 
 
 class View:
@@ -87,6 +95,7 @@ class View:
             )
         self._region = region
         self._producer = producer
+        self._foreign_use: _ForeignUse | None = None
         self.layout = layout
 
     @property
@@ -145,7 +154,9 @@ class View:
         producer = stream_handle(self._producer.stream)
         if consumer is not None and consumer != producer:
             _native.order_streams(gpu, producer, consumer)
-        return self if self._producer.reused_on in (None, consumer) else _ForeignUse(self, gpu)
+        if self._producer.reused_on in (None, consumer):
+            return self
+        return _ForeignUse(self._region, gpu)
 
     def _capsule(self, owner: object, versioned: bool) -> Any:
         kind = DATA_TYPES[self.dtype]
@@ -172,10 +183,20 @@ class View:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        return self._interface(on_gpu=True) | {
+        interface = self._interface(on_gpu=True) | {
             "data": (0 if 0 in self.shape else self.ptr, self.readonly),
             "stream": self._producer and stream_handle(self._producer.stream),
         }
+        gpu = self._region.gpu
+        if self._producer is not None and gpu is not None:
+            # PyTorch ignores the interface's stream, so its own is made to wait here.
+            consumer = _torch_stream(gpu)
+            if consumer is not None and consumer != interface["stream"]:
+                _native.order_streams(gpu, interface["stream"], consumer)
+            # The interface does not say on which stream its consumer works.
+            if self._producer.reused_on is not None and self._foreign_use is None:
+                self._foreign_use = _ForeignUse(self._region, gpu)
+        return interface
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
@@ -251,6 +272,8 @@ class Memory(Owner, _native.Bytes, abc.ABC):
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         view = self.view()
+        if isinstance(self._lent, View):
+            view = self._lent  # Dropping a block's earlier view would wait for the device.
         interface = view.__cuda_array_interface__
         self._lent = view
         return interface

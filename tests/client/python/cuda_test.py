@@ -1,7 +1,9 @@
 """The stream rules of DLPack and the array interface, on the driver or its stand-in."""
 
 import ctypes
+import sys
 import threading
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -67,15 +69,33 @@ def test_a_consumers_stream_waits_for_the_producers(client: Client, streams: lis
         view.__dlpack__(stream=0)
 
 
+def test_the_array_interface_makes_pytorchs_stream_wait_for_the_producers(
+    client: Client, streams: list[Stream], monkeypatch: pytest.MonkeyPatch
+) -> None:
+    producer, consumer = streams
+    cuda = types.SimpleNamespace(is_initialized=lambda: True, current_stream=lambda _: consumer)
+    monkeypatch.setitem(sys.modules, "torch.cuda", cuda)
+    view = client.allocate(8).view(stream=producer)
+    producer.stall()
+    assert view.__cuda_array_interface__["stream"] == producer.cuda_stream and consumer.busy()
+    producer.released.set()
+    assert eventually(lambda: not consumer.busy())
+
+
+@pytest.mark.parametrize("protocol", ["dlpack", "array interface"])
 def test_a_block_is_not_reused_under_another_streams_work(
-    client: Client, streams: list[Stream]
+    client: Client, streams: list[Stream], protocol: str
 ) -> None:
     own, other = streams
     heap = client.heap()
     with heap.allocate(512, own) as block:
-        capsules = [block.__dlpack__(stream=other.cuda_stream)]
+        if protocol == "dlpack":
+            imports = [block.__dlpack__(stream=other.cuda_stream)]
+        else:
+            imports = [block.view()]
+            assert imports[0].__cuda_array_interface__["stream"] == own.cuda_stream
     other.stall()
-    dropper = threading.Thread(target=capsules.clear)
+    dropper = threading.Thread(target=imports.clear)
     dropper.start()
     dropper.join(0.1)
     assert heap.report().used_bytes == 512

@@ -49,8 +49,7 @@ def test_jax_reads_the_array_interface_in_place(client: Client) -> None:
         assert (array.unsafe_buffer_pointer(), int(array.sum())) == (buffer.ptr, 3 * COUNT)
 
 
-# PyTorch's import of the array interface ignores its stream.
-@pytest.mark.parametrize("way", [way for way in IMPORTS if way != "torch interface"])
+@pytest.mark.parametrize("way", IMPORTS)
 def test_a_consumer_sees_the_producers_slow_work(client: Client, way: str) -> None:
     load, buffer, producer = IMPORTS[way][0], client.allocate(4 * COUNT), torch.cuda.Stream()
     target = torch.from_dlpack(buffer.view("int32")).fill_(0)
