@@ -4,6 +4,7 @@ A meta tensor has a shape but no data. Some PyTorch operators take one beside re
 complaint, and return uninitialized memory: an embedding with meta indices is one.
 """
 
+import functools
 import gc
 import types
 import weakref
@@ -13,10 +14,12 @@ from typing import Any, Self
 import torch
 
 from membroker._errors import StateError
+from membroker._torch_buffer import is_shared
 from membroker._torch_tensors import attributes, modules
 
 # `Module.to_empty` compares a meta tensor with its replacement by this, which reads no data.
 _COMPARES_TYPES = torch._has_compatible_shallow_copy_type
+_READS_DEVICE = torch.Tensor.device.__get__
 
 
 def _tensors_in(value: object) -> Iterator[torch.Tensor]:
@@ -25,6 +28,26 @@ def _tensors_in(value: object) -> Iterator[torch.Tensor]:
     elif isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _tensors_in(item)
+
+
+@functools.cache
+def _refuse_meta_inputs() -> None:
+    """From now on, a module with shared parameters raises StateError if it is given a meta tensor.
+
+    Code that has read a guarded tensor's device can make new tensors there, which have no guard.
+    The check slows every call of a module a little, so other programs do without it.
+    """
+
+    def check(module: torch.nn.Module, inputs: object) -> None:
+        has_meta = any(tensor.is_meta for tensor in _tensors_in(inputs))
+        if has_meta and any(map(is_shared, module.parameters(recurse=False))):
+            raise StateError(
+                f"the input of a shared {type(module).__name__} has no data: it was made on the "
+                "device of a tensor that was left on the meta device; get the model from "
+                "membroker.torch.share_model or share_pretrained, which share every tensor"
+            )
+
+    torch.nn.modules.module.register_module_forward_pre_hook(check)
 
 
 class _Guarded:
@@ -46,6 +69,8 @@ class _Guarded:
             guarded = [t for t in inputs if t.is_meta and isinstance(t, _Guarded)]
             if not guarded or function is _COMPARES_TYPES:
                 return function(*arguments, **keywords)
+            if function == _READS_DEVICE:
+                _refuse_meta_inputs()
             message = guarded[0]._membroker_message
             if not all(tensor.is_meta for tensor in inputs):
                 raise StateError(message)
@@ -101,6 +126,14 @@ class TensorRecorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         for tensor in _tensors_in(result):
             self.alive[id(tensor)] = tensor
         return result
+
+
+def replace_meta_devices(model: torch.nn.Module, device: torch.device) -> None:
+    """Corrects attributes in which a module has noted the device that it was built on."""
+    for _, module in modules(model):
+        for key, value in attributes(module).items():
+            if isinstance(value, torch.device) and value.type == "meta":
+                vars(module)[key] = device
 
 
 def meta_tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

@@ -10,7 +10,7 @@ import torch
 from membroker import _torch_transformers
 from membroker._errors import InvalidArgumentError, StateError
 from membroker._torch_buffer import FORMAT_KEY, MODEL_FORMAT, Contents, Stored, check_json
-from membroker._torch_meta import TensorRecorder, guard, meta_tensors
+from membroker._torch_meta import TensorRecorder, guard, meta_tensors, replace_meta_devices
 from membroker._torch_tensors import (
     attributes,
     copy_writable_tensors,
@@ -33,14 +33,14 @@ def build_empty(build: Callable[[], _Model]) -> _Model:
         )
     try:
         with torch.device("meta"), TensorRecorder() as recorder:
-            model = build()
+            model: _Model = build()
     except RuntimeError as error:
         error.add_note(
             "membroker calls `build` on the meta device, where tensors have no data. If it needs "
             "their data, have it make the model inside `with torch.device('cpu'):`."
         )
         raise
-    if not isinstance(model, torch.nn.Module):
+    if not issubclass(type(model), torch.nn.Module):
         raise TypeError(f"`build` returned a {type(model).__name__}; return a module")
     # Before it has shared weights, because some modules write to theirs when their mode changes.
     model.eval()
@@ -160,10 +160,7 @@ def assign(
         )
     if left := dict(meta_tensors(model)):
         raise InvalidArgumentError(_no_data(f"a tensor inside {_listed(map(repr, left), ', ')}"))
-    for _, module in modules(model):
-        for key, value in attributes(module).items():
-            if isinstance(value, torch.device) and value.type == "meta":
-                vars(module)[key] = stored.device
+    replace_meta_devices(model, stored.device)
     copy_writable_tensors(model, writable, read_only)
 
 

@@ -17,7 +17,7 @@ from membroker._torch_buffer import (
     check_json,
     is_shared,
 )
-from membroker._torch_meta import guard, meta_tensors
+from membroker._torch_meta import guard, meta_tensors, replace_meta_devices
 from membroker._torch_tensors import copy_writable_tensors
 
 # What a normalization layer writes in each forward pass, until its model is put in eval mode.
@@ -114,8 +114,10 @@ def watch_load_state_dict() -> None:
         self: torch.nn.Module, state_dict: Any, strict: bool = True, assign: bool = False
     ) -> Any:
         result = original(self, state_dict, strict, assign)
-        if assign and any(torch.is_tensor(v) and is_shared(v) for v in state_dict.values()):
+        assigned = filter(torch.is_tensor, state_dict.values() if assign else ())
+        if (shared := next(filter(is_shared, assigned), None)) is not None:
             copy_writable_tensors(self)
+            replace_meta_devices(self, shared.device)
             for name, tensor in list(meta_tensors(self)):
                 guard(
                     tensor,

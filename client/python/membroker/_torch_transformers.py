@@ -6,6 +6,7 @@ Classes and code are always chosen by this process. A shared buffer supplies onl
 import copy
 import hashlib
 import importlib
+import inspect
 import json
 import os
 import sys
@@ -93,7 +94,7 @@ class Checkpoint:
     def __init__(
         self, model_class: Any, location: str | os.PathLike[str], options: Mapping[str, Any]
     ) -> None:
-        if not isinstance(model_class, type) or not hasattr(model_class, "from_pretrained"):
+        if not inspect.isclass(model_class) or not hasattr(model_class, "from_pretrained"):
             raise TypeError(
                 f"the first argument is a {type(model_class).__name__}; give a class of "
                 "transformers, such as AutoModelForCausalLM, and then the checkpoint"
@@ -104,7 +105,8 @@ class Checkpoint:
                     f"share_pretrained does not take `{option}`; use share_model, with a `build` "
                     "that makes the same modules as `load`"
                 )
-        self._class, self._location, self._options = model_class, os.fspath(location), options
+        self._class: Any = model_class
+        self._location, self._options = os.fspath(location), options
 
         overrides = {
             key: value
@@ -119,8 +121,8 @@ class Checkpoint:
             config_class or importlib.import_module("transformers").AutoConfig
         ).from_pretrained(self._location, return_unused_kwargs=True, **overrides)
         # This imports the architecture now, so that none of its globals land on the meta device.
-        if self._is_auto and type(self._config) in model_class._model_mapping:
-            _ = model_class._model_mapping[type(self._config)]
+        if self._is_auto and type(self._config) in self._class._model_mapping:
+            _ = self._class._model_mapping[type(self._config)]
         self._model_options = {
             key: value
             for key, value in options.items()

@@ -25,6 +25,9 @@ Pair = collections.namedtuple("Pair", ["low", "high"])
 class Model(nn.Module):  # type: ignore[misc,name-defined]
     """It keeps tensors in every usual place, and its forward pass writes and replaces some."""
 
+    total: Any
+    tables: Any
+
     def __init__(self) -> None:
         super().__init__()
         self.embedding = nn.Embedding(10, 4)
@@ -251,7 +254,7 @@ def test_bad_arguments_leave_the_name_free(
     client: Client, arguments: dict[str, Any], error: type[Exception], mentions: str
 ) -> None:
     with pytest.raises(error, match=mentions):
-        share_model("bad", **({"build": Model, "load": load} | arguments))
+        share_model("bad", **{"build": Model, "load": load, **arguments})
     assert client.list_shared() == []
 
 
@@ -276,14 +279,19 @@ def test_a_model_that_is_assigned_a_state_dict_writes_its_own_buffers_and_misses
     model.clipped.weight.detach().zero_()
     assert state["calls"].tolist() == [1, 1] and state["clipped.weight"].any()
 
+    assert model.place.type == device
+    with pytest.raises(membroker.StateError, match=r"input of a shared Embedding.*share_model"):
+        model.embedding(torch.arange(2, device=model.order.device))
+
     model = copy.deepcopy(model).double()
     real = torch.ones(4, device=device)
-    for name, use in {
+    uses: dict[str, Callable[[], Any]] = {
         "order": lambda: model.embedding(model.order[:2]),
         "head.bias": lambda: model.head(real.double()),
         "scale": lambda: model.scale.to(device),
         "tables": lambda: real.clamp(min=model.tables["bounds"].low),
-    }.items():
+    }
+    for name, use in uses.items():
         with pytest.raises(membroker.StateError, match=f"'{name}' of Model has no data"):
             use()
     assert not model.head.to_empty(device=device).bias.is_meta

@@ -213,7 +213,7 @@ def test_a_state_dict_that_the_first_release_stored_still_opens(client: Client) 
         tensors = {name: membroker.Layout(**entry) for name, entry in json.loads(table).items()}
         user_data = (files / "user_data.json").read_bytes()
         shared.allocate(len(data), tensors=tensors, user_data=user_data)
-        memoryview(shared)[:] = data  # type: ignore[arg-type]
+        memoryview(shared)[:] = data
 
     client.get_or_create_shared("stored", fill, keep=True)
     state: Any = membroker.torch.share("stored", never)
