@@ -39,7 +39,7 @@ def _refuse_meta_inputs() -> None:
     """
 
     def check(module: torch.nn.Module, inputs: object) -> None:
-        has_meta = any(tensor.is_meta for tensor in _tensors_in(inputs))
+        has_meta = any(not isinstance(t, _Guarded) and t.is_meta for t in _tensors_in(inputs))
         if has_meta and any(map(is_shared, module.parameters(recurse=False))):
             raise StateError(
                 f"the input of a shared {type(module).__name__} has no data: it was made on the "

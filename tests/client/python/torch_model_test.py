@@ -301,10 +301,10 @@ def test_a_model_that_is_assigned_a_state_dict_writes_its_own_buffers_and_misses
 def test_old_versions_make_room_for_a_new_one_unless_they_are_open(
     client: Client, whole: bool
 ) -> None:
-    def share(name: str) -> Any:
+    def share(name: str, wait: int = PATIENCE) -> Any:
         if whole:
-            return share_model(name, Model, load, client=client, wait=1).head.bias
-        return membroker.torch.share(name, load, client=client, wait=1)["head.bias"]
+            return share_model(name, Model, load, client=client, wait=wait).head.bias
+        return membroker.torch.share(name, load, client=client, wait=wait)["head.bias"]
 
     def names() -> list[str]:
         return [entry.name for entry in client.list_shared()]
@@ -316,7 +316,7 @@ def test_old_versions_make_room_for_a_new_one_unless_they_are_open(
         newest = share("v3")
         assert names() == ["v1", "v3"]
         with pytest.raises(membroker.OutOfMemoryError):
-            share("v4")
+            share("v4", wait=0)
         assert names() == ["v1", "v3"]
         assert torch.equal(oldest.cpu(), load().head.bias) and torch.equal(oldest, newest)
 
