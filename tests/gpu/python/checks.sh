@@ -54,6 +54,7 @@ for backing in ipc vmm; do
   done
   check "numba-$backing" --backing "$backing" "$here/frameworks_test.py" \
     -k 'not (torch or cupy or jax)'
+  check "capture-$backing" --backing "$backing" "$here/capture_test.py"
   check "share-$backing" --backing "$backing" "$shared/torch_test.py" \
     -k 'not P8 and not jobs and not first_release'
   check "run-$backing" --backing "$backing" "$shared/torch_test.py" -k jobs
