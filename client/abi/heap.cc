@@ -54,11 +54,16 @@ membroker_status OpenMember(membroker_heap* heap, MaybeStream stream,
   return Guard([&]() -> absl::Status {
     MB_REQUIRE(heap);
     MB_REQUIRE(member);
-    MB_ASSIGN_OR_RETURN(const membroker_member_options given, mb::abi::ReadOptions(options));
+    MB_ASSIGN_OR_RETURN(const membroker_member_options given,
+                        mb::abi::ReadOptions(options, offsetof(membroker_member_options, flags)));
+    if ((given.flags & ~uint64_t{MEMBROKER_MEMBER_SKIP_CAPTURE_CHECK}) != 0) {
+      return mb::abi::UnknownFlags(given.flags);
+    }
     MB_ASSIGN_OR_RETURN(const Bytes max, ToLimit(given.max, heap->device_total));
     MB_ASSIGN_OR_RETURN(
         mb::heap::Member opened,
-        mb::heap::Member::Open(heap->heap, stream, {max, given.name != nullptr ? given.name : ""}));
+        mb::heap::Member::Open(heap->heap, stream,
+                               {max, given.name != nullptr ? given.name : "", given.flags != 0}));
     *member = new membroker_member{std::move(opened)};
     return absl::OkStatus();
   });
@@ -115,8 +120,9 @@ membroker_status membroker_heap_create(membroker_client* client, int device,
         mb::heap::HeapSettings{access.source, access.timeline, access.parked, access.kind,
                                /*release_blocks=*/info.backend != MEMBROKER_BACKEND_HOST,
                                /*address_range=*/Bytes(info.total_bytes) * 4});
-    if (const std::optional<std::string> path = mb::heap::Recording::NextPathFromEnvironment()) {
-      if (const absl::Status started = made->StartRecording(*path); !started.ok()) {
+    if (const std::optional<std::string> path = mb::heap::Recording::PathFromEnvironment()) {
+      if (const absl::Status started = made->StartRecording(*path, mb::trace::IfTaken::kAddNumber);
+          !started.ok()) {
         return absl::Status(started.code(),
                             absl::StrFormat("MEMBROKER_TRACE: %s", started.message()));
       }

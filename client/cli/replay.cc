@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "client/cli/admin_client.h"
 #include "client/cli/device_choice.h"
 #include "client/cli/flags.h"
@@ -61,6 +62,15 @@ class AttachedHeap {
   std::vector<membroker::Member> members_;
 };
 
+void WarnOfIgnoredColumns(const std::string& path, const trace::Trace& trace) {
+  if (trace.ignored_columns.empty()) return;
+  const auto quoted = [](std::string* out, const std::string& name) { *out += Quote(name); };
+  Warn(absl::StrFormat(
+      "%s: ignoring the column%s %s%s", Quote(path), trace.ignored_columns.size() > 1 ? "s" : "",
+      absl::StrJoin(trace.ignored_columns, ", ", quoted),
+      trace.has_stream_column ? "" : "; none is called 'stream', so all rows are on one stream"));
+}
+
 absl::StatusOr<Plan> ReadPlan(const std::string& path, const ReplayFlags& flags) {
   Plan plan{.path = path};
   if (flags.domain) {
@@ -78,6 +88,7 @@ absl::StatusOr<Plan> ReadPlan(const std::string& path, const ReplayFlags& flags)
         absl::StrFormat("%s has %d streams; merge some, to leave at most %d", Quote(path),
                         plan.trace.streams, kMostStreams));
   }
+  WarnOfIgnoredColumns(path, plan.trace);
   return plan;
 }
 

@@ -52,6 +52,11 @@ absl::Status Heap::FreeSlow(uintptr_t address, std::optional<stream::Stream> str
 
 // False if another thread has freed the block first.
 bool Heap::FreeFrom(Lane& owner, uintptr_t address, const Target& target) {
+  // So that no thread reuses the block without a fence; see ClaimForThisThread.
+  if (target.lane != nullptr && target.lane->stream == kLegacyStream &&
+      target.lane->thread != stream::ThreadNumber()) {
+    target.lane->SetThread(0);
+  }
   const std::shared_ptr<GraphHold> birth = TakeBirth(address);
   const bool ordinary = birth == nullptr && target.capture == nullptr && target.lane != nullptr;
   if (ordinary && target.lane == &owner && owner.fault.ok()) {
@@ -91,7 +96,8 @@ void Heap::Receive(Lane& lane, Range range) {
 // Frees all of a lane's blocks and moves its memory out, for good.
 void Heap::Evacuate(Lane& lane) {
   lane.Cool();
-  const Target target{lane.stream, &lane, lane.capture, true};
+  Target target{lane.stream, &lane, nullptr, /*paused=*/true};
+  if (lane.attached()) target.capture = Resolve(lane.stream).value_or(target).capture;
   std::unique_lock guard(lane.lock);
   const std::vector<uintptr_t> live = lane.arena.LiveAddresses();
   guard.unlock();
@@ -106,8 +112,8 @@ void Heap::Evacuate(Lane& lane) {
     }
   }
   if (lane.capture != nullptr) AbandonCapture(lane);
-  const bool fenced = CanFence(lane);
-  if (fenced) RecordFence(lane);
+  const bool fenced = CanFence(lane) && RecordFence(lane);
+  ReleaseDeferred(lane, fenced);
   // The last fence of a stream that may be gone covers its free blocks unless it is dirty, and its
   // live ones never.
   const size_t uncovered = fenced ? 0 : lane.IsDirty() ? SIZE_MAX : ranges.size();

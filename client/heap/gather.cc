@@ -32,7 +32,10 @@ bool Heap::Gather(Lane& lane, const std::function<void(Arena&, std::vector<Range
   take(lane.arena, ranges);
   guard.unlock();
   if (ranges.empty()) return false;
-  if (dirty) RecordFence(lane);
+  if (dirty && !RecordFence(lane) && lane.fault.ok()) {
+    Defer(lane, ranges);
+    return false;
+  }
   ToPool(lane, ranges);
   return true;
 }

@@ -11,7 +11,8 @@
 
 namespace mb::heap {
 
-// A freed block that one or two graphs may still use. The last of them lets it go.
+// A freed block that waits for one or two graphs to be destroyed, for a lane's next fence, or both.
+// Each of those has a reference to it, and the last one lets it go.
 struct KeptPiece {
   Piece piece;
   // No fence covers the work that its stream had before the capture began.

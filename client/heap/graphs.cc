@@ -32,9 +32,8 @@ absl::Status Heap::EndCapture(Lane& lane, stream::Graph graph) {
         "the stream is still capturing; call cudaStreamEndCapture first");
   }
   const std::shared_ptr<GraphHold> hold = std::exchange(lane.capture, nullptr);
-  RecordFence(lane);
+  hold->unsettled = !RecordFence(lane);
   hold->settled.Add(lane.mark);
-  hold->unsettled = !lane.fault.ok();
   lane.Refresh();
   if (graph != nullptr) return Entrust(hold, graph);
   ReleaseGraph(*hold);
@@ -104,13 +103,7 @@ void Heap::ReleaseGraph(GraphHold& hold) {
   for (const std::shared_ptr<KeptPiece>& kept : std::exchange(hold.kept, {})) {
     kept->piece.marks.Add(hold.settled);
     kept->unfenced |= hold.unsettled;
-    if (kept.use_count() > 1) continue;
-    graph_bytes_ -= kept->piece.range.size;
-    if (kept->unfenced) {
-      Strand(kept->piece.range);
-    } else {
-      pool_.Add(std::move(kept->piece));
-    }
+    LetGo(kept);
   }
   if (closed_) SendOff([](const Holding&) { return true; });
   Announce();
@@ -122,36 +115,58 @@ std::shared_ptr<GraphHold> Heap::TakeBirth(uintptr_t address) {
   return birth.empty() || birth.mapped()->released ? nullptr : birth.mapped();
 }
 
-// An unattached stream tells nobody when its capture ends, so that counts until its graph is gone.
-bool Heap::MayBeCapturing() const {
-  return !captures_.empty() || abandoned_captures_ > 0 ||
-         std::any_of(lanes_.all().begin(), lanes_.all().end(),
-                     [](const auto& lane) { return lane->capture != nullptr; });
+// An unattached stream tells nobody when its capture ends, so a detected capture counts until its
+// graph is gone.
+bool Heap::MayBeCapturing() {
+  if (!captures_.empty() || abandoned_captures_ > 0 ||
+      std::any_of(lanes_.all().begin(), lanes_.all().end(),
+                  [](const auto& lane) { return lane->capture != nullptr; })) {
+    return true;
+  }
+  if (!DriverReportsCapture()) return false;
+  ResumeAfterCaptures();
+  return true;
 }
 
-// Takes a block that was allocated in the capture `birth`, or is being freed in one, or both.
+// Takes a block that was allocated in the capture `birth`, or is being freed in a capture, or both.
 void Heap::Keep(Piece piece, const std::shared_ptr<GraphHold>& birth, const Target& target) {
-  if (birth == nullptr && target.capture == nullptr) return Strand(piece.range);
   graph_bytes_ += piece.range.size;
-  if (birth == target.capture) return birth->ReusableOn(target.stream).Add(std::move(piece));
+  if (birth != nullptr && birth == target.capture) {
+    return birth->ReusableOn(target.stream).Add(std::move(piece));
+  }
 
   // A block from before the capture is one of the graph's inputs, so even the graph may not reuse
   // it.
-  const auto kept = std::make_shared<KeptPiece>(KeptPiece{std::move(piece)});
+  auto kept = std::make_shared<KeptPiece>(KeptPiece{std::move(piece)});
   for (GraphHold* hold : {birth.get(), target.capture.get()}) {
     if (hold == nullptr) continue;
     hold->kept.push_back(kept);
     hold->used = true;
   }
-  Lane* lane = target.lane;
-  if (target.capture != nullptr) {
-    kept->unfenced = lane == nullptr;
-  } else if (lane != nullptr && (lane->lasting() ? CanFence(*lane) : !target.paused)) {
-    RecordFence(*lane);
-    kept->piece.marks.Add(lane->mark);
-    kept->unfenced = !lane->fault.ok();
-  } else {
+  // The block also waits for the work that its stream has outside the capture. A capturing stream
+  // cannot be identified. If its handle leads to a destroyed stream's lane, that lane is never
+  // fenced again, so the guess is safe.
+  Lane* lane = target.lane != nullptr ? target.lane : lanes_.LatestWithHandle(target.stream);
+  if (lane == nullptr || !lane->fault.ok()) {
     kept->unfenced = true;
+    return LetGo(kept);
+  }
+  lane->deferred.push_back(std::move(kept));
+  if (!target.paused) {
+    RecordFence(*lane);
+  } else if (lane->attached() && lane->capture == nullptr && !closed_) {
+    ResumeAfterCaptures();
+  }
+}
+
+// The caller is about to drop its reference to `kept`. If that is the last, the memory is free.
+void Heap::LetGo(const std::shared_ptr<KeptPiece>& kept) {
+  if (kept.use_count() > 1) return;
+  graph_bytes_ -= kept->piece.range.size;
+  if (kept->unfenced) {
+    Strand(kept->piece.range);
+  } else {
+    pool_.Add(std::move(kept->piece));
   }
 }
 

@@ -123,7 +123,7 @@ std::vector<Heap::Request::Site> Heap::Request::Sites(bool refused) {
     }
     const std::lock_guard guard(lane_->lock);
     const std::optional<uint64_t> own =
-        target_.capture != nullptr ? std::nullopt : lane_->arena.FreeBefore(start, kind_);
+        isolated_ ? std::nullopt : lane_->arena.FreeBefore(start, kind_);
     if (own || lane_->arena.frontier(kind_) == start) {
       sites.push_back({hole, {start - own.value_or(0), own.value_or(0)}});
     }

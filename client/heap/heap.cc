@@ -38,49 +38,105 @@ absl::StatusOr<Lane*> Heap::OpenLane(stream::Stream stream) {
   Lane& lane = lanes_.Open(id, stream);
   const std::lock_guard guard(lane.lock);
   lane.watched |= wake_ != nullptr;
+  lane.timeline = settings_.timeline.get();
+  if (stream == CU_STREAM_PER_THREAD) lane.thread = stream::ThreadNumber();
   return &lane;
 }
 
 absl::StatusOr<Heap::Target> Heap::Resolve(stream::Stream stream) {
-  if (Lane* lane = lanes_.Attached(stream)) {
-    return Target{stream, lane, lane->capture, lane->capture != nullptr};
+  Target target{.stream = stream, .lane = lanes_.Attached(stream)};
+  if (target.lane != nullptr && target.lane->capture != nullptr) {
+    return Target{stream, target.lane, target.lane->capture, /*paused=*/true};
   }
-  MB_ASSIGN_OR_RETURN(const stream::Capture capture, settings_.timeline->CaptureOf(stream));
-  Target target{.stream = stream, .paused = capture.state != CaptureState::kNone};
-  if (capture.state == CaptureState::kActive) {
-    target.capture = HoldFor(capture);
-  } else if (capture.state != CaptureState::kInvalidated) {
+  // The quick query would answer for the legacy stream of whichever context is current.
+  if (target.lane != nullptr && stream != kLegacyStream && target.lane->deferred.empty() &&
+      !settings_.timeline->MayBeCapturing(stream)) {
+    return target;
+  }
+  const absl::StatusOr<stream::Capture> capture = settings_.timeline->CaptureOf(stream);
+  if (!capture.ok()) {
+    if (target.lane == nullptr) return capture.status();
+    Fault(*target.lane, capture.status());
+    return target;
+  }
+  target.paused = capture->state != CaptureState::kNone;
+  target.failed = capture->state == CaptureState::kInvalidated;
+  if (capture->state == CaptureState::kActive) {
+    target.capture = HoldFor(*capture);
+  } else if (target.lane == nullptr && !target.failed) {
     MB_ASSIGN_OR_RETURN(target.lane, OpenLane(stream));
   }
+  if (capture->state == CaptureState::kImplicit) {
+    // To a caller that was built with per-thread default streams, null is its thread's own stream.
+    const absl::StatusOr<stream::Capture> own = settings_.timeline->CaptureOf(CU_STREAM_PER_THREAD);
+    if (own.ok() && own->state == CaptureState::kActive) {
+      target.stream = CU_STREAM_PER_THREAD;
+      target.capture = HoldFor(*own);
+    }
+  }
+  if (!target.paused && !target.lane->deferred.empty()) RecordFence(*target.lane);
   return target;
 }
 
-// Asks the driver even about attached streams: a capture that was not announced must not break.
 bool Heap::CanFence(Lane& lane) {
   if (!lane.lasting() || lane.capture != nullptr || !lane.fault.ok()) return false;
   const absl::StatusOr<stream::Capture> capture = settings_.timeline->CaptureOf(lane.stream);
-  if (!capture.ok()) Fault(lane, capture.status());
-  return capture.ok() && capture->state == CaptureState::kNone;
+  if (!capture.ok()) {
+    Fault(lane, capture.status());
+    return false;
+  }
+  if (capture->state == CaptureState::kNone) return true;
+  if (wake_ != nullptr || !lane.deferred.empty()) ResumeAfterCaptures();
+  return false;
 }
 
-void Heap::RecordFence(Lane& lane) {
-  if (!lane.fault.ok()) return;
+// False if the lane has faulted, or if its stream has begun a capture since it was last asked. Any
+// thread fences an attached stream, so that can happen at any moment.
+bool Heap::RecordFence(Lane& lane) {
+  if (!lane.fault.ok()) return false;
   // A free that comes between these two steps is covered too, and only marks the lane again.
-  lane.MarkClean();
-  absl::StatusOr<std::shared_ptr<stream::Fence>> fence = settings_.timeline->Record(lane.stream);
-  if (!fence.ok()) return Fault(lane, fence.status());
+  lane.SetDirty(false);
+  stream::Timeline& timeline = *settings_.timeline;
+  absl::StatusOr<std::shared_ptr<stream::Fence>> fence =
+      lane.attached() ? timeline.RecordUnlessCaptured(lane.stream) : timeline.Record(lane.stream);
+  if (!fence.ok()) {
+    Fault(lane, fence.status());
+    return false;
+  }
+  if (*fence == nullptr) {
+    lane.SetDirty(true);
+    ResumeAfterCaptures();
+    return false;
+  }
   lane.mark.fence = *std::move(fence);
   lane.mark.order = ++fences_;
+  ReleaseDeferred(lane, /*fenced=*/true);
+  return true;
 }
 
 void Heap::FenceIfDirty(Lane& lane) {
-  if (lane.IsDirty() && CanFence(lane)) RecordFence(lane);
+  if ((lane.IsDirty() || !lane.deferred.empty()) && CanFence(lane)) RecordFence(lane);
+}
+
+// Tells whether the calling thread may reuse the lane's free blocks at once. Code that was built
+// with per-thread default streams passes null for its thread's own stream, and the heap cannot tell
+// it from code that means the legacy stream. So blocks pass between threads there only behind a
+// fence. A fence on the legacy stream follows the earlier work of every thread's own stream, and
+// precedes the later work, so nobody has to wait for it.
+bool Heap::ClaimForThisThread(Lane& lane) {
+  if (lane.stream != kLegacyStream || lane.thread == stream::ThreadNumber()) return true;
+  lane.SetThread(0);
+  FenceIfDirty(lane);
+  if (lane.IsDirty()) return false;
+  lane.SetThread(stream::ThreadNumber());
+  return true;
 }
 
 void Heap::Fault(Lane& lane, const absl::Status& why) {
   lane.fault.Update(why);
   lane.Refresh();
   for (const Range& range : lane.TakeFreeBlocks()) Quarantine(range);
+  ReleaseDeferred(lane, /*fenced=*/false);
 }
 
 absl::Status Heap::Attach(const std::shared_ptr<Account>& account,
@@ -119,6 +175,11 @@ void Heap::Detach(Account& account) {
   lane.Cool();
   if (lane.capture != nullptr) AbandonCapture(lane);
   FenceIfDirty(lane);
+  if (lane.IsDirty() && lane.stream != kLegacyStream) {
+    // A capture forbids the fence. Resolving keeps that capture known once the stream is not.
+    Resolve(lane.stream).IgnoreError();
+    Defer(lane, lane.TakeFreeBlocks());
+  }
   lane.members.clear();
   lane.comebacks = 0;
   lane.Refresh();
@@ -126,12 +187,12 @@ void Heap::Detach(Account& account) {
   Announce();
 }
 
-absl::Status Heap::StartRecording(const std::string& path) {
+absl::Status Heap::StartRecording(const std::string& path, trace::IfTaken if_taken) {
   MB_ASSIGN_OR_RETURN(const Lock lock, Enter());
   if (recording_ != nullptr) {
     return absl::FailedPreconditionError("the heap is recording already; stop that first");
   }
-  MB_ASSIGN_OR_RETURN(recording_, Recording::Start(path));
+  MB_ASSIGN_OR_RETURN(recording_, Recording::Start(path, if_taken));
   RouteCalls();
   return absl::OkStatus();
 }

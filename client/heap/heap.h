@@ -20,6 +20,7 @@
 #include "client/stream/parked_queue.h"
 #include "client/stream/process.h"
 #include "client/stream/timeline.h"
+#include "client/trace/writer.h"
 
 namespace mb::heap {
 
@@ -80,7 +81,8 @@ class Heap final : public Reclaimable, public std::enable_shared_from_this<Heap>
 
   // Writes every allocation and free to a trace file, at the cost of the warm path. Stopping
   // reports any error in writing, and does nothing if there is no recording.
-  absl::Status StartRecording(const std::string& path);
+  absl::Status StartRecording(const std::string& path,
+                              trace::IfTaken if_taken = trace::IfTaken::kReplace);
   absl::Status StopRecording();
 
   // Frees every block and sends every segment back behind its fences. Later calls fail.
@@ -102,6 +104,7 @@ class Heap final : public Reclaimable, public std::enable_shared_from_this<Heap>
     Lane* lane = nullptr;  // Null only for an unattached stream in a capture.
     std::shared_ptr<GraphHold> capture;
     bool paused = false;  // A capture forbids fences on the stream.
+    bool failed = false;  // The stream's capture was not announced, and has been invalidated.
   };
 
   bool TryFreeIn(Lane* lane, void* block, std::optional<stream::Stream> stream) {
@@ -121,8 +124,9 @@ class Heap final : public Reclaimable, public std::enable_shared_from_this<Heap>
   absl::StatusOr<Target> Resolve(stream::Stream stream);
   absl::StatusOr<Lane*> OpenLane(stream::Stream stream);
   bool CanFence(Lane& lane);
-  void RecordFence(Lane& lane);
+  bool RecordFence(Lane& lane);
   void FenceIfDirty(Lane& lane);
+  bool ClaimForThisThread(Lane& lane);
   void Fault(Lane& lane, const absl::Status& why);
   absl::Status Attach(const std::shared_ptr<Account>& account,
                       std::optional<stream::Stream> stream);
@@ -151,8 +155,17 @@ class Heap final : public Reclaimable, public std::enable_shared_from_this<Heap>
   stream::Payload ClaimOf(std::shared_ptr<GraphHold> hold);
   void ReleaseGraph(GraphHold& hold);
   std::shared_ptr<GraphHold> TakeBirth(uintptr_t address);
-  bool MayBeCapturing() const;
+  bool MayBeCapturing();
   void Keep(Piece piece, const std::shared_ptr<GraphHold>& birth, const Target& target);
+  void LetGo(const std::shared_ptr<KeptPiece>& kept);
+
+  // deferred_fences.cc: what has to wait until a capture has ended.
+  void Defer(Lane& lane, const std::vector<Range>& ranges);
+  void ReleaseDeferred(Lane& lane, bool fenced);
+  void SettleDeferred();
+  bool DriverReportsCapture() const;
+  void ResumeAfterCaptures();
+  void Resume();  // Takes the lock itself.
 
   // gather.cc: from lanes to the pool, or to quarantine.
   std::vector<Holding*> HoldingsOf(Range range);
@@ -201,8 +214,9 @@ class Heap final : public Reclaimable, public std::enable_shared_from_this<Heap>
   Pool pool_;
   std::vector<std::shared_ptr<Account>> accounts_;
   Account unlimited_;  // For blocks of no member.
-  std::map<uint64_t, std::shared_ptr<GraphHold>>
-      captures_;  // Of unattached streams, by capture id.
+  // The captures that were detected, by their ids, for as long as their graphs exist.
+  std::map<uint64_t, std::shared_ptr<GraphHold>> captures_;
+  bool resume_parked_ = false;  // A parked payload will call Resume.
   // The live blocks that were allocated during a capture.
   std::unordered_map<uintptr_t, std::shared_ptr<GraphHold>> births_;
   int abandoned_captures_ = 0;  // Their streams were detached, and their graphs still exist.

@@ -12,9 +12,14 @@ bool Lane::IsDirty() {
   return dirty;
 }
 
-void Lane::MarkClean() {
+void Lane::SetDirty(bool value) {
   const std::lock_guard guard(lock);
-  dirty = false;
+  dirty = value;
+}
+
+void Lane::SetThread(uint64_t number) {
+  const std::lock_guard guard(lock);
+  thread = number;
 }
 
 std::optional<Range> Lane::Cut(uintptr_t address) {
@@ -35,6 +40,8 @@ std::vector<Range> Lane::TakeFreeBlocks() {
 void Lane::Refresh() {
   const std::lock_guard guard(lock);
   warm = attached() && capture == nullptr && fault.ok() && !recorded;
+  checks_captures = std::any_of(members.begin(), members.end(),
+                                [](const Account* member) { return !member->skips_capture_check; });
   oldest = attached() ? members.front() : nullptr;
 }
 

@@ -12,6 +12,7 @@
 #include "client/heap/arena.h"
 #include "client/heap/biased_lock.h"
 #include "client/heap/pool.h"
+#include "client/stream/process.h"
 #include "client/stream/timeline.h"
 
 namespace mb::heap {
@@ -31,6 +32,7 @@ struct Meter {
 
 struct Lane;
 struct GraphHold;
+struct KeptPiece;
 
 // The limit and the figures of a member or scope. If it has a lane, all its blocks are there and
 // that lane's lock guards `meter`; the heap's lock guards everything else.
@@ -43,6 +45,7 @@ struct alignas(64) Account {
   uint64_t id = 0;
   uint64_t refusals = 0;
   bool detached = false;
+  bool skips_capture_check = false;
   std::string name;
 };
 
@@ -56,7 +59,7 @@ struct alignas(64) Lane {
     const BiasedLock::Guard guard(lock);
     if (!warm || stream != on) return nullptr;
     if (account == nullptr) account = oldest;
-    if (!account->Admits(size)) return nullptr;
+    if (!account->Admits(size) || !IsOrdinaryCall()) return nullptr;
     Node* block = arena.Uncache(size);
     if (block == nullptr) {
       Node* from = arena.Find(size);
@@ -72,6 +75,7 @@ struct alignas(64) Lane {
     const BiasedLock::Guard guard(lock);
     Node** link = arena.Lookup(address);
     if (!warm || (on && stream != *on) || *link == nullptr || (*link)->slow) return Freed::kNo;
+    if (!IsOrdinaryCall()) return Freed::kNo;
     dirty = true;
     if (!watched && meter.used != (*link)->size && arena.Cache(*link)) {
       Uncount(**link);
@@ -81,6 +85,13 @@ struct alignas(64) Lane {
   }
 
   // These need `lock`.
+  // Whether the present call follows all of the lane's earlier frees in the stream's order. It does
+  // not in a graph capture, nor on the legacy stream in another thread than `thread`. Holding the
+  // lock of a warm lane keeps its stream from being detached, and so from being destroyed.
+  bool IsOrdinaryCall() const {
+    if (stream == kLegacyStream && thread != stream::ThreadNumber()) return false;
+    return !checks_captures || !timeline->MayBeCapturing(stream);
+  }
   void* Commit(Node* from, uint64_t size, Account& account, bool slow) {
     return Count(arena.Carve(from, size), account, slow);
   }
@@ -122,19 +133,25 @@ struct alignas(64) Lane {
 
   // These need the heap's lock, and take `lock`.
   void Cool();     // Sends every call to the heap, until the next Refresh.
-  void Refresh();  // Brings `warm` and `oldest` up to date.
+  void Refresh();  // Brings `warm`, `checks_captures` and `oldest` up to date.
   bool IsDirty();
-  void MarkClean();
+  void SetDirty(bool value);
+  void SetThread(uint64_t number);
   // These take memory out of the lane: the live block at `address`, if any; every free block.
   std::optional<Range> Cut(uintptr_t address);
   std::vector<Range> TakeFreeBlocks();
 
-  // Taken after the heap's lock, and never held across a driver call.
+  // Taken after the heap's lock, and held across no driver call but the capture check.
   BiasedLock lock;
 
   // Written under both locks.
-  bool warm = false;  // Attached, and not capturing, faulted or recorded.
+  bool warm = false;            // Attached, and not faulted, recorded or in an announced capture.
+  bool checks_captures = true;  // Unless all of its members skip the check.
   stream::Stream stream = CU_STREAM_PER_THREAD;  // It may be gone, unless the lane is lasting.
+  stream::Timeline* timeline = nullptr;
+  // For a per-thread stream, its thread. For the legacy stream, the one thread that has made all
+  // the frees since the last fence, or zero. See Heap::ClaimForThisThread.
+  uint64_t thread = 0;
   Account* oldest = nullptr;
   bool chunked = false;  // Its spans lie in chunks, and merge where they touch.
 
@@ -150,6 +167,8 @@ struct alignas(64) Lane {
   Mark mark;
   std::vector<Account*> members;
   std::shared_ptr<GraphHold> capture;  // Between BeginCapture and EndCapture.
+  // Freed memory that waits for the lane's next fence, because a capture forbade recording one.
+  std::vector<std::shared_ptr<KeptPiece>> deferred;
   absl::Status fault;
   bool robbed = false;      // Another stream has taken its idle memory since it last missed.
   int comebacks = 0;        // How often it has missed after that.

@@ -12,7 +12,7 @@ bool Owns(Lane& lane, uintptr_t address) {
 
 bool IsSpare(const std::unique_ptr<Lane>& lane) {
   const std::lock_guard guard(lane->lock);
-  return !lane->attached() && lane->arena.empty();
+  return !lane->attached() && lane->arena.empty() && lane->deferred.empty();
 }
 
 }  // namespace
@@ -20,6 +20,16 @@ bool IsSpare(const std::unique_ptr<Lane>& lane) {
 Lane* LaneTable::Attached(stream::Stream stream) const {
   const auto found = attached_.find(stream);
   return found == attached_.end() ? nullptr : found->second;
+}
+
+Lane* LaneTable::LatestWithHandle(stream::Stream stream) const {
+  Lane* latest = nullptr;
+  for (const std::unique_ptr<Lane>& lane : lanes_) {
+    if (lane->stream != stream) continue;
+    if (stream == CU_STREAM_PER_THREAD && lane->thread != stream::ThreadNumber()) continue;
+    if (latest == nullptr || lane->mark.stream_id > latest->mark.stream_id) latest = lane.get();
+  }
+  return latest;
 }
 
 Lane* LaneTable::OwnerOf(uintptr_t address) const {
@@ -42,6 +52,7 @@ Lane& LaneTable::Open(uint64_t id, stream::Stream stream) {
   by_id_[id] = &lane;
   const std::lock_guard guard(lane.lock);
   lane.stream = stream;
+  lane.thread = 0;
   lane.chunked = chunked_;
   lane.dirty = lane.emptied = false;
   return lane;

@@ -32,6 +32,9 @@ class LaneTable {
   }
 
   Lane* Attached(stream::Stream stream) const;
+  // The lane of the newest stream that has had this handle in the calling thread, or null. That
+  // stream may have been destroyed since, and the handle given to another.
+  Lane* LatestWithHandle(stream::Stream stream) const;
   // The lane in which a block is live at `address`, or null.
   Lane* OwnerOf(uintptr_t address) const;
 

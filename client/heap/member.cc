@@ -26,6 +26,7 @@ absl::StatusOr<Member> Member::Open(std::shared_ptr<Heap> heap,
   account->id = ++last_id;
   account->max = options.max.count();
   account->name = Printable(options.name);
+  account->skips_capture_check = options.skip_capture_check;
   if (stream) stream = Canonical(*stream);
   MB_ASSIGN_OR_RETURN(const Heap::Lock lock, heap->Enter());
   MB_RETURN_IF_ERROR(heap->Attach(account, stream));

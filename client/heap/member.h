@@ -13,6 +13,8 @@ namespace mb::heap {
 struct MemberOptions {
   Bytes max = Bytes::Unlimited();
   std::string name;
+  // The program announces every capture of the stream, so the warm path need not ask the driver.
+  bool skip_capture_check = false;
 };
 
 // A member or scope: a limit inside a heap, usually on one stream, which it attaches.
@@ -43,7 +45,7 @@ class Member {
   absl::Status Free(void* block, std::optional<stream::Stream> stream = std::nullopt) const;
 
   // Before the stream starts to capture; and after it has ended but before `graph`, which is null
-  // if the capture failed, is instantiated. Neither is needed unless the stream is attached.
+  // if the capture failed, is instantiated. Needed only with `skip_capture_check`.
   absl::Status BeginCapture() const;
   absl::Status EndCapture(stream::Graph graph) const;
 

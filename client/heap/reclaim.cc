@@ -177,6 +177,7 @@ Bytes Heap::TrimLocked(Lock& lock, Bytes wanted, bool wait, ReturnTo to) {
     level_ = reserved_.used;
     encores_ = 0;
   };
+  SettleDeferred();
   // Chunks that are ready now would otherwise merge with newer frees, and wait for their fences.
   if (space_ != nullptr) release_ready();
   Rewatch();

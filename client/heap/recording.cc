@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <utility>
@@ -48,20 +47,18 @@ struct OpenRecordings {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Recording>> Recording::Start(const std::string& path) {
-  MB_ASSIGN_OR_RETURN(std::unique_ptr<trace::Writer> writer, trace::Writer::Create(path));
+absl::StatusOr<std::shared_ptr<Recording>> Recording::Start(const std::string& path,
+                                                            trace::IfTaken if_taken) {
+  MB_ASSIGN_OR_RETURN(std::unique_ptr<trace::Writer> writer, trace::Writer::Create(path, if_taken));
   auto recording = std::make_shared<Recording>(std::move(writer));
   OpenRecordings::Get().Add(recording);
   return recording;
 }
 
-std::optional<std::string> Recording::NextPathFromEnvironment() {
+std::optional<std::string> Recording::PathFromEnvironment() {
   const char* pattern = secure_getenv("MEMBROKER_TRACE");
   if (pattern == nullptr || *pattern == '\0') return std::nullopt;
-  static std::atomic<uint64_t> heaps = 0;
-  std::string path = absl::StrReplaceAll(pattern, {{"%p", absl::StrCat(getpid())}});
-  if (const uint64_t number = ++heaps; number > 1) absl::StrAppend(&path, ".", number);
-  return path;
+  return absl::StrReplaceAll(pattern, {{"%p", absl::StrCat(getpid())}});
 }
 
 void Recording::Allocated(const void* block, uint64_t bytes, stream::Stream stream) {

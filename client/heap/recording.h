@@ -17,9 +17,10 @@ namespace mb::heap {
 // Threads: any.
 class Recording {
  public:
-  static absl::StatusOr<std::shared_ptr<Recording>> Start(const std::string& path);
-  // What $MEMBROKER_TRACE asks for the process's next heap, if anything.
-  static std::optional<std::string> NextPathFromEnvironment();
+  static absl::StatusOr<std::shared_ptr<Recording>> Start(const std::string& path,
+                                                          trace::IfTaken if_taken);
+  // The file that $MEMBROKER_TRACE names for this process, if any.
+  static std::optional<std::string> PathFromEnvironment();
 
   explicit Recording(std::unique_ptr<trace::Writer> writer) : writer_(std::move(writer)) {}
 

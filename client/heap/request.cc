@@ -37,6 +37,9 @@ Heap::Request::Request(Heap& heap, uint64_t bytes, stream::Stream stream, Accoun
 absl::StatusOr<Try> Heap::Request::Place(bool refused) {
   second_look_ = refused;
   MB_ASSIGN_OR_RETURN(Lock lock, heap_.Enter());
+  if (AimAtWarmLane()) {
+    if (std::optional<Try> outcome = FromLane()) return *outcome;
+  }
   return PlaceLocked(lock, refused);
 }
 
@@ -45,7 +48,6 @@ absl::StatusOr<Try> Heap::Request::PlaceLocked(Lock& lock, bool refused) {
     MB_RETURN_IF_ERROR(Aim());
     if (std::optional<Try> outcome = FromLane()) return *outcome;
     if (size_ > kMaxBlock) return AskForGrowth(lock, refused);
-    MB_RETURN_IF_ERROR(CheckCapture());
     if (std::exchange(lane_->robbed, false)) ++lane_->comebacks;
     if (Regain()) {
       if (std::optional<Try> outcome = FromLane()) return *outcome;
@@ -71,15 +73,35 @@ bool Heap::Request::HasFallback() const {
   return HasRoomAnywhere();
 }
 
+// As Aim, with no more driver calls than the warm path makes. The lane may still serve the request
+// by merging its cached blocks.
+bool Heap::Request::AimAtWarmLane() {
+  Lane* lane = heap_.lanes_.Attached(stream_);
+  if (lane == nullptr) return false;
+  const std::lock_guard guard(lane->lock);
+  if (!lane->warm || !lane->IsOrdinaryCall()) return false;
+  lane_ = lane;
+  payer_ = account_ != nullptr ? account_ : lane->oldest;
+  isolated_ = false;
+  return true;
+}
+
 // Finds the lane and the account. They hold only until the heap's lock is let go.
 absl::Status Heap::Request::Aim() {
   if (heap_.closed_) return absl::FailedPreconditionError("the heap has been destroyed");
   MB_ASSIGN_OR_RETURN(target_, heap_.Resolve(stream_));
-  if (target_.lane == nullptr && target_.capture == nullptr) {
+  if (target_.failed) {
     return absl::FailedPreconditionError("the stream's capture has failed; end it first");
   }
   lane_ = target_.lane != nullptr ? target_.lane
                                   : &heap_.lanes_.Open(kCaptureLaneId, CU_STREAM_PER_THREAD);
+  if (lane_->attached() && !lane_->checks_captures && target_.capture != lane_->capture) {
+    return absl::FailedPreconditionError(
+        "the stream is capturing, and its members skip the capture check; call BeginCapture on one "
+        "first, or attach it without that option");
+  }
+  isolated_ = target_.capture != nullptr || !heap_.ClaimForThisThread(*lane_);
+  target_.paused |= isolated_;
   payer_ = account_ != nullptr ? account_ : lane_->oldest;
   if (payer_ == nullptr) payer_ = &heap_.unlimited_;
   return CheckFault();
@@ -91,19 +113,10 @@ absl::Status Heap::Request::CheckFault() const {
       "stream %p has faulted, and its memory is quarantined: %s", stream_, lane_->fault.message()));
 }
 
-absl::Status Heap::Request::CheckCapture() {
-  if (!lane_->attached() || target_.paused || heap_.CanFence(*lane_)) return absl::OkStatus();
-  MB_RETURN_IF_ERROR(CheckFault());
-  target_.paused = true;
-  if (stream_ == kLegacyStream) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      "an attached stream is capturing unannounced; call BeginCapture on its member first");
-}
-
 std::optional<Try> Heap::Request::FromLane() {
   std::unique_lock guard(lane_->lock);
   if (!payer_->Admits(size_)) return Refuse(guard);
-  if (target_.capture != nullptr || size_ > kMaxBlock) return std::nullopt;
+  if (isolated_ || size_ > kMaxBlock) return std::nullopt;
   lane_->arena.FreeCached();
   lane_->arena.Reserve();
   Node* from = lane_->arena.Find(size_);
@@ -115,7 +128,7 @@ std::optional<Try> Heap::Request::FromLane() {
 // Has the lane take the pool's pieces that touch its spans and need no wait, such as new chunks, so
 // that its free blocks can merge with them. Tells whether there were any.
 bool Heap::Request::Regain() {
-  if (heap_.space_ == nullptr || target_.capture != nullptr) return false;
+  if (heap_.space_ == nullptr || isolated_) return false;
   const std::vector<Piece> pieces = heap_.pool_.TakeIf([&](Piece& piece) {
     std::unique_lock guard(lane_->lock);
     if (!lane_->arena.Touches(piece.range, piece.kind)) return false;
@@ -145,8 +158,8 @@ std::optional<Piece> Heap::Request::Search(bool refused) {
     }
   }
   if (std::optional<Piece> piece = TakeReady()) return piece;
-  if (target_.capture != nullptr ? heap_.GatherAll(*lane_)
-                                 : heap_.space_ == nullptr && heap_.GatherIdle(*lane_, kind_)) {
+  if (isolated_ ? heap_.GatherAll(*lane_)
+                : heap_.space_ == nullptr && heap_.GatherIdle(*lane_, kind_)) {
     if (std::optional<Piece> piece = TakeReady()) return piece;
   }
   for (const std::unique_ptr<Lane>& other : heap_.lanes_.all()) {
@@ -177,7 +190,7 @@ bool Heap::Request::Rob(Lane& other) {
 }
 
 std::optional<uint64_t> Heap::Request::OwnId() const {
-  return target_.capture != nullptr ? std::nullopt : std::optional(lane_->mark.stream_id);
+  return isolated_ ? std::nullopt : std::optional(lane_->mark.stream_id);
 }
 
 // A piece that would not make this stream wait for another.
@@ -197,6 +210,7 @@ std::optional<Piece> Heap::Request::TakeFrom(Pool& pool) const {
 }
 
 std::optional<Piece> Heap::Request::TakeAnything() {
+  heap_.SettleDeferred();
   for (const std::unique_ptr<Lane>& lane : heap_.lanes_.all()) heap_.GatherAll(*lane);
   std::optional<Piece> piece = TakeReady();
   if (!piece) piece = heap_.pool_.Take(kind_, size_, [](Piece&) { return true; });
@@ -291,8 +305,11 @@ bool Heap::Request::HasRoomAnywhere() const {
   const auto& lanes = heap_.lanes_.all();
   return heap_.pool_.HasRoom(size_) ||
          std::any_of(lanes.begin(), lanes.end(), [&](const auto& lane) {
-           const std::lock_guard guard(lane->lock);
-           return lane->arena.HasRoom(size_);
+           std::unique_lock guard(lane->lock);
+           if (!lane->arena.HasRoom(size_)) return false;
+           if (!lane->dirty || (lane.get() == lane_ && !isolated_)) return true;
+           guard.unlock();
+           return heap_.CanFence(*lane);
          });
 }
 

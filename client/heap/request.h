@@ -32,9 +32,9 @@ class Heap::Request final : public Demand {
 
   // request.cc: from what the heap has.
   absl::StatusOr<Try> PlaceLocked(Lock& lock, bool refused);
+  bool AimAtWarmLane();
   absl::Status Aim();
   absl::Status CheckFault() const;
-  absl::Status CheckCapture();
   std::optional<Try> FromLane();
   bool Regain();
   std::optional<Piece> Search(bool refused);
@@ -69,6 +69,9 @@ class Heap::Request final : public Demand {
   Target target_;
   Lane* lane_ = nullptr;
   Account* payer_ = nullptr;
+  // The lane's free blocks are not ordered before this allocation's work, so it takes only memory
+  // whose fences have passed.
+  bool isolated_ = false;
   bool second_look_ = false;  // At an attempt that has been refused and counted.
   bool reused_ = false;       // The piece in hand is one of this capture's own temporaries.
   bool moved_ = false;        // Chunks have moved for it.

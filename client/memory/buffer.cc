@@ -3,7 +3,21 @@
 #include <mutex>
 #include <utility>
 
+#include "client/stream/process.h"
+
 namespace mb::memory {
+namespace {
+
+// Unmapping a vmm segment waits for nothing, unlike closing an IPC handle. A fence on the legacy
+// stream covers the work of every stream but the non-blocking ones, and can be put off until a
+// capture has ended. A wait for the whole device would break that capture.
+absl::Status ReleaseAfterBlockingStreams(const std::shared_ptr<Allocation>& memory) {
+  const Allocation::Info info = memory->info();
+  return memory->client()->Parked().ParkAfter(info.mapper->timeline(), /*stream=*/nullptr,
+                                              Buffer(memory).ToPayload());
+}
+
+}  // namespace
 
 // The count is kept by hand, so that the reference that turns out to be the last can say how to
 // release the memory, and hear how that went.
@@ -11,6 +25,7 @@ struct Buffer::Shared {
   std::mutex mutex;
   std::shared_ptr<Allocation> allocation;
   size_t references = 1;
+  bool freed_unfenced = false;  // A reference has ended that did not vouch for its work.
 };
 
 Buffer::Buffer(std::shared_ptr<Allocation> allocation) : shared_(std::make_shared<Shared>()) {
@@ -71,10 +86,21 @@ absl::Status Buffer::End(bool finished) {
   const std::shared_ptr<Shared> shared = std::move(shared_);
   if (!shared) return absl::OkStatus();
   std::unique_lock lock(shared->mutex);
+  shared->freed_unfenced |= !finished;
   if (--shared->references > 0) return absl::OkStatus();
   const std::shared_ptr<Allocation> memory = std::move(shared->allocation);
   lock.unlock();
-  return memory ? memory->Release(finished) : absl::OkStatus();
+  if (!memory) return absl::OkStatus();
+  const Allocation::Info info = memory->info();
+  if (!info.ipc_handle.empty()) {
+    // The work of a parked payload has finished, and closing the handle waits for any other kernel.
+    return memory->Release(finished || stream::ParkedQueue::InsideDrop());
+  }
+  if (finished && shared->freed_unfenced && info.mapper != nullptr &&
+      !stream::ExitGuard::Exiting()) {
+    return ReleaseAfterBlockingStreams(memory);
+  }
+  return memory->Release(finished);
 }
 
 }  // namespace mb::memory

@@ -13,7 +13,8 @@ class Gate {
   // Whether the work has finished. Never blocks. An error proves nothing either way.
   virtual absl::StatusOr<bool> Passed() = 0;
 
-  // Blocks until the work has finished. An error means that this cannot be proved.
+  // Blocks until the work has finished. An error means that this cannot be proved. Unavailable
+  // means only that it cannot be waited for now, because a graph capture has to end first.
   virtual absl::Status Wait() = 0;
 };
 

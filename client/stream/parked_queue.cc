@@ -53,7 +53,7 @@ class LateFence final : public Gate {
 
   absl::Status Wait() override {
     MB_RETURN_IF_ERROR(Passed().status());
-    if (fence_ == nullptr) return absl::FailedPreconditionError("a capture is still going on");
+    if (fence_ == nullptr) return absl::UnavailableError("a capture is still going on");
     return fence_->Wait();
   }
 
@@ -70,6 +70,7 @@ class ParkedQueue::State : public std::enable_shared_from_this<State> {
   enum class Role { kSweep, kCollect, kBackground, kDrain };
 
   bool inherited() const { return origin_.inherited(); }
+  static bool InsideDrop() { return dropping.queue != nullptr; }
 
   void StartThread() {
     // The application's signal handlers should run on its own threads.
@@ -127,6 +128,7 @@ class ParkedQueue::State : public std::enable_shared_from_this<State> {
       lock.lock();
       entry.in_hand = false;
       if (outcome == Outcome::kKept) {
+        entry.postponed |= role == Role::kDrain;
         ++next;
       } else {
         dropped += outcome == Outcome::kDropped ? 1 : 0;
@@ -162,7 +164,10 @@ class ParkedQueue::State : public std::enable_shared_from_this<State> {
   size_t Drain() {
     std::unique_lock lock(mutex_);
     const uint64_t last = last_ticket_;
-    const auto covered = [&](const Entry& entry) { return entry.ticket <= last; };
+    for (Entry& entry : entries_) entry.postponed = false;
+    const auto covered = [&](const Entry& entry) {
+      return entry.ticket <= last && !entry.postponed;
+    };
     const auto takable = [&](const Entry& entry) { return covered(entry) && !entry.in_hand; };
     size_t dropped = 0;
     ++draining_;
@@ -206,7 +211,8 @@ class ParkedQueue::State : public std::enable_shared_from_this<State> {
     // Orders entries against drains. What a payload parks as it is dropped inherits its ticket.
     uint64_t ticket = 0;
     bool in_hand = false;
-    bool drained = false;  // The hand is a drain's.
+    bool drained = false;    // The hand is a drain's.
+    bool postponed = false;  // A drain has found that its gate waits for a capture to end.
   };
   enum class Outcome { kKept, kDropped, kLeaked };
   struct Dropping {
@@ -220,7 +226,9 @@ class ParkedQueue::State : public std::enable_shared_from_this<State> {
     if (entry.gate != nullptr && !entry.gate->Passed().value_or(false)) {
       if (role != Role::kDrain) {
         outcome = Outcome::kKept;
-      } else if (const absl::Status waited = entry.gate->Wait(); !waited.ok()) {
+      } else if (const absl::Status waited = entry.gate->Wait(); absl::IsUnavailable(waited)) {
+        outcome = Outcome::kKept;
+      } else if (!waited.ok()) {
         Leak({std::move(entry.payload.owner), entry.payload.bytes}, waited.ToString());
         outcome = Outcome::kLeaked;
       }
@@ -361,6 +369,8 @@ size_t ParkedQueue::Drain() const {
   const std::shared_ptr<State> state = state_;
   return state->inherited() ? 0 : state->Drain();
 }
+
+bool ParkedQueue::InsideDrop() { return State::InsideDrop(); }
 
 size_t ParkedQueue::Pending() const { return Counters().parked; }
 

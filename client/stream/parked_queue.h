@@ -68,8 +68,12 @@ class ParkedQueue {
   bool Collect() const;
 
   // Waits for everything parked so far, and for what dropping that parks; returns how many payloads
-  // this call dropped. One whose wait fails is leaked. Not for use inside a CUDA host callback.
+  // this call dropped. One whose wait fails is leaked, and one that waits for a capture to end
+  // stays parked. Not for use inside a CUDA host callback.
   size_t Drain() const;
+
+  // Whether the caller is the destructor of a payload that some queue is dropping.
+  static bool InsideDrop();
 
   size_t Pending() const;
   ParkedCounters Counters() const;

@@ -36,6 +36,12 @@ Origin::Origin() {
   forks_ = process_forks_;
 }
 
+uint64_t ThreadNumber() {
+  static std::atomic<uint64_t> last = 0;
+  thread_local const uint64_t number = ++last;
+  return number;
+}
+
 absl::Status InheritedError() {
   return absl::FailedPreconditionError("a forked child cannot use its parent's memory or streams");
 }

@@ -21,6 +21,10 @@ class Origin {
   uint32_t forks_;
 };
 
+// The calling thread's number, which is never zero. Unlike a std::thread::id, it never passes to a
+// later thread.
+uint64_t ThreadNumber();
+
 // What a call on an inherited object returns.
 absl::Status InheritedError();
 

@@ -37,13 +37,6 @@ struct Submission::Owners {
 
 namespace {
 
-// Unlike a std::thread::id, it never passes to a later thread.
-uint64_t ThisThread() {
-  static std::atomic<uint64_t> last = 0;
-  thread_local const uint64_t number = ++last;
-  return number;
-}
-
 absl::Status CompleteError() {
   return absl::FailedPreconditionError("the submission is complete; start a new one for more work");
 }
@@ -54,7 +47,7 @@ Submission::Submission(std::shared_ptr<Timeline> timeline, ParkedQueue queue, St
     : timeline_(std::move(timeline)),
       queue_(std::move(queue)),
       stream_(stream),
-      thread_(ThisThread()),
+      thread_(ThreadNumber()),
       owners_(Owners::Take()) {
   queue_.CountSubmission(+1);
 }
@@ -139,7 +132,7 @@ void Submission::Drop(Payload payload) const {
 absl::Status Submission::ProveFinished() const {
   // Here the per-thread handle would name another stream than the one that has the work. A fence on
   // the legacy stream follows the work of every thread's own.
-  const bool elsewhere = stream_ == CU_STREAM_PER_THREAD && thread_ != ThisThread();
+  const bool elsewhere = stream_ == CU_STREAM_PER_THREAD && thread_ != ThreadNumber();
   Stream stream = elsewhere ? CU_STREAM_LEGACY : stream_;
   MB_ASSIGN_OR_RETURN(const Capture capture, timeline_->CaptureOf(stream));
   if (capture.state == Capture::State::kNone) {

@@ -68,6 +68,15 @@ class CudaTimeline final : public Timeline, public std::enable_shared_from_this<
     return Capture{Capture::State::kActive, id, graph};
   }
 
+  // This query is legal during any capture, and a created stream names its own context, so it needs
+  // no DriverScope. A thread without a context has no default stream that could be capturing.
+  bool MayBeCapturing(Stream stream) override {
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    const CUresult result = driver_.StreamIsCapturing(stream, &status);
+    if (result == CUDA_SUCCESS) return status != CU_STREAM_CAPTURE_STATUS_NONE;
+    return stream != nullptr || result != CUDA_ERROR_INVALID_CONTEXT;
+  }
+
   absl::StatusOr<std::shared_ptr<Fence>> Record(Stream stream) override {
     const DriverScope scope = Enter();
     MB_RETURN_IF_ERROR(scope.status());
@@ -108,6 +117,10 @@ class CudaTimeline final : public Timeline, public std::enable_shared_from_this<
       const DriverScope scope = timeline_->Enter();
       const CUresult result = driver_.EventQuery(event_);
       if (result == CUDA_ERROR_NOT_READY) return false;
+      // The second is the driver's answer once that capture has ended.
+      if (result == CUDA_ERROR_CAPTURED_EVENT || result == CUDA_ERROR_INVALID_VALUE) {
+        return absl::FailedPreconditionError("the fence was recorded in a graph capture");
+      }
       MB_RETURN_IF_ERROR(driver_.Check(result, "cuEventQuery"));
       passed_ = true;
       return true;
@@ -176,6 +189,7 @@ class HostTimeline final : public Timeline {
     return stream == CU_STREAM_PER_THREAD ? this_thread : reinterpret_cast<uintptr_t>(stream);
   }
   absl::StatusOr<Capture> CaptureOf(Stream) override { return Capture{}; }
+  bool MayBeCapturing(Stream) override { return false; }
   absl::StatusOr<std::shared_ptr<Fence>> Record(Stream) override { return fence_; }
   absl::Status Synchronize(Stream) override { return absl::OkStatus(); }
   absl::Status WatchGraph(Graph, void (*)(void*), void*) override {
@@ -193,6 +207,16 @@ class HostTimeline final : public Timeline {
 };
 
 }  // namespace
+
+absl::StatusOr<std::shared_ptr<Fence>> Timeline::RecordUnlessCaptured(Stream stream) {
+  absl::StatusOr<std::shared_ptr<Fence>> fence = Record(stream);
+  // This comes before the query, which would break the capture that the event belongs to.
+  MB_ASSIGN_OR_RETURN(const Capture capture, CaptureOf(stream));
+  if (capture.state != Capture::State::kNone) return nullptr;
+  // A whole capture may have begun and ended around the record.
+  if (fence.ok() && absl::IsFailedPrecondition((*fence)->Passed().status())) return nullptr;
+  return fence;
+}
 
 std::shared_ptr<Timeline> Timeline::ForCuda(const Driver& driver, CUcontext context,
                                             std::shared_ptr<void> context_owner) {

@@ -13,7 +13,8 @@ using Stream = CUstream;
 using Graph = CUgraph;
 
 // A gate behind the work that was queued on a stream when the fence was recorded. It may outlive
-// that stream and its timeline.
+// that stream and its timeline. Passed is FailedPrecondition if the fence was recorded in a
+// capture.
 class Fence : public Gate {
  public:
   // Makes the later work of `stream`, which must not be capturing, wait for this fence. Does not
@@ -52,10 +53,19 @@ class Timeline {
 
   virtual absl::StatusOr<Capture> CaptureOf(Stream stream) = 0;
 
+  // One driver call, for a heap's warm path. False means that CaptureOf would give kNone; after
+  // true, ask that. For the legacy stream it answers about the caller's current context.
+  virtual bool MayBeCapturing(Stream stream) = 0;
+
   // These two must not be given a capturing stream; ask CaptureOf first.
   virtual absl::StatusOr<std::shared_ptr<Fence>> Record(Stream stream) = 0;
   // Returns at once if the stream is idle. An error means that it has faulted.
   virtual absl::Status Synchronize(Stream stream) = 0;
+
+  // Record, for a stream on which another thread may begin a capture at any moment after CaptureOf
+  // has given kNone. Null if that has happened: an event that was recorded in a capture leaves the
+  // capture intact, but says nothing about the stream's earlier work.
+  absl::StatusOr<std::shared_ptr<Fence>> RecordUnlessCaptured(Stream stream);
 
   // Calls `released(argument)` once `graph`, its clones and its executables are destroyed and their
   // launches have finished. It runs on a thread of the driver's and must make no CUDA call. After

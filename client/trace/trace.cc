@@ -37,6 +37,22 @@ absl::Status Fault(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));
 }
 
+std::string Named(absl::string_view text) { return Quote({text.data(), text.size()}); }
+
+// "Stream ID" and "stream_id" both give "streamid".
+std::string LettersOf(const std::string& name) {
+  std::string letters = absl::AsciiStrToLower(name);
+  std::erase_if(letters, [](char c) { return !absl::ascii_isalpha(c); });
+  return letters;
+}
+
+// Other names that can only mean the stream column.
+bool IsStreamAlias(const std::string& name) {
+  constexpr std::array<absl::string_view, 6> kAliases = {
+      "stream", "streamid", "streamname", "streamhandle", "cudastream", "cudastreamid"};
+  return std::find(kAliases.begin(), kAliases.end(), LettersOf(name)) != kAliases.end();
+}
+
 // Where a header has the columns of one format.
 class Layout {
  public:
@@ -46,6 +62,17 @@ class Layout {
         if (!absl::EqualsIgnoreCase(header[i], names[column])) continue;
         if (positions_[column]) repeated_ = names[column];
         positions_[column] = i;
+      }
+    }
+    if (!positions_[kStream] && std::count_if(header.begin(), header.end(), IsStreamAlias) == 1) {
+      positions_[kStream] =
+          std::find_if(header.begin(), header.end(), IsStreamAlias) - header.begin();
+    }
+    for (size_t i = 0; i < header.size(); ++i) {
+      const bool used = std::find(positions_.begin(), positions_.end(), i) != positions_.end();
+      const std::string letters = LettersOf(header[i]);
+      if (!used && !(is_rmm() && (letters == "thread" || letters == "time"))) {
+        ignored_.push_back(header[i]);
       }
     }
   }
@@ -61,6 +88,11 @@ class Layout {
     for (const Column column : {kOp, kId, kBytes}) {
       if (!positions_[column]) return Fault("the header lacks '", name(column), "'; ", kHeaders);
     }
+    for (const std::string& ignored : ignored_) {
+      if (has_stream() || !absl::StrContains(LettersOf(ignored), "stream")) continue;
+      return Fault("no column is called '", name(kStream), "', but one is called ", Named(ignored),
+                   "; rename it to that if it has the streams, and else remove it");
+    }
     return absl::OkStatus();
   }
 
@@ -73,15 +105,16 @@ class Layout {
   const char* name(Column column) const { return (*names_)[column]; }
   bool is_rmm() const { return names_ == &kRmmNames; }
   size_t width() const { return width_; }
+  bool has_stream() const { return positions_[kStream].has_value(); }
+  const std::vector<std::string>& ignored() const { return ignored_; }
 
  private:
   const Names* names_;
   size_t width_;
   std::array<std::optional<size_t>, kColumns> positions_;
   const char* repeated_ = nullptr;
+  std::vector<std::string> ignored_;
 };
-
-std::string Named(absl::string_view text) { return Quote({text.data(), text.size()}); }
 
 // One spelling for the forms of a pointer: "0x00AB" is "ab", and "(nil)" is "0".
 std::string PointerLabel(absl::string_view text) {
@@ -123,7 +156,7 @@ bool IsAllocation(const std::string& op) { return op == "alloc" || op == "alloca
 // Checks rows against the blocks that are live, and turns them into steps.
 class Builder {
  public:
-  explicit Builder(Layout layout) : layout_(layout) {}
+  explicit Builder(Layout layout) : layout_(std::move(layout)) {}
 
   absl::Status Add(const Fields& row, uint64_t line) {
     if (IsComment(row)) return absl::OkStatus();
@@ -160,6 +193,8 @@ class Builder {
       trace_.steps.back().frees = 1;
     }
     trace_.streams = streams_.size();
+    trace_.has_stream_column = layout_.has_stream();
+    trace_.ignored_columns = layout_.ignored();
     return std::move(trace_);
   }
 

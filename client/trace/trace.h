@@ -20,6 +20,9 @@ struct Trace {
   uint32_t streams = 0;  // Numbered from 0, as they appear.
   uint64_t allocations = 0;
   Bytes peak_live;
+  bool has_stream_column = false;
+  // The header's names that mean nothing to the reader. RMM's Thread and Time are not among them.
+  std::vector<std::string> ignored_columns;
 };
 
 // Reads membroker's CSV or RMM's log, from a file or a pipe. Every fault of the file is

@@ -11,16 +11,23 @@
 
 namespace mb::trace {
 
+// What to do if the file has contents already.
+enum class IfTaken {
+  kReplace,    // Unless CheckReplaceable refuses, or another writer has it open.
+  kAddNumber,  // Write to the first free name of "PATH.2", "PATH.3" and so on.
+};
+
 // Writes a trace in membroker's format. It numbers blocks from 1 and streams from 0, as they
 // appear. Threads: one at a time. Tell it of an allocation after it was made, and of a free before
 // another thread can be given the address.
 class Writer {
  public:
-  // Creates or empties the file, and writes the header.
-  static absl::StatusOr<std::unique_ptr<Writer>> Create(const std::string& path);
+  // Writes the header. The file is locked against other writers, of any process, until the end.
+  static absl::StatusOr<std::unique_ptr<Writer>> Create(const std::string& path,
+                                                        IfTaken if_taken = IfTaken::kReplace);
 
   Writer(UniqueFd file, std::string path) : file_(std::move(file)), path_(std::move(path)) {}
-  ~Writer() { Flush().IgnoreError(); }
+  ~Writer();
 
   void Allocated(const void* block, uint64_t bytes, const void* stream);
   // Ignores a block that it was not told of, so a recording may start at any time.

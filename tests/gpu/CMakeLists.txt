@@ -15,8 +15,8 @@ membroker_gpu_test(gpu_broker_test SOURCES broker_test.cc
 membroker_gpu_test(gpu_shared_test SOURCES shared_test.cc shared_restart_test.cc LIBRARIES membroker::membroker
   DEPENDS gpu_client membroker_cli membrokerd REAL_ONLY "*AKernelCannotChange*" AGAIN ipc)
 
-membroker_gpu_test(gpu_heap_test SOURCES heap_mapping_test.cc heap_test.cc
-  LIBRARIES membroker::membroker DEPENDS gpu_client membroker_cli membrokerd AGAIN ipc)
+membroker_gpu_test(gpu_heap_test SOURCES heap_capture_test.cc heap_mapping_test.cc heap_test.cc
+  LIBRARIES membroker::adapters DEPENDS gpu_client membroker_cli membrokerd AGAIN ipc)
 membroker_gpu_test(gpu_heap_fault_test SOURCES heap_fault_test.cc
   LIBRARIES membroker::membroker DEPENDS gpu_client membroker_cli membrokerd AGAIN ipc)
 membroker_gpu_test(gpu_stream_test SOURCES stream_test.cc

@@ -35,6 +35,17 @@ TEST_F(HeapTest, AnInputOfAnUnattachedCaptureOutlastsItsEarlierKernel) {
   EXPECT_TRUE(Idle(stream));
 }
 
+TEST_F(HeapTest, ABufferOutlastsTheDefaultStreamsKernelWhenItsLastReferenceNamesAnotherStream) {
+  const GpuStream other;
+  membroker::Buffer buffer = client_.Allocate(MiB(2).count());
+  membroker::Buffer last = buffer.Share();
+  gpu().SpinFill(buffer.data(), kTouched, 1, kKernelTime);
+  buffer.Free();
+  last.FreeAfter(other.get());
+  EXPECT_TRUE(Eventually([&] { return Held().zero(); }));
+  EXPECT_EQ(gpu().driver().StreamQuery(nullptr), CUDA_SUCCESS);
+}
+
 // A heap at its cap, of which every other block has been freed under a kernel.
 class ScatteredHeapTest : public HeapTest {
  protected:

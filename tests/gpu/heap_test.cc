@@ -213,23 +213,44 @@ TEST_F(HeapTest, OtherStreamsAreServedWhileOneCaptures) {
   EXPECT_EQ(Bytes(heap_.Trim()), MiB(2));
 }
 
-TEST_F(HeapTest, TheWarmPathCallsNeitherTheDaemonNorTheDriver) {
+TEST_F(HeapTest, TheWarmPathCallsNeitherTheDaemonNorTheDriverButForTheCaptureCheck) {
   const GpuStream stream;
-  const Member member = heap_.Attach(stream.get());
-  for (const uint64_t size : {1 << 24, 1}) member.Free(member.Allocate(size));
-  const auto driver_calls = [&] {
-    return on_stand_in() ? FakeCuda::ForThisProcess().Calls(getpid()) : 0;
+  const auto driver_calls = [&](const char* name) {
+    return on_stand_in() ? FakeCuda::ForThisProcess().Calls(getpid(), name) : 0;
   };
-  const uint64_t calls = driver_calls();
-  daemon().Signal(SIGSTOP);
-  for (uint64_t size = 1; size < 1 << 24; size = size * 3 / 2 + 1) {
-    member.Free(member.Allocate(size));
-    heap_.Free(heap_.Allocate(size, stream.get()));
-    heap_.Free(member.Allocate(size, stream.get()), stream.get());
+  for (const bool skip : {false, true}) {
+    const Member member = heap_.Attach(stream.get(), {.skip_capture_check = skip});
+    for (const uint64_t size : {1 << 24, 1}) member.Free(member.Allocate(size));
+    const uint64_t calls = driver_calls("");
+    const uint64_t checks = driver_calls("cuStreamIsCapturing");
+    uint64_t expected = 0;
+    daemon().Signal(SIGSTOP);
+    for (uint64_t size = 1; size < 1 << 24; size = size * 3 / 2 + 1) {
+      member.Free(member.Allocate(size));
+      heap_.Free(heap_.Allocate(size, stream.get()));
+      heap_.Free(member.Allocate(size, stream.get()), stream.get());
+      if (on_stand_in() && !skip) expected += 6;
+    }
+    daemon().Signal(SIGCONT);
+    EXPECT_EQ(driver_calls("") - calls, expected);
+    EXPECT_EQ(driver_calls("cuStreamIsCapturing") - checks, expected);
   }
-  daemon().Signal(SIGCONT);
-  EXPECT_EQ(driver_calls(), calls);
   EXPECT_EQ(heap_.report().growth_requests, 2);
+}
+
+// As a library does that was built with per-thread default streams.
+TEST_F(HeapTest, ThreadsThatPassNullForTheirOwnStreamsNeverShareABusyBlock) {
+  const Member member = heap_.Attach(nullptr);
+  void* block = member.Allocate(kTouched.count());
+  gpu().SpinFill(block, kTouched, 1, kKernelTime, CU_STREAM_PER_THREAD);
+  member.Free(block);
+  std::thread([&] {
+    EXPECT_EQ(member.Allocate(kTouched.count()), block);
+    gpu().Fill(block, kTouched, 2, CU_STREAM_PER_THREAD);
+    gpu().Check(gpu().driver().StreamSynchronize(CU_STREAM_PER_THREAD));
+  }).join();
+  gpu().Check(gpu().driver().CtxSynchronize());
+  EXPECT_EQ(gpu().Mismatches(block, kTouched, 2), 0);
 }
 
 TEST_F(HeapTest, BadArgumentsAreRefusedAndChangeNothing) {

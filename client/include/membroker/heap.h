@@ -5,6 +5,9 @@
 //
 // A block may be used by work queued on its stream after it was allocated. Every use, on whatever
 // stream, must be ordered before the end of the work queued so far on the stream that frees it.
+//
+// Graph captures are detected. A block that is allocated or freed on a capturing stream goes to
+// nobody else until the graph and its executables are destroyed.
 
 #ifndef MEMBROKER_HEAP_H_
 #define MEMBROKER_HEAP_H_
@@ -23,7 +26,7 @@ typedef struct membroker_heap membroker_heap;
 typedef struct membroker_member membroker_member;
 
 // The heap takes no memory until it is used. If $MEMBROKER_TRACE names a file, the heap records its
-// trace there: "%p" stands for the pid, and the process's later heaps add ".2", ".3" and so on.
+// trace there: "%p" stands for the pid. If the name is taken, it adds ".2", ".3" and so on.
 MEMBROKER_API membroker_status membroker_heap_create(membroker_client* client, int device,
                                                      membroker_heap** heap);
 
@@ -71,20 +74,29 @@ MEMBROKER_API membroker_status membroker_heap_get_report(membroker_heap* heap,
 
 // Writes every later allocation, and its free, to a new file that `membroker replay` reads. Calls
 // are several times slower meanwhile. The file is complete once the recording is stopped, the heap
-// is destroyed or the process exits. A heap has one recording at a time.
+// is destroyed or the process exits. A heap has one recording at a time. An existing file is
+// replaced, unless it is a daemon's or another recording is writing it.
 MEMBROKER_API membroker_status membroker_heap_start_recording(membroker_heap* heap,
                                                               const char* path);
 // Fails if some of the trace could not be written. Does nothing if the heap is not recording.
 MEMBROKER_API membroker_status membroker_heap_stop_recording(membroker_heap* heap);
 
+enum {
+  // The program announces every graph capture of the stream, so allocating and freeing need not ask
+  // the driver about one. This takes effect while all of the stream's members have it.
+  MEMBROKER_MEMBER_SKIP_CAPTURE_CHECK = 1
+};
+
 typedef struct membroker_member_options {
   size_t struct_size;
   membroker_size max;  // Default none.
   const char* name;    // For reports; at most 128 bytes.
+  uint64_t flags;
 } membroker_member_options;
 
 // A limit on `stream`, which must outlive it and not be capturing now. While a stream has a member,
-// allocating and freeing on it make no driver call. It may have several, which share free blocks.
+// allocating and freeing on it make one driver call, which asks whether it is capturing. It may
+// have several members, which share free blocks.
 MEMBROKER_API membroker_status membroker_heap_attach(membroker_heap* heap, void* stream,
                                                      const membroker_member_options* options,
                                                      membroker_member** member);
@@ -109,11 +121,10 @@ MEMBROKER_API membroker_status membroker_member_allocate_on(membroker_member* me
 MEMBROKER_API membroker_status membroker_member_free_on(membroker_member* member, void* block,
                                                         void* stream);
 
-// An attached stream must announce a graph capture: begin before cudaStreamBeginCapture (or before
-// the stream joins a capture), and end after cudaStreamEndCapture but before the graph is
-// instantiated. `graph` is a CUgraph or cudaGraph_t, or null if the capture failed. The blocks
-// allocated or freed in between stay valid for the graph until it and its executables are
-// destroyed.
+// These announce a graph capture, which lets it use the stream's free blocks. That is required only
+// with MEMBROKER_MEMBER_SKIP_CAPTURE_CHECK. Begin before cudaStreamBeginCapture (or before the
+// stream joins a capture), and end after cudaStreamEndCapture but before the graph is instantiated.
+// `graph` is a CUgraph or cudaGraph_t, or null if the capture failed.
 MEMBROKER_API membroker_status membroker_member_begin_capture(membroker_member* member);
 MEMBROKER_API membroker_status membroker_member_end_capture(membroker_member* member, void* graph);
 

@@ -17,6 +17,8 @@ using MemberReport = membroker_member_report;
 struct MemberOptions {
   Size max{};
   std::string name{};
+  // Saves a driver call in each allocation and free. Every capture must then be announced.
+  bool skip_capture_check = false;
 };
 
 // A limit inside a heap. Destroying it detaches it; its stream must outlive it.
@@ -38,7 +40,7 @@ class Member : public detail::Owner<membroker_member, membroker_member_detach> {
     detail::Check(membroker_member_free_on(get(), block, stream));
   }
 
-  // Before cudaStreamBeginCapture.
+  // Announces a capture, before cudaStreamBeginCapture. Required only with `skip_capture_check`.
   void BeginCapture() const { detail::Check(membroker_member_begin_capture(get())); }
   // After cudaStreamEndCapture and before the graph is instantiated. Null if the capture failed.
   void EndCapture(void* graph) const { detail::Check(membroker_member_end_capture(get(), graph)); }
@@ -97,7 +99,8 @@ class Heap : public detail::Owner<membroker_heap, membroker_heap_destroy> {
 
  private:
   static membroker_member_options ToC(const MemberOptions& options) {
-    return {sizeof(membroker_member_options), options.max.get(), detail::ToC(options.name)};
+    return {sizeof(membroker_member_options), options.max.get(), detail::ToC(options.name),
+            options.skip_capture_check ? uint64_t{MEMBROKER_MEMBER_SKIP_CAPTURE_CHECK} : 0};
   }
 };
 

@@ -48,7 +48,8 @@ MEMBROKER_API membroker_status membroker_park_after(membroker_client* client, in
 MEMBROKER_API membroker_status membroker_parked_sweep(membroker_client* client, uint64_t* dropped);
 
 // Waits for every parked payload and drops it. One whose wait fails is leaked, counted and reported
-// on stderr. Not for use inside a CUDA host callback. `dropped` may be null.
+// on stderr. One that cannot be fenced until a capture ends stays parked. Not for use inside a CUDA
+// host callback. `dropped` may be null.
 MEMBROKER_API membroker_status membroker_parked_drain(membroker_client* client, uint64_t* dropped);
 
 typedef struct membroker_parked_report {

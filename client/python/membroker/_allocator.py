@@ -6,6 +6,7 @@ from membroker._client import Client, connect
 from membroker._errors import OutOfMemoryError, StateError
 from membroker._heap import Block, Heap
 from membroker._names import Backend
+from membroker._streams import is_capturing
 from membroker._values import Stream, Wait, nanoseconds
 
 
@@ -38,3 +39,12 @@ class Allocator:
             if self.heap(device).report().used_bytes >= used:
                 raise
         return self.heap(device).allocate(size, stream)
+
+    def keep_for_capture(self, value: object, device: int, stream: int) -> None:
+        """If `stream` is capturing, keeps `value` alive for as long as its graph.
+
+        A heap sees only the stream that a block is allocated and freed on. A framework may use the
+        block on another.
+        """
+        if is_capturing(stream):
+            self.client.park_after(stream, value, device=device)

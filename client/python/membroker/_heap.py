@@ -73,7 +73,7 @@ class Heap(Owner):
         return self._carve(_native.heap_allocate, self._handle, size, stream, wait)
 
     def attach(self, stream: Stream, *, max: Size | None = None, name: str = "") -> "Member":
-        """A limit on `stream`. While it lasts, allocating there makes no driver call."""
+        """A limit on `stream`. While it lasts, allocating and freeing there need no fence."""
         options = {"max": limit(max), "name": name}
         handle = _native.heap_attach(self._handle, stream_handle(stream), options)
         handle.keep(stream)
@@ -138,7 +138,7 @@ class Member(_Limit):
         return self._heap._carve(_native.member_allocate_on, self._handle, size, self.stream, wait)
 
     def begin_capture(self) -> None:
-        """Call it before the stream begins or joins a graph capture."""
+        """Optional, before the stream begins or joins a capture: lets it use free blocks."""
         _native.member_begin_capture(self._handle)
 
     def end_capture(self, graph: int | None) -> None:

@@ -1,8 +1,25 @@
 """Keeping objects alive while a stream's work uses them."""
 
+import ctypes
+import functools
+
 from membroker import _native
 from membroker._owner import Owner
 from membroker._view import Memory
+
+_CAPTURE_STATUS_ACTIVE = 1
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def is_capturing(handle: int) -> bool:
+    """Whether the stream, which must exist, is recording its work into a graph."""
+    status = ctypes.c_int()
+    result = _driver().cuStreamIsCapturing(ctypes.c_void_p(handle), ctypes.byref(status))
+    return result == 0 and status.value == _CAPTURE_STATUS_ACTIVE
 
 
 def payload(value: object) -> object:

@@ -8,7 +8,7 @@ import unittest
 from pathlib import Path
 
 import tables
-from contenders import ARENA, ASYNC, GROWING_POOL, HERE, IPC, POOL, TORCH, VMM, Contender
+from contenders import ARENA, ASYNC, GROWING_POOL, HERE, IPC, POOL, TORCH, UNCHECKED, VMM, Contender
 
 
 def cells(text: str, label: str) -> list[str]:
@@ -53,6 +53,13 @@ class TargetTest(unittest.TestCase):
         self.give(VMM, "again", "rpcs", [9, 1, 1, 1, 1, 0, 0, 0], [9, 0, 0, 0, 0, 2, 0, 1])
         self.assertEqual(self.judged("RPCs after five replays, `vmm`"), ["0, 3", "**missed**"])
 
+    def test_only_a_heap_without_the_capture_check_is_held_to_no_driver_calls(self) -> None:
+        label = "Driver calls after five replays, no capture check, `vmm`"
+        self.give(VMM, "again", "driver_calls", [90] * 8, [90] * 8)
+        self.assertEqual(self.judged(label), ["", "not measured"])
+        self.give(UNCHECKED["vmm"], "again", "driver_calls", [9] + [0] * 7, [9] + [0] * 7)
+        self.assertEqual(self.judged(label), ["0, 0", "met"])
+
     def test_a_refusal_under_the_cap_is_a_miss(self) -> None:
         for replay in ("first", "last"):
             self.give(VMM, "cap", f"free_{replay}_ms", [1, 2, 4], [10, 10])
@@ -84,6 +91,8 @@ class RunTest(unittest.TestCase):
         self.assertRegex(result.stdout, "Left out, because there is no GPU.*RMM pool.*PyTorch")
         self.assertEqual(cells(result.stdout, "Warm pair, `ipc`")[-1], "not measured")
         self.assertEqual(cells(result.stdout, "RPCs after five replays, `ipc`"), ["0", "0", "met"])
+        for name in ("membroker, `vmm` |", "membroker without the capture check, `vmm` |"):
+            self.assertRegex(cells(result.stdout, name)[0], r"^[0-9]")
         self.assertEqual(cells(result.stdout, "Traces that complete"), ["all 1", "1", "met"])
         self.assertRegex(cells(result.stdout, "membroker, `ipc`: RPCs")[0], r"^[1-9]")
 

@@ -34,6 +34,13 @@ IPC = Contender("membroker, `ipc`", "membroker", "attached", (*TIMED, "blocks", 
 VMM = Contender(
     "membroker, `vmm`", "membroker", "attached", (*TIMED, "blocks", "cap", "again"), "vmm"
 )
+UNCHECKED_IPC = Contender(
+    "membroker without the capture check, `ipc`", "membroker", "unchecked", (*TIMED, "again"), "ipc"
+)
+UNCHECKED_VMM = Contender(
+    "membroker without the capture check, `vmm`", "membroker", "unchecked", (*TIMED, "again"), "vmm"
+)
+UNCHECKED = {"ipc": UNCHECKED_IPC, "vmm": UNCHECKED_VMM}
 RESOURCE = Contender("membroker as an RMM resource, `ipc`", "rmm", "membroker", TIMED, "ipc")
 UNATTACHED = Contender(
     "membroker, unattached stream, `ipc`", "membroker", "unattached", ("pairs",), "ipc"
@@ -47,7 +54,8 @@ TORCH = Contender("PyTorch", "torch", "caching", TIMED, environment=torch_settin
 EXPANDABLE = Contender(
     "PyTorch, expandable", "torch", "caching", ("pairs",), environment=torch_settings(True)
 )
-ALL = (IPC, VMM, RESOURCE, UNATTACHED, MALLOC, ASYNC, POOL, GROWING_POOL, ARENA, TORCH, EXPANDABLE)
+OURS = (IPC, UNCHECKED_IPC, VMM, UNCHECKED_VMM, RESOURCE, UNATTACHED)
+ALL = (*OURS, MALLOC, ASYNC, POOL, GROWING_POOL, ARENA, TORCH, EXPANDABLE)
 
 
 class MissingError(Exception):

@@ -1,4 +1,4 @@
-// membroker, through the public library with its default settings.
+// membroker, through the public library. Only the variant "unchecked" changes a default setting.
 
 #include <algorithm>
 
@@ -29,8 +29,8 @@ class JobHeap {
 
 class Attached : public JobHeap {
  public:
-  explicit Attached(const Setup& setup) : JobHeap(setup) {
-    for (void* stream : setup.streams) members_.push_back(heap_.Attach(stream));
+  Attached(const Setup& setup, const membroker::MemberOptions& options) : JobHeap(setup) {
+    for (void* stream : setup.streams) members_.push_back(heap_.Attach(stream, options));
   }
 
   void* Allocate(uint64_t bytes, uint32_t stream) { return members_[stream].Allocate(bytes); }
@@ -58,7 +58,10 @@ class Unattached : public JobHeap {
 }  // namespace
 
 Contender* MakeContender(const Setup& setup) {
-  if (setup.variant == "attached") return new Inlined<Attached>(setup);
+  if (setup.variant == "attached") return new Inlined<Attached>(setup, membroker::MemberOptions{});
+  if (setup.variant == "unchecked") {
+    return new Inlined<Attached>(setup, membroker::MemberOptions{.skip_capture_check = true});
+  }
   if (setup.variant == "unattached") return new Inlined<Unattached>(setup);
   return nullptr;
 }

@@ -1,3 +1,4 @@
+#include <filesystem>
 #include <fstream>
 
 #include "common/event_ring.h"
@@ -160,6 +161,31 @@ TEST_F(EventsTest, ARecordThatItsWriterDiedAtIsPending) {
   const RunResult all = Try("events --json --file " + file_);
   EXPECT_EQ(Sequences(all.out), Numbers({1, 2}));
   EXPECT_TRUE(Has(all.err, {"record 3 is pending"}));
+}
+
+TEST_F(EventsTest, ATraceNeverReplacesItsInputUnderAnyName) {
+  RefuseTimes(2);
+  const TempDir folder;
+  const std::string input = folder.Write("saved", ReadFile(file_));
+  std::filesystem::create_symlink(input, folder.Path("symbolic"));
+  std::filesystem::create_hard_link(input, folder.Path("hard"));
+  for (const char* name : {"saved", "./saved", "symbolic", "hard"}) {
+    EXPECT_TRUE(Failed(Try("events --file " + input + " --trace " + folder.Path(name)), 2,
+                       {name, "ring", "name another file"}));
+    EXPECT_EQ(Sequences(Do("events --json --file " + folder.Path(name))), Numbers({1, 2}));
+  }
+}
+
+TEST_F(EventsTest, NoOutputReplacesAFileOfTheDaemon) {
+  Do("buffer put table " + daemon_.folder().Write("table", "some bytes"));
+  for (const char* name : {"activity-1.ring", "broker.sock", "broker.sock.fd",
+                           "broker.sock.journal", "broker.sock.lock"}) {
+    const std::string path = daemon_.folder().Path(name);
+    for (const std::string command : {"events --trace ", "buffer get table "}) {
+      EXPECT_TRUE(Failed(Try(command + path), 2, {name, "name another file"}));
+    }
+  }
+  Do("events --trace " + daemon_.folder().Path("table"));
 }
 
 TEST_F(EventsTest, ValuesFromANewerWriterPrintAsUnknown) {

@@ -40,6 +40,19 @@ class ReplayTest : public CliTest {
   }
 };
 
+TEST_F(ReplayTest, NamesTheColumnsThatItIgnores) {
+  EXPECT_TRUE(Has(Try(Replay("op,id,bytes,queue,note\nalloc,1,1,7,x\n")).err,
+                  {"ignoring the columns 'queue', 'note'", "all rows are on one stream"}));
+  EXPECT_EQ(Try(Replay("Thread,Time,Action,Pointer,Size,Stream\n1,0,allocate,0x1,1,0\n")).err, "");
+}
+
+TEST_F(ReplayTest, RecordingItselfLeavesItsInputAlone) {
+  const std::string path = daemon_.folder().Write("trace.csv", kTrace);
+  daemon_.Cli({"replay", path}, {.environment = {{"MEMBROKER_TRACE", path}}});
+  EXPECT_EQ(ReadFile(path), kTrace);
+  EXPECT_TRUE(Has(ReadFile(path + ".2"), {"alloc,2,209715200,1"}));
+}
+
 TEST_F(ReplayTest, ReportsTheTraceAndWhatTheDaemonCharged) {
   const std::string json = Do(Replay() + " --json");
   EXPECT_EQ(Values(json, "", "allocations streams repeats peak_live_bytes"), "4 2 1 314572800");

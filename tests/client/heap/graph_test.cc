@@ -1,6 +1,10 @@
+#include <array>
+#include <atomic>
+#include <thread>
 #include <tuple>
 
 #include "tests/client/heap/heap_fixture.h"
+#include "tests/support/eventually.h"
 
 namespace mb::heap {
 namespace {
@@ -8,23 +12,27 @@ namespace {
 using absl::StatusCode;
 using State = stream::Capture::State;
 
-// Runs with the stream attached, when it announces its captures, and unattached.
+enum class Use { kUnattached, kAttached, kAnnounced };
+
 class GraphTest : public test::HeapFixture,
-                  public testing::WithParamInterface<std::tuple<Backing, bool>> {
+                  public testing::WithParamInterface<std::tuple<Backing, Use>> {
  protected:
   GraphTest() : HeapFixture(std::get<Backing>(GetParam())) {
-    if (std::get<bool>(GetParam())) member_.emplace(Attach(a_));
+    if (use() != Use::kUnattached) member_.emplace(Attach(a_, {.skip_capture_check = announces()}));
   }
 
+  static Use use() { return std::get<Use>(GetParam()); }
+  static bool announces() { return use() == Use::kAnnounced; }
+
   void Begin() {
-    if (member_) {
+    if (announces()) {
       ASSERT_EQ(member_->BeginCapture(), absl::OkStatus());
     }
     graph_ = timeline_->BeginCapture(a_);
   }
   void End() {
     timeline_->EndCapture(a_);
-    if (member_) {
+    if (announces() && member_) {
       ASSERT_EQ(member_->EndCapture(graph_), absl::OkStatus());
     }
   }
@@ -37,11 +45,17 @@ class GraphTest : public test::HeapFixture,
   stream::Graph graph_ = nullptr;
 };
 
-INSTANTIATE_TEST_SUITE_P(, GraphTest, testing::Combine(test::kBackings, testing::Bool()),
-                         [](const auto& run) {
-                           return test::Label(std::get<Backing>(run.param)) +
-                                  (std::get<bool>(run.param) ? "Attached" : "Unattached");
-                         });
+std::string GraphTestName(const testing::TestParamInfo<GraphTest::ParamType>& run) {
+  constexpr std::array kNames = {"Unattached", "Attached", "Announced"};
+  return test::Label(std::get<Backing>(run.param)) +
+         kNames[static_cast<size_t>(std::get<Use>(run.param))];
+}
+
+INSTANTIATE_TEST_SUITE_P(, GraphTest,
+                         testing::Combine(test::kBackings,
+                                          testing::Values(Use::kUnattached, Use::kAttached,
+                                                          Use::kAnnounced)),
+                         GraphTestName);
 
 TEST_P(GraphTest, TemporariesAreReusedInTheCaptureAndByNobodyElse) {
   source_->cap = MiB(64);
@@ -106,8 +120,13 @@ TEST_P(GraphTest, ACaptureTakesOnlyMemoryWhoseWorkHasFinished) {
   void* block = Allocate(a_, MiB(64));
   const auto work = FreeBusy(block, a_);
   Begin();
-  EXPECT_EQ(Allocate(a_, MiB(8)), block);
-  EXPECT_TRUE(timeline_->Finished(work)) << "the graph may be launched on another stream";
+  if (use() == Use::kAttached) {
+    // No fence covers that free, and the capture allows none.
+    EXPECT_EQ(heap_->Allocate(MiB(8).count(), a_).status().code(), StatusCode::kResourceExhausted);
+  } else {
+    EXPECT_EQ(Allocate(a_, MiB(8)), block);
+    EXPECT_TRUE(timeline_->Finished(work)) << "the graph may be launched on another stream";
+  }
   End();
   DestroyGraph();
 }
@@ -161,6 +180,162 @@ TEST_P(GraphTest, AFailedCaptureGivesItsMemoryBack) {
   EXPECT_EQ(TrimAll(), MiB(64));
 }
 
+TEST_P(GraphTest, EachOfTwoCapturesInARowKeepsItsOwnTemporaries) {
+  Begin();
+  void* first = Allocate(a_, MiB(8));
+  Free(first, a_);
+  End();
+  stream::Graph earlier = graph_;
+  Begin();
+  void* second = Allocate(a_, MiB(8));
+  EXPECT_NE(second, first);
+  Free(second, a_);
+  End();
+  DestroyGraph();
+  EXPECT_EQ(heap_->Report().graph, MiB(8));
+  EXPECT_NE(Allocate(a_, MiB(8)), first);
+  graph_ = earlier;
+  DestroyGraph();
+  EXPECT_EQ(heap_->Report().graph, Bytes());
+}
+
+TEST_P(GraphTest, AnInputIsReusedAfterItsGraphWhileItsSegmentStaysInUse) {
+  source_->cap = MiB(64);
+  void* input = Allocate(a_, MiB(32));
+  Allocate(a_, MiB(31));
+  void* later = Allocate(a_, MiB(1));
+  const auto writer = timeline_->Enqueue(a_);
+  Begin();
+  Free(input, a_);
+  End();
+  Free(later, a_);
+  DestroyGraph();
+  EXPECT_EQ(heap_->Report().quarantined, Bytes());
+  EXPECT_EQ(Allocate(b_, MiB(32)), input);
+  EXPECT_TRUE(timeline_->Follows(b_, writer));
+  EXPECT_EQ(device_waits_, 0);
+}
+
+TEST_P(GraphTest, AnInputFreedInAFailedCaptureWaitsForItsEarlierWork) {
+  source_->cap = MiB(64);
+  void* input = Allocate(a_, MiB(64));
+  const auto writer = timeline_->Enqueue(a_);
+  Begin();
+  timeline_->SetCaptureState(a_, State::kInvalidated);
+  Free(input, a_);
+  graph_ = nullptr;
+  End();
+  Allocate(b_, MiB(64));
+  EXPECT_TRUE(timeline_->Follows(b_, writer));
+}
+
+using UnannouncedCaptureTest = test::EachBackingTest;
+MB_ON_EACH_BACKING(UnannouncedCaptureTest);
+
+TEST_P(UnannouncedCaptureTest, TheWarmPathServesNoCallInIt) {
+  const Member member = Attach(a_);
+  void* input = Allocate(member, KiB(4));
+  void* earlier = Allocate(member, KiB(4));
+  Free(earlier, a_);
+  stream::Graph graph = timeline_->BeginCapture(a_);
+  EXPECT_EQ(member.TryAllocate(4096), nullptr);
+  EXPECT_FALSE(member.TryFree(input));
+  EXPECT_FALSE(heap_->TryFree(input));
+  EXPECT_EQ(heap_->Free(input), absl::OkStatus());
+  timeline_->EndCapture(a_);
+  EXPECT_EQ(member.TryAllocate(4096), earlier);
+  EXPECT_NE(Allocate(member, KiB(4)), input);
+  timeline_->DestroyGraph(graph);
+  queue_.Drain();
+  EXPECT_EQ(heap_->Report().graph, Bytes());
+}
+
+TEST_P(UnannouncedCaptureTest, TheCheckIsSkippedOnlyWhileEveryMemberSkipsIt) {
+  const Member skipping = Attach(a_, {.skip_capture_check = true});
+  const auto checks_of_a_pair = [&] {
+    const int before = timeline_->counts().capture_checks;
+    Free(Allocate(skipping, KiB(4)), a_);
+    return timeline_->counts().capture_checks - before;
+  };
+  checks_of_a_pair();
+  std::optional<Member> checking(Attach(a_));
+  EXPECT_EQ(checks_of_a_pair(), 2);
+  checking.reset();
+  EXPECT_EQ(checks_of_a_pair(), 0);
+}
+
+TEST_P(UnannouncedCaptureTest, PressureDuringItIsAnsweredOnceItEnds) {
+  const Member member = Attach(a_);
+  FreeBusy(Allocate(member, MiB(64)), a_);
+  std::atomic<int> wakes = 0;
+  heap_->WatchIdle([&] { ++wakes; });
+  timeline_->BeginCapture(a_);
+  EXPECT_EQ(TrimAll(), Bytes());
+  queue_.Drain();
+  EXPECT_EQ(wakes, 0);
+  timeline_->EndCapture(a_);
+  EXPECT_TRUE(test::Eventually([&] { return wakes > 0; }));
+  heap_->WatchIdle(nullptr);
+  EXPECT_EQ(TrimAll(), MiB(64));
+}
+
+TEST_P(UnannouncedCaptureTest, AFenceThatFallsIntoItIsNotTrusted) {
+  const Member member = Attach(a_);
+  for (const bool ends_at_once : {false, true}) {
+    const auto work = FreeBusy(Allocate(member, MiB(64)), a_);
+    timeline_->RaceNextRecord(ends_at_once);
+    EXPECT_EQ(TrimAll(/*wait=*/false), Bytes());
+    timeline_->EndCapture(a_);
+    queue_.Drain();
+    EXPECT_EQ(TrimAll(), MiB(64));
+    EXPECT_TRUE(timeline_->Finished(work));
+    EXPECT_EQ(heap_->Report().quarantined, Bytes());
+  }
+}
+
+TEST_P(UnannouncedCaptureTest, FreeBlocksOfAStreamThatIsDetachedInItStillGoBack) {
+  std::optional<Member> member(Attach(a_));
+  FreeBusy(Allocate(*member, MiB(64)), a_);
+  stream::Graph graph = timeline_->BeginCapture(a_);
+  member.reset();
+  const Bytes during = TrimAll();
+  EXPECT_EQ(device_waits_, 0);
+  timeline_->EndCapture(a_);
+  timeline_->Destroy(a_);
+  timeline_->DestroyGraph(graph);
+  queue_.Drain();
+  EXPECT_EQ(during + TrimAll(), MiB(64));
+}
+
+TEST_P(UnannouncedCaptureTest, ClosingTheHeapInItLeavesLiveBlocksToTheGraph) {
+  const Member member = Attach(a_);
+  Allocate(member, MiB(64));
+  stream::Graph graph = timeline_->BeginCapture(a_);
+  heap_->Close();
+  timeline_->EndCapture(a_);
+  queue_.Drain();
+  EXPECT_EQ(source_->held(), MiB(64));
+  timeline_->DestroyGraph(graph);
+}
+
+TEST_P(UnannouncedCaptureTest, AClosedHeapWaitsForTheDeviceOnlyAfterABlockingStreamsCapture) {
+  Allocate(b_, MiB(64));
+  timeline_->SetCaptureState(nullptr, State::kImplicit);
+  heap_->Close();
+  queue_.Drain();
+  EXPECT_EQ(device_waits_, 0);
+  timeline_->EndCapture(nullptr);
+}
+
+TEST_P(UnannouncedCaptureTest, AnotherThreadGetsNoUnfencedBlockOfTheNullStreamDuringIt) {
+  const Member member = Attach(nullptr);
+  void* block = Allocate(member, KiB(4));
+  FreeBusy(block, nullptr);
+  timeline_->SetCaptureState(nullptr, State::kImplicit);
+  std::thread([&] { EXPECT_NE(Allocate(member, KiB(4)), block); }).join();
+  timeline_->EndCapture(nullptr);
+}
+
 using CaptureMisuseTest = test::EachBackingTest;
 MB_ON_EACH_BACKING(CaptureMisuseTest);
 
@@ -178,13 +353,14 @@ TEST_P(CaptureMisuseTest, CallsOutOfOrderAreRefused) {
   EXPECT_EQ(Member::Open(heap_, b_).status().code(), StatusCode::kFailedPrecondition);
 }
 
-TEST_P(CaptureMisuseTest, AnUnannouncedCaptureIsNeverFencedAndIsReportedAtTheFirstMiss) {
-  const Member member = Attach(a_);
+TEST_P(CaptureMisuseTest, WithoutTheCheckAnUnannouncedCaptureIsReportedAtTheFirstMiss) {
+  const Member member = Attach(a_, {.skip_capture_check = true});
   FreeBusy(Allocate(member, MiB(8)), a_);
-  timeline_->BeginCapture(a_);
+  stream::Graph graph = timeline_->BeginCapture(a_);
   EXPECT_EQ(TrimAll(), Bytes());
   EXPECT_EQ(member.Allocate(MiB(100).count()).status().code(), StatusCode::kFailedPrecondition);
   timeline_->EndCapture(a_);
+  timeline_->DestroyGraph(graph);
 }
 
 TEST_P(CaptureMisuseTest, TheLegacyStreamIsLeftAloneWhileAnotherCaptures) {

@@ -16,11 +16,12 @@ using test::Address;
 using HeapTest = test::EachBackingTest;
 MB_ON_EACH_BACKING(HeapTest);
 
-TEST_P(HeapTest, TheWarmPathReusesAtOnceWithoutDriverOrSource) {
+TEST_P(HeapTest, TheWarmPathReusesAtOnceAndOnlyChecksForACapture) {
   const Member member = Attach(a_);
   void* first = Allocate(member, KiB(4));
   FreeBusy(first, a_);
   const int calls = timeline_->counts().calls;
+  const int checks = timeline_->counts().capture_checks;
   for (int i = 0; i < 100; ++i) {
     ASSERT_EQ(member.TryAllocate(4096), first);
     ASSERT_TRUE(member.TryFree(first));
@@ -28,6 +29,7 @@ TEST_P(HeapTest, TheWarmPathReusesAtOnceWithoutDriverOrSource) {
     ASSERT_TRUE(i % 2 == 0 ? heap_->TryFree(first) : heap_->TryFree(first, a_));
   }
   EXPECT_EQ(timeline_->counts().calls, calls);
+  EXPECT_EQ(timeline_->counts().capture_checks, checks + 400);
   EXPECT_EQ(heap_->traffic().growth_requests, 1);
 }
 

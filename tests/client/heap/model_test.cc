@@ -100,7 +100,8 @@ class ModelTest : public test::HeapFixture,
   void Capture(int number) {
     Stream stream = StreamNumber(number);
     const std::optional<Member>& member = members_[number];
-    EXPECT_TRUE(!member || member->BeginCapture().ok());
+    const bool announced = member && random_() % 2 == 0;
+    EXPECT_TRUE(!announced || member->BeginCapture().ok());
     stream::Graph graph = graphs_.emplace_back(timeline_->BeginCapture(stream));
     for (int i = 0; i < 6; ++i) {
       if (Take(stream, RandomSize(random_, 23), graph) != nullptr && random_() % 3 != 0) {
@@ -109,7 +110,7 @@ class ModelTest : public test::HeapFixture,
       if (random_() % 4 == 0) TrimAll(false);
     }
     timeline_->EndCapture(stream);
-    EXPECT_TRUE(!member || member->EndCapture(graph).ok());
+    EXPECT_TRUE(!announced || member->EndCapture(graph).ok());
   }
 
   void DestroyOldestGraph() {
@@ -213,7 +214,7 @@ TEST_P(ModelTest, IsRefusedOnlyIfNoGapIsLargeEnough) {
 }
 
 TEST_P(ModelTest, ARepeatedWorkloadSoonMakesNoCalls) {
-  const Member member = Attach(a_);
+  const Member member = Attach(a_, {.skip_capture_check = true});
   std::vector<uint64_t> sizes(60);
   for (uint64_t& size : sizes) size = RandomSize(random_, 28);
   const auto repeat = [&] {
@@ -225,7 +226,8 @@ TEST_P(ModelTest, ARepeatedWorkloadSoonMakesNoCalls) {
     }
     for (void* block : kept) Free(block, a_);
     queue_.Drain();
-    return timeline_->counts().calls + heap_->traffic().growth_requests;
+    return timeline_->counts().calls + timeline_->counts().capture_checks +
+           heap_->traffic().growth_requests;
   };
   for (int i = 0; i < 4; ++i) repeat();
   const uint64_t calls = repeat();

@@ -69,5 +69,45 @@ TEST_F(LibraryHeapTest, ATraceThatCannotBeWrittenIsAnErrorThatNamesIt) {
   EXPECT_TRUE(Mentions(Thrown([&] { heap.StartRecording(path); }).what(), path));
 }
 
+TEST_F(LibraryHeapTest, ProcessesNeverOverwriteEachOthersTraces) {
+  const std::string path = daemon_.folder().Path("trace.csv");
+  const ChildOptions options = {.environment = {{"MEMBROKER_TRACE", path}}};
+  Actor first(daemon_, "capped", options);
+  Actor second(daemon_, "capped", options);
+  ASSERT_EQ(first.Do("block", 1), "ok");
+  ASSERT_EQ(second.Do("block", 2), "ok");
+  for (Actor* actor : {&first, &second}) {
+    actor->CloseInput();
+    ASSERT_EQ(actor->Wait(), 0);
+  }
+  Actor later(daemon_, "capped", options);
+  ASSERT_EQ(later.Do("block", 3), "ok");
+  later.CloseInput();
+  ASSERT_EQ(later.Wait(), 0);
+  EXPECT_EQ(ReadFile(path), "op,id,bytes,stream\nalloc,1,1,0\n");
+  EXPECT_EQ(ReadFile(path + ".2"), "op,id,bytes,stream\nalloc,1,2,0\n");
+  EXPECT_EQ(ReadFile(path + ".3"), "op,id,bytes,stream\nalloc,1,3,0\n");
+}
+
+TEST_F(LibraryHeapTest, ARecordingLeavesTheDaemonsFilesAlone) {
+  const membroker::Heap heap(Connect());
+  for (const char* name : {"activity-0.ring", "broker.sock.journal", "broker.sock.lock"}) {
+    const std::string path = daemon_.folder().Path(name);
+    EXPECT_TRUE(Mentions(Thrown([&] { heap.StartRecording(path); }).what(), "name another file"));
+    EXPECT_FALSE(ReadFile(path).starts_with("op,"));
+  }
+}
+
+TEST_F(LibraryHeapTest, MemberOptionsOfTheFirstReleaseAreReadAndUnknownFlagsRefused) {
+  const membroker::Heap heap(Connect());
+  membroker_member_options options{.struct_size = sizeof options, .flags = 2};
+  membroker_member* member = nullptr;
+  EXPECT_EQ(membroker_heap_attach(heap.get(), nullptr, &options, &member),
+            MEMBROKER_ERROR_INVALID_ARGUMENT);
+  options.struct_size = offsetof(membroker_member_options, flags);
+  ASSERT_EQ(membroker_heap_attach(heap.get(), nullptr, &options, &member), MEMBROKER_OK);
+  membroker_member_detach(member);
+}
+
 }  // namespace
 }  // namespace mb::test

@@ -1,5 +1,6 @@
 """The stream rules of DLPack and the array interface, on the driver or its stand-in."""
 
+import contextlib
 import ctypes
 import sys
 import threading
@@ -12,9 +13,11 @@ import pytest
 from support import MIB, PATIENCE, Daemon, eventually
 
 from membroker import Client
+from membroker._allocator import Allocator
 
 NOT_READY = 600
 NON_BLOCKING = 1
+CAPTURE_MODE_GLOBAL = 0
 
 
 class Stream:
@@ -33,6 +36,14 @@ class Stream:
 
     def busy(self) -> bool:
         return bool(self.driver.cuStreamQuery(self.handle) == NOT_READY)
+
+    @contextlib.contextmanager
+    def capture(self) -> Iterator[ctypes.c_void_p]:
+        """Gives the graph, which is set once the `with` block has ended."""
+        graph = ctypes.c_void_p()
+        assert self.driver.cuStreamBeginCapture_v2(self.handle, CAPTURE_MODE_GLOBAL) == 0
+        yield graph
+        assert self.driver.cuStreamEndCapture(self.handle, ctypes.byref(graph)) == 0
 
 
 @pytest.fixture(autouse=True)
@@ -102,6 +113,32 @@ def test_a_block_is_not_reused_under_another_streams_work(
     other.released.set()
     dropper.join()
     assert heap.report().used_bytes == 0
+
+
+def test_a_members_capture_needs_no_announcement(client: Client, streams: list[Stream]) -> None:
+    stream = streams[0]
+    with client.heap() as heap, heap.attach(stream) as member:
+        member.allocate(512).close()
+        with stream.capture() as graph, member.allocate(512) as temporary:
+            address = temporary.ptr
+        assert member.allocate(512).ptr != address
+        assert heap.report().graph_bytes == 512
+        assert stream.driver.cuGraphDestroy(graph) == 0
+        assert eventually(lambda: heap.report().graph_bytes == 0)
+
+
+def test_a_graph_keeps_a_frameworks_block_of_another_stream(
+    client: Client, streams: list[Stream]
+) -> None:
+    capturing, idle = streams
+    allocator = Allocator(client, 0)
+    with capturing.capture() as graph:
+        for stream in (capturing, idle):
+            with allocator.allocate(512, 0, None) as block:
+                allocator.keep_for_capture(block, 0, stream.handle.value or 0)
+    assert allocator.heap().report().used_bytes == 512
+    assert capturing.driver.cuGraphDestroy(graph) == 0
+    assert eventually(lambda: allocator.heap().report().used_bytes == 0)
 
 
 def test_free_after_does_not_block(daemon: Daemon, client: Client, streams: list[Stream]) -> None:

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -30,7 +31,8 @@ class FakeTimeline final : public stream::Timeline {
   };
 
   struct Counts {
-    int calls = 0;
+    int calls = 0;  // Other than the capture checks.
+    int capture_checks = 0;
     int records = 0;
     int waits = 0;
     // Calls that would have broken a capture, or that used a destroyed stream.
@@ -89,6 +91,12 @@ class FakeTimeline final : public stream::Timeline {
     const std::lock_guard lock(mutex_);
     lines_[IdOf(stream)].capture = {state};
   }
+  // As if another thread began a capture on the next stream to be fenced, just before the record.
+  // With `and_end`, it also ends the capture just after.
+  void RaceNextRecord(bool and_end) {
+    const std::lock_guard lock(mutex_);
+    race_and_end_ = and_end;
+  }
   void EndCapture(Stream stream) { SetCaptureState(stream, State::kNone); }
   void DestroyGraph(stream::Graph graph) {
     std::unique_lock lock(mutex_);
@@ -113,8 +121,18 @@ class FakeTimeline final : public stream::Timeline {
     counts_.misuses += lines_[IdOf(stream)].destroyed ? 1 : 0;
     return lines_[IdOf(stream)].capture;
   }
+  bool MayBeCapturing(Stream stream) override {
+    const std::lock_guard lock(mutex_);
+    ++counts_.capture_checks;
+    counts_.misuses += lines_[IdOf(stream)].destroyed ? 1 : 0;
+    return lines_[IdOf(stream)].capture.state != State::kNone;
+  }
   absl::StatusOr<std::shared_ptr<stream::Fence>> Record(Stream stream) override {
     const std::lock_guard lock(mutex_);
+    if (const std::optional<bool> and_end = std::exchange(race_and_end_, std::nullopt)) {
+      if (!*and_end) lines_[IdOf(stream)].capture = {State::kActive};
+      return std::make_shared<CapturedFence>(*this, IdOf(stream));
+    }
     ++counts_.records;
     return std::make_shared<Fence>(*this, IdOf(stream), Use(stream).follows);
   }
@@ -168,6 +186,26 @@ class FakeTimeline final : public stream::Timeline {
     const Positions follows_;
   };
 
+  // An event that was recorded in a capture.
+  class CapturedFence final : public stream::Fence {
+   public:
+    CapturedFence(FakeTimeline& timeline, uint64_t id) : timeline_(timeline), id_(id) {}
+
+    absl::StatusOr<bool> Passed() override { return Refuse(); }
+    absl::Status Wait() override { return Refuse(); }
+    absl::Status HoldBack(Stream) override { return Refuse(); }
+
+   private:
+    absl::Status Refuse() {
+      const std::lock_guard lock(timeline_.mutex_);
+      timeline_.counts_.misuses += timeline_.lines_[id_].capture.state != State::kNone ? 1 : 0;
+      return absl::FailedPreconditionError("the event was captured");
+    }
+
+    FakeTimeline& timeline_;
+    const uint64_t id_;
+  };
+
   static absl::Status FaultError() { return absl::InternalError("an illegal address"); }
 
   uint64_t IdOf(Stream stream) {
@@ -201,6 +239,7 @@ class FakeTimeline final : public stream::Timeline {
   std::map<uint64_t, Line> lines_;
   std::map<stream::Graph, std::vector<std::pair<void (*)(void*), void*>>> watchers_;
   uint64_t last_id_ = 0;
+  std::optional<bool> race_and_end_;
   Counts counts_;
 };
 

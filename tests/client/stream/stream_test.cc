@@ -207,6 +207,17 @@ TEST_F(ParkedQueueTest, TheLegacyStreamIsFencedOnceTheCaptureIsOver) {
   EXPECT_TRUE(timeline_->Finished(work));
 }
 
+TEST_F(ParkedQueueTest, ADrainDuringACaptureLeavesTheLegacyStreamsPayloadsParked) {
+  timeline_->SetCaptureState(nullptr, Capture::State::kImplicit);
+  ASSERT_TRUE(queue_.ParkAfter(timeline_, nullptr, Counted()).ok());
+  EXPECT_EQ(queue_.Drain(), 0);
+  EXPECT_EQ(queue_.Pending(), 1);
+  timeline_->EndCapture(nullptr);
+  queue_.Drain();
+  EXPECT_EQ(drops_, 1);
+  EXPECT_EQ(queue_.Counters().leaked, 0);
+}
+
 TEST_F(ParkedQueueTest, AFailedCaptureLeaks) {
   timeline_->SetCaptureState(stream_, Capture::State::kInvalidated);
   EXPECT_FALSE(queue_.ParkAfter(timeline_, stream_, Counted()).ok());

@@ -186,5 +186,27 @@ TEST(TraceWriterTest, ReportsAFileThatItCannotWrite) {
   EXPECT_TRUE(absl::StrContains(Writer::Create("/dev/full").status().message(), "No space left"));
 }
 
+TEST(TraceTest, AStreamColumnUnderAnotherNameIsReadOrRefusedButNeverIgnored) {
+  const std::string rows = "\nalloc,1,1,a\nalloc,2,2,b\n";
+  for (const char* name : {"stream_id", "Stream ID", "streamId", "cuda_stream"}) {
+    EXPECT_EQ(Steps(absl::StrCat("op,id,bytes,", name, rows)), "+1#0@0 +2#1@1 -2#1@1 -1#0@0");
+  }
+  ExpectErrors({{"op,id,bytes,stream_no" + rows, "one is called 'stream_no'"},
+                {"op,id,bytes,stream_id,cuda_stream" + rows, "one is called 'stream_id'"}});
+  EXPECT_EQ(Steps("op,id,bytes,stream_id,stream" + rows), "+1#0@0 +2#1@0 -2#1@0 -1#0@0");
+}
+
+TEST(TraceWriterTest, NeverTakesTheFileOfAnotherWriter) {
+  const test::TempDir folder;
+  const std::string path = folder.Write("trace.csv", "an old trace, longer than a header");
+  auto first = Writer::Create(path).value();
+  EXPECT_TRUE(absl::StrContains(Writer::Create(path).status().message(), "another recording"));
+  const auto second = Writer::Create(path, IfTaken::kAddNumber).value();
+  first.reset();
+  EXPECT_TRUE(Writer::Create(path, IfTaken::kAddNumber).ok());
+  for (const char* suffix : {"", ".2", ".3"}) EXPECT_EQ(test::ReadFile(path + suffix), kHeader);
+  EXPECT_TRUE(Writer::Create(path).ok());
+}
+
 }  // namespace
 }  // namespace mb::trace

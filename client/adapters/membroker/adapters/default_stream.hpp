@@ -23,8 +23,9 @@ inline void* ResolveDefaultStream(void* stream) {
 }  // namespace detail
 
 // Makes every adapter take null for cudaStreamPerThread from now on. That is also safe for code
-// that means the legacy stream, whose work is ordered with every thread's. Call it before attaching
-// null. Threads: any.
+// that means the legacy stream, whose work is ordered with every thread's. Without it, a heap keeps
+// the threads' streams apart by fences on the legacy stream, which make them wait for each other.
+// Call it before attaching null. Threads: any.
 inline void UsePerThreadDefaultStream() noexcept { detail::null_stream_is_per_thread = true; }
 
 #ifdef CUDA_API_PER_THREAD_DEFAULT_STREAM

@@ -87,7 +87,7 @@ class Route {
  public:
   Route() = default;
 
-  // For the stream's report, and to announce graph captures.
+  // For the stream's report, and for a program that announces its graph captures.
   const Member& member() const {
     if (!entry_) throw Error(MEMBROKER_ERROR_INVALID_ARGUMENT, "the route is detached");
     return entry_->member;
