@@ -167,9 +167,10 @@ def speed_targets(results: Results, ours: Contender) -> Iterable[Row]:
         ("`cudaMallocAsync`", (ASYNC,), 10),
         ("RMM's best", (POOL, GROWING_POOL, ARENA), 2),
     ):
-        ratios = speedups(results, ours, peers)
-        what = f"Warm pair, {backing}: times faster than {name}"
-        yield verdict(what, f"at least {least}", ratios, float(least).__le__)
+        for contender, mode in ((ours, ""), (UNCHECKED[ours.backing], ", no capture check")):
+            ratios = speedups(results, contender, peers)
+            what = f"Warm pair{mode}, {backing}: times faster than {name}"
+            yield verdict(what, f"at least {least}", ratios, float(least).__le__)
     ratios = scaling(results, ours)
     middle = [median(ratios)] if ratios else []
     yield verdict(f"8 threads over one, {backing}", "at least 6", middle, lambda n: n >= 6)
@@ -180,7 +181,11 @@ def speed_targets(results: Results, ours: Contender) -> Iterable[Row]:
     # The capture check is a driver call in every allocation and free.
     for contender, figure, words in (
         (ours, "rpcs", "RPCs after five replays"),
-        (UNCHECKED[ours.backing], "driver_calls", "Driver calls after five replays, no capture check"),
+        (
+            UNCHECKED[ours.backing],
+            "driver_calls",
+            "Driver calls after five replays, no capture check",
+        ),
     ):
         replays = results.by_trace(contender, "again", figure)
         counts = [sum(each[WARMING_REPLAYS:]) for each in replays]
