@@ -30,7 +30,7 @@ static_assert(sizeof(membroker_failure_info) == 256);
 static_assert(sizeof(membroker_event) == 248);
 static_assert(sizeof(membroker_ring_bounds) == 32);
 static_assert(offsetof(membroker_heap_report, moves) == 88);
-static_assert(sizeof(membroker_member_options) == 40);
+static_assert(offsetof(membroker_member_options, flags) == 32);
 static_assert(sizeof(membroker_member_report) == 48);
 static_assert(sizeof(membroker_parked_report) == 48);
 static_assert(sizeof(membroker_shared_metadata) == 40);

@@ -250,12 +250,13 @@ bool Heap::Request::OrderAfter(Piece& piece, Lock& lock) {
   return false;
 }
 
-// A capture takes only what it needs, since all of that passes to the graph.
+// An isolated request takes only what it needs, and keeps it apart from the lane's free blocks. In
+// a capture, all that it takes passes to the graph.
 Try Heap::Request::From(Piece piece) {
   const bool capturing = target_.capture != nullptr;
   const bool unfinished = !piece.marks.all().empty();
   heap_.HoldingsOf({piece.range.address, 1}).front()->leaving = false;
-  if (capturing) heap_.pool_.KeepRest(piece, size_);
+  if (isolated_) heap_.pool_.KeepRest(piece, size_);
   std::unique_lock guard(lane_->lock);
   if (!payer_->Admits(size_)) {
     Try refusal = Refuse(guard);
@@ -266,7 +267,7 @@ Try Heap::Request::From(Piece piece) {
     }
     return refusal;
   }
-  Node* span = lane_->arena.AddSpan(piece.range, kind_, lane_->chunked && !capturing);
+  Node* span = lane_->arena.AddSpan(piece.range, kind_, lane_->chunked && !isolated_);
   block_ = lane_->Commit(span, size_, *payer_, capturing || payer_->lane == nullptr);
   lane_->dirty |= unfinished;
   guard.unlock();

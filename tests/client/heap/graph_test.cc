@@ -218,14 +218,16 @@ TEST_P(GraphTest, AnInputIsReusedAfterItsGraphWhileItsSegmentStaysInUse) {
 
 TEST_P(GraphTest, AnInputFreedInAFailedCaptureWaitsForItsEarlierWork) {
   source_->cap = MiB(64);
-  void* input = Allocate(a_, MiB(64));
+  void* input = Allocate(a_, MiB(62));
+  void* later = Allocate(a_, MiB(2));
   const auto writer = timeline_->Enqueue(a_);
   Begin();
   timeline_->SetCaptureState(a_, State::kInvalidated);
   Free(input, a_);
   graph_ = nullptr;
   End();
-  Allocate(b_, MiB(64));
+  Free(later, a_);
+  EXPECT_EQ(Allocate(b_, MiB(64)), input);
   EXPECT_TRUE(timeline_->Follows(b_, writer));
 }
 
