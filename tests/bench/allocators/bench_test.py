@@ -57,7 +57,7 @@ class TargetTest(unittest.TestCase):
         label = "Driver calls after five replays, no capture check, `vmm`"
         self.give(VMM, "again", "driver_calls", [90] * 8, [90] * 8)
         self.assertEqual(self.judged(label), ["", "not measured"])
-        self.give(UNCHECKED["vmm"], "again", "driver_calls", [9] + [0] * 7, [9] + [0] * 7)
+        self.give(UNCHECKED["vmm"], "again", "driver_calls", [9, *[0] * 7], [9, *[0] * 7])
         self.assertEqual(self.judged(label), ["0, 0", "met"])
 
     def test_a_refusal_under_the_cap_is_a_miss(self) -> None:
