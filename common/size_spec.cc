@@ -1,10 +1,14 @@
 #include "common/size_spec.h"
 
+#include <algorithm>
+#include <array>
 #include <limits>
 #include <optional>
+#include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
 #include "common/text.h"
 
 namespace mb {
@@ -62,12 +66,32 @@ std::optional<uint64_t> BytesPerUnit(const std::string& unit) {
   return factor;
 }
 
-std::optional<uint64_t> NanosPerUnit(const std::string& unit) {
-  if (unit == "ms") return 1'000'000;
-  if (unit == "s") return 1'000'000'000;
-  if (unit == "m") return 60'000'000'000;
-  if (unit == "h") return 3'600'000'000'000;
-  return std::nullopt;
+// Zero for a word that is no unit of time.
+uint64_t NanosPerUnit(const std::string& unit) {
+  constexpr uint64_t kSecond = 1'000'000'000;
+  constexpr std::array<std::pair<const char*, uint64_t>, 5> kUnits = {{
+      {"ms", kSecond / 1000},
+      {"s sec secs second seconds", kSecond},
+      {"m min mins minute minutes", 60 * kSecond},
+      {"h hr hrs hour hours", 3600 * kSecond},
+      {"d day days", 86400 * kSecond},
+  }};
+  for (const auto& [spellings, nanos] : kUnits) {
+    for (const absl::string_view spelling : absl::StrSplit(spellings, ' ')) {
+      if (unit == spelling) return nanos;
+    }
+  }
+  return 0;
+}
+
+// Removes the first number and its unit from `text`, and returns them: "1h" of "1h 30m".
+absl::string_view TakeTerm(absl::string_view& text) {
+  constexpr const char* kNumber = "0123456789.";
+  const size_t end =
+      std::min(text.find_first_of(kNumber, text.find_first_not_of(kNumber)), text.size());
+  const absl::string_view term = text.substr(0, end);
+  text.remove_prefix(end);
+  return absl::StripTrailingAsciiWhitespace(term);
 }
 
 absl::Status Invalid(const std::string& text, const char* problem) {
@@ -109,14 +133,43 @@ absl::StatusOr<SizeSpec> ParseSize(const std::string& text) {
   return SizeSpec(Bytes(*count));
 }
 
+absl::StatusOr<SizeSpec> ParseSizeLimit(const std::string& text) {
+  const absl::string_view trimmed = absl::StripAsciiWhitespace(text);
+  const std::optional<Quantity> bare = ReadQuantity(trimmed);
+  if (!bare || !bare->unit.empty() || bare->digits == 0 ||
+      bare->digits / bare->scale >= kSegmentUnit.count()) {
+    return ParseSize(text);
+  }
+  // Up to 1 it may be a fraction of the device, up to 100 a percentage, and above that MiB.
+  const double number = static_cast<double>(bare->digits) / static_cast<double>(bare->scale);
+  const std::string suggestion =
+      number > 100 ? absl::StrFormat("%sM", trimmed)
+                   : absl::StrFormat("%sG or %g%%", trimmed, number <= 1 ? number * 100 : number);
+  return absl::InvalidArgumentError(
+      absl::StrFormat("%s has no unit, and is too small to be a limit in bytes; add one, as in %s",
+                      Quote(text), suggestion));
+}
+
 absl::StatusOr<Duration> ParseDuration(const std::string& text) {
-  const std::optional<Quantity> quantity = ReadQuantity(absl::StripAsciiWhitespace(text));
-  if (quantity && quantity->digits == 0 && quantity->unit.empty()) return Duration::zero();
-  const std::optional<uint64_t> factor = quantity ? NanosPerUnit(quantity->unit) : std::nullopt;
-  if (!factor) return Invalid(text, "is not a time; write it like 250ms, 30s, 5m or 2h");
-  const auto nanos = quantity->Times(*factor, Duration::max().count());
-  if (!nanos) return Invalid(text, "is too long; a time must be below 292 years");
-  return Duration(*nanos);
+  absl::string_view rest = absl::StripAsciiWhitespace(text);
+  if (absl::AsciiStrToLower(rest) == "unlimited") return Duration::max();
+  if (const std::optional<Quantity> bare = ReadQuantity(rest);
+      bare && bare->digits == 0 && bare->unit.empty()) {
+    return Duration::zero();
+  }
+  Duration sum{};
+  uint64_t previous_unit = std::numeric_limits<uint64_t>::max();
+  do {
+    const std::optional<Quantity> term = ReadQuantity(TakeTerm(rest));
+    const uint64_t unit = term ? NanosPerUnit(term->unit) : 0;
+    if (unit == 0 || unit >= std::exchange(previous_unit, unit)) {
+      return Invalid(text, "is not a time; write it like 250ms, 30s, 5m, 1h30m, 1d or unlimited");
+    }
+    const auto nanos = term->Times(unit, (Duration::max() - sum).count());
+    if (!nanos) return Invalid(text, "is too long; a time must be below 292 years");
+    sum += Duration(*nanos);
+  } while (!rest.empty());
+  return sum;
 }
 
 }  // namespace mb

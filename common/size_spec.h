@@ -44,7 +44,12 @@ class SizeSpec {
 // and `25%` and `unlimited`. The error names the value and the accepted forms.
 absl::StatusOr<SizeSpec> ParseSize(const std::string& text);
 
-// Reads `0`, or a number with a unit: `250ms`, `30s`, `1.5m`, `2h`.
+// The same for a limit, such as a cap, a guarantee or a budget. A bare number below one segment,
+// other than 0, is refused, because whoever wrote `30` meant `30G` or `30%`.
+absl::StatusOr<SizeSpec> ParseSizeLimit(const std::string& text);
+
+// Reads `0`, a number with a unit (`250ms`, `30s`, `1.5m`, `5min`, `2h`, `1d`), several of those
+// from the largest unit down (`1h30m`), and `unlimited`, which gives Duration::max().
 absl::StatusOr<Duration> ParseDuration(const std::string& text);
 
 }  // namespace mb

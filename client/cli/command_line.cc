@@ -14,6 +14,7 @@
 #include "client/cli/help.h"
 #include "client/cli/output.h"
 #include "client/cli/replay.h"
+#include "common/device_list.h"
 #include "common/text.h"
 
 namespace mb::cli {
@@ -63,6 +64,10 @@ class CommandLine {
       return BadUsage(error.what());
     }
     if (socket_ == "") return BadUsage("--socket '' is not a path");
+    // These commands take every device unless one is named.
+    for (Flag* device : {&top_.device, &events_.device, &doctor_.device}) {
+      if (*device && MeansAllDevices(**device)) device->reset();
+    }
     const auto action = actions_.find(Chosen());
     return action == actions_.end() ? BadUsage("name a command") : action->second();
   }
@@ -126,7 +131,7 @@ class CommandLine {
     AddValue(run, "--domain", "NAME", run_.domain,
              "The job's parent; default the enclosing job, else the default domain");
     AddValue(run, "--device", "LIST|auto", run_.device,
-             "Indexes from status or UUIDs, or the GPU with the most room");
+             "Indexes from status, UUIDs or all; auto is the GPU with the most room");
     AddValue(run, "--min", "SIZE", run_.min, "The guarantee on each device; default 0");
     AddValue(run, "--max", "SIZE", run_.max, "The cap on each device; default --peak, else none");
     AddValue(run, "--peak", "SIZE", run_.peak,
@@ -195,8 +200,9 @@ class CommandLine {
     AddValue(set, "--kind", "KIND", domain_.kind, "query (default) or cache");
     AddValue(set, "--devices", "LIST", domain_.devices, "Indexes or UUIDs, or all (default)");
     AddValue(set, "--users", "LIST", domain_.users,
-             "Who may join it, by name or number; '' clears");
-    AddValue(set, "--groups", "LIST", domain_.groups, "The same for groups; with neither, anyone");
+             "Who may join it, by name or number; '' is nobody");
+    AddValue(set, "--groups", "LIST", domain_.groups, "The same for groups");
+    set->add_flag("--anyone", domain_.anyone, "Take both lists away; the default in a new domain");
     AddValue(set, "--pool", "POLICY", domain_.pool, "best-fit (default), first-fit or direct");
     AddValue(set, "--max-cached-bytes", "SIZE", domain_.max_cached_bytes,
              "Idle memory that the pool keeps; default 512MiB");

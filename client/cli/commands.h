@@ -35,6 +35,7 @@ struct DomainFlags {
   Flag max_cached_buffers;
   Flag max_size_buckets;
   Flag reclaim_at;
+  bool anyone = false;
 };
 
 absl::Status SetDomain(const std::string& socket, const std::string& name,

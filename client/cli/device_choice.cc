@@ -52,6 +52,16 @@ Devices VisibleDevices(const membroker::Client& client) {
   return devices;
 }
 
+// The visible devices, for --device `word`. It is an error if there is none.
+absl::StatusOr<Devices> ChoosableDevices(const membroker::Client& client, const std::string& word) {
+  Devices devices = VisibleDevices(client);
+  if (!devices.empty()) return devices;
+  return BadValue(
+      "--device", word,
+      absl::StrFormat("finds no visible device that '%s' may use; check CUDA_VISIBLE_DEVICES",
+                      client.domain()));
+}
+
 // What is not in use on each device, whoever may have it. Empty if the daemon will not tell.
 std::map<int, uint64_t> UnusedBytes(const membroker::Client& client) {
   std::map<int, uint64_t> unused;
@@ -82,8 +92,10 @@ absl::StatusOr<uint32_t> FindDevice(const membroker::Client& client, const std::
 }
 
 absl::StatusOr<Devices> ListedDevices(const membroker::Client& client, const std::string& list) {
+  MB_ASSIGN_OR_RETURN(const Words entries, DeviceListFlag("--device", list));
+  if (entries.empty()) return ChoosableDevices(client, list);
   Devices devices;
-  for (const std::string& entry : Words(absl::StrSplit(list, ','))) {
+  for (const std::string& entry : entries) {
     MB_ASSIGN_OR_RETURN(const uint32_t index, FindDevice(client, entry));
     if (std::count(devices.begin(), devices.end(), membroker::DaemonDevice(index)) > 0) {
       return BadValue("--device", list, absl::StrFormat("has device %d twice; keep one", index));
@@ -110,13 +122,7 @@ std::optional<int> OnlyVisibleDevice(const membroker::Client& client) {
 }
 
 absl::StatusOr<int> RoomiestDevice(const membroker::Client& client) {
-  const Devices devices = VisibleDevices(client);
-  if (devices.empty()) {
-    return BadValue(
-        "--device", "auto",
-        absl::StrFormat("finds no visible device that '%s' may use; check CUDA_VISIBLE_DEVICES",
-                        client.domain()));
-  }
+  MB_ASSIGN_OR_RETURN(const Devices devices, ChoosableDevices(client, "auto"));
   if (devices.size() == 1) return devices.front();
   // Under a domain's cap, several devices may have the same room.
   std::map<int, uint64_t> unused = UnusedBytes(client);

@@ -16,7 +16,7 @@ using Devices = std::vector<int>;
 
 // `text` is --device: an index from `membroker status`, or a UUID.
 absl::StatusOr<uint32_t> FindDevice(const membroker::Client& client, const std::string& text);
-// Several of those, with commas between.
+// Several of those, with commas between. `all` is every visible device that the domain may use.
 absl::StatusOr<Devices> ListedDevices(const membroker::Client& client, const std::string& list);
 
 // Those that the client's domain may use.

@@ -39,15 +39,8 @@ absl::Status ReadCount(const char* flag, const Flag& text, Settings& settings,
 }
 
 absl::Status ReadDevices(const std::string& text, v1::DeviceList& list) {
-  if (text == "all") return absl::OkStatus();
-  for (const absl::string_view part : absl::StrSplit(text, ',')) {
-    const absl::StatusOr<std::string> device =
-        DeviceFlag("--devices", std::string(absl::StripAsciiWhitespace(part)));
-    if (!device.ok()) {
-      return BadValue("--devices", text, "is not a list of devices; write it like 0,1 or all");
-    }
-    list.add_devices(*device);
-  }
+  MB_ASSIGN_OR_RETURN(const std::vector<std::string> devices, DeviceListFlag("--devices", text));
+  for (const std::string& device : devices) list.add_devices(device);
   return absl::OkStatus();
 }
 
@@ -96,12 +89,59 @@ absl::Status ReadAccounts(const char* flag, const Flag& text, Settings& settings
   return absl::OkStatus();
 }
 
+absl::Status ReadAccess(const DomainFlags& flags, Settings& settings) {
+  if (flags.anyone && (flags.users || flags.groups)) {
+    return absl::InvalidArgumentError("--anyone cannot go with --users or --groups; keep one");
+  }
+  if (flags.anyone) settings.set_anyone(true);
+  MB_RETURN_IF_ERROR(ReadAccounts("--users", flags.users, settings, &Settings::mutable_users));
+  return ReadAccounts("--groups", flags.groups, settings, &Settings::mutable_groups);
+}
+
 // The daemon may see other accounts than this program does, so an unknown one is no error.
 template <typename Find>
 void WarnOfUnknown(const char* kind, const v1::AccountList& list, Find find) {
   for (const std::string& name : list.names()) {
     if (uint32_t number = 0; absl::SimpleAtoi(name, &number) || find(name.c_str())) continue;
     Warn(absl::StrCat("there is no ", kind, " ", Quote(name), " here; check the name"));
+  }
+}
+
+// Groups have an @ before them.
+std::string WhoMayJoin(const v1::Domain& domain) {
+  if (domain.admits() == v1::ADMITS_AS_PARENT) return "as parent";
+  if (domain.admits() != v1::ADMITS_LISTED) return EnumName(domain.admits());
+  const Settings& settings = domain.settings();
+  std::vector<std::string> names(settings.users().names().begin(), settings.users().names().end());
+  for (const std::string& group : settings.groups().names()) names.push_back("@" + group);
+  // Only operators are told the names.
+  return names.empty() ? "listed" : absl::StrJoin(names, ",");
+}
+
+std::string DomainNotes(const v1::Domain& domain) {
+  std::vector<std::string> notes;
+  for (const v1::DormantSetting& setting : domain.dormant()) {
+    notes.push_back(
+        absl::StrCat("dormant ", setting.key(), " ", setting.value(), " (", setting.reason(), ")"));
+  }
+  for (const v1::Override& entry : domain.overrides()) {
+    notes.push_back(
+        absl::StrCat("overrides the file's ", entry.key(),
+                     entry.configured().empty() ? "" : " (" + entry.configured() + ")"));
+  }
+  if (domain.former_parent())
+    notes.emplace_back("left the file, keeps its limits for its children");
+  return absl::StrJoin(notes, "; ");
+}
+
+// For a domain that only operators may join, when that may not be what was meant.
+void ExplainClosed(const v1::Domain& domain) {
+  const std::string closed = "only operators may join " + Quote(domain.name());
+  if (!domain.settings().anyone()) {
+    Warn(closed + "; name others with --users or --groups, or open it with --anyone");
+  } else {
+    Warn(closed + ", since it would void the users' quotas; give it --users or --groups" +
+         (domain.name() == "default" ? "" : ", or a --max"));
   }
 }
 
@@ -113,7 +153,9 @@ std::string DomainTable(const v1::ListDomainsResponse& list) {
                {"PRIORITY", Table::kRight},
                {"POOL"},
                {"STATE"},
-               {"DEVICES"}});
+               {"DEVICES"},
+               {"WHO MAY JOIN"},
+               {"NOTES"}});
   for (const v1::Domain& domain : list.domains()) {
     const Settings& settings = domain.settings();
     const auto& devices = settings.devices().devices();
@@ -122,7 +164,8 @@ std::string DomainTable(const v1::ListDomainsResponse& list) {
                max.ToString(), absl::StrCat(settings.priority()), EnumName(settings.pool()),
                absl::StrCat(domain.frozen() ? "frozen" : "open", domain.job() ? " job" : "",
                             domain.retired() ? " retired" : ""),
-               devices.empty() ? "all" : absl::StrJoin(devices, ",")});
+               devices.empty() ? "all" : absl::StrJoin(devices, ","), WhoMayJoin(domain),
+               DomainNotes(domain)});
   }
   return table.Take();
 }
@@ -136,8 +179,7 @@ absl::Status SetDomain(const std::string& socket, const std::string& name,
   MB_RETURN_IF_ERROR(ReadLimits(flags, *request.mutable_settings()));
   MB_RETURN_IF_ERROR(ReadPool(flags, *request.mutable_settings()));
   Settings& settings = *request.mutable_settings();
-  MB_RETURN_IF_ERROR(ReadAccounts("--users", flags.users, settings, &Settings::mutable_users));
-  MB_RETURN_IF_ERROR(ReadAccounts("--groups", flags.groups, settings, &Settings::mutable_groups));
+  MB_RETURN_IF_ERROR(ReadAccess(flags, settings));
 
   MB_ASSIGN_OR_RETURN(const auto admin, AdminClient::Connect(socket));
   if (flags.users || flags.groups) {
@@ -148,15 +190,35 @@ absl::Status SetDomain(const std::string& socket, const std::string& name,
   WarnOfUnknown("user", settings.users(), getpwnam);
   WarnOfUnknown("group", settings.groups(), getgrnam);
   MB_ASSIGN_OR_RETURN(const v1::SetDomainResponse response, admin->SetDomain(request));
+  for (const std::string& job : response.outranked_jobs()) {
+    Warn(absl::StrCat("the job ", Quote(job),
+                      " goes on without its guarantee, which no longer fits"));
+  }
+  const bool sets_access = flags.users || flags.groups || flags.anyone;
+  if (response.domain().admits() == v1::ADMITS_OPERATORS && name != "users" &&
+      (sets_access || flags.max || !response.created().empty())) {
+    ExplainClosed(response.domain());
+  }
+  std::string text;
+  for (const std::string& created : response.created()) {
+    absl::StrAppend(&text, "created ", Quote(created), "\n");
+  }
   v1::ListDomainsResponse changed;
   *changed.add_domains() = response.domain();
-  return Print(DomainTable(changed));
+  return Print(text + DomainTable(changed));
 }
 
 absl::Status ListDomains(const std::string& socket, bool json) {
   MB_ASSIGN_OR_RETURN(const auto admin, AdminClient::Connect(socket));
   MB_ASSIGN_OR_RETURN(const v1::ListDomainsResponse list, admin->ListDomains());
-  return Print(json ? ToJson(list) : DomainTable(list));
+  if (json) return Print(ToJson(list));
+  MB_RETURN_IF_ERROR(Print(DomainTable(list)));
+  for (const std::string& name : list.removed()) {
+    Warn(absl::StrCat(Quote(name),
+                      " is in the configuration, but was removed; `membroker domain set ", name,
+                      "` brings it back"));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status RemoveDomain(const std::string& socket, const std::string& name) {

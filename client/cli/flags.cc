@@ -6,6 +6,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "common/device_list.h"
 #include "common/text.h"
 
 namespace mb::cli {
@@ -33,7 +34,15 @@ absl::Status BadValue(const char* flag, const std::string& text, const std::stri
 }
 
 absl::StatusOr<SizeSpec> SizeFlag(const char* flag, const std::string& text) {
+  return NameTheFlag(flag, ParseSizeLimit(text));
+}
+
+absl::StatusOr<SizeSpec> AllocationSizeFlag(const char* flag, const std::string& text) {
   return NameTheFlag(flag, ParseSize(text));
+}
+
+absl::StatusOr<std::vector<std::string>> DeviceListFlag(const char* flag, const std::string& text) {
+  return NameTheFlag(flag, ParseDeviceList(text));
 }
 
 absl::StatusOr<Duration> TimeFlag(const char* flag, const std::string& text) {

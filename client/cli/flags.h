@@ -13,7 +13,10 @@ namespace mb::cli {
 
 absl::Status BadValue(const char* flag, const std::string& text, const std::string& problem);
 
+// A limit, such as --max. A small number without a unit is refused.
 absl::StatusOr<SizeSpec> SizeFlag(const char* flag, const std::string& text);
+// How much to allocate. Any number without a unit is bytes.
+absl::StatusOr<SizeSpec> AllocationSizeFlag(const char* flag, const std::string& text);
 absl::StatusOr<Duration> TimeFlag(const char* flag, const std::string& text);
 absl::StatusOr<uint64_t> CountFlag(const char* flag, const std::string& text, uint64_t least = 0);
 absl::StatusOr<int32_t> IntegerFlag(const char* flag, const std::string& text);
@@ -24,6 +27,9 @@ absl::StatusOr<int> ChoiceFlag(const char* flag, const std::string& text,
 
 // An index or a UUID. Whether the device exists is for the daemon to say.
 absl::StatusOr<std::string> DeviceFlag(const char* flag, const std::string& text);
+
+// Several of those, with commas between. It is empty for `all`.
+absl::StatusOr<std::vector<std::string>> DeviceListFlag(const char* flag, const std::string& text);
 
 // Fit to send to the daemon, which knows the rules for names and says what is wrong with one.
 absl::StatusOr<std::string> DomainName(const std::string& text);

@@ -11,7 +11,7 @@ inline constexpr const char* kProgram = R"(Examples:
   membroker why                               Explain the latest refusal
 
 Sizes: 512MiB, 4Gi, 4G (binary); 4GB (decimal); 25% (of the device); unlimited.
-Times: 250ms, 30s, 5m, 2h.
+Times: 250ms, 30s, 5m, 1h30m, 1d; unlimited.
 Exit codes: 0 done, 1 failed, 2 bad usage, 3 refused for lack of memory, 4 no daemon.)";
 
 inline constexpr const char* kRun =
@@ -46,15 +46,20 @@ inline constexpr const char* kDomain = R"(Examples:
 
 inline constexpr const char* kDomainSet =
     R"(Missing ancestors are created too. A setting that is not given stays as it is.
-Lowering a cap takes no memory away.
+Lowering a cap takes no memory away. Jobs whose guarantees no longer fit go on
+without them.
 
 Examples:
   membroker domain set serving --min 10GiB --max 40GiB --priority 10
   membroker domain set vision/train --max 25% --devices 0,1
   membroker domain set etl --pool direct --reclaim-at 8GiB
-  membroker domain set serving --max unlimited --devices all)";
+  membroker domain set serving --users triton --groups ops
+  membroker domain set serving --max unlimited --devices all --anyone)";
 
-inline constexpr const char* kDomainList = R"(Examples:
+inline constexpr const char* kDomainList =
+    R"(NOTES shows the settings that are dormant, and those that override the configuration.
+
+Examples:
   membroker domain list
   membroker domain list --json | jq -r '.domains[].name')";
 
@@ -82,7 +87,7 @@ inline constexpr const char* kListenerAdd =
 
 Examples:
   membroker listener add serving
-  membroker listener add serving --folder /srv/triton/broker)";
+  membroker listener add serving --folder /srv/private/triton)";
 
 inline constexpr const char* kListenerList = R"(Examples:
   membroker listener list

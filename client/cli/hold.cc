@@ -35,8 +35,9 @@ struct Plan {
   Duration duration = Duration::max();
 };
 
-absl::StatusOr<SizeSpec> AmountFlag(const char* flag, const std::string& text) {
-  MB_ASSIGN_OR_RETURN(const SizeSpec size, SizeFlag(flag, text));
+absl::StatusOr<SizeSpec> AmountFlag(const char* flag, const std::string& text,
+                                    decltype(&SizeFlag) read) {
+  MB_ASSIGN_OR_RETURN(const SizeSpec size, read(flag, text));
   // The number 2^64 - 1 reads as unlimited too, but it is an amount, for the daemon to refuse.
   if (size == SizeSpec() || absl::StrContains(absl::AsciiStrToLower(text), "unlimited")) {
     return BadValue(flag, text, "is not an amount above zero; write it like 512MiB or 25%");
@@ -48,9 +49,9 @@ absl::StatusOr<Plan> ReadPlan(const std::string& domain, const std::string& size
                               const HoldFlags& flags) {
   Plan plan;
   MB_ASSIGN_OR_RETURN(plan.domain, DomainName(domain));
-  MB_ASSIGN_OR_RETURN(plan.size, AmountFlag("--size", size));
+  MB_ASSIGN_OR_RETURN(plan.size, AmountFlag("--size", size, AllocationSizeFlag));
   if (flags.peak) {
-    MB_ASSIGN_OR_RETURN(plan.peak, AmountFlag("--peak", *flags.peak));
+    MB_ASSIGN_OR_RETURN(plan.peak, AmountFlag("--peak", *flags.peak, SizeFlag));
   }
   if (flags.device) {
     MB_ASSIGN_OR_RETURN(plan.device, DeviceFlag("--device", *flags.device));

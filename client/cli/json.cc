@@ -99,6 +99,7 @@ void AddSize(Json& object, const std::string& stem, bool present, const v1::Size
 Json DomainObject(const v1::Domain& domain) {
   Json object = Flatten(Fields(domain, Absent::kNull), "settings");
   for (const char* size : {"min", "max", "max_cached_bytes", "reclaim_at"}) object.erase(size);
+  object.erase("anyone");  // `admits` says the same, and takes the ancestors into account.
   const v1::DomainSettings& settings = domain.settings();
   AddSize(object, "min", true, settings.min());
   AddSize(object, "max", settings.has_max(), settings.max());
@@ -138,7 +139,8 @@ std::string ToJson(const v1::GetStatusResponse& status) {
 std::string ToJson(const v1::ListDomainsResponse& list) {
   Json domains = Json::array();
   for (const v1::Domain& domain : list.domains()) domains.push_back(DomainObject(domain));
-  return Json{{"domains", std::move(domains)}}.dump(2) + "\n";
+  const std::vector<std::string> removed(list.removed().begin(), list.removed().end());
+  return Json{{"domains", std::move(domains)}, {"removed", removed}}.dump(2) + "\n";
 }
 
 std::string ToJson(const v1::ListListenersResponse& list) {

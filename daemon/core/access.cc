@@ -14,7 +14,8 @@ namespace {
 constexpr uint64_t kLeastGuaranteedJobs = 4;
 
 bool HasLists(const Domain& domain) {
-  return !domain.settings.users.empty() || !domain.settings.groups.empty();
+  const DomainSettings& settings = domain.settings;
+  return settings.restricted || !settings.users.empty() || !settings.groups.empty();
 }
 
 bool IsListed(const DomainSettings& settings, const Peer& peer) {
@@ -26,13 +27,18 @@ bool IsListed(const DomainSettings& settings, const Peer& peer) {
                      [&](const std::string& group) { return has(settings.groups, group); });
 }
 
-// A parent that was only made to hold other domains, and limits nothing.
-bool OnlyGroupsOthers(const Domain& domain) {
+bool IsUnderACap(const Domain& domain) {
   for (const Domain* level = &domain; level != nullptr; level = level->parent) {
-    if (!level->settings.max.unlimited()) return false;
+    if (!level->settings.max.unlimited()) return true;
   }
-  return std::any_of(domain.children.begin(), domain.children.end(),
-                     [](const auto& child) { return !child.second->job; });
+  return false;
+}
+
+// Whether a client or a shared buffer is in `domain` or below it.
+bool IsInUse(const Domain& domain) {
+  return domain.clients > 0 || !domain.buffers.empty() ||
+         std::any_of(domain.children.begin(), domain.children.end(),
+                     [](const auto& child) { return IsInUse(*child.second); });
 }
 
 // Guarantees on one device, including those that jobs have yet to bind.
@@ -48,7 +54,7 @@ struct Promise {
 
 // A job that is being made has its settings, but not yet the devices that follow from them.
 bool MayUse(const Domain& domain, DeviceIndex device) {
-  return domain.shares[device].allowed && Includes(domain.settings.devices, device);
+  return domain.shares[device].allowed && Includes(domain.settings, device);
 }
 
 Promise PromisedTo(const Domain& domain, DeviceIndex device, Bytes total,
@@ -117,15 +123,39 @@ absl::Status CheckUserGuarantee(const World& world, DeviceIndex device, const Pe
 
 }  // namespace
 
-std::string PersonalDomain(const Peer& peer) {
+std::string PersonalDomain(const Domain* users, const Peer& peer) {
+  const std::string number = std::to_string(peer.uid);
+  // An owner of 0 means that nobody has used the domain. Root is an operator, and has no quota.
+  if (users != nullptr && peer.uid != 0) {
+    for (const auto& [id, domain] : users->children) {
+      if (domain->job || domain->owner != peer.uid) continue;
+      if (peer.user == number || IsInUse(*domain)) return domain->name;
+    }
+  }
   std::string name = "users/" + peer.user;
   if (peer.user.find('/') == std::string::npos && CheckDomainName(name).ok()) return name;
-  return "users/" + std::to_string(peer.uid);
+  return "users/" + number;
 }
 
 bool IsPersonal(const World& world, const Domain& domain) {
   return world.settings.per_user && !domain.job && domain.parent != nullptr &&
-         domain.parent->name == "users";
+         domain.parent->name == kUsersDomain;
+}
+
+Admits WhoMayJoin(const World& world, const Domain& domain) {
+  const bool quotas = world.settings.per_user.has_value();
+  // The lists of `users` say who gets a domain below it. A client in `users` would have no quota.
+  if (quotas && domain.name == kUsersDomain) return Admits::kOperators;
+  if (HasLists(domain)) {
+    const bool nobody = domain.settings.users.empty() && domain.settings.groups.empty();
+    return nobody ? Admits::kOperators : Admits::kListed;
+  }
+  if (IsPersonal(world, domain)) return Admits::kOwner;
+  for (const Domain* level = domain.parent; level != nullptr; level = level->parent) {
+    if (HasLists(*level) || IsPersonal(world, *level)) return Admits::kAsParent;
+  }
+  const bool voids_quota = quotas && (domain.name == kDefaultDomain || !IsUnderACap(domain));
+  return voids_quota ? Admits::kOperators : Admits::kAnyone;
 }
 
 absl::Status CheckReach(const std::string& name, const Peer& peer) {
@@ -142,8 +172,9 @@ absl::Status CheckAccess(const World& world, const Domain& domain, const Peer& p
   // A listener stands in for the lists of its own domain and of those above it.
   for (const Domain* level = &domain; level != nullptr && level->name != peer.bound;
        level = level->parent) {
-    if (HasLists(*level) ? IsListed(level->settings, peer)
-                         : !IsPersonal(world, *level) || level->name == PersonalDomain(peer)) {
+    if (HasLists(*level)
+            ? IsListed(level->settings, peer)
+            : !IsPersonal(world, *level) || level->name == PersonalDomain(level->parent, peer)) {
       continue;
     }
     return absl::PermissionDeniedError(
@@ -155,33 +186,36 @@ absl::Status CheckAccess(const World& world, const Domain& domain, const Peer& p
 
 absl::Status CheckMayJoin(const World& world, const Domain& domain, const Peer& peer) {
   MB_RETURN_IF_ERROR(CheckAccess(world, domain, peer));
-  if (!world.settings.per_user || peer.admin || !peer.bound.empty()) return absl::OkStatus();
-  for (const Domain* level = &domain; level != nullptr; level = level->parent) {
-    if (HasLists(*level) || IsPersonal(world, *level)) return absl::OkStatus();
-  }
-  if (domain.name != kDefaultDomain && domain.name != "users" && !OnlyGroupsOthers(domain)) {
+  if (peer.admin || !peer.bound.empty() || WhoMayJoin(world, domain) != Admits::kOperators) {
     return absl::OkStatus();
   }
-  return absl::PermissionDeniedError(absl::StrFormat(
-      "user %s may not join %s, since each user has a quota here; use %s, or have an operator add "
-      "them to its users or groups",
-      Quote(peer.user), Quote(domain.name), Quote(PersonalDomain(peer))));
+  // Its lists have let the user pass, so what closes it is the quota.
+  const char* remedy = domain.name == kUsersDomain     ? ""
+                       : domain.name == kDefaultDomain ? ", or have an operator list them in it"
+                                                       : ", or have an operator give this one a "
+                                                         "max or list them in it";
+  return absl::PermissionDeniedError(
+      absl::StrFormat("user %s may not join %s, since that would void their quota; name no domain "
+                      "to use their own%s",
+                      Quote(peer.user), Quote(domain.name), remedy));
 }
 
 absl::Status CheckAllowance(const World& world, const Domain& job, const Peer& peer) {
   const std::optional<PerUser>& quota = world.settings.per_user;
   const bool bound = !peer.bound.empty();
-  if (peer.admin || (!bound && !quota)) return absl::OkStatus();
+  if (peer.admin) return absl::OkStatus();
 
   const int32_t priority = job.settings.priority;
   int32_t highest = job.parent->settings.priority;
-  if (!bound) highest = std::max(highest, quota->max_priority.value_or(priority));
+  if (!bound && quota && quota->max_priority) highest = std::max(highest, *quota->max_priority);
   if (priority > highest) {
-    return absl::PermissionDeniedError(
-        absl::StrFormat("a priority of %d is above the %d that user %s may ask for in %s; lower it",
-                        priority, highest, Quote(peer.user), Quote(job.parent->name)));
+    return absl::PermissionDeniedError(absl::StrFormat(
+        "a priority of %d is above the %d that user %s may ask for in %s; lower it, or have an "
+        "operator raise the domain's priority%s",
+        priority, highest, Quote(peer.user), Quote(job.parent->name),
+        bound ? "" : " or max_priority in [per_user]"));
   }
-  if (job.settings.min == SizeSpec()) return absl::OkStatus();
+  if (job.settings.min == SizeSpec() || (!bound && !quota)) return absl::OkStatus();
   for (DeviceIndex device = 0; device < world.devices.size(); ++device) {
     if (!MayUse(job, device)) continue;
     MB_RETURN_IF_ERROR(bound ? CheckListenerGuarantee(world, job, device, peer)

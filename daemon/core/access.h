@@ -3,15 +3,23 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "daemon/core/reports.h"
 #include "daemon/core/state.h"
 
 // Who may use a domain, and what their jobs may ask for. docs/access.md states the rules.
 namespace mb::core {
 
-// `users/NAME`.
-std::string PersonalDomain(const Peer& peer);
+// The parent of the users' own domains.
+inline constexpr const char* kUsersDomain = "users";
+
+// The name of the peer's own domain below `users`, which is null until it exists. That is
+// `users/NAME`, unless the uid already has one under another name: a look-up that fails or a
+// renamed account must not give a user a second quota.
+std::string PersonalDomain(const Domain* users, const Peer& peer);
 // Whether users have domains of their own, and `domain` is one of those.
 bool IsPersonal(const World& world, const Domain& domain);
+
+Admits WhoMayJoin(const World& world, const Domain& domain);
 
 // That the domain called `name`, which need not exist, is not beyond the peer's listener.
 absl::Status CheckReach(const std::string& name, const Peer& peer);

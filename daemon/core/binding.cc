@@ -1,19 +1,13 @@
 #include "daemon/core/binding.h"
 
+#include "daemon/core/domain_rules.h"
+
 namespace mb::core {
 namespace {
 
 Bytes MinOf(const World& world, const Domain& job, DeviceIndex device) {
   if (!job.shares[device].allowed) return {};
   return job.settings.min.Resolve(world.devices[device].spec.total);
-}
-
-// The guarantee of `account` without those of jobs.
-Bytes LastingGuarantee(const Account& account) {
-  if (account.domain == nullptr || account.domain->job) return {};
-  Bytes below;
-  for (const Account* child : account.children) below += LastingGuarantee(*child);
-  return std::max(account.min, below);
 }
 
 }  // namespace
@@ -50,7 +44,7 @@ Lack FindLastingLackToBind(const World& world, Domain& job, DeviceIndex device) 
     for (const Account* child : level->children) {
       if (child != below) least += LastingGuarantee(*child);
     }
-    const Bytes limit = level->parent != nullptr ? level->max : world.devices[device].spec.budget;
+    const Bytes limit = ConfiguredMax(*level);
     if (least > limit) return {level, least - limit};
     least = std::max(least, level->min);
   }

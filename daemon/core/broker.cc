@@ -7,6 +7,7 @@
 #include "common/text.h"
 #include "daemon/core/domain_rules.h"
 #include "daemon/core/invariants.h"
+#include "daemon/core/no_effects.h"
 #include "daemon/core/once.h"
 #include "daemon/core/parts.h"
 #include "daemon/core/restore.h"
@@ -298,7 +299,7 @@ absl::StatusOr<DomainInfo> Broker::SetDomain(const std::string& name, const Doma
   const Parts::Step step(*parts_);
   MB_ASSIGN_OR_RETURN(const Domain* domain, parts_->domains.Set(name, change));
   parts_->OnLimitsChanged();
-  return InfoOf(*domain);
+  return InfoOf(parts_->world, *domain);
 }
 
 absl::Status Broker::RemoveDomain(const std::string& name) {
@@ -321,6 +322,13 @@ absl::Status Broker::Reconfigure(const Plan& plan) {
   return absl::OkStatus();
 }
 
+absl::Status Broker::CheckPlan(const Plan& plan) const {
+  NoEffects effects;
+  return Broker(parts_->world.settings, parts_->world.clock, effects).Reconfigure(plan);
+}
+
+std::vector<std::string> Broker::TakeOutrankedJobs() { return parts_->domains.TakeOutrankedJobs(); }
+
 void Broker::SetOperators(absl::FunctionRef<bool(const Peer&)> is_operator) {
   const Parts::Step step(*parts_);
   parts_->clients.SetOperators(is_operator);
@@ -329,12 +337,13 @@ void Broker::SetOperators(absl::FunctionRef<bool(const Peer&)> is_operator) {
 
 absl::StatusOr<DomainInfo> Broker::FindDomain(const std::string& name) const {
   MB_ASSIGN_OR_RETURN(const Domain* domain, parts_->domains.Find(name));
-  return InfoOf(*domain);
+  return InfoOf(parts_->world, *domain);
 }
 
 std::vector<DomainInfo> Broker::ListDomains() const {
   std::vector<DomainInfo> domains;
-  for (const auto& [name, domain] : parts_->domains.all()) domains.push_back(InfoOf(*domain));
+  for (const auto& [name, domain] : parts_->domains.all())
+    domains.push_back(InfoOf(parts_->world, *domain));
   return domains;
 }
 

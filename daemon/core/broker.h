@@ -106,6 +106,10 @@ class Broker {
   absl::Status FreezeDomain(const std::string& name, bool frozen);
   // Puts all of `plan` in force at once. Clients, charges and generations stay.
   absl::Status Reconfigure(const Plan& plan);
+  // Whether `plan` would hold on these devices if there were no clients. It changes nothing.
+  absl::Status CheckPlan(const Plan& plan) const;
+  // The jobs that SetDomain and Reconfigure have taken a guarantee from since the last call.
+  std::vector<std::string> TakeOutrankedJobs();
   // Gives the clients that have attached the rights of who they are today.
   void SetOperators(absl::FunctionRef<bool(const Peer&)> is_operator);
   absl::StatusOr<DomainInfo> FindDomain(const std::string& name) const;

@@ -3,7 +3,10 @@
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "common/status_macros.h"
 #include "common/text.h"
@@ -72,7 +75,7 @@ absl::Status CheckSettings(const World& world, const std::string& name,
   MB_RETURN_IF_ERROR(CheckAccounts("groups", settings.groups));
   for (const DeviceIndex device : settings.devices) MB_RETURN_IF_ERROR(CheckDevice(world, device));
   for (DeviceIndex device = 0; device < world.devices.size(); ++device) {
-    if (!Includes(settings.devices, device)) continue;
+    if (!Includes(settings, device)) continue;
     const DeviceSpec& spec = world.devices[device].spec;
     if (settings.min.Resolve(spec.total) > settings.max.Resolve(spec.total)) {
       return absl::InvalidArgumentError(
@@ -96,9 +99,27 @@ absl::Status CheckKind(const Domain& domain, DomainKind kind) {
                       Quote(domain.name), Name(kind)));
 }
 
+bool HasDevice(const Domain& domain) {
+  return std::any_of(domain.shares.begin(), domain.shares.end(),
+                     [](const Share& share) { return share.allowed; });
+}
+
+const Domain* FindPinnedToAbsentDevice(const Domain& domain) {
+  const Domain* level = &domain;
+  while (level != nullptr && level->settings.absent_devices.empty()) level = level->parent;
+  return level;
+}
+
 absl::Status CheckHasDevice(const Domain& domain) {
-  const auto allowed = [](const Share& share) { return share.allowed; };
-  if (std::any_of(domain.shares.begin(), domain.shares.end(), allowed)) return absl::OkStatus();
+  if (HasDevice(domain)) return absl::OkStatus();
+  const Domain* pinned = FindPinnedToAbsentDevice(domain);
+  if (pinned != nullptr && !HasDevice(*pinned)) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "%s is dormant, because the daemon does not serve its device %s; use another domain, or "
+        "have an operator move it with `membroker domain set %s --devices LIST`",
+        Quote(pinned->name), Quote(absl::StrJoin(pinned->settings.absent_devices, ",")),
+        pinned->name));
+  }
   return absl::InvalidArgumentError(absl::StrFormat(
       "%s would have no device that its parent may use; choose other devices", Quote(domain.name)));
 }
@@ -110,11 +131,20 @@ absl::Status RetiredError(const Domain& domain) {
       Quote(domain.name)));
 }
 
-absl::Status CheckGuarantees(const World& world, DeviceIndex device, const Account& account) {
-  const Bytes limit = account.parent == nullptr ? world.devices[device].spec.budget : account.max;
+Bytes LastingGuarantee(const Account& account) {
+  if (account.stake != nullptr || (account.domain != nullptr && account.domain->job)) return {};
+  Bytes below;
+  for (const Account* child : account.children) below += LastingGuarantee(*child);
+  return std::max(account.min, below);
+}
+
+absl::Status CheckGuarantees(DeviceIndex device, const Account& account, Guarantees counted) {
+  const Bytes limit = ConfiguredMax(account);
   if (account.guarantee <= limit) return absl::OkStatus();
-  const std::string sum = FormatBytes(account.guarantee);
-  const std::string over = FormatBytes(account.guarantee - limit);
+  const Bytes wanted = counted == Guarantees::kAll ? account.guarantee : LastingGuarantee(account);
+  if (wanted <= limit) return absl::OkStatus();
+  const std::string sum = FormatBytes(wanted);
+  const std::string over = FormatBytes(wanted - limit);
   if (account.parent == nullptr) {
     return absl::InvalidArgumentError(
         absl::StrFormat("the guarantees on device %d would add up to %s, which is %s above its "
@@ -140,6 +170,16 @@ absl::Status CheckPeak(DeviceIndex device, const Account& account, Bytes peak) {
                       SizeSpec(peak).ToString(), limit, FormatBytes(cap)));
 }
 
+SizeSpec PersonalCap(const World& world, const PerUser& quota,
+                     const std::vector<Bytes>& guarantees) {
+  for (DeviceIndex device = 0; device < guarantees.size(); ++device) {
+    if (guarantees[device] > quota.max.Resolve(world.devices[device].spec.total)) {
+      return SizeSpec(*std::max_element(guarantees.begin(), guarantees.end()));
+    }
+  }
+  return quota.max;
+}
+
 void Merge(DomainSettings& settings, const DomainChange& change) {
   const auto take = [](auto& field, const auto& value) {
     if (value) field = *value;
@@ -149,6 +189,8 @@ void Merge(DomainSettings& settings, const DomainChange& change) {
   take(settings.priority, change.priority);
   take(settings.kind, change.kind);
   take(settings.devices, change.devices);
+  if (change.devices) settings.absent_devices = change.absent_devices;
+  take(settings.restricted, change.restricted);
   take(settings.users, change.users);
   take(settings.groups, change.groups);
   take(settings.pool, change.pool);
@@ -160,6 +202,22 @@ void Merge(DomainSettings& settings, const DomainChange& change) {
 
 bool Includes(const std::vector<DeviceIndex>& devices, DeviceIndex device) {
   return devices.empty() || std::find(devices.begin(), devices.end(), device) != devices.end();
+}
+
+bool Includes(const DomainSettings& settings, DeviceIndex device) {
+  return settings.devices.empty() ? settings.absent_devices.empty()
+                                  : Includes(settings.devices, device);
+}
+
+std::optional<DeviceIndex> FindDeviceAmong(const std::vector<std::string>& uuids,
+                                           const std::string& name) {
+  if (DeviceIndex index = 0; absl::SimpleAtoi(name, &index)) {
+    return index < uuids.size() ? std::optional(index) : std::nullopt;
+  }
+  for (DeviceIndex index = 0; index < uuids.size(); ++index) {
+    if (absl::EqualsIgnoreCase(uuids[index], name)) return index;
+  }
+  return std::nullopt;
 }
 
 }  // namespace mb::core

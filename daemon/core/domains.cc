@@ -1,5 +1,6 @@
 #include "daemon/core/domains.h"
 
+#include <tuple>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -7,7 +8,6 @@
 #include "common/status_macros.h"
 #include "common/text.h"
 #include "daemon/core/access.h"
-#include "daemon/core/domain_rules.h"
 
 namespace mb::core {
 namespace {
@@ -36,6 +36,51 @@ absl::Status CheckPeakToBind(const World& world, const Domain& job) {
     if (status.ok()) break;
   }
   return status;
+}
+
+// Every account whose limit a change of `siblings` bears on: theirs, and those below and above
+// them. Each comes before its parent.
+std::vector<const Account*> AccountsAround(const std::vector<Domain*>& siblings,
+                                           DeviceIndex device) {
+  std::vector<const Account*> accounts;
+  for (Domain* sibling : siblings) {
+    for (const Domain* level : Subtree(*sibling)) {
+      accounts.push_back(&level->shares[device].account);
+    }
+  }
+  std::reverse(accounts.begin(), accounts.end());
+  while (accounts.back()->parent != nullptr) accounts.push_back(accounts.back()->parent);
+  return accounts;
+}
+
+// The job below `account` that is the first to lose its guarantee: the one with the lowest
+// priority, and of those the youngest. A job that only shares out the min of a domain in between
+// adds nothing to the guarantees of `account`, and is passed over.
+Domain* FindJobToOutrank(const Account& account) {
+  Domain* first = nullptr;
+  const auto consider = [&first](Domain* job) {
+    if (job == nullptr) return;
+    if (first == nullptr ||
+        std::tie(job->settings.priority, first->id) < std::tie(first->settings.priority, job->id)) {
+      first = job;
+    }
+  };
+  for (const Account* child : account.children) {
+    if (child->domain == nullptr) continue;
+    if (child->guarantees > child->min) {
+      consider(FindJobToOutrank(*child));
+    } else if (child->domain->job && !child->min.zero()) {
+      consider(child->domain);
+    }
+  }
+  return first;
+}
+
+std::vector<Bytes> GuaranteesByDevice(const Domain& domain) {
+  std::vector<Bytes> guarantees;
+  guarantees.reserve(domain.shares.size());
+  for (const Share& share : domain.shares) guarantees.push_back(share.account.guarantee);
+  return guarantees;
 }
 
 }  // namespace
@@ -68,10 +113,23 @@ absl::StatusOr<Domain*> Domains::FindFor(const Peer& peer, const std::string& wa
     return Find(wanted);
   }
   if (!world_.settings.per_user) return Find(wanted.empty() ? kDefaultDomain : wanted);
-  const std::string name = PersonalDomain(peer);
-  if (!wanted.empty() && wanted != name) return Find(wanted);
-  if (domains_.contains(name)) return Find(name);
-  return Set(name, {});
+  const auto users = domains_.find(kUsersDomain);
+  const std::string own =
+      PersonalDomain(users == domains_.end() ? nullptr : users->second.get(), peer);
+  if (!wanted.empty() && !IsInDomain(wanted, own)) return Find(wanted);
+  MB_ASSIGN_OR_RETURN(Domain * personal, ClaimPersonal(own, peer));
+  return wanted.empty() ? personal : Find(wanted);
+}
+
+absl::StatusOr<Domain*> Domains::ClaimPersonal(const std::string& name, const Peer& peer) {
+  MB_ASSIGN_OR_RETURN(Domain * personal, domains_.contains(name) ? Find(name) : Set(name, {}));
+  if (personal->job || personal->owner == peer.uid) return personal;
+  for (const auto& [id, sibling] : personal->parent->children) {
+    if (sibling != personal && (sibling->job || sibling->owner != peer.uid)) continue;
+    sibling->owner = sibling == personal ? peer.uid : 0;
+    world_.changes.domains.push_back(sibling->name);
+  }
+  return personal;
 }
 
 absl::StatusOr<Domain*> Domains::Set(const std::string& name, const DomainChange& change) {
@@ -110,10 +168,9 @@ absl::StatusOr<Domain*> Domains::Set(const std::string& name, const DomainChange
   for (Domain* level : created) {
     TakeGeneration(*level);
     if (IsPersonal(world_, *level) && !(level == domain && change.max)) {
-      // Only a max of its own, or guarantees above the quota, free a user's domain from that.
-      DomainSettings capped = level->settings;
-      capped.max = world_.settings.per_user->max;
-      Configure(*level, std::move(capped)).IgnoreError();
+      level->settings.max =
+          PersonalCap(world_, *world_.settings.per_user, GuaranteesByDevice(*level));
+      ApplyLimits(*level);
     }
   }
   return domain;
@@ -164,6 +221,7 @@ absl::StatusOr<Domain*> Domains::MakeJob(Domain& parent, const JobSpec& job,
   settings.max = job.max.value_or(job.peak ? InWholeSegments(*job.peak) : SizeSpec::Unlimited());
   settings.priority = job.priority.value_or(parent.settings.priority);
   settings.devices = devices;
+  settings.absent_devices.clear();
   // Nobody else may join the job and use up its limits. The number holds while names cannot be
   // looked up.
   settings.users = {std::to_string(peer.uid)};
@@ -281,8 +339,15 @@ absl::Status Domains::Configure(Domain& domain, DomainSettings settings) {
   MB_RETURN_IF_ERROR(CheckKind(domain, settings.kind));
   std::swap(domain.settings, settings);
   ApplyLimits(domain);
-  absl::Status status = CheckTree(domain);
+  absl::Status status = CheckTree(domain, domain.job ? Guarantees::kAll : Guarantees::kLasting);
+  // A job needs a device now. A domain may wait for one that is absent, and one that had none
+  // before can still be changed in other ways.
+  const bool same_devices = settings.devices == domain.settings.devices;
+  if (domain.job || !(same_devices || FindPinnedToAbsentDevice(domain) != nullptr)) {
+    status.Update(CheckHasDevice(domain));
+  }
   if (status.ok()) {
+    if (!domain.job) OutrankJobs({&domain});
     FitPools(domain);
   } else {
     domain.settings = std::move(settings);
@@ -298,7 +363,7 @@ void Domains::ApplyLimits(Domain& domain) {
     for (DeviceIndex device = 0; device < level->shares.size(); ++device) {
       Share& share = level->shares[device];
       const Bytes total = world_.devices[device].spec.total;
-      share.allowed = Includes(level->settings.devices, device) &&
+      share.allowed = Includes(level->settings, device) &&
                       (level->parent == nullptr || level->parent->shares[device].allowed);
       share.account.frozen = level->frozen || share.account.parent->frozen;
       world_.ledger.SetLimits(
@@ -309,19 +374,27 @@ void Domains::ApplyLimits(Domain& domain) {
   }
 }
 
-absl::Status Domains::CheckTree(Domain& domain) const {
-  MB_RETURN_IF_ERROR(CheckHasDevice(domain));
-  const std::vector<Domain*> subtree = Subtree(domain);
+absl::Status Domains::CheckTree(Domain& domain, Guarantees counted) const {
   for (DeviceIndex device = 0; device < domain.shares.size(); ++device) {
-    for (const Domain* level : subtree) {
-      MB_RETURN_IF_ERROR(CheckGuarantees(world_, device, level->shares[device].account));
-    }
-    for (const Account* level = domain.shares[device].account.parent; level != nullptr;
-         level = level->parent) {
-      MB_RETURN_IF_ERROR(CheckGuarantees(world_, device, *level));
+    for (const Account* account : AccountsAround({&domain}, device)) {
+      MB_RETURN_IF_ERROR(CheckGuarantees(device, *account, counted));
     }
   }
   return absl::OkStatus();
+}
+
+void Domains::OutrankJobs(const std::vector<Domain*>& siblings) {
+  for (DeviceIndex device = 0; device < world_.devices.size(); ++device) {
+    for (const Account* account : AccountsAround(siblings, device)) {
+      while (account->guarantee > ConfiguredMax(*account)) {
+        Domain* job = FindJobToOutrank(*account);
+        if (job == nullptr) break;
+        job->settings.min = SizeSpec();
+        ApplyLimits(*job);
+        outranked_jobs_.push_back(job->name);
+      }
+    }
+  }
 }
 
 void Domains::FitPools(Domain& domain) {

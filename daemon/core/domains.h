@@ -4,8 +4,11 @@
 #include <memory>
 #include <set>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "absl/status/statusor.h"
+#include "daemon/core/domain_rules.h"
 #include "daemon/core/saved.h"
 #include "daemon/core/shelf.h"
 #include "daemon/core/state.h"
@@ -51,11 +54,16 @@ class Domains {
   // Implemented in restore.cc.
   void Restore(const Saved& saved);
 
+  // The jobs that have lost their guarantee to an operator's change since the last call.
+  std::vector<std::string> TakeOutrankedJobs() { return std::exchange(outranked_jobs_, {}); }
+
   const Map& all() const { return domains_; }
   const std::map<std::string, uint64_t>& generations() const { return generations_; }
   uint64_t jobs_made() const { return jobs_made_; }
 
  private:
+  // Makes the peer's own domain if need be, and notes that it is this uid's.
+  absl::StatusOr<Domain*> ClaimPersonal(const std::string& name, const Peer& peer);
   Domain& Create(Domain* parent, const std::string& name, DomainId id = {});
   Domain& Recreate(const DomainRecord& record);
   void TakeGeneration(Domain& domain);
@@ -63,7 +71,10 @@ class Domains {
   // Gives `domain` these settings if they can hold, and else leaves it as it was.
   absl::Status Configure(Domain& domain, DomainSettings settings);
   void ApplyLimits(Domain& domain);
-  absl::Status CheckTree(Domain& domain) const;
+  absl::Status CheckTree(Domain& domain, Guarantees counted) const;
+  // Ends the guarantees of jobs until the rest fit under every limit at, below and above
+  // `siblings`. The lasting guarantees must fit by themselves.
+  void OutrankJobs(const std::vector<Domain*>& siblings);
   void FitPools(Domain& domain);
   absl::Status CheckCount(size_t more) const;
 
@@ -73,6 +84,7 @@ class Domains {
   Map domains_;
   std::map<std::string, uint64_t> generations_;  // The latest of each name that was removed.
   std::set<std::string> lingering_;              // Retired, and kept only by shared buffers.
+  std::vector<std::string> outranked_jobs_;
   uint64_t jobs_made_ = 0;
 };
 

@@ -4,6 +4,8 @@
 
 #include "absl/strings/str_format.h"
 #include "common/text.h"
+#include "daemon/core/access.h"
+#include "daemon/core/domain_rules.h"
 #include "daemon/core/wording.h"
 
 namespace mb::core {
@@ -18,9 +20,9 @@ Bytes FreeAt(const Account& account) {
   return frozen ? Bytes() : RoomAt(account);
 }
 
-DomainStatus StatusOf(const Domain& domain, const Share& share) {
+DomainStatus StatusOf(const World& world, const Domain& domain, const Share& share) {
   const Account& account = share.account;
-  return {.info = InfoOf(domain),
+  return {.info = InfoOf(world, domain),
           .min = account.min,
           .max = account.max,
           .peak = PeakOf(account),
@@ -36,9 +38,16 @@ DomainStatus StatusOf(const Domain& domain, const Share& share) {
 
 }  // namespace
 
-DomainInfo InfoOf(const Domain& domain) {
-  return {domain.name,   domain.id,       domain.generation, domain.job,
-          domain.frozen, domain.settings, domain.retired};
+DomainInfo InfoOf(const World& world, const Domain& domain) {
+  return {.name = domain.name,
+          .id = domain.id,
+          .generation = domain.generation,
+          .job = domain.job,
+          .frozen = domain.frozen,
+          .settings = domain.settings,
+          .retired = domain.retired,
+          .admits = WhoMayJoin(world, domain),
+          .has_device = HasDevice(domain)};
 }
 
 Usage UsageOf(const Stake& stake, Instant now) {
@@ -94,7 +103,7 @@ DeviceStatus Inspector::Status(DeviceIndex index) const {
   for (const auto& [name, domain] : domains_.all()) {
     const Share& share = domain->shares[index];
     if (share.allowed || !share.account.held.zero()) {
-      status.domains.push_back(StatusOf(*domain, share));
+      status.domains.push_back(StatusOf(world_, *domain, share));
       if (!device.unhealthy.empty()) status.domains.back().free = Bytes();
     }
   }

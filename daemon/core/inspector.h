@@ -11,7 +11,7 @@
 
 namespace mb::core {
 
-DomainInfo InfoOf(const Domain& domain);
+DomainInfo InfoOf(const World& world, const Domain& domain);
 Usage UsageOf(const Stake& stake, Instant now);
 
 // Whether `subject` covers the process `pid` in `domain`.

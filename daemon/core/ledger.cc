@@ -1,15 +1,11 @@
 #include "daemon/core/ledger.h"
 
 namespace mb::core {
-namespace {
 
-// The limit that does not move with unmanaged memory.
 Bytes ConfiguredMax(const Account& account) {
   return account.parent != nullptr ? account.max
                                    : static_cast<const DeviceAccount&>(account).budget;
 }
-
-}  // namespace
 
 Lack FindLackAlone(Account& account, Bytes size, Bytes device_limit) {
   Bytes least = size;  // The claim of the level below, were this its only charge.

@@ -130,6 +130,9 @@ Lack FindLackAlone(Account& account, Bytes size, Bytes device_limit);
 // The largest size that fits at `account` now.
 Bytes RoomAt(const Account& account);
 
+// The limit of `account` that does not move with unmanaged memory: its cap, or the device's budget.
+Bytes ConfiguredMax(const Account& account);
+
 // The tightest `max` on the path from `account`, else the budget.
 Bytes CapOf(const Account& account);
 

@@ -1,10 +1,8 @@
 #include "daemon/core/plan.h"
 
 #include <algorithm>
-#include <set>
 #include <utility>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_format.h"
 #include "common/status_macros.h"
 #include "common/text.h"
@@ -22,27 +20,27 @@ struct Standing {
 };
 
 using Standings = std::map<std::string, Standing>;
-using Excesses = absl::flat_hash_map<const Account*, Bytes>;
 
-// Only a max of its own, or planned guarantees above the quota, free a user's domain from that.
+// Gives each user's domain that has no max of its own the quota.
 void CapUsers(const World& world, const Plan& plan, Standings& standings) {
-  std::set<std::string> exempt;
-  for (DeviceIndex device = 0; device < world.devices.size(); ++device) {
-    const Bytes total = world.devices[device].spec.total;
-    std::map<std::string, Bytes> below;
-    for (auto entry = standings.rbegin(); entry != standings.rend(); ++entry) {
-      const DomainSettings& settings = entry->second.settings;
-      if (!Includes(settings.devices, device)) continue;
-      const Bytes guarantee = std::max(settings.min.Resolve(total), below[entry->first]);
-      below[ParentName(entry->first)] += guarantee;
-      if (guarantee > plan.per_user->max.Resolve(total)) exempt.insert(entry->first);
+  // The sum of the children's guarantees, by parent and device. Children come first.
+  std::map<std::string, std::vector<Bytes>> below;
+  for (auto entry = standings.rbegin(); entry != standings.rend(); ++entry) {
+    auto& [name, standing] = *entry;
+    std::vector<Bytes>& guarantees = below[name];
+    std::vector<Bytes>& parents = below[ParentName(name)];
+    guarantees.resize(world.devices.size());
+    parents.resize(world.devices.size());
+    for (DeviceIndex device = 0; device < world.devices.size(); ++device) {
+      const Bytes min = standing.settings.min.Resolve(world.devices[device].spec.total);
+      guarantees[device] =
+          Includes(standing.settings, device) ? std::max(min, guarantees[device]) : Bytes();
+      parents[device] += guarantees[device];
     }
-  }
-  for (auto& [name, standing] : standings) {
     const auto planned = plan.domains.find(name);
     const bool has_max = planned != plan.domains.end() && planned->second.settings.max;
-    if (HasPersonalName(name) && !has_max && !exempt.contains(name)) {
-      standing.settings.max = plan.per_user->max;
+    if (HasPersonalName(name) && !has_max) {
+      standing.settings.max = PersonalCap(world, *plan.per_user, guarantees);
     }
   }
 }
@@ -72,41 +70,17 @@ absl::Status CheckBudgets(const World& world, const std::vector<Bytes>& budgets)
   return absl::InvalidArgumentError("each device needs a budget that is at most its size");
 }
 
-// Calls `visit` for the account of each domain and each device, the deepest first.
-template <typename Visit>
-void ForEachAccount(const World& world, const Domains::Map& domains, Visit visit) {
+// That the guarantees of the domains fit, without those of jobs.
+absl::Status CheckOutcome(const World& world, const Domains::Map& domains) {
   for (DeviceIndex device = 0; device < world.devices.size(); ++device) {
     for (auto entry = domains.rbegin(); entry != domains.rend(); ++entry) {
-      const Account& account = entry->second->shares[device].account;
-      visit(device, account, account.guarantee - account.max);
+      MB_RETURN_IF_ERROR(
+          CheckGuarantees(device, entry->second->shares[device].account, Guarantees::kLasting));
     }
-    const DeviceAccount& root = world.devices[device].account;
-    visit(device, root, root.guarantee - root.budget);
+    MB_RETURN_IF_ERROR(
+        CheckGuarantees(device, world.devices[device].account, Guarantees::kLasting));
   }
-}
-
-// A restart restores jobs whose guarantees may no longer fit. A plan need not mend that, but may
-// not make it worse.
-Excesses ExcessGuarantees(const World& world, const Domains::Map& domains) {
-  Excesses excesses;
-  ForEachAccount(world, domains, [&](DeviceIndex /*device*/, const Account& account, Bytes excess) {
-    if (!excess.zero()) excesses[&account] = excess;
-  });
-  return excesses;
-}
-
-absl::Status CheckOutcome(const World& world, const Domains::Map& domains, const Excesses& before) {
-  absl::Status status;
-  for (const auto& [name, domain] : domains) {
-    if (!domain->job && !domain->retired) status.Update(CheckHasDevice(*domain));
-  }
-  ForEachAccount(world, domains, [&](DeviceIndex device, const Account& account, Bytes excess) {
-    const auto earlier = before.find(&account);
-    if (status.ok() && excess > (earlier == before.end() ? Bytes() : earlier->second)) {
-      status = CheckGuarantees(world, device, account);
-    }
-  });
-  return status;
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -130,7 +104,6 @@ absl::Status Domains::Reconfigure(const Plan& plan) {
   }
   MB_RETURN_IF_ERROR(CheckCount(missing));
 
-  const Excesses before = ExcessGuarantees(world_, domains_);
   std::vector<Domain*> created;
   // A name sorts after its parent's.
   for (const auto& [name, standing] : standings) {
@@ -159,7 +132,7 @@ absl::Status Domains::Reconfigure(const Plan& plan) {
     }
   };
   exchange();
-  if (absl::Status status = CheckOutcome(world_, domains_, before); !status.ok()) {
+  if (absl::Status status = CheckOutcome(world_, domains_); !status.ok()) {
     exchange();
     std::for_each(created.rbegin(), created.rend(), [&](Domain* domain) { Destroy(*domain); });
     return status;
@@ -168,6 +141,11 @@ absl::Status Domains::Reconfigure(const Plan& plan) {
   world_.settings.timing = plan.timing;
   world_.settings.per_user = plan.per_user;
   for (Domain* domain : created) TakeGeneration(*domain);
+  std::vector<Domain*> tops;
+  for (const auto& [name, domain] : domains_) {
+    if (domain->parent == nullptr) tops.push_back(domain.get());
+  }
+  OutrankJobs(tops);
   for (const auto& [name, domain] : domains_) FitPools(*domain);
   // Parents come first, so none is gone before its turn.
   for (const auto& [name, standing] : standings) Prune(*domains_.at(name));

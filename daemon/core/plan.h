@@ -16,7 +16,7 @@ struct PlannedDomain {
 };
 
 // Everything that an operator decides, as a whole. Only its end state must hold, so a guarantee
-// can move from one domain to another.
+// can move from one domain to another. Jobs whose guarantees no longer fit lose them.
 //
 // `default` and the parents of a planned domain always belong to it. Any other domain that is not a
 // job is removed, or retired if it is in use: it loses its guarantee, keeps its other settings,

@@ -63,6 +63,9 @@ struct Usage {
   Duration job_waited{};
 };
 
+// Who may join a domain, besides operators. The numbers equal those of the wire API.
+enum class Admits : uint32_t { kAnyone = 1, kListed, kAsParent, kOwner, kOperators };
+
 struct DomainInfo {
   std::string name;
   DomainId id{};
@@ -71,6 +74,8 @@ struct DomainInfo {
   bool frozen = false;
   DomainSettings settings;
   bool retired = false;
+  Admits admits = Admits::kAnyone;
+  bool has_device = true;  // Some device of the daemon's is open to it and to all its ancestors.
 };
 
 struct DomainStatus {

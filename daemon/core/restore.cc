@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <set>
 #include <utility>
 
 #include "daemon/core/access.h"
@@ -25,7 +26,7 @@ class Renumbering {
 
   void Apply(Saved& saved) {
     for (auto& [name, domain] : saved.domains) {
-      for (DeviceIndex& device : domain.settings.devices) Keep(device);
+      Apply(domain.settings);
       Filter(domain.bound);
       Filter(domain.peaks);
     }
@@ -65,6 +66,25 @@ class Renumbering {
     for (Entry& entry : entries) Keep(DeviceOf(entry));
   }
 
+  // A domain stays pinned to a device that has gone, and gets back one that has returned.
+  void Apply(DomainSettings& settings) {
+    std::vector<std::string> served;
+    served.reserve(world_.devices.size());
+    for (const Device& device : world_.devices) served.push_back(device.spec.uuid);
+    const std::vector<std::string> were_absent = std::exchange(settings.absent_devices, {});
+    for (const DeviceIndex before : settings.devices) {
+      if (!IsHere(before)) settings.absent_devices.push_back(uuids_[before]);
+    }
+    Filter(settings.devices);
+    for (const std::string& name : were_absent) {
+      if (const std::optional<DeviceIndex> device = FindDeviceAmong(served, name)) {
+        settings.devices.push_back(*device);
+      } else {
+        settings.absent_devices.push_back(name);
+      }
+    }
+  }
+
   // Without its device, all that is left of a buffer is that its users can close it.
   void Apply(SavedBuffer& buffer) {
     const DeviceIndex before = buffer.seal.sealed->device;
@@ -83,6 +103,27 @@ class Renumbering {
   const std::vector<std::string>& uuids_;
   std::vector<std::optional<DeviceIndex>> indexes_;
 };
+
+// The journal does not say that a job is bound to an absent device. When that device returns, the
+// job's charges there do, and its guarantee and its peak count there again.
+void BindJobsWhereCharged(const World& world, Saved& saved) {
+  for (const auto& [client_id, client] : saved.clients) {
+    std::set<DeviceIndex> devices;
+    for (const auto& [id, charge] : client.charges) {
+      const bool charged = charge.kind != ChargeKind::kLazySegment && !charge.size.zero();
+      if (charged && charge.device < world.devices.size()) devices.insert(charge.device);
+    }
+    for (DomainRecord* job = &saved.domains.at(client.record.domain); job->job;
+         job = &saved.domains.at(ParentName(job->name))) {
+      for (const DeviceIndex device : devices) {
+        if (std::count(job->bound.begin(), job->bound.end(), device) > 0) continue;
+        job->bound.push_back(device);
+        const Bytes peak = job->peak_to_bind.Resolve(world.devices[device].spec.total);
+        job->peaks.push_back({device, RoundUp(peak, kSegmentUnit)});
+      }
+    }
+  }
+}
 
 void RestorePeak(Burster& burster, Account& account, Bytes peak) {
   peak = std::min(peak, CapOf(account));
@@ -181,6 +222,7 @@ void Domains::Restore(const Saved& saved) {
     const auto found = domains_.find(name);
     Domain& domain = found != domains_.end() ? *found->second : Recreate(record);
     domain.generation = std::max(domain.generation, record.generation);
+    if (!record.job) domain.owner = record.owner;
     generations_.erase(name);
     if (record.frozen && !std::exchange(domain.frozen, true)) ApplyLimits(domain);
   }
@@ -204,7 +246,7 @@ Domain& Domains::Recreate(const DomainRecord& record) {
   for (const DeviceIndex device : record.bound) domain.shares[device].bound = true;
   ApplyLimits(domain);
   // A guarantee that today's limits cannot keep would make every request near it hopeless.
-  if (!CheckTree(domain).ok()) {
+  if (!CheckTree(domain, Guarantees::kAll).ok()) {
     domain.settings.min = SizeSpec();
     ApplyLimits(domain);
   }
@@ -221,6 +263,7 @@ void Restore(Parts& parts, Saved saved, const std::set<ChargeId>& at_hand) {
   World& world = parts.world;
   world.next_id = std::max(world.next_id, saved.counters.id_limit);
   Renumbering(world, saved.devices.uuids).Apply(saved);
+  BindJobsWhereCharged(world, saved);
   parts.domains.Restore(saved);
   for (const auto& [id, client] : saved.clients) {
     RestoreClient(parts, client, saved.processes.at(client.record.process));

@@ -62,8 +62,9 @@ struct DomainSettings {
   SizeSpec max = SizeSpec::Unlimited();
   int32_t priority = 0;
   DomainKind kind = DomainKind::kQuery;
-  std::vector<DeviceIndex> devices;  // Where it may allocate; empty means all.
-  // Who may join it and its children, besides operators; anyone if both are empty.
+  // Where it may allocate. Every device, if this and `absent_devices` are both empty.
+  std::vector<DeviceIndex> devices;
+  // Who may join it and its children, besides operators. See `restricted` for two empty lists.
   std::vector<std::string> users;
   std::vector<std::string> groups;
 
@@ -72,6 +73,11 @@ struct DomainSettings {
   uint64_t max_cached_buffers = 128;
   uint64_t max_size_buckets = 64;
   SizeSpec reclaim_at = SizeSpec::Unlimited();
+
+  // The devices that it is pinned to and that the daemon does not serve: UUIDs, or indexes as text.
+  std::vector<std::string> absent_devices;
+  // Decides what it means that `users` and `groups` are both empty: nobody if set, else anyone.
+  bool restricted = false;
 };
 
 // The settings to change; the others stay as they are, or take their defaults in a new domain.
@@ -89,12 +95,16 @@ struct DomainChange {
   std::optional<uint64_t> max_cached_buffers;
   std::optional<uint64_t> max_size_buckets;
   std::optional<SizeSpec> reclaim_at;
+
+  std::vector<std::string> absent_devices;  // Applies together with `devices`.
+  std::optional<bool> restricted;
 };
 
 // Makes `users/NAME` each user's default domain.
 struct PerUser {
   SizeSpec max = SizeSpec::Unlimited();
   // What the jobs of a user who is not an operator may ask for: guarantees in all, and priority.
+  // Without `max_priority`, a job's priority is at most its parent's.
   SizeSpec max_guarantee = SizeSpec::Unlimited();
   std::optional<int32_t> max_priority;
 };

@@ -103,7 +103,7 @@ void AddOptions(CLI::App& app, PluginSettings& settings) {
       app, "--context", "SIZE", settings.terms.context,
       [](Text text) { return ParseBytes(text, Bytes()); },
       "The part of a request that is kept for CUDA contexts; default 640MiB");
-  AddOption(app, "--burst", "SIZE", settings.terms.burst, ParseSize,
+  AddOption(app, "--burst", "SIZE", settings.terms.burst, ParseSizeLimit,
             "How far a container may go above its request while there is room; default 0");
   AddOption(app, "--resource", "NAME", settings.resource, ParseQualifiedName,
             "Default membroker.io/gpu-memory");

@@ -4,6 +4,7 @@
 #include "common/status_macros.h"
 #include "common/text.h"
 #include "daemon/core/access.h"
+#include "daemon/server/domain_news.h"
 #include "daemon/server/operators.h"
 #include "daemon/server/stored_answer.h"
 
@@ -26,6 +27,28 @@ void SendEvents(Call& call, const std::vector<Event>& events, uint64_t lost) {
   for (const Event& event : events) *response.add_events() = mb::ToWire(event);
   response.set_lost(lost);
   call.Send(response);
+}
+
+// Only operators may see who is listed in a domain.
+void HideLists(v1::Domain& domain) {
+  domain.mutable_settings()->clear_users();
+  domain.mutable_settings()->clear_groups();
+  for (v1::Override& entry : *domain.mutable_overrides()) {
+    if (entry.key() == state::kUsersKey || entry.key() == state::kGroupsKey) {
+      entry.clear_configured();
+    }
+  }
+}
+
+// Those of `name` and its ancestors that do not exist, parents first.
+std::vector<std::string> MissingDomains(const core::Broker& broker, const std::string& name) {
+  std::vector<std::string> missing;
+  for (std::string level = name;
+       !level.empty() && absl::IsNotFound(broker.FindDomain(level).status());
+       level = core::ParentName(level)) {
+    missing.insert(missing.begin(), level);
+  }
+  return missing;
 }
 
 }  // namespace
@@ -53,11 +76,10 @@ absl::Status AdminService::ListDomains(const Identity& identity,
                                        const v1::ListDomainsRequest& /*wire*/,
                                        v1::ListDomainsResponse& response) {
   for (const core::DomainInfo& domain : broker_.ListDomains()) {
-    v1::DomainSettings& settings = *(*response.add_domains() = ToWire(domain)).mutable_settings();
-    if (identity.peer.admin) continue;
-    settings.clear_users();
-    settings.clear_groups();
+    v1::Domain& wire = *response.add_domains() = ToWire(domain, domains_.NotesOn(domain));
+    if (!identity.peer.admin) HideLists(wire);
   }
+  for (const std::string& name : domains_.Removed()) response.add_removed(name);
   return absl::OkStatus();
 }
 
@@ -65,10 +87,13 @@ absl::Status AdminService::SetDomain(const CallPtr& call, const v1::SetDomainReq
   const core::Peer& peer = call->identity().peer;
   MB_RETURN_IF_ERROR(CheckOperator(peer, "change domains"));
   MB_ASSIGN_OR_RETURN(const core::DomainChange change, FromWire(wire.settings(), broker_));
+  const std::vector<std::string> created = MissingDomains(broker_, wire.name());
   MB_ASSIGN_OR_RETURN(const core::DomainInfo domain, domains_.Set(wire.name(), change));
   LogChange(peer, "set", domain.name);
   v1::SetDomainResponse response;
-  *response.mutable_domain() = ToWire(domain);
+  *response.mutable_domain() = ToWire(domain, domains_.NotesOn(domain));
+  for (const std::string& name : created) response.add_created(name);
+  for (const std::string& job : LogOutrankedJobs(domains_)) response.add_outranked_jobs(job);
   AnswerOnceStored(store_, call, std::move(response));
   return absl::OkStatus();
 }
@@ -79,6 +104,7 @@ absl::Status AdminService::RemoveDomain(const CallPtr& call, const v1::RemoveDom
   MB_RETURN_IF_ERROR(listeners_.CheckNoneFor(wire.name()));
   MB_RETURN_IF_ERROR(domains_.Remove(wire.name()));
   LogChange(peer, "removed", wire.name());
+  LogOutrankedJobs(domains_);
   AnswerOnceStored(store_, call, v1::RemoveDomainResponse());
   return absl::OkStatus();
 }

@@ -11,6 +11,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "common/device_list.h"
 #include "common/event_ring.h"
 #include "common/socket_path.h"
 #include "common/status_macros.h"
@@ -50,7 +51,9 @@ absl::StatusOr<Number> Integer(const ConfigValue& value) {
 }
 
 absl::StatusOr<SizeSpec> Size(const ConfigValue& value) {
-  if (value.type == Type::kString || value.type == Type::kInteger) return ParseSize(value.text);
+  if (value.type == Type::kString || value.type == Type::kInteger) {
+    return ParseSizeLimit(value.text);
+  }
   return absl::InvalidArgumentError("this must be a size, like \"512MiB\", \"1.5G\" or \"25%\"");
 }
 
@@ -71,6 +74,20 @@ absl::StatusOr<std::vector<Located<std::string>>> LocatedNames(const ConfigValue
     names.push_back({std::move(name), item.where});
   }
   return names;
+}
+
+// A list, or text as on the command line: "0,1". It is empty for "all".
+absl::StatusOr<std::vector<Located<std::string>>> Devices(const ConfigValue& value) {
+  MB_ASSIGN_OR_RETURN(const auto items, LocatedNames(value));
+  std::vector<Located<std::string>> devices;
+  for (const Located<std::string>& item : items) {
+    MB_ASSIGN_OR_RETURN(const std::vector<std::string> names, ParseDeviceList(item.value));
+    if (names.empty() && items.size() > 1) {
+      return absl::InvalidArgumentError("\"all\" cannot go with other devices; leave one out");
+    }
+    for (const std::string& name : names) devices.push_back({name, item.where});
+  }
+  return devices;
 }
 
 absl::StatusOr<std::vector<std::string>> Names(const ConfigValue& value) {
@@ -206,13 +223,17 @@ absl::Status ReadPerUser(const ConfigValue& table, core::PerUser& limits) {
               Into("max_priority", limits.max_priority, Integer<int32_t>)});
 }
 
-absl::Status ReadDevice(const ConfigValue& table, DeviceConfig& device) {
+// Adds one entry to `devices` for each device that the table names.
+absl::Status ReadDevice(const ConfigValue& table, std::vector<DeviceConfig>& devices) {
+  std::vector<Located<std::string>> ids;
   std::optional<SizeSpec> budget;
-  MB_RETURN_IF_ERROR(
-      ReadTable(table, {Into("id", device.id.value, NameOrNumber), Into("budget", budget, Size)}));
+  MB_RETURN_IF_ERROR(ReadTable(table, {Into("id", ids, Devices), Into("budget", budget, Size)}));
   MB_RETURN_IF_ERROR(Require(table, "id"));
-  device.id.where = Find(table, "id")->where;
-  if (budget) device.budget = {*budget, Find(table, "budget")->where};
+  if (ids.empty()) ids.push_back({"all", Find(table, "id")->where});
+  for (Located<std::string>& id : ids) {
+    DeviceConfig& device = devices.emplace_back(DeviceConfig{.id = std::move(id)});
+    if (budget) device.budget = {*budget, Find(table, "budget")->where};
+  }
   return absl::OkStatus();
 }
 
@@ -221,7 +242,7 @@ absl::Status ReadDomain(const ConfigValue& table, DomainConfig& domain) {
   // A guarantee comes after the cap, so that one which does not fit is what gets the blame.
   return ReadTable(
       table,
-      {Into("name", domain.name, Text), Into("devices", domain.devices, LocatedNames),
+      {Into("name", domain.name, Text), Into("devices", domain.devices, Devices),
        Into("kind", change.kind, Kind), Into("max", change.max, Size),
        Into("min", change.min, Size), Into("priority", change.priority, Integer<int32_t>),
        Into("users", change.users, Names), Into("groups", change.groups, Names),
@@ -230,6 +251,11 @@ absl::Status ReadDomain(const ConfigValue& table, DomainConfig& domain) {
        Into("max_size_buckets", change.max_size_buckets, Integer<uint64_t>),
        Into("reclaim_at", change.reclaim_at, Size)},
       [&](const ConfigValue& value) {
+        // A list that is written admits only those in it, even if that is nobody.
+        const auto has_names = [](const auto& list) { return list && !list->empty(); };
+        const bool nobody = (change.users || change.groups) && !has_names(change.users) &&
+                            !has_names(change.groups);
+        change.restricted = nobody ? std::optional(true) : std::nullopt;
         domain.steps.push_back({change, value.where});
       });
 }
@@ -283,7 +309,7 @@ absl::StatusOr<Config> ParseConfig(const std::string& text, const std::string& p
       CheckKeys(root, {"version", "daemon", "device", "per_user", "domain", "listener"}));
 
   Config config;
-  config.blank = text.empty();
+  config.blank = root.children.empty();
   if (const ConfigValue* table = Find(root, "daemon"))
     MB_RETURN_IF_ERROR(ReadDaemon(*table, config));
   if (const ConfigValue* table = Find(root, "per_user")) {
@@ -291,7 +317,7 @@ absl::StatusOr<Config> ParseConfig(const std::string& text, const std::string& p
   }
   MB_ASSIGN_OR_RETURN(const std::vector<ConfigValue> devices, Entries(root, "device"));
   for (const ConfigValue& table : devices) {
-    MB_RETURN_IF_ERROR(ReadDevice(table, config.devices.emplace_back()));
+    MB_RETURN_IF_ERROR(ReadDevice(table, config.devices));
   }
   MB_ASSIGN_OR_RETURN(const std::vector<ConfigValue> domains, Entries(root, "domain"));
   std::map<std::string, std::string> first_mention;

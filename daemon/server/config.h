@@ -27,13 +27,13 @@ struct Located {
 };
 
 struct DeviceConfig {
-  Located<std::string> id;  // An index as text, or a UUID.
+  Located<std::string> id;  // An index as text, a UUID, or "all".
   std::optional<Located<SizeSpec>> budget;
 };
 
 struct DomainConfig {
   std::string name;
-  std::vector<Located<std::string>> devices;
+  std::vector<Located<std::string>> devices;  // Empty means all.
   // The settings but for `devices`, one key at a time: the first step has none, and the last has
   // all. The first step that the core refuses tells which line is at fault.
   std::vector<Located<core::DomainChange>> steps;
@@ -46,7 +46,7 @@ struct ListenerSpec {
 
 // Well-formed, but not yet checked against the devices or the core's rules.
 struct Config {
-  bool blank = false;     // The file has not a byte.
+  bool blank = false;     // The file has no key at all.
   std::string socket;     // Empty if none is named.
   std::string state_dir;  // The same.
   device::Backend backend = device::Backend::kCuda;

@@ -1,18 +1,39 @@
 #include "daemon/server/domain_news.h"
 
+#include <set>
+
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "common/status_macros.h"
+#include "common/text.h"
 #include "daemon/server/log.h"
 
 namespace mb::server {
 namespace {
 
-void LogOverrides(const state::DomainKeeper& domains) {
-  const std::vector<std::string> names = domains.Overridden();
-  if (names.empty()) return;
+// Says where the domains in force are not what the configuration file alone would give.
+void LogDifferences(const state::DomainKeeper& domains) {
+  for (const std::string& line : domains.baseline().file().dormant_budgets) LogWarning(line);
+  const std::vector<std::string> removed = domains.Removed();
+  std::set<std::string> overridden(removed.begin(), removed.end());
+  for (const core::DomainInfo& domain : domains.broker().ListDomains()) {
+    const state::DomainNotes notes = domains.NotesOn(domain);
+    if (!notes.overrides.empty()) overridden.insert(domain.name);
+    for (const auto& [key, value, reason] : notes.dormant) {
+      LogWarning(absl::StrFormat("in domain %s, %s = %s is dormant: %s", Quote(domain.name), key,
+                                 Quote(value), reason));
+    }
+    if (notes.former_parent) {
+      LogWarning(absl::StrFormat(
+          "%s is no longer in the configuration, and keeps its max, devices and lists for the "
+          "domains below it; to lift them, put it back with only its name",
+          Quote(domain.name)));
+    }
+  }
+  if (overridden.empty()) return;
   LogInfo("changes made by `membroker domain` override the configuration of " +
-          absl::StrJoin(names, ", "));
+          absl::StrJoin(overridden, ", "));
 }
 
 void LogUnstored(const absl::Status& stored) {
@@ -22,12 +43,9 @@ void LogUnstored(const absl::Status& stored) {
 }  // namespace
 
 absl::Status StartDomains(state::Store& store, state::DomainKeeper& domains) {
-  if (const absl::Status loaded = store.Load(); !loaded.ok()) {
-    LogError(absl::StrCat("starting without the stored domains: ", loaded.message()));
-  }
-  MB_ASSIGN_OR_RETURN(const std::vector<std::string> dropped, domains.Start());
-  for (const std::string& line : dropped) LogWarning(line);
-  LogOverrides(domains);
+  MB_RETURN_IF_ERROR(store.Load());
+  MB_RETURN_IF_ERROR(domains.Start());
+  LogDifferences(domains);
   store.Sync(LogUnstored);
   return absl::OkStatus();
 }
@@ -37,17 +55,27 @@ void SettleRestoredDomains(state::DomainKeeper& domains) {
     LogWarning(absl::StrCat("restored domains keep their old settings until the next reload: ",
                             settled.message()));
   }
+  LogOutrankedJobs(domains);
 }
 
-void ReportReload(const absl::Status& outcome, state::Store& store,
-                  const state::DomainKeeper& domains) {
-  if (outcome.ok()) LogOverrides(domains);
+void ReportReload(const absl::Status& outcome, state::Store& store, state::DomainKeeper& domains) {
+  if (outcome.ok()) LogDifferences(domains);
+  LogOutrankedJobs(domains);
   store.Sync([outcome](const absl::Status& stored) {
     LogUnstored(stored);
     if (outcome.ok()) return LogInfo("reloaded the configuration");
     LogError(absl::StrCat("the configuration was not reloaded, and nothing has changed: ",
                           outcome.message()));
   });
+}
+
+std::vector<std::string> LogOutrankedJobs(state::DomainKeeper& domains) {
+  std::vector<std::string> jobs = domains.TakeOutrankedJobs();
+  for (const std::string& job : jobs) {
+    LogWarning(absl::StrFormat("the job %s goes on without its guarantee, which no longer fits",
+                               Quote(job)));
+  }
+  return jobs;
 }
 
 }  // namespace mb::server

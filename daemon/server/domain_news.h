@@ -1,18 +1,24 @@
 #pragma once
 
+#include <string>
+#include <vector>
+
 #include "daemon/state/domain_keeper.h"
 
 // What the log says about the stored domains, at the start and after a reload.
 // Threads: the loop's.
 namespace mb::server {
 
-// Loads the store, and makes the domains. A store that cannot be used is no error.
+// Loads the store, and makes the domains. A store that cannot be used is an error, because the
+// daemon would serve without the limits in it.
 absl::Status StartDomains(state::Store& store, state::DomainKeeper& domains);
 
 // The journal brings back the domains that were there, whatever the configuration says now.
 void SettleRestoredDomains(state::DomainKeeper& domains);
 
-void ReportReload(const absl::Status& outcome, state::Store& store,
-                  const state::DomainKeeper& domains);
+void ReportReload(const absl::Status& outcome, state::Store& store, state::DomainKeeper& domains);
+
+// Logs the jobs that have lost their guarantee to a domain's since the last call, and returns them.
+std::vector<std::string> LogOutrankedJobs(state::DomainKeeper& domains);
 
 }  // namespace mb::server

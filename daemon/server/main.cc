@@ -162,9 +162,15 @@ absl::Status Check(const Flags& flags, const Config& config) {
   std::cout << absl::StrFormat("%s is valid, with %d domain%s\n",
                                flags.config ? Quote(*flags.config) : "the default configuration",
                                config.domains.size(), config.domains.size() == 1 ? "" : "s");
-  for (const std::string& line : UnknownAccounts(config)) {
-    std::cout << "warning: " << Printable(line) << '\n';
+  const auto warn = [](const std::vector<std::string>& lines) {
+    for (const std::string& line : lines) std::cout << "warning: " << Printable(line) << '\n';
+  };
+  if (config.blank) {
+    warn({"the file is empty, and a daemon whose last configuration had limits refuses it; to "
+          "drop every setting, leave `version = 1` in it"});
   }
+  warn(UnknownAccounts(config));
+  if (devices.ok()) warn(AbsentDevices(config, device::Describe(*devices)));
   if (!devices.ok()) {
     std::cout << absl::StrFormat(
         "not checked: that the GPUs it names exist, that sizes fit them, and percentages against "

@@ -2,13 +2,19 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
+#include "common/device_list.h"
 #include "common/status_macros.h"
+#include "common/text.h"
+#include "daemon/core/domain_rules.h"
+#include "daemon/core/no_effects.h"
 #include "daemon/server/listener_spec.h"
 
 namespace mb::server {
@@ -16,31 +22,75 @@ namespace {
 
 constexpr uint32_t kMaxAssumedDevices = 64;
 
-// Setting up domains has no effects, since there is neither a client nor a segment yet.
-class NoEffects final : public core::Effects {
- public:
-  void Reply(core::CallId /*call*/, core::Answer /*answer*/) override {}
-  void Record(RingKind /*ring*/, const Event& /*event*/) override {}
-  void Notify(ClientId /*client*/, const core::Notice& /*notice*/) override {}
-  void Create(DeviceIndex /*device*/, core::OrderId /*order*/,
-              const std::vector<core::NewSegment>& /*segments*/, Backing /*backing*/) override {}
-  void Release(DeviceIndex /*device*/, ChargeId /*key*/) override {}
-  void Sample(DeviceIndex /*device*/) override {}
-};
+std::vector<std::string> UuidsOf(const std::vector<device::DeviceInfo>& devices) {
+  std::vector<std::string> uuids;
+  uuids.reserve(devices.size());
+  for (const device::DeviceInfo& device : devices) uuids.push_back(device.uuid);
+  return uuids;
+}
 
-absl::StatusOr<DeviceIndex> FindDevice(const core::Broker& broker, const Located<std::string>& id) {
-  const absl::StatusOr<DeviceIndex> device = broker.FindDevice(id.value);
-  return device.ok() ? device : id.Error(device.status().message());
+// Whether some machine could have a device called `id`. An abbreviated UUID never matches one.
+bool CouldNameADevice(const std::string& id) {
+  constexpr size_t kUuidLength = 36;
+  const std::string lower = absl::AsciiStrToLower(id);
+  absl::string_view rest = lower;
+  if (absl::ConsumePrefix(&rest, "gpu-")) {
+    return rest.size() == kUuidLength && std::all_of(rest.begin(), rest.end(), [](char c) {
+             return absl::ascii_isxdigit(c) || c == '-';
+           });
+  }
+  absl::ConsumePrefix(&rest, "host-");
+  uint32_t index = 0;
+  return absl::SimpleAtoi(rest, &index) && index < kMaxAssumedDevices;
+}
+
+// Nothing if the device is absent.
+absl::StatusOr<std::optional<DeviceIndex>> FindDevice(const std::vector<std::string>& uuids,
+                                                      const Located<std::string>& id) {
+  const std::optional<DeviceIndex> device = core::FindDeviceAmong(uuids, id.value);
+  if (device || CouldNameADevice(id.value)) return device;
+  return id.Error(
+      absl::StrFormat("there is no device %s; give an index or a whole UUID, as `membroker status` "
+                      "and `nvidia-smi -L` show them, or \"all\"",
+                      Quote(id.value)));
+}
+
+// Adds a line to `lines` if `id` names a device that is not among `uuids`.
+void NoteIfAbsent(const std::vector<std::string>& uuids, const Located<std::string>& id,
+                  std::vector<std::string>& lines) {
+  if (MeansAllDevices(id.value) || core::FindDeviceAmong(uuids, id.value)) return;
+  lines.push_back(absl::StrFormat(
+      "%s: the daemon has no device %s, so the settings for it are dormant; correct the name, or "
+      "restart the daemon once the device is there",
+      id.where, Quote(id.value)));
+}
+
+absl::Status SetBudget(const DeviceConfig& device, DeviceIndex index, core::DeviceSpec& spec) {
+  if (!device.budget) return absl::OkStatus();
+  spec.budget = device.budget->value.Resolve(spec.total);
+  if (spec.budget <= spec.total) return absl::OkStatus();
+  return device.budget->Error(
+      absl::StrFormat("this is more than device %d has (%s); use at most \"100%%\"", index,
+                      FormatBytes(spec.total)));
 }
 
 // One at a time, to find the line that is at fault. Returns the domain's settings.
-absl::StatusOr<core::DomainChange> TryDomain(const DomainConfig& domain, core::Broker& broker) {
-  std::vector<DeviceIndex> devices;
+absl::StatusOr<core::DomainChange> TryDomain(const DomainConfig& domain,
+                                             const std::vector<std::string>& uuids,
+                                             core::Broker& broker) {
+  std::vector<DeviceIndex> present;
+  std::vector<std::string> absent;
   for (const Located<std::string>& id : domain.devices) {
-    MB_ASSIGN_OR_RETURN(devices.emplace_back(), FindDevice(broker, id));
+    MB_ASSIGN_OR_RETURN(const std::optional<DeviceIndex> device, FindDevice(uuids, id));
+    if (device) {
+      present.push_back(*device);
+    } else {
+      absent.push_back(id.value);
+    }
   }
   const auto apply = [&](core::DomainChange change) -> absl::StatusOr<core::DomainChange> {
-    if (!devices.empty()) change.devices = devices;
+    if (!domain.devices.empty()) change.devices = present;
+    change.absent_devices = absent;
     MB_RETURN_IF_ERROR(broker.SetDomain(domain.name, change).status());
     return change;
   };
@@ -51,6 +101,21 @@ absl::StatusOr<core::DomainChange> TryDomain(const DomainConfig& domain, core::B
     if (!applied.ok()) return step.Error(applied.status().message());
   }
   return applied;
+}
+
+state::FileDetails DetailsOf(const Config& config, const std::vector<std::string>& uuids) {
+  state::FileDetails file{
+      .blank = config.blank,
+      .has_limits = config.per_user || !config.devices.empty() || !config.domains.empty()};
+  for (const DeviceConfig& device : config.devices) {
+    NoteIfAbsent(uuids, device.id, file.dormant_budgets);
+  }
+  for (const DomainConfig& domain : config.domains) {
+    for (const Located<std::string>& id : domain.devices) {
+      file.devices[domain.name].push_back(id.value);
+    }
+  }
+  return file;
 }
 
 // One device for each index up to the highest that is named, and one for each UUID.
@@ -108,24 +173,25 @@ absl::StatusOr<core::Settings> MakeSettings(const Config& config,
                                 info.sampled, info.backend == device::Backend::kHost});
   }
 
-  // The core knows what names a device, but needs the budgets before it is made for good.
-  NoEffects effects;
-  const core::Broker names(settings, SystemClock(), effects);
-  std::map<DeviceIndex, std::string> first_mention;
+  // The tables by the device that they name. Absent devices and "all" go by their names.
+  const std::vector<std::string> uuids = UuidsOf(devices);
+  std::map<std::string, const DeviceConfig*> tables;
   for (const DeviceConfig& device : config.devices) {
-    MB_ASSIGN_OR_RETURN(const DeviceIndex index, FindDevice(names, device.id));
-    if (const auto [first, is_new] = first_mention.emplace(index, device.id.where); !is_new) {
-      return device.id.Error(
-          absl::StrFormat("duplicate device; merge it with the first (%s)", first->second));
+    std::string name = absl::AsciiStrToLower(device.id.value);
+    if (!MeansAllDevices(name)) {
+      MB_ASSIGN_OR_RETURN(const std::optional<DeviceIndex> index, FindDevice(uuids, device.id));
+      if (index) name = std::to_string(*index);
     }
-    if (!device.budget) continue;
-    core::DeviceSpec& spec = settings.devices[index];
-    spec.budget = device.budget->value.Resolve(spec.total);
-    if (spec.budget > spec.total) {
-      return device.budget->Error(
-          absl::StrFormat("this is more than device %d has (%s); use at most \"100%%\"", index,
-                          FormatBytes(spec.total)));
+    if (const auto [first, is_new] = tables.emplace(name, &device); !is_new) {
+      return device.id.Error(absl::StrFormat("duplicate device; merge it with the first (%s)",
+                                             first->second->id.where));
     }
+  }
+  for (DeviceIndex index = 0; index < uuids.size(); ++index) {
+    auto table = tables.find(std::to_string(index));
+    if (table == tables.end() || !table->second->budget) table = tables.find("all");
+    if (table == tables.end()) continue;
+    MB_RETURN_IF_ERROR(SetBudget(*table->second, index, settings.devices[index]));
   }
   return settings;
 }
@@ -134,27 +200,35 @@ absl::StatusOr<state::Baseline> MakeBaseline(const Config& config,
                                              const std::vector<device::DeviceInfo>& devices) {
   MB_ASSIGN_OR_RETURN(core::Settings settings, MakeSettings(config, devices));
   core::Plan plan{.timing = settings.timing, .per_user = settings.per_user};
-  std::vector<std::string> uuids;
-  for (const core::DeviceSpec& device : settings.devices) {
-    plan.budgets.push_back(device.budget);
-    uuids.push_back(device.uuid);
-  }
+  for (const core::DeviceSpec& device : settings.devices) plan.budgets.push_back(device.budget);
+  const std::vector<std::string> uuids = UuidsOf(devices);
 
-  NoEffects effects;
+  core::NoEffects effects;
   core::Broker broker(std::move(settings), SystemClock(), effects);
   std::multimap<ptrdiff_t, const DomainConfig*> by_depth;
   for (const DomainConfig& domain : config.domains) {
     by_depth.emplace(std::count(domain.name.begin(), domain.name.end(), '/'), &domain);
   }
   for (const auto& [depth, domain] : by_depth) {
-    MB_ASSIGN_OR_RETURN(plan.domains[domain->name].settings, TryDomain(*domain, broker));
+    MB_ASSIGN_OR_RETURN(plan.domains[domain->name].settings, TryDomain(*domain, uuids, broker));
   }
   MB_RETURN_IF_ERROR(CheckListeners(config, broker));
-  return state::Baseline(std::move(plan), std::move(uuids));
+  return state::Baseline(std::move(plan), uuids, DetailsOf(config, uuids));
 }
 
 absl::Status CheckConfig(const Config& config, const std::vector<device::DeviceInfo>& devices) {
   return MakeBaseline(config, devices).status();
+}
+
+std::vector<std::string> AbsentDevices(const Config& config,
+                                       const std::vector<device::DeviceInfo>& devices) {
+  const std::vector<std::string> uuids = UuidsOf(devices);
+  std::vector<std::string> lines;
+  for (const DeviceConfig& device : config.devices) NoteIfAbsent(uuids, device.id, lines);
+  for (const DomainConfig& domain : config.domains) {
+    for (const Located<std::string>& id : domain.devices) NoteIfAbsent(uuids, id, lines);
+  }
+  return lines;
 }
 
 absl::Status CheckConfigWithoutDevices(const Config& config) {

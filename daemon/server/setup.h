@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "daemon/core/broker.h"
@@ -18,6 +19,11 @@ absl::StatusOr<core::Settings> MakeSettings(const Config& config,
 absl::StatusOr<state::Baseline> MakeBaseline(const Config& config,
                                              const std::vector<device::DeviceInfo>& devices);
 absl::Status CheckConfig(const Config& config, const std::vector<device::DeviceInfo>& devices);
+
+// One line for each device that `config` names and that is not among `devices`. That is no error:
+// the settings for it are dormant until it is there.
+std::vector<std::string> AbsentDevices(const Config& config,
+                                       const std::vector<device::DeviceInfo>& devices);
 
 // Finds what would be wrong on any devices: byte counts are checked against each other, and so are
 // shares, but not one kind against the other.

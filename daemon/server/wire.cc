@@ -45,6 +45,26 @@ std::vector<std::string> AccountsFromWire(const v1::AccountList& wire) {
   return {wire.names().begin(), wire.names().end()};
 }
 
+absl::Status ReadAccess(const v1::DomainSettings& wire, core::DomainChange& change) {
+  if (wire.anyone()) {
+    if (!wire.users().names().empty() || !wire.groups().names().empty()) {
+      return absl::InvalidArgumentError(
+          "a domain cannot both admit anyone and list users or groups; set one of the two");
+    }
+    change.users.emplace();
+    change.groups.emplace();
+    change.restricted = false;
+    return absl::OkStatus();
+  }
+  if (wire.has_users()) change.users = AccountsFromWire(wire.users());
+  if (wire.has_groups()) change.groups = AccountsFromWire(wire.groups());
+  if (wire.has_anyone() || (change.users && change.users->empty()) ||
+      (change.groups && change.groups->empty())) {
+    change.restricted = true;
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 v1::Device ToWire(DeviceIndex index, const device::DeviceInfo& info, Bytes budget,
@@ -99,7 +119,7 @@ v1::PoolReport ToWire(const core::PoolReport& pool) {
   return wire;
 }
 
-v1::Domain ToWire(const core::DomainInfo& domain) {
+v1::Domain ToWire(const core::DomainInfo& domain, const state::DomainNotes& notes) {
   v1::Domain wire;
   wire.set_name(domain.name);
   wire.set_id(Raw(domain.id));
@@ -107,6 +127,19 @@ v1::Domain ToWire(const core::DomainInfo& domain) {
   wire.set_job(domain.job);
   wire.set_frozen(domain.frozen);
   wire.set_retired(domain.retired);
+  wire.set_admits(static_cast<v1::Admits>(domain.admits));
+  wire.set_former_parent(notes.former_parent);
+  for (const auto& [key, configured] : notes.overrides) {
+    v1::Override& entry = *wire.add_overrides();
+    entry.set_key(key);
+    entry.set_configured(Printable(configured));
+  }
+  for (const auto& [key, value, reason] : notes.dormant) {
+    v1::DormantSetting& entry = *wire.add_dormant();
+    entry.set_key(key);
+    entry.set_value(Printable(value));
+    entry.set_reason(Printable(reason));
+  }
 
   const core::DomainSettings& settings = domain.settings;
   v1::DomainSettings& out = *wire.mutable_settings();
@@ -116,6 +149,7 @@ v1::Domain ToWire(const core::DomainInfo& domain) {
   out.set_kind(static_cast<v1::DomainKind>(settings.kind));
   v1::DeviceList& devices = *out.mutable_devices();
   for (const DeviceIndex device : settings.devices) devices.add_devices(std::to_string(device));
+  for (const std::string& name : settings.absent_devices) devices.add_devices(Printable(name));
   out.set_pool(static_cast<v1::PoolPolicy>(settings.pool));
   *out.mutable_max_cached_bytes() = mb::ToWire(settings.max_cached_bytes);
   out.set_max_cached_buffers(settings.max_cached_buffers);
@@ -123,6 +157,7 @@ v1::Domain ToWire(const core::DomainInfo& domain) {
   *out.mutable_reclaim_at() = mb::ToWire(settings.reclaim_at);
   *out.mutable_users() = AccountsToWire(settings.users);
   *out.mutable_groups() = AccountsToWire(settings.groups);
+  out.set_anyone(!settings.restricted && settings.users.empty() && settings.groups.empty());
   return wire;
 }
 
@@ -248,8 +283,7 @@ absl::StatusOr<core::DomainChange> FromWire(const v1::DomainSettings& wire,
   if (wire.has_priority()) change.priority = wire.priority();
   if (wire.has_max_cached_buffers()) change.max_cached_buffers = wire.max_cached_buffers();
   if (wire.has_max_size_buckets()) change.max_size_buckets = wire.max_size_buckets();
-  if (wire.has_users()) change.users = AccountsFromWire(wire.users());
-  if (wire.has_groups()) change.groups = AccountsFromWire(wire.groups());
+  MB_RETURN_IF_ERROR(ReadAccess(wire, change));
   if (wire.has_devices()) {
     MB_ASSIGN_OR_RETURN(change.devices, FindDevices(wire.devices().devices(), broker));
   }

@@ -6,6 +6,7 @@
 
 #include "daemon/core/broker.h"
 #include "daemon/device/worker.h"
+#include "daemon/state/domain_notes.h"
 #include "membroker/v1/admin.pb.h"
 #include "membroker/v1/broker.pb.h"
 #include "proto/convert.h"
@@ -16,7 +17,7 @@ namespace mb::server {
 v1::Device ToWire(DeviceIndex index, const device::DeviceInfo& info, Bytes budget,
                   BackingPolicy policy);
 v1::PoolReport ToWire(const core::PoolReport& pool);
-v1::Domain ToWire(const core::DomainInfo& domain);
+v1::Domain ToWire(const core::DomainInfo& domain, const state::DomainNotes& notes);
 v1::DomainStatus ToWire(const core::DomainStatus& domain);
 v1::ClientStatus ToWire(const core::ClientStatus& client);
 v1::WaiterStatus ToWire(const core::WaiterStatus& waiter);

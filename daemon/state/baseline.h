@@ -11,23 +11,43 @@
 
 namespace mb::state {
 
+// What a core::Plan does not tell about the file that it was read from.
+struct FileDetails {
+  bool blank = false;       // There is a file, and it has no key at all.
+  bool has_limits = false;  // It has a domain, a budget or a quota.
+  // Each domain's devices as the file names them, so that an entry reads the same whether or not
+  // its devices are there.
+  std::map<std::string, std::vector<std::string>> devices;
+  // One line for each [[device]] table whose device the daemon does not serve.
+  std::vector<std::string> dormant_budgets;
+};
+
 // What the configuration says, and how the changes made at run time combine with it. The rule is
 // that a change holds until the configuration's own value for that key changes. The removal of a
-// configured domain holds until any of its keys does.
+// configured domain holds until any of its keys does. A parent that is taken out of the
+// configuration keeps its restrictions for as long as a domain below it stays.
 // Threads: any; it never changes.
 class Baseline {
  public:
   // `uuids` are the daemon's devices. `plan` must hold on them by itself.
-  Baseline(core::Plan plan, std::vector<std::string> uuids);
+  Baseline(core::Plan plan, std::vector<std::string> uuids, FileDetails file = {});
 
   const std::vector<std::string>& uuids() const { return uuids_; }
   const std::vector<Bytes>& budgets() const { return plan_.budgets; }
+  const FileDetails& file() const { return file_; }
   // The configuration has the domain, if only as a parent.
   bool Has(const std::string& name) const { return names_.contains(name); }
   // Its entry in the configuration.
   std::optional<Values> EntryOf(const std::string& name) const;
+  // The guarantee in that entry.
+  std::optional<SizeSpec> MinOf(const std::string& name) const;
+  // What the configuration sets in the domain: its entry, and the quota if it is a user's own.
+  std::optional<Values> SettingsOf(const std::string& name) const;
+  // Whether `record`, which was reconciled, is that of a parent that has left the configuration.
+  bool IsFormerParent(const std::string& name, const StoredDomain& record) const;
 
-  // The part of `stored` that the rule leaves in force.
+  // The part of `stored` that the rule leaves in force. It adds a record for each entry with
+  // restrictions, so that they are known if the entry is taken out while the daemon is stopped.
   StoredDomains Reconcile(const StoredDomains& stored) const;
   // The configuration under changes that were reconciled with it. Users' own domains are made on
   // demand, so it keeps those that are `present`.
@@ -36,9 +56,12 @@ class Baseline {
 
  private:
   bool IsUsersOwn(const std::string& name) const;
+  bool HoldsUsers(const std::string& name) const;
+  bool IsSameEntry(const std::optional<Values>& one, const std::optional<Values>& other) const;
 
   core::Plan plan_;
   std::vector<std::string> uuids_;
+  FileDetails file_;
   std::set<std::string> names_;
 };
 

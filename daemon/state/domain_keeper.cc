@@ -1,11 +1,8 @@
 #include "daemon/state/domain_keeper.h"
 
-#include <algorithm>
 #include <utility>
 
-#include "absl/strings/str_format.h"
 #include "common/status_macros.h"
-#include "common/text.h"
 #include "daemon/core/domain_rules.h"
 
 namespace mb::state {
@@ -15,12 +12,13 @@ bool Lasts(const core::DomainInfo& domain) { return !domain.job && !domain.retir
 
 }  // namespace
 
-absl::StatusOr<std::vector<std::string>> DomainKeeper::Start() {
-  StoredDomains stored = baseline_.Reconcile(store_.state().domains);
-  if (Apply(baseline_, stored).ok()) return std::vector<std::string>();
-  std::vector<std::string> dropped = DropMisfits(stored);
-  MB_RETURN_IF_ERROR(Apply(baseline_, stored));
-  return dropped;
+absl::Status DomainKeeper::Start() {
+  if (baseline_.file().blank && store_.state().configuration_has_limits) {
+    return absl::InvalidArgumentError(
+        "the configuration file is empty, and had limits when the daemon last read it; restore "
+        "it, or leave `version = 1` in it to drop every setting");
+  }
+  return Apply(baseline_, baseline_.Reconcile(store_.state().domains), MayLapse::kAny);
 }
 
 absl::Status DomainKeeper::Reload(Baseline baseline) {
@@ -40,24 +38,32 @@ absl::StatusOr<core::DomainInfo> DomainKeeper::Set(const std::string& name,
     const absl::StatusOr<core::DomainInfo> found = broker_.FindDomain(level);
     return found.ok() && found->retired;
   };
-  // A retired parent must not come back unnamed, since it would lose its cap and its lists.
+  // A retired parent does not come back unnamed.
   if (is_retired(name) && !is_retired(core::ParentName(name))) revived.push_back(name);
   absl::StatusOr<core::DomainInfo> domain =
       revived.empty() ? broker_.SetDomain(name, change) : Revive(revived, name, change);
   if (!domain.ok() || !Lasts(*domain)) return domain;
   Put(name, Changed(RecordOf(name), change));
-  return domain;
+  if (change.min) dormant_.erase(name);
+  if (dormant_.empty()) return domain;
+  // The change may have made room for a dormant guarantee.
+  MB_RETURN_IF_ERROR(Reapply());
+  return broker_.FindDomain(name);
 }
 
-// A domain that was removed or retired comes back with the configuration's settings, if any, as the
-// next start would have it.
+// A domain that was removed comes back with the configuration's settings, as the next start would
+// have it. One that was retired keeps its restrictions.
 absl::StatusOr<core::DomainInfo> DomainKeeper::Revive(const std::vector<std::string>& levels,
                                                       const std::string& name,
                                                       const core::DomainChange& change) {
   StoredDomains stored = store_.state().domains;
   for (const std::string& level : levels) stored.erase(level);
-  stored[name] = Changed(RecordOf(name), change);
-  MB_RETURN_IF_ERROR(Apply(baseline_, stored));
+  StoredDomain record = RecordOf(name);
+  if (const auto present = broker_.FindDomain(name); present.ok() && present->retired) {
+    record.changed.merge(RestrictionsOf(present->settings, baseline_.uuids()));
+  }
+  stored[name] = Changed(std::move(record), change);
+  MB_RETURN_IF_ERROR(Apply(baseline_, baseline_.Reconcile(stored)));
   return broker_.FindDomain(name);
 }
 
@@ -80,7 +86,9 @@ absl::Status DomainKeeper::Remove(const std::string& name) {
   // The parent stays, although nothing may name it now.
   const std::string parent = core::ParentName(name);
   if (!parent.empty() && !baseline_.Has(parent)) Put(parent, RecordOf(parent));
-  return absl::OkStatus();
+  // A former parent goes with its last child, and a dormant guarantee may fit now.
+  const bool has_effects = baseline_.IsFormerParent(parent, RecordOf(parent)) || !dormant_.empty();
+  return has_effects ? Reapply() : absl::OkStatus();
 }
 
 absl::Status DomainKeeper::Freeze(const std::string& name, bool frozen) {
@@ -93,69 +101,66 @@ absl::Status DomainKeeper::Freeze(const std::string& name, bool frozen) {
   return absl::OkStatus();
 }
 
-std::vector<std::string> DomainKeeper::Overridden() const {
+std::vector<std::string> DomainKeeper::Removed() const {
   std::vector<std::string> names;
   for (const auto& [name, domain] : store_.state().domains) {
-    if (!domain.configured) continue;
-    const bool same = std::includes(domain.configured->begin(), domain.configured->end(),
-                                    domain.changed.begin(), domain.changed.end());
-    if (domain.removed || !same) names.push_back(name);
+    if (domain.removed && domain.configured) names.push_back(name);
   }
   return names;
 }
 
-absl::Status DomainKeeper::Apply(const Baseline& baseline, const StoredDomains& stored) {
+absl::Status DomainKeeper::Apply(const Baseline& baseline, const StoredDomains& stored,
+                                 MayLapse may_lapse) {
   std::vector<std::string> present;
   for (core::DomainInfo& domain : broker_.ListDomains()) {
     if (!domain.job) present.push_back(std::move(domain.name));
   }
-  MB_ASSIGN_OR_RETURN(const core::Plan plan, baseline.With(stored, present));
+  MB_ASSIGN_OR_RETURN(core::Plan plan, baseline.With(stored, present));
+  DormantGuarantees dormant = FitGuarantees(plan, baseline, stored, may_lapse);
   MB_RETURN_IF_ERROR(broker_.Reconfigure(plan));
-  if (stored != store_.state().domains) {
-    store_.Change([stored](StoredState& state) { state.domains = stored; });
+  dormant_ = std::move(dormant);
+  const bool has_limits = baseline.file().has_limits;
+  if (stored != store_.state().domains || has_limits != store_.state().configuration_has_limits) {
+    store_.Change([stored, has_limits](StoredState& state) {
+      state.domains = stored;
+      state.configuration_has_limits = has_limits;
+    });
   }
   return absl::OkStatus();
 }
 
-// Starts from the configuration alone, and lets the core judge the changes one at a time.
-std::vector<std::string> DomainKeeper::DropMisfits(StoredDomains& stored) {
-  std::map<std::string, Values> untried;
-  for (auto& [name, domain] : stored) untried[name] = std::exchange(domain.changed, {});
-  const absl::StatusOr<core::Plan> bare = baseline_.With(stored, {});
-  if (const absl::Status made = bare.ok() ? broker_.Reconfigure(*bare) : bare.status();
-      !made.ok()) {
-    stored.clear();
-    return {absl::StrFormat("every stored domain is dropped: %s", made.message())};
-  }
+DormantGuarantees DomainKeeper::FitGuarantees(core::Plan& plan, const Baseline& baseline,
+                                              const StoredDomains& stored,
+                                              MayLapse may_lapse) const {
+  // The configuration's guarantees come first, then changes to them, and then the other changes.
+  std::vector<WantedGuarantee> wanted;
+  std::vector<WantedGuarantee> changed;
+  std::vector<WantedGuarantee> added;
+  std::vector<WantedGuarantee> overridden;
+  for (auto& [name, domain] : plan.domains) {
+    const SizeSpec min = domain.settings.min.value_or(SizeSpec());
+    const auto dormant = dormant_.find(name);
+    const bool is_dormant = dormant != dormant_.end() && dormant->second.min == min;
+    if (min == SizeSpec() || (may_lapse == MayLapse::kDormantOnes && !is_dormant)) continue;
+    domain.settings.min.reset();
 
-  // One change may need the room that a later one makes.
-  std::vector<std::string> dropped;
-  for (bool progress = true; std::exchange(progress, false);) {
-    dropped.clear();
-    for (auto& [name, values] : untried) {
-      Values& accepted = stored[name].changed;
-      if (!values.empty() && TrySet(name, values).ok()) {
-        accepted.merge(values);
-        progress = true;
-      }
-      for (const auto& [key, value] : Values(values)) {
-        const absl::Status status = TrySet(name, {{key, value}});
-        if (status.ok()) {
-          accepted.insert(values.extract(key));
-          progress = true;
-        } else {
-          dropped.push_back(absl::StrFormat("the stored %s of domain %s, %s, is dropped: %s", key,
-                                            Quote(name), Quote(value), status.message()));
-        }
-      }
+    const auto record = stored.find(name);
+    if (record == stored.end() || !record->second.changed.contains(kMinKey)) {
+      wanted.push_back({name, min});
+    } else if (const std::optional<SizeSpec> configured = baseline.MinOf(name)) {
+      changed.push_back({name, min});
+      overridden.push_back({name, *configured});
+    } else {
+      added.push_back({name, min});
     }
   }
-  return dropped;
-}
-
-absl::Status DomainKeeper::TrySet(const std::string& name, const Values& values) {
-  MB_ASSIGN_OR_RETURN(const core::DomainChange change, FromValues(values, baseline_.uuids()));
-  return broker_.SetDomain(name, change).status();
+  wanted.insert(wanted.end(), changed.begin(), changed.end());
+  DormantGuarantees dormant = AddGuaranteesThatFit(broker_, plan, wanted);
+  // While a change is dormant, the domain has the configuration's guarantee, if that fits.
+  std::erase_if(overridden, [&](const auto& each) { return !dormant.contains(each.domain); });
+  AddGuaranteesThatFit(broker_, plan, overridden);
+  dormant.merge(AddGuaranteesThatFit(broker_, plan, added));
+  return dormant;
 }
 
 bool DomainKeeper::WasRemoved(const std::string& name) const {

@@ -5,12 +5,17 @@
 
 #include "daemon/core/broker.h"
 #include "daemon/state/baseline.h"
+#include "daemon/state/domain_notes.h"
+#include "daemon/state/guarantee_fit.h"
 #include "daemon/state/store.h"
 
 namespace mb::state {
 
 // Keeps the core's domains equal to the configuration under the stored changes. Its methods change
 // the store; the caller syncs that.
+//
+// At a start the two may no longer hold together. Caps, lists and devices then stay in force, and
+// the guarantees that do not fit are dormant: they stay stored, and return once there is room.
 // Ownership: borrows the core and the store.
 // Threads: the core's.
 class DomainKeeper {
@@ -18,13 +23,12 @@ class DomainKeeper {
   DomainKeeper(core::Broker& broker, Store& store, Baseline baseline)
       : broker_(broker), store_(store), baseline_(std::move(baseline)) {}
 
-  // Makes the domains of a new core. A daemon must start, so a stored change that can no longer
-  // hold is dropped. Returns a line about each of those.
-  absl::StatusOr<std::vector<std::string>> Start();
+  // Makes the domains of a new core. It refuses a blank configuration that follows one with limits.
+  absl::Status Start();
   // Puts another configuration in force, or changes nothing.
   absl::Status Reload(Baseline baseline);
   // Puts this one in force again, over the domains that a restart has brought back.
-  absl::Status Reapply() { return Apply(baseline_, store_.state().domains); }
+  absl::Status Reapply() { return Apply(baseline_, baseline_.Reconcile(store_.state().domains)); }
 
   // As in core::Broker. Changes to jobs and retired domains end with them, and are not stored.
   absl::StatusOr<core::DomainInfo> Set(const std::string& name, const core::DomainChange& change);
@@ -32,17 +36,27 @@ class DomainKeeper {
   absl::Status Freeze(const std::string& name, bool frozen);
 
   const Baseline& baseline() const { return baseline_; }
-  // The configured domains that differ from the configuration.
-  std::vector<std::string> Overridden() const;
+  DomainNotes NotesOn(const core::DomainInfo& domain) const {
+    return state::NotesOn(domain, baseline_, store_.state().domains, dormant_);
+  }
+  // The domains of the configuration that an operator has removed.
+  std::vector<std::string> Removed() const;
+  const core::Broker& broker() const { return broker_; }
+  std::vector<std::string> TakeOutrankedJobs() { return broker_.TakeOutrankedJobs(); }
 
  private:
-  absl::Status Apply(const Baseline& baseline, const StoredDomains& stored);
+  // Which guarantees may be left dormant, rather than fail the whole change.
+  enum class MayLapse { kDormantOnes, kAny };
+
+  absl::Status Apply(const Baseline& baseline, const StoredDomains& stored,
+                     MayLapse may_lapse = MayLapse::kDormantOnes);
+  // Leaves in `plan` the guarantees that must hold or that fit, and returns the others.
+  DormantGuarantees FitGuarantees(core::Plan& plan, const Baseline& baseline,
+                                  const StoredDomains& stored, MayLapse may_lapse) const;
   absl::StatusOr<core::DomainInfo> Revive(const std::vector<std::string>& levels,
                                           const std::string& name,
                                           const core::DomainChange& change);
   StoredDomain Changed(StoredDomain record, const core::DomainChange& change) const;
-  std::vector<std::string> DropMisfits(StoredDomains& stored);
-  absl::Status TrySet(const std::string& name, const Values& values);
   bool WasRemoved(const std::string& name) const;
   StoredDomain RecordOf(const std::string& name) const;
   void Put(const std::string& name, std::optional<StoredDomain> record);
@@ -50,6 +64,7 @@ class DomainKeeper {
   core::Broker& broker_;
   Store& store_;
   Baseline baseline_;
+  DormantGuarantees dormant_;
 };
 
 }  // namespace mb::state

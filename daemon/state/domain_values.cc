@@ -1,6 +1,6 @@
 #include "daemon/state/domain_values.h"
 
-#include <algorithm>
+#include <optional>
 #include <set>
 #include <type_traits>
 
@@ -12,21 +12,21 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "common/text.h"
+#include "daemon/core/domain_rules.h"
 
 namespace mb::state {
 namespace {
 
-constexpr const char* kDevicesKey = "devices";
-
 // The keys are part of the stored format. `devices` needs the UUIDs, and so stands apart.
 template <typename Change, typename Visit>
 void ForEachSetting(Change& change, Visit visit) {
-  visit("min", change.min);
-  visit("max", change.max);
+  visit(kMinKey, change.min);
+  visit(kMaxKey, change.max);
   visit("priority", change.priority);
   visit("kind", change.kind);
-  visit("users", change.users);
-  visit("groups", change.groups);
+  visit(kUsersKey, change.users);
+  visit(kGroupsKey, change.groups);
+  visit(kRestrictedKey, change.restricted);
   visit("pool", change.pool);
   visit("max_cached_bytes", change.max_cached_bytes);
   visit("max_cached_buffers", change.max_cached_buffers);
@@ -44,6 +44,8 @@ std::string SettingText(const std::vector<std::string>& names) {
     *out += absl::StrReplaceAll(name, {{"%", "%25"}, {",", "%2C"}});
   });
 }
+
+std::string SettingText(bool flag) { return flag ? "1" : "0"; }
 
 template <typename Number>
 std::string SettingText(Number number) {
@@ -68,6 +70,11 @@ bool ReadSetting(absl::string_view text, std::vector<std::string>& names) {
   return true;
 }
 
+bool ReadSetting(absl::string_view text, bool& flag) {
+  flag = text == "1";
+  return flag || text == "0";
+}
+
 template <typename Number>
 bool ReadSetting(absl::string_view text, Number& number) {
   if constexpr (std::is_enum_v<Number>) {
@@ -80,6 +87,24 @@ bool ReadSetting(absl::string_view text, Number& number) {
   }
 }
 
+std::string ShownSetting(const SizeSpec& size) { return size.ToString(); }
+
+std::string ShownSetting(const std::vector<std::string>& names) {
+  return names.empty() ? "none" : absl::StrJoin(names, ",");
+}
+
+std::string ShownSetting(DomainKind kind) { return Name(kind); }
+
+std::string ShownSetting(core::PoolPolicy policy) {
+  if (policy == core::PoolPolicy::kDirect) return "direct";
+  return policy == core::PoolPolicy::kFirstFit ? "first-fit" : "best-fit";
+}
+
+template <typename Number>
+std::string ShownSetting(Number number) {
+  return SettingText(number);
+}
+
 }  // namespace
 
 Values ToValues(const core::DomainChange& change, const std::vector<std::string>& uuids) {
@@ -88,9 +113,9 @@ Values ToValues(const core::DomainChange& change, const std::vector<std::string>
     if (setting) values[key] = SettingText(*setting);
   });
   if (change.devices) {
-    std::set<std::string> named;
+    std::set<std::string> named(change.absent_devices.begin(), change.absent_devices.end());
     for (const DeviceIndex device : *change.devices) named.insert(uuids.at(device));
-    values[kDevicesKey] = absl::StrJoin(named, ",");
+    values[kDevicesKey] = SettingText(std::vector(named.begin(), named.end()));
   }
   return values;
 }
@@ -112,13 +137,60 @@ absl::StatusOr<core::DomainChange> FromValues(const Values& values,
 
   std::vector<std::string> named;
   ReadSetting(devices.mapped(), named);
-  change.devices.emplace();
-  for (DeviceIndex device = 0; device < uuids.size(); ++device) {
-    if (std::count(named.begin(), named.end(), uuids[device]) > 0)
-      change.devices->push_back(device);
+  std::set<DeviceIndex> present;
+  for (const std::string& name : named) {
+    if (const std::optional<DeviceIndex> device = core::FindDeviceAmong(uuids, name)) {
+      present.insert(*device);
+    } else {
+      change.absent_devices.push_back(name);
+    }
   }
-  if (named.empty() || !change.devices->empty()) return change;
-  return absl::NotFoundError("the daemon has no device " + Quote(devices.mapped()));
+  change.devices.emplace(present.begin(), present.end());
+  return change;
+}
+
+bool AgreeOn(const std::string& key, const Values& one, const Values& other,
+             const std::vector<std::string>& uuids) {
+  if (!one.contains(key) || !other.contains(key)) return one.contains(key) == other.contains(key);
+  // An index and a UUID may name the same device.
+  const auto meaning = [&](const Values& values) {
+    const Values alone = {{key, values.at(key)}};
+    const absl::StatusOr<core::DomainChange> change = FromValues(alone, uuids);
+    return change.ok() ? ToValues(*change, uuids) : alone;
+  };
+  return one.at(key) == other.at(key) || meaning(one) == meaning(other);
+}
+
+Values RestrictionsIn(const Values& values) {
+  Values restrictions;
+  for (const char* key : {kMaxKey, kDevicesKey, kUsersKey, kGroupsKey, kRestrictedKey}) {
+    if (const auto found = values.find(key); found != values.end()) restrictions.insert(*found);
+  }
+  return restrictions;
+}
+
+Values RestrictionsOf(const core::DomainSettings& settings, const std::vector<std::string>& uuids) {
+  core::DomainChange change{.absent_devices = settings.absent_devices};
+  if (!settings.max.unlimited()) change.max = settings.max;
+  if (!settings.devices.empty() || !settings.absent_devices.empty()) {
+    change.devices = settings.devices;
+  }
+  if (!settings.users.empty()) change.users = settings.users;
+  if (!settings.groups.empty()) change.groups = settings.groups;
+  if (settings.restricted) change.restricted = true;
+  return ToValues(change, uuids);
+}
+
+std::string ShowValue(const std::string& key, const Values& values) {
+  core::DomainSettings settings;
+  core::Merge(settings, FromValues(values, {}).value_or(core::DomainChange()));
+  // Without any UUIDs, every device counts as absent, and so keeps the name that it was given.
+  std::string shown =
+      settings.absent_devices.empty() ? "all" : ShownSetting(settings.absent_devices);
+  ForEachSetting(settings, [&](const char* name, const auto& setting) {
+    if (key == name) shown = ShownSetting(setting);
+  });
+  return shown;
 }
 
 }  // namespace mb::state

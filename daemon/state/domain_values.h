@@ -9,15 +9,35 @@
 
 namespace mb::state {
 
-// Settings as text, by key. Equal settings have equal text, however they were first written.
+// Settings as text, by key.
 using Values = std::map<std::string, std::string>;
 
+inline constexpr const char* kMinKey = "min";
+inline constexpr const char* kMaxKey = "max";
+inline constexpr const char* kDevicesKey = "devices";
+inline constexpr const char* kUsersKey = "users";
+inline constexpr const char* kGroupsKey = "groups";
+inline constexpr const char* kRestrictedKey = "restricted";
+
 // `uuids` are the daemon's devices. Text names them by UUID, since a reboot may move an index.
+// Equal settings get equal text, however they were first written.
 Values ToValues(const core::DomainChange& change, const std::vector<std::string>& uuids);
 
-// Passes over a device that the daemon lacks. The error is NotFound if that leaves a domain none,
-// and else InvalidArgument.
+// A device may be named by its UUID or its index. One that the daemon lacks is returned among the
+// `absent_devices`. Every error is InvalidArgument.
 absl::StatusOr<core::DomainChange> FromValues(const Values& values,
                                               const std::vector<std::string>& uuids);
+
+// Whether `one` and `other` both lack `key`, or give it values that mean the same.
+bool AgreeOn(const std::string& key, const Values& one, const Values& other,
+             const std::vector<std::string>& uuids);
+
+// The part of `values` that keeps a domain in bounds: its cap, its devices and who may join it.
+Values RestrictionsIn(const Values& values);
+// The same of a live domain. Settings that restrict nothing are left out.
+Values RestrictionsOf(const core::DomainSettings& settings, const std::vector<std::string>& uuids);
+
+// The value of `key` as a person would write it. Without that key in `values`, its default.
+std::string ShowValue(const std::string& key, const Values& values);
 
 }  // namespace mb::state

@@ -64,6 +64,8 @@ void Encode(const core::DomainSettings& settings, stored::DomainSettings& out) {
   out.set_max_cached_buffers(settings.max_cached_buffers);
   out.set_max_size_buckets(settings.max_size_buckets);
   Encode(settings.reclaim_at, *out.mutable_reclaim_at());
+  CopyList(settings.absent_devices, out.mutable_absent_devices());
+  out.set_restricted(settings.restricted);
 }
 
 core::DomainSettings Decode(const stored::DomainSettings& in) {
@@ -78,7 +80,9 @@ core::DomainSettings Decode(const stored::DomainSettings& in) {
           .max_cached_bytes = Decode(in.max_cached_bytes()),
           .max_cached_buffers = in.max_cached_buffers(),
           .max_size_buckets = in.max_size_buckets(),
-          .reclaim_at = Decode(in.reclaim_at())};
+          .reclaim_at = Decode(in.reclaim_at()),
+          .absent_devices = ToVector(in.absent_devices()),
+          .restricted = in.restricted()};
 }
 
 void Encode(const core::Peer& peer, stored::Peer& out) {

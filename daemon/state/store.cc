@@ -10,7 +10,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/files.h"
-#include "common/set_aside.h"
 #include "common/socket_path.h"
 #include "common/status_macros.h"
 #include "common/text.h"
@@ -52,6 +51,13 @@ bool IsAbsent(const std::string& path) {
   return lstat(path.c_str(), &about) != 0 && (errno == ENOENT || errno == ENOTDIR);
 }
 
+bool IsOpenAt(int file, const std::string& path) {
+  struct stat opened {};
+  struct stat named {};
+  return fstat(file, &opened) == 0 && lstat(path.c_str(), &named) == 0 &&
+         opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
+}
+
 }  // namespace
 
 std::string StateFilePath(const std::string& named, const std::string& socket) {
@@ -64,22 +70,19 @@ absl::Status Store::Load() {
   // What a read-only folder holds still counts.
   if (absl::Status locked = Lock(); absl::IsAlreadyExists(locked)) return locked;
 
+  const auto unusable = [](absl::string_view fault) {
+    return absl::DataLossError(absl::StrCat(
+        fault,
+        "; the limits that it holds would be lost, so restore it, or move it away to start with "
+        "the configuration alone"));
+  };
   const absl::StatusOr<std::string> bytes = ReadStateFile(path_, kMaxStoredBytes);
-  if (!bytes.ok() && !absl::IsDataLoss(bytes.status())) return bytes.status();
-  std::string fault(bytes.status().message());
-  if (bytes.ok()) {
-    absl::StatusOr<StoredState> decoded = DecodeStoredState(*bytes);
-    owns_file_ = decoded.ok();
-    if (decoded.ok()) {
-      copy_ = state_ = *std::move(decoded);
-      return absl::OkStatus();
-    }
-    fault = absl::StrCat(Quote(path_), " ", decoded.status().message());
-  }
-  const absl::StatusOr<std::string> aside = SetAside(path_);
-  return absl::DataLossError(absl::StrCat(
-      fault, "; ",
-      aside.ok() ? "it is set aside as " + Quote(*aside) : std::string(aside.status().message())));
+  if (!bytes.ok()) return unusable(bytes.status().message());
+  absl::StatusOr<StoredState> decoded = DecodeStoredState(*bytes);
+  if (!decoded.ok()) return unusable(absl::StrCat(Quote(path_), " ", decoded.status().message()));
+  owns_file_ = true;
+  copy_ = state_ = *std::move(decoded);
+  return absl::OkStatus();
 }
 
 void Store::Change(Edit edit) {
@@ -97,8 +100,9 @@ void Store::Sync(Done done) {
 }
 
 absl::Status Store::Lock() {
-  if (lock_) return absl::OkStatus();
   const std::string path = path_ + ".lock";
+  // A lock on a file that has been deleted keeps no other daemon out.
+  if (lock_ && IsOpenAt(lock_.get(), path)) return absl::OkStatus();
   UniqueFd lock(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
   if (!lock) return ErrnoError(errno, "cannot open " + Quote(path));
   if (struct flock whole = {.l_type = F_WRLCK}; fcntl(lock.get(), F_SETLK, &whole) != 0) {

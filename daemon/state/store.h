@@ -28,8 +28,8 @@ class Store {
 
   Store(std::string path, Post post) : path_(std::move(path)), post_(std::move(post)) {}
 
-  // Call it first, once. After an error the state is empty, and the message says what became of
-  // the file: a damaged or newer one is set aside.
+  // Call it first, once. A file that is damaged, newer, unreadable or another daemon's is an
+  // error, and is left as it is.
   absl::Status Load();
 
   const StoredState& state() const { return state_; }

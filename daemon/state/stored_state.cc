@@ -1,5 +1,6 @@
 #include "daemon/state/stored_state.h"
 
+#include <algorithm>
 #include <vector>
 
 #include "absl/strings/escaping.h"
@@ -19,6 +20,7 @@ namespace {
 
 constexpr const char* kStateMagic = "membroker-state";
 constexpr const char* kFilePrefix = "file.";
+constexpr const char* kHasLimitsLine = "configuration has-limits";
 
 std::string Escaped(const std::string& word) {
   return absl::StrReplaceAll(absl::CEscape(word), {{" ", "\\040"}, {"=", "\\075"}});
@@ -45,11 +47,7 @@ absl::Status ReadPair(absl::string_view word, Values& values) {
   return absl::DataLossError(Quote(std::string(word)) + " is out of place");
 }
 
-// Whether its devices exist is not for the format to say.
-absl::Status CheckValues(const Values& values) {
-  const absl::Status status = FromValues(values, {}).status();
-  return absl::IsNotFound(status) ? absl::OkStatus() : status;
-}
+absl::Status CheckValues(const Values& values) { return FromValues(values, {}).status(); }
 
 absl::Status ReadDomainWord(absl::string_view word, StoredDomain& domain) {
   if (word == "configured" && !domain.configured) {
@@ -66,6 +64,10 @@ absl::Status ReadDomainWord(absl::string_view word, StoredDomain& domain) {
 }
 
 absl::Status ReadStateLine(absl::string_view line, StoredState& state) {
+  if (line == kHasLimitsLine) {
+    state.configuration_has_limits = true;
+    return absl::OkStatus();
+  }
   const std::vector<absl::string_view> words = absl::StrSplit(line, ' ');
   if (words.size() < 2) return absl::DataLossError("it is too short");
   MB_ASSIGN_OR_RETURN(const std::string name, Unescaped(words[1]));
@@ -84,16 +86,18 @@ absl::Status ReadStateLine(absl::string_view line, StoredState& state) {
   return CheckValues(domain.configured.value_or(Values()));
 }
 
-std::string StateHeader(std::string_view lines) {
-  return absl::StrFormat("%s %d %08x\n", kStateMagic, kStoredStateVersion, Checksum(lines));
+std::string StateHeader(uint32_t version, std::string_view lines) {
+  return absl::StrFormat("%s %d %08x\n", kStateMagic, version, Checksum(lines));
 }
 
 }  // namespace
 
-std::string SealStoredState(std::string_view lines) { return StateHeader(lines).append(lines); }
+std::string SealStoredState(std::string_view lines) {
+  return StateHeader(kStoredStateVersion, lines).append(lines);
+}
 
 std::string EncodeStoredState(const StoredState& state) {
-  std::string lines;
+  std::string lines = state.configuration_has_limits ? absl::StrCat(kHasLimitsLine, "\n") : "";
   for (const auto& [name, domain] : state.domains) {
     absl::StrAppend(&lines, "domain ", Escaped(name), domain.configured ? " configured" : "",
                     domain.removed ? " removed" : "", domain.frozen ? " frozen" : "");
@@ -114,7 +118,8 @@ absl::StatusOr<StoredState> DecodeStoredState(std::string_view bytes) {
   const std::vector<absl::string_view> header =
       absl::StrSplit(absl::string_view(bytes.data(), start), absl::MaxSplits(' ', 2));
   uint32_t version = 0;
-  if (header.size() < 2 || header[0] != kStateMagic || !absl::SimpleAtoi(header[1], &version)) {
+  if (header.size() < 2 || header[0] != kStateMagic || !absl::SimpleAtoi(header[1], &version) ||
+      version == 0) {
     return absl::DataLossError("is damaged: it does not begin as a state file does");
   }
   // First, because a newer format may sum other bytes.
@@ -124,7 +129,7 @@ absl::StatusOr<StoredState> DecodeStoredState(std::string_view bytes) {
                         version, kStoredStateVersion));
   }
   const std::string_view lines = bytes.substr(start);
-  if (bytes.substr(0, start) != StateHeader(lines)) {
+  if (bytes.substr(0, start) != StateHeader(version, lines)) {
     return absl::DataLossError("is damaged: its checksum is wrong");
   }
 
@@ -135,6 +140,12 @@ absl::StatusOr<StoredState> DecodeStoredState(std::string_view bytes) {
       return absl::DataLossError(absl::StrFormat("is damaged in the line %s: %s",
                                                  Quote(std::string(line)), read.message()));
     }
+  }
+  if (version == 1) {
+    // All that it tells of the configuration is the entries of the domains that were changed.
+    state.configuration_has_limits =
+        std::any_of(state.domains.begin(), state.domains.end(),
+                    [](const auto& domain) { return domain.second.configured.has_value(); });
   }
   return state;
 }

@@ -11,16 +11,19 @@
 // What operators changed while a daemon ran, and its format. The file is text:
 //
 //   membroker-state VERSION CHECKSUM
+//   configuration has-limits
 //   domain NAME [configured] [removed] [frozen] KEY=VALUE... file.KEY=VALUE...
 //   listener NAME KEY=VALUE...
 //
 // The checksum, in hexadecimal, covers the lines after the first. Words have C's escapes.
+// Version 1 has neither the `configuration` line nor the key `restricted`.
 namespace mb::state {
 
-inline constexpr uint32_t kStoredStateVersion = 1;
+inline constexpr uint32_t kStoredStateVersion = 2;
 
 struct StoredDomain {
-  // Its entry in the configuration, when that was last read.
+  // Its entry in the configuration, when that was last read. If the entry has gone while a domain
+  // below it stays, this is the entry's restrictions, which remain in force.
   std::optional<Values> configured;
   Values changed;
   bool frozen = false;
@@ -34,6 +37,8 @@ using StoredDomains = std::map<std::string, StoredDomain>;
 struct StoredState {
   StoredDomains domains;
   std::map<std::string, Values> listeners;
+  // The configuration that was last in force had a domain, a budget or a quota.
+  bool configuration_has_limits = false;
 
   bool operator==(const StoredState&) const = default;
 };

@@ -1,5 +1,5 @@
 # These only drive the programs, so they run under the sanitizers too.
-foreach(name buffers users listeners limits)
+foreach(name buffers users listeners limits operators)
   add_test(NAME access.${name} WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
     COMMAND "${PROJECT_SOURCE_DIR}/.deps/python/bin/python" -B -m pytest -p machine -rs
       ${name}_test.py)

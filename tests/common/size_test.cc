@@ -5,11 +5,13 @@
 #include <map>
 #include <random>
 #include <string>
+#include <vector>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/bytes.h"
 #include "common/clock.h"
+#include "common/device_list.h"
 #include "common/size_spec.h"
 #include "tests/support/printers.h"
 
@@ -142,22 +144,55 @@ TEST(SizeTest, WhatIsPrintedReadsBack) {
   EXPECT_EQ(SizeOn(SizeSpec::Unlimited().ToString()), Bytes::Unlimited());
 }
 
+TEST(SizeTest, ASmallLimitWithoutAUnitIsRefusedWithWhatWasLikelyMeant) {
+  const std::map<std::string, const char*> cases = {
+      {"30", "30G or 30%"},    {"1.0", "1.0G or 100%"}, {"0.5", "0.5G or 50%"},
+      {"100", "100G or 100%"}, {"8192", "8192M"},       {"2097151", "2097151M"}};
+  for (const auto& [text, remedy] : cases)
+    ExpectRefusal(ParseSizeLimit(text).status(), text, remedy);
+  for (const char* text : {"0", "0.0", "2097152", "30B", "8k", "30G", "30%", "unlimited"}) {
+    EXPECT_EQ(ParseSizeLimit(text).value_or(SizeSpec(Bytes(1))), ParseSize(text).value()) << text;
+  }
+}
+
+TEST(DeviceListTest, ReadsIndexesUuidsAndAll) {
+  using Names = std::vector<std::string>;
+  EXPECT_EQ(ParseDeviceList("0, GPU-a ,2").value(), (Names{"0", "GPU-a", "2"}));
+  EXPECT_EQ(ParseDeviceList(" All").value(), Names());
+  for (const char* text : {"", "0,,1", "0,", "-1", "all,0"}) {
+    ExpectRefusal(ParseDeviceList(text).status(), text, "0,1 or all");
+  }
+}
+
 TEST(TimeTest, ReadsEveryDocumentedForm) {
-  const std::map<std::string, Duration> cases = {
-      {"250ms", milliseconds(250)}, {"30s", seconds(30)},
-      {"5m", minutes(5)},           {"2h", hours(2)},
-      {"1.5M", seconds(90)},        {"0.25 s", milliseconds(250)},
-      {"08s", seconds(8)},          {"0", seconds(0)}};
+  const std::map<std::string, Duration> cases = {{"250ms", milliseconds(250)},
+                                                 {"30s", seconds(30)},
+                                                 {"5m", minutes(5)},
+                                                 {"2h", hours(2)},
+                                                 {"1.5M", seconds(90)},
+                                                 {"0.25 s", milliseconds(250)},
+                                                 {"08s", seconds(8)},
+                                                 {"0", seconds(0)},
+                                                 {"1h30m", minutes(90)},
+                                                 {"5m 10s", seconds(310)},
+                                                 {"5min", minutes(5)},
+                                                 {"5 sec", seconds(5)},
+                                                 {"1d", hours(24)},
+                                                 {"2 days 1 hour", hours(49)},
+                                                 {"1s500ms", milliseconds(1500)},
+                                                 {"Unlimited", Duration::max()}};
   for (const auto& [text, span] : cases) {
     EXPECT_EQ(ParseDuration(text).value_or(Duration(-1)), span) << text;
   }
 }
 
 TEST(TimeTest, AnythingElseIsRefusedByName) {
-  for (const char* text : {"", "5", "-1s", "1,5s", "s", "5d", "5 sec", "1m30s", "unlimited"}) {
+  for (const char* text :
+       {"", "5", "-1s", "1,5s", "s", "5y", "1h30", "30m1h", "1m1m", "1h-5m", "1h,5m"}) {
     ExpectRefusal(ParseDuration(text).status(), text, "250ms");
   }
   ExpectRefusal(ParseDuration("9223372037s").status(), "9223372037s", "292 years");
+  ExpectRefusal(ParseDuration("106751d 24h").status(), "106751d 24h", "292 years");
 }
 
 TEST(TimeTest, WhatIsPrintedBelowAMinuteReadsBackToATenthOfASecond) {

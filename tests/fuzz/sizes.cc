@@ -18,6 +18,9 @@ void TrySize(const std::string& text) {
   const absl::StatusOr<SizeSpec> bare = ParseSize(std::to_string(bytes.count()));
   Require(bare.ok() && bare->Resolve(Bytes()) == bytes, "a byte count reads as itself");
   Require(!size->ToString().empty(), "a size can be shown");
+  const absl::StatusOr<SizeSpec> limit = ParseSizeLimit(text);
+  if (!limit.ok()) RequireClear(limit.status());
+  Require(limit.ok() ? *limit == *size : bytes < kSegmentUnit, "only a tiny limit is refused");
 }
 
 void TryTime(const std::string& text) {

@@ -17,7 +17,6 @@ void TryFile(std::string_view bytes) {
   const std::vector<std::string> uuids = {"HOST-0", "HOST-1"};
   for (const auto& [name, domain] : stored->domains) {
     const absl::StatusOr<core::DomainChange> change = state::FromValues(domain.changed, uuids);
-    if (absl::IsNotFound(change.status())) continue;
     RequireOk(change.status());
     const state::Values values = state::ToValues(*change, uuids);
     const absl::StatusOr<core::DomainChange> same = state::FromValues(values, uuids);

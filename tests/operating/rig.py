@@ -87,6 +87,12 @@ class Node:
         assert eventually(lambda: ") serves " in self.log() or self.daemon.poll() is not None)
         assert self.daemon.poll() is None, self.log()
 
+    def fail_to_start(self, code: int) -> str:
+        """Returns the log of a daemon that must exit with `code`."""
+        self.launch()
+        assert self.daemon.wait(PATIENCE) == code, self.log()
+        return self.log()
+
     def kill(self) -> None:
         self.daemon.kill()
         self.daemon.wait()

@@ -7,7 +7,6 @@ import subprocess
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -128,26 +127,26 @@ def test_a_change_that_cannot_be_stored_says_so_and_is_stored_later(node: Node) 
     ("old", "new", "cause"),
     [
         ("1073741824", "2073741824", "its checksum is wrong"),
-        ("membroker-state 1", "membroker-state 2", "its format is version 2"),
+        ("membroker-state 2", "membroker-state 3", "its format is version 3"),
         ("membroker-state", "\0\0\0", "is damaged"),
     ],
 )
-def test_a_damaged_or_newer_file_is_named_and_set_aside(
+def test_a_damaged_or_newer_file_stops_the_start_until_it_is_moved_away(
     node: Node, old: str, new: str, cause: str
 ) -> None:
     node.start(domain("serving"))
     node.cli("domain set a --max 1G")
+    node.kill()
     spoiled = node.state.read_text().replace(old, new)
     node.state.write_text(spoiled)
-    Path(f"{node.state}.old-1").write_text("an earlier one")
 
-    node.reboot()
-    assert cause in node.log()
-    assert f"set aside as '{node.state}.old-2'" in node.log()
+    for _ in range(2):
+        log = node.fail_to_start(code=1)
+        assert str(node.state) in log and cause in log and "move it away" in log
+        assert node.state.read_text() == spoiled
+    node.state.rename(node.folder / "spoiled")
+    node.start()
     assert list(node.domains()) == ["default", "serving"]
-    node.cli("domain set b")
-    assert Path(f"{node.state}.old-1").read_text() == "an earlier one"
-    assert Path(f"{node.state}.old-2").read_text() == spoiled
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to give a file to another user")
@@ -155,9 +154,8 @@ def test_a_strangers_file_is_not_trusted(node: Node) -> None:
     node.start()
     node.cli("domain set a")
     os.chown(node.state, 61001, 61001)
-    node.reboot()
-    assert "belongs to another user" in node.log()
-    assert list(node.domains()) == ["default"]
+    node.kill()
+    assert "belongs to another user" in node.fail_to_start(code=1)
 
 
 def test_two_daemons_never_share_a_file(node: Node) -> None:
@@ -165,8 +163,19 @@ def test_two_daemons_never_share_a_file(node: Node) -> None:
     node.cli("domain set first")
     with Node() as other:
         other.flags = node.flags
+        log = other.fail_to_start(code=1)
+        assert "another membrokerd keeps its state" in log and "--state-dir" in log
+    node.kill()
+    node.start()
+    assert list(node.domains()) == ["default", "first"]
+
+
+def test_a_daemon_never_replaces_a_file_that_another_has_made_since_its_start(node: Node) -> None:
+    node.start()
+    with Node() as other:
+        other.flags = node.flags
         other.start()
-        assert "another membrokerd keeps its state" in other.log()
+        node.cli("domain set first")
         assert "--state-dir" in other.cli("domain set second", code=1)
         node.kill()
         assert "is kept" in other.cli("domain set second", code=1)
@@ -199,9 +208,9 @@ def test_the_folder_is_the_flags_the_files_the_supervisors_or_the_sockets(node: 
     check("flag")
 
 
-def test_a_daemon_that_nobody_changes_writes_no_state(node: Node) -> None:
-    node.start(domain("serving"))
-    node.cli("run --domain serving -- true")
+def test_a_daemon_without_limits_writes_no_state(node: Node) -> None:
+    node.start("version = 1")
+    node.cli("run -- true")
     node.daemon.send_signal(signal.SIGTERM)
     assert node.daemon.wait(PATIENCE) == 0
     node.spawn([DAEMON, "--socket", node.socket, *node.flags, "--check"]).wait(PATIENCE)

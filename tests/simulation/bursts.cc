@@ -79,7 +79,9 @@ class Bursts final : public CheckedNode {
                      .bind_on_use = devices.size() == 1 && !dips_ && random_.OneIn(2)};
     }
     if (declare_) (request.job ? request.job->peak : request.peak) = SizeSpec(Units(peak));
-    const absl::StatusOr<Attachment> attached = broker.Attach({ProcessId{number}, number}, request);
+    // Only an operator may give a job a priority above its parent's.
+    const absl::StatusOr<Attachment> attached =
+        broker.Attach({.process = ProcessId{number}, .pid = number, .admin = true}, request);
     if (!attached.ok()) return Fail(std::string(attached.status().message()));
     tenants_.push_back({.caller = {ProcessId{number}, attached->client},
                         .domain = attached->domain_id,

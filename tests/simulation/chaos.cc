@@ -146,13 +146,16 @@ class Chaos final : public CheckedNode {
       ++processes_;
       actor.peer = {ProcessId{processes_}, static_cast<uint32_t>(processes_),
                     static_cast<uint32_t>(random_.Below(2)), "user"};
+      actor.peer.admin = actor.peer.uid == 0;
     }
     AttachRequest request{.domain = RandomDomain(), .image = image};
     if (random_.OneIn(6)) request.domain = random_.Pick(actors_).attachment.domain;
     if (random_.OneIn(4)) request.devices = {RandomDevice()};
     if (random_.OneIn(4)) request.peak = SizeSpec(RandomSize() * 4);
     if (random_.OneIn(actors_.size() > 100 ? 12 : 4)) {
-      request.job = {.priority = static_cast<int32_t>(random_.Below(3))};
+      // Only an operator may ask for more than the parent's priority.
+      request.job = {.priority =
+                         static_cast<int32_t>(random_.Below(3)) - (actor.peer.admin ? 0 : 2)};
       if (random_.OneIn(2)) request.job->min = SizeSpec(RandomSize());
       if (random_.OneIn(2)) request.job->peak = SizeSpec(RandomSize() * 6);
       request.job->bind_on_use = random_.OneIn(2);

@@ -3,6 +3,7 @@
 import datetime
 import math
 import operator
+import re
 from collections.abc import Callable
 from typing import Any, SupportsIndex, TypeAlias
 
@@ -13,7 +14,7 @@ Size: TypeAlias = SupportsIndex | float | str
 """Bytes, or text such as "512MiB", "4GB" or "25%"."""
 
 Wait: TypeAlias = float | str | datetime.timedelta | None
-"""Seconds, or text such as "250ms". None and math.inf wait for ever."""
+"""Seconds, or text such as "250ms" or "1h30m". None, math.inf and "unlimited" wait for ever."""
 
 Stream: TypeAlias = object
 """A stream of PyTorch, CuPy, Numba or cuda.core, or its handle. None is the legacy stream."""
@@ -23,6 +24,8 @@ LEGACY_STREAM = 1
 PER_THREAD_STREAM = 2
 
 _UNIT_BYTES = 1
+_SEGMENT_BYTES = 2 << 20
+_BARE_NUMBER = re.compile(r"[0-9]*\.?[0-9]+")
 
 
 def _count(size: Any) -> int:
@@ -45,10 +48,28 @@ def byte_count(size: Size, total: Callable[[], int]) -> int:
     return _count(size)
 
 
+def _check_unit(size: Size, number: float) -> None:
+    """Refuses a small limit without a unit, because whoever wrote 30 meant "30G" or "30%"."""
+    if not 0 < number < _SEGMENT_BYTES:
+        return
+    percent = number * 100 if number <= 1 else number
+    suggestion = f"'{number:.0f}M'" if number > 100 else f"'{number:g}G' or '{percent:g}%'"
+    raise InvalidArgumentError(
+        f"{size!r} has no unit, and is too small to be a limit in bytes; "
+        f"add one, as in {suggestion}"
+    )
+
+
 def limit(size: Size | None) -> dict[str, int] | None:
+    """A cap, a guarantee or a peak."""
+    if size is None:
+        return None
     if isinstance(size, str):
+        if _BARE_NUMBER.fullmatch(size.strip()):
+            _check_unit(size, float(size))
         return _native.parse_limit(size)
-    return None if size is None else {"unit": _UNIT_BYTES, "value": _count(size)}
+    _check_unit(size, size if isinstance(size, float) else _count(size))
+    return {"unit": _UNIT_BYTES, "value": _count(size)}
 
 
 def nanoseconds(wait: Wait) -> int:

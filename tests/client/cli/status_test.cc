@@ -134,11 +134,11 @@ TEST_F(StatusTest, DomainSetChangesOnlyWhatIsGiven) {
       "max_cached_buffers max_size_buckets reclaim_at_bytes";
   Do("domain set a");
   EXPECT_EQ(Settings(keys), "a query 0 0 null - null best-fit 536870912 128 64 null");
-  EXPECT_EQ(RowWith(Do("domain set a --min 1 --max 12.5% --priority -2 --kind cache --devices 1 "
+  EXPECT_EQ(RowWith(Do("domain set a --min 1B --max 12.5% --priority -2 --kind cache --devices 1 "
                        "--pool direct --max-cached-bytes 0 --max-cached-buffers 3 "
                        "--max-size-buckets 4 --reclaim-at 1GB"),
                     "a"),
-            "a cache 1 B 12.5% -2 direct open 1");
+            "a cache 1 B 12.5% -2 direct open 1 anyone");
   EXPECT_EQ(Settings(keys), R"(a cache -2 1 - 12.5 ["1"] direct 0 3 4 1000000000)");
   Do("domain set a --max 9223372036854775808");
   EXPECT_EQ(Settings(keys), R"(a cache -2 1 9223372036854775808 - ["1"] direct 0 3 4 1000000000)");

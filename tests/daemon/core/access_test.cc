@@ -50,7 +50,7 @@ class AccessTest : public SharedTest {
 
 TEST_F(AccessTest, GuaranteesAddUpOverAllOfAUsersJobsOnEachDevice) {
   StartWith({.max_guarantee = SizeSpec(GiB(4))});
-  Set("team", {});
+  Set("team", Limits(Bytes(), GiB(64)));
   const std::string outer = Try(5, {.job = Guaranteed(GiB(2)), .devices = {0}});
   const Caller unbound = Join({.domain = "team", .job = Guaranteed(GiB(2), true)}, 5);
   for (const bool bind_on_use : {false, true}) {
@@ -181,7 +181,7 @@ TEST_F(AccessTest, AtTheLimitOfWaitersWhatFitsIsStillGranted) {
 
 TEST_F(AccessTest, AContainersUidIsNotTheNodesUserOfThatNumber) {
   StartWith({.max_guarantee = SizeSpec(GiB(1))});
-  Set("pod", Limits(GiB(4)));
+  Set("pod", Limits(GiB(4), GiB(8)));
   const Peer inside = BoundPeer("pod", 5);
   const Caller job{inside.process, broker().Attach(inside, {.job = Guaranteed(GiB(2))})->client};
   EXPECT_TRUE(IsJob(Try(5, {.job = Guaranteed(GiB(1))})));

@@ -38,15 +38,16 @@ TEST_F(Reconfiguring, MovesAGuaranteeInEitherDirectionAndKeepsChargesAndGenerati
   EXPECT_EQ(Domain("a").info.generation, before.generation);
 }
 
-TEST_F(Reconfiguring, APlanThatJobsGuaranteesDoNotFitInChangesNothing) {
+TEST_F(Reconfiguring, APlanWhoseGuaranteesDoNotFitChangesNothing) {
   Enact(PlanOf({{"a", Limits(Bytes(), GiB(6))}, {"old", {}}}));
   const Caller job = Join({.domain = "a", .job = JobSpec{.min = SizeSpec(GiB(4))}});
 
-  const absl::Status refused = TryPlan(PlanOf({{"a", {}}, {"new/x", Limits(GiB(1))}}, GiB(4)));
+  const absl::Status refused = TryPlan(PlanOf({{"a", {}}, {"new/x", Limits(GiB(5))}}, GiB(4)));
   EXPECT_TRUE(Mentions(refused.message(), {"5 GiB", "budget of 4 GiB"}));
   EXPECT_EQ(Domain("a").max, GiB(6));
   EXPECT_FALSE(Domain("old").info.retired);
   EXPECT_FALSE(Exists("new"));
+  EXPECT_EQ(Domain("a/job-1").min, GiB(4));
   Take(job, GiB(6));
 
   Set("new", {});
@@ -133,7 +134,7 @@ TEST_F(Reconfiguring, UsersDomainsFollowTheQuotaUnlessTheyHaveLimitsOfTheirOwn) 
   Enact(plan);
   EXPECT_EQ(Domain("users/ann").max, GiB(2));
   EXPECT_EQ(Domain("users/bob").max, GiB(5));
-  EXPECT_TRUE(Domain("users/eve").max.unlimited());
+  EXPECT_EQ(Domain("users/eve").max, GiB(3)) << "its guarantee needs that much";
 }
 
 }  // namespace

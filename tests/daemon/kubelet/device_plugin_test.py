@@ -185,6 +185,7 @@ def test_a_container_waits_while_its_guarantee_cannot_be_given() -> None:
         ("--unit", "1GB"),
         ("--context", "unlimited"),
         ("--burst", "lots"),
+        ("--burst", "30"),
         ("--resource", "gpu memory"),
         ("--period", "0"),
         ("--probe", "well"),

@@ -81,7 +81,7 @@ TEST(Config, D6_SizesAreTextInAnyCaseOrIntegers) {
       {"'8 GIB'", SizeSpec(GiB(8))},
       {"'0.5 gi'", SizeSpec(MiB(512))},
       {"'4gb'", SizeSpec(Bytes(4'000'000'000))},
-      {"1_048_576", SizeSpec(MiB(1))},
+      {"2_097_152", SizeSpec(MiB(2))},
       {"0", SizeSpec()},
       {"'12.5%'", SizeSpec::Share(125'000)},
       {"'Unlimited'", SizeSpec::Unlimited()},
@@ -164,6 +164,39 @@ TEST(Config, AGuaranteeCountsOnlyOnItsDomainsDevices) {
       Check(Domain("min = '12G'\ndevices = 1") + Domain("min = '8G'\ndevices = 0", "b")).ok());
 }
 
+TEST(Config, ADeviceListIsWrittenAsInTomlOrAsOnTheCommandLine) {
+  const auto devices_of = [](const std::string& value) {
+    std::string names;
+    const Config config = Parse(Domain("devices = " + value));
+    for (const Located<std::string>& id : config.domains.at(0).devices) names += id.value + ";";
+    return names;
+  };
+  for (const char* all : {"'all'", "'ALL'", "['all']", "[]"}) EXPECT_EQ(devices_of(all), "") << all;
+  for (const char* two : {"[0, 1]", "['0', '1']", "'0,1'", "'0, 1'"}) {
+    EXPECT_EQ(devices_of(two), "0;1;") << two;
+  }
+}
+
+TEST(Config, OneTableGivesSeveralDevicesABudget) {
+  const Config config =
+      Parse("[[device]]\nid = [0, 2]\nbudget = '1G'\n[[device]]\nid = 'all'\nbudget = '50%'");
+  const core::Settings settings = MakeSettings(config, DevicesOf({GiB(8), GiB(8), GiB(8)})).value();
+  EXPECT_EQ(settings.devices[0].budget, GiB(1));
+  EXPECT_EQ(settings.devices[1].budget, GiB(4));
+  EXPECT_EQ(settings.devices[2].budget, GiB(1));
+}
+
+TEST(Config, AnAbsentDeviceIsAWarningWithItsLine) {
+  const std::string text =
+      Domain("min = '12G'\ndevices = 'GPU-8932f937-d72c-4106-c12f-20bd9faed9f6'") +
+      Domain("", "a/b") + "[[device]]\nid = 2\nbudget = '90G'";
+  EXPECT_EQ(Check(text), absl::OkStatus());
+  const std::vector<std::string> lines = AbsentDevices(Parse(text), DevicesOf({GiB(8)}));
+  ASSERT_EQ(lines.size(), 2U);
+  EXPECT_TRUE(lines[0].starts_with("b.toml:9: id = 2: the daemon has no device '2'")) << lines[0];
+  EXPECT_TRUE(lines[1].starts_with("b.toml:4: devices = ")) << lines[1];
+}
+
 struct Mistake {
   std::string text;
   std::string where;  // How the error starts, after the file's name.
@@ -186,6 +219,12 @@ TEST(Config, D6_ABadValueNamesFileLineAndValue) {
       {Domain("max = '1,5G'"), "3: max = \"1,5G\"", "1.5G"},
       {Domain("max = ''"), "3: max = \"\"", "not a size"},
       {Domain("max = 1.5"), "3: max = 1.5", "\"1.5G\""},
+      {Domain("max = 8192"), "3: max = 8192", "8192M"},
+      {Domain("min = '30'"), "3: min = \"30\"", "30G or 30%"},
+      {"[[device]]\nid = 0\nbudget = 90", "3: budget = 90", "90G or 90%"},
+      {"[per_user]\nmax_guarantee = 4", "2: max_guarantee = 4", "4G or 4%"},
+      {Domain("devices = ['all', 0]"), "3: devices = [\"all\", 0]", "leave one out"},
+      {Domain("devices = '0,,1'"), "3: devices = \"0,,1\"", "0,1 or all"},
       {Domain("max = true"), "3: max = true", "must be a size"},
       {Domain("max = '101%'"), "3: max = \"101%\"", "100%"},
       {Domain("max = '16E'"), "3: max = \"16E\"", "too large"},
@@ -245,7 +284,7 @@ TEST(Config, D6_LimitsThatCannotHoldNameFileLineAndValue) {
       {Domain("min = 'unlimited'"), "3: min = \"unlimited\"", "budget"},
       {Domain("min = '2G'") + "[[device]]\nid = 1\nbudget = '1G'", "3: min = \"2G\"", "device 1"},
       {"[[device]]\nid = 0\nbudget = '9G'", "3: budget = \"9G\"", "8 GiB"},
-      {"[[device]]\nid = 2", "2: id = 2", "no device 2"},
+      {"[[device]]\nid = 'GPU-8932f937'", "2: id = \"GPU-8932f937\"", "a whole UUID"},
       {Domain("devices = [\n0,\n'GPU-x']"), "5: devices = \"GPU-x\"", "no device"},
       {Domain("max = '1G'", "a b"), "2: name = \"a b\"", "not a domain name"},
       {Domain("", "a\\n\\u001b"), "2: name = \"a\\x0a\\x1b\"", "not a domain name"},

@@ -4,6 +4,8 @@
 
 #include <gtest/gtest.h>
 
+#include <utility>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "tests/daemon/core/broker_fixture.h"
@@ -23,7 +25,7 @@ class KeptNode {
       : uuids_(uuids), node_(SettingsFor(uuids)), domains(node_.broker, store_, Read(entries)) {
     const StoredState decoded = DecodeStoredState(EncodeStoredState(stored)).value();
     store_.Change([decoded](StoredState& state) { state = decoded; });
-    dropped = domains.Start().value();
+    EXPECT_EQ(domains.Start(), absl::OkStatus());
   }
 
   Baseline Read(const Entries& entries) const {
@@ -39,6 +41,19 @@ class KeptNode {
   const StoredState& stored() const { return store_.state(); }
   core::DomainSettings Of(const std::string& name) const {
     return node_.broker.FindDomain(name).value().settings;
+  }
+  DomainNotes NotesOn(const std::string& name) const {
+    return domains.NotesOn(node_.broker.FindDomain(name).value());
+  }
+  // Each dormant setting of the domain as KEY=VALUE.
+  std::string Dormant(const std::string& name) const {
+    std::string text;
+    for (const auto& each : NotesOn(name).dormant)
+      absl::StrAppend(&text, each.key, "=", each.value, ";");
+    return text;
+  }
+  bool HasDevice(const std::string& name) const {
+    return node_.broker.FindDomain(name).value().has_device;
   }
   bool Has(const std::string& name) const { return node_.broker.FindDomain(name).ok(); }
   std::string Describe() const {
@@ -65,7 +80,6 @@ class KeptNode {
 
  public:
   DomainKeeper domains;
-  std::vector<std::string> dropped;
 };
 
 SizeSpec Gigs(uint32_t count) { return SizeSpec(GiB(count)); }
@@ -79,7 +93,9 @@ TEST(DomainKeeper, AChangeHoldsUntilTheFilesOwnValueForThatKeyChanges) {
   ASSERT_EQ(node.Reload(edited), absl::OkStatus());
   EXPECT_EQ(node.Describe(), "a 1 GiB 2 GiB 2 \ndefault 0 B unlimited 0 \n");
   EXPECT_EQ(restarted.Describe(), node.Describe());
-  EXPECT_EQ(node.domains.Overridden(), std::vector<std::string>{"a"});
+  ASSERT_EQ(node.NotesOn("a").overrides.size(), 1);
+  EXPECT_EQ(node.NotesOn("a").overrides[0].key, "max");
+  EXPECT_EQ(node.NotesOn("a").overrides[0].configured, "4 GiB");
 
   // Going back to the old value does not bring the change back.
   ASSERT_EQ(node.Reload({{"a", {.max = Gigs(4), .priority = 1}}}), absl::OkStatus());
@@ -118,7 +134,7 @@ TEST(DomainKeeper, RemovedNamesLeaveNothingBehind) {
   EXPECT_EQ(node.stored().domains, (StoredDomains{{"pods", {}}}));
 }
 
-TEST(DomainKeeper, AClashRefusesAReloadButOnlyLosesItsKeyAtAStart) {
+TEST(DomainKeeper, AClashRefusesAReloadAndLeavesAGuaranteeDormantAtAStart) {
   KeptNode node({{"z", {.min = Gigs(6)}}});
   node.Set("z", {.min = Gigs(1)});
   node.Set("a", {.min = Gigs(4)});
@@ -131,13 +147,42 @@ TEST(DomainKeeper, AClashRefusesAReloadButOnlyLosesItsKeyAtAStart) {
   EXPECT_EQ(node.Describe(), before);
   EXPECT_EQ(node.stored(), stored);
 
-  const KeptNode restarted(edited, stored);
+  KeptNode restarted(edited, stored);
   EXPECT_EQ(restarted.Of("z").min, Gigs(1));
   EXPECT_EQ(restarted.Of("a").min, Gigs(4));
   EXPECT_EQ(restarted.Of("b").min, SizeSpec());
   EXPECT_EQ(restarted.Of("b").max, Gigs(3));
-  ASSERT_EQ(restarted.dropped.size(), 1);
-  EXPECT_TRUE(core::Mentions(restarted.dropped[0], {"min of domain 'b'", "dropped", "budget"}));
+  EXPECT_EQ(restarted.Dormant("b"), "min=3 GiB;");
+  EXPECT_TRUE(core::Mentions(restarted.NotesOn("b").dormant[0].reason, {"budget of 8 GiB"}));
+
+  // It blocks no reload, and comes back at a start, a reload or a change that makes room.
+  EXPECT_EQ(restarted.Reload(edited), absl::OkStatus());
+  EXPECT_EQ(KeptNode({{"z", {.min = Gigs(6)}}}, restarted.stored()).Describe(), before);
+  KeptNode reloaded(edited, restarted.stored());
+  ASSERT_EQ(reloaded.Reload({{"z", {.min = Gigs(6)}}}), absl::OkStatus());
+  EXPECT_EQ(reloaded.Describe(), before);
+  ASSERT_EQ(restarted.domains.Remove("a"), absl::OkStatus());
+  EXPECT_EQ(restarted.Of("b").min, Gigs(3));
+  EXPECT_EQ(restarted.Dormant("b"), "");
+}
+
+TEST(DomainKeeper, AtAStartAGuaranteeGivesWayToAStoredCapAndNeverTheReverse) {
+  KeptNode node(Entries{{"a", {}}});
+  node.Set("a", {.max = Gigs(2)});
+  KeptNode restarted({{"a", {.min = Gigs(3)}}}, node.stored());
+  EXPECT_EQ(restarted.Of("a").max, Gigs(2));
+  EXPECT_EQ(restarted.Dormant("a"), "min=3 GiB;");
+  restarted.Set("a", {.max = Gigs(3)});
+  EXPECT_EQ(restarted.Of("a").min, Gigs(3));
+}
+
+TEST(DomainKeeper, WhileAChangedGuaranteeIsDormantTheFilesApplies) {
+  KeptNode node({{"a", {.min = Gigs(1)}}});
+  node.Set("a", {.min = Gigs(6)});
+  const KeptNode restarted({{"a", {.min = Gigs(1)}}, {"b", {.min = Gigs(4)}}}, node.stored());
+  EXPECT_EQ(restarted.Of("a").min, Gigs(1));
+  EXPECT_EQ(restarted.Of("b").min, Gigs(4));
+  EXPECT_EQ(restarted.Dormant("a"), "min=6 GiB;");
 }
 
 TEST(DomainKeeper, DevicesAreKeptByUuid) {
@@ -146,10 +191,49 @@ TEST(DomainKeeper, DevicesAreKeptByUuid) {
   EXPECT_EQ(KeptNode({}, node.stored(), {"GPU-b", "GPU-c"}).Of("a").devices,
             std::vector<DeviceIndex>{0});
 
-  const KeptNode replaced({}, node.stored(), {"GPU-c"});
-  EXPECT_EQ(replaced.Of("a").max, Gigs(1));
-  ASSERT_EQ(replaced.dropped.size(), 1);
-  EXPECT_TRUE(core::Mentions(replaced.dropped[0], {"devices of domain 'a'", "GPU-b"}));
+  KeptNode replaced({}, node.stored(), {"GPU-c"});
+  replaced.Set("a", {.priority = 1});
+  EXPECT_FALSE(replaced.HasDevice("a"));
+  EXPECT_EQ(replaced.Dormant("a"), "devices=GPU-b;");
+  EXPECT_EQ(KeptNode({}, replaced.stored()).Of("a").devices, std::vector<DeviceIndex>{1});
+
+  replaced.Set("a", {.devices = std::vector<DeviceIndex>{0}});
+  EXPECT_EQ(replaced.Dormant("a"), "");
+}
+
+TEST(DomainKeeper, AChildNeverMovesToTheDevicesThatItsParentWasMovedTo) {
+  const auto on = [](DeviceIndex device) { return core::DomainChange{.devices = {{device}}}; };
+  KeptNode node({{"a", on(1)}});
+  node.Set("a/b", on(1));
+  const KeptNode restarted({{"a", on(0)}}, node.stored());
+  EXPECT_FALSE(restarted.HasDevice("a/b"));
+  EXPECT_EQ(restarted.Dormant("a/b"), "devices=1;");
+}
+
+TEST(DomainKeeper, AParentThatLeavesTheFileKeepsItsRestrictionsUntilItsLastChildGoes) {
+  const std::vector<std::string> ann = {"ann"};
+  KeptNode node({{"team", {.min = Gigs(1), .max = Gigs(4), .users = ann}}});
+  node.Set("team/a", {});
+  const KeptNode restarted({}, node.stored());
+  ASSERT_EQ(node.Reload({}), absl::OkStatus());
+  const KeptNode restarted_again({}, node.stored());
+  for (const KeptNode* each : {&std::as_const(node), &restarted, &restarted_again}) {
+    EXPECT_EQ(each->Of("team").min, SizeSpec());
+    EXPECT_EQ(each->Of("team").max, Gigs(4));
+    EXPECT_EQ(each->Of("team").users, ann);
+    EXPECT_TRUE(each->NotesOn("team").former_parent);
+  }
+  EXPECT_TRUE(KeptNode({{"team", {}}}, node.stored()).Of("team").max.unlimited());
+
+  ASSERT_EQ(node.domains.Remove("team/a"), absl::OkStatus());
+  EXPECT_FALSE(node.Has("team"));
+  EXPECT_TRUE(node.stored().domains.empty());
+}
+
+TEST(DomainKeeper, TheDefaultDomainLosesItsCapWithItsEntry) {
+  KeptNode node({{"default", {.max = Gigs(4)}}});
+  ASSERT_EQ(node.Reload({}), absl::OkStatus());
+  EXPECT_TRUE(node.Of("default").max.unlimited());
 }
 
 TEST(DomainKeeper, ARestartAtAnyPointGivesTheSameDomains) {

@@ -17,9 +17,11 @@ constexpr const char* kVersionOne =
     "users=ann,domain\\040users\n"
     "listener pod domain=vision/train\n";
 
-TEST(StoredState, ReadsAndWritesVersionOne) {
+TEST(StoredState, MigratesVersionOne) {
   const StoredState state = DecodeStoredState(kVersionOne).value();
-  EXPECT_EQ(EncodeStoredState(state), kVersionOne);
+  EXPECT_TRUE(EncodeStoredState(state).starts_with("membroker-state 2 "));
+  EXPECT_EQ(DecodeStoredState(EncodeStoredState(state)).value(), state);
+  EXPECT_TRUE(state.configuration_has_limits);
   EXPECT_TRUE(state.domains.at("old").removed);
   EXPECT_EQ(FromValues(*state.domains.at("old").configured, {})->max, SizeSpec::Share(250'000));
   EXPECT_EQ(state.listeners.at("pod").at("domain"), "vision/train");
@@ -58,10 +60,11 @@ TEST(StoredState, RefusesEveryTruncationAndEveryFlippedBit) {
 }
 
 TEST(StoredState, RefusesNonsenseUnderARightChecksum) {
-  for (const char* lines : {"domain\n", "domain a\ndomain a\n", "domain ../a\n", "table a\n",
-                            "domain a max=4G\n", "domain a max=1000001ppm\n", "domain a size=1\n",
-                            "domain a min=1 min=2\n", "domain a file.min=1\n", "domain a\\\n",
-                            "domain a priority=4294967296\n", "listener a b\n"}) {
+  for (const char* lines :
+       {"domain\n", "domain a\ndomain a\n", "domain ../a\n", "table a\n", "domain a max=4G\n",
+        "domain a max=1000001ppm\n", "domain a size=1\n", "domain a min=1 min=2\n",
+        "domain a file.min=1\n", "domain a\\\n", "domain a priority=4294967296\n", "listener a b\n",
+        "domain a restricted=yes\n", "configuration a\n"}) {
     EXPECT_TRUE(test::FailsWith(DecodeStoredState(SealStoredState(lines)).status(),
                                 absl::StatusCode::kDataLoss, {"damaged in the line"}))
         << lines;

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <vector>
+
+#include "daemon/core/effects.h"
+
+namespace mb::core {
+
+// For a Broker that only tries out settings. It has no client and no segment, so nothing happens.
+class NoEffects final : public Effects {
+ public:
+  void Reply(CallId /*call*/, Answer /*answer*/) override {}
+  void Record(RingKind /*ring*/, const Event& /*event*/) override {}
+  void Notify(ClientId /*client*/, const Notice& /*notice*/) override {}
+  void Create(DeviceIndex /*device*/, OrderId /*order*/,
+              const std::vector<NewSegment>& /*segments*/, Backing /*backing*/) override {}
+  void Release(DeviceIndex /*device*/, ChargeId /*key*/) override {}
+  void Sample(DeviceIndex /*device*/) override {}
+};
+
+}  // namespace mb::core

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "daemon/core/reports.h"
+#include "daemon/state/baseline.h"
+#include "daemon/state/guarantee_fit.h"
+
+namespace mb::state {
+
+// Where a domain differs from what the configuration and the operators asked for. The messages of
+// the same names in proto/membroker/v1/admin.proto document the fields.
+struct DomainNotes {
+  struct Override {
+    std::string key;
+    std::string configured;
+  };
+  struct DormantSetting {
+    std::string key;
+    std::string value;
+    std::string reason;
+  };
+
+  std::vector<Override> overrides;
+  std::vector<DormantSetting> dormant;
+  bool former_parent = false;
+};
+
+// `stored` must have been reconciled with `baseline`.
+DomainNotes NotesOn(const core::DomainInfo& domain, const Baseline& baseline,
+                    const StoredDomains& stored, const DormantGuarantees& dormant);
+
+}  // namespace mb::state
