@@ -6,8 +6,11 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstdlib>
+#include <vector>
 
 #include "absl/strings/str_format.h"
 #include "common/text.h"
@@ -15,6 +18,13 @@
 
 namespace mb {
 namespace {
+
+// The links that `systemctl enable` makes. They dangle once the package is removed.
+constexpr std::array kEnabledUnits = {
+    "/etc/systemd/system/sockets.target.wants/membroker.socket",
+    "/etc/systemd/system/multi-user.target.wants/membroker.service"};
+
+bool PathExists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
 
 std::string Environment(const char* name) {
   const char* value = std::getenv(name);
@@ -32,12 +42,40 @@ bool DaemonAnswers(const std::string& socket) {
   return !absl::IsNotFound(status) && !absl::IsUnavailable(status);
 }
 
-std::string ClientSocketPath(const std::string& named, const std::string& system,
-                             const std::string& own) {
+bool HasBeenServed(const std::string& socket) {
+  return PathExists(socket) || PathExists(InstanceLockPath(socket));
+}
+
+bool NodeHasDaemon() {
+  return HasBeenServed(kSystemSocket) || DaemonAnswers(kSystemSocket) ||
+         std::any_of(kEnabledUnits.begin(), kEnabledUnits.end(), PathExists);
+}
+
+std::string AdviceForAbsentDaemon(const std::string& socket) {
+  if (socket == kSystemSocket && NodeHasDaemon()) {
+    return "this node has a daemon for all users, which an operator can start (`systemctl start "
+           "membroker`) or remove for good (`systemctl disable --now membroker.socket membroker`, "
+           "then `rm -r /run/membroker`)";
+  }
+  return absl::StrFormat("start membrokerd, or name its socket with --socket or $%s",
+                         kSocketVariable);
+}
+
+std::string ClientSocketPath(const std::string& named) {
   if (!named.empty()) return named;
   if (std::string path = Environment(kSocketVariable); !path.empty()) return path;
-  const bool has_own = HasRuntimeFolder() || (CheckOwnFolder(own).ok() && DaemonAnswers(own));
-  return has_own && !DaemonAnswers(system) ? own : system;
+  if (NodeHasDaemon()) return kSystemSocket;
+
+  std::vector<std::string> own;
+  if (HasRuntimeFolder()) own.push_back(OwnSocketPath());
+  if (CheckOwnFolder(LastingSocketPath()).ok()) own.push_back(LastingSocketPath());
+  // A daemon that answers comes first, and then one that may be restarting.
+  for (const auto holds : {DaemonAnswers, HasBeenServed}) {
+    if (const auto found = std::find_if(own.begin(), own.end(), holds); found != own.end()) {
+      return *found;
+    }
+  }
+  return HasRuntimeFolder() ? OwnSocketPath() : kSystemSocket;
 }
 
 std::string DaemonSocketPath(const std::string& named) {
@@ -49,6 +87,10 @@ std::string DaemonSocketPath(const std::string& named) {
 
 std::string OwnSocketPath() {
   if (HasRuntimeFolder()) return Environment("XDG_RUNTIME_DIR") + "/membroker/broker.sock";
+  return LastingSocketPath();
+}
+
+std::string LastingSocketPath() {
   return absl::StrFormat("/tmp/membroker-%d/broker.sock", geteuid());
 }
 

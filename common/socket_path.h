@@ -10,16 +10,32 @@ namespace mb {
 inline constexpr const char* kSystemSocket = "/run/membroker/broker.sock";
 inline constexpr const char* kSocketVariable = "MEMBROKER_SOCKET";
 
-// The user's own socket: under $XDG_RUNTIME_DIR, else in a folder under /tmp.
+// The socket of a daemon that the user starts by hand or through systemd: under $XDG_RUNTIME_DIR,
+// else LastingSocketPath().
 std::string OwnSocketPath();
+
+// The socket in the user's folder under /tmp, which a logout leaves alone. `run` starts a daemon
+// there.
+std::string LastingSocketPath();
 
 // Whether a daemon listens on `socket`, even one that bars this user.
 bool DaemonAnswers(const std::string& socket);
 
+// Whether a daemon has served `socket`. One that was killed leaves its socket, and one that shut
+// down its lock file.
+bool HasBeenServed(const std::string& socket);
+
+// Whether this node has a daemon for all of its users, even if that is down at the moment: one has
+// served the system's socket since the boot, or its systemd units are enabled. Clients must then
+// use no other, or they would escape the node's limits.
+bool NodeHasDaemon();
+
+// What to do when no daemon answers at `socket`, for the end of an error message.
+std::string AdviceForAbsentDaemon(const std::string& socket);
+
 // The socket that a client uses: `named` unless it is empty, else $MEMBROKER_SOCKET, else the
-// system's socket if a daemon answers there, else the user's own.
-std::string ClientSocketPath(const std::string& named, const std::string& system = kSystemSocket,
-                             const std::string& own = OwnSocketPath());
+// system's socket if the node has a daemon, else that of the user's own daemon.
+std::string ClientSocketPath(const std::string& named);
 
 // The socket that a daemon serves: `named` unless it is empty, else $MEMBROKER_SOCKET, else the
 // system's socket if this user may create it, else the user's own.

@@ -24,8 +24,7 @@ absl::StatusOr<UniqueFd> ConnectToDaemon(const std::string& path) {
   if (!absl::IsNotFound(cause) && !absl::IsUnavailable(cause)) return connection;
 
   std::string message =
-      absl::StrCat("no daemon answers (", cause.message(),
-                   "); start membrokerd, or name its socket with --socket or $", kSocketVariable);
+      absl::StrCat("no daemon answers (", cause.message(), "); ", AdviceForAbsentDaemon(path));
   const std::string ring =
       std::filesystem::path(path).replace_filename(RingFileName(RingKind::kFailures, 0));
   if (access(ring.c_str(), R_OK) == 0) {

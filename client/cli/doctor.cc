@@ -51,7 +51,7 @@ class Examination {
     return Finding::Failed(
         Text(second),
         "give a container the socket's whole folder rather than the file; if the "
-        "file was deleted, restart membrokerd");
+        "file was deleted, the daemon's log says why it has not made it again");
   }
 
   Finding CheckPermissions() {
@@ -118,9 +118,9 @@ class Examination {
   // Allocates one segment, writes it on the device, reads it back and frees it.
   Finding CheckDevice(uint32_t index) const {
     if (const std::string unhealthy = WhyUnhealthy(index); !unhealthy.empty()) {
-      return Finding::Failed("it is unhealthy: " + unhealthy,
-                             "see `nvidia-smi` and `dmesg`; the daemon takes it back when it "
-                             "works, but quarantined memory needs a restart of membrokerd");
+      return Finding::Failed(
+          "it is unhealthy: " + unhealthy,
+          "see `nvidia-smi` and `dmesg`; the daemon takes it back when it works");
     }
     const int device = membroker::DaemonDevice(index);
     const membroker::DeviceInfo info = client_.GetDevice(device);
@@ -197,9 +197,7 @@ class Examination {
     }
     struct stat file {};
     const bool exists = stat(socket_.c_str(), &file) == 0;
-    const char* fix =
-        "start membrokerd (`systemctl start membroker`), or name its socket with --socket or "
-        "$MEMBROKER_SOCKET";
+    std::string fix = AdviceForAbsentDaemon(socket_);
     if (exists) {
       fix =
           S_ISSOCK(file.st_mode)

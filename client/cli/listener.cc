@@ -20,7 +20,8 @@ absl::StatusOr<Request> ListenerRequest(const std::string& domain, const Flag& f
   std::error_code unusable;
   request.set_folder(std::filesystem::absolute(*folder, unusable));
   if (!unusable && Printable(request.folder()) == request.folder()) return request;
-  return BadValue("--folder", *folder, "is not the path of a folder; give one like /run/serving");
+  return BadValue("--folder", *folder,
+                  "is not the path of a folder; give one like /srv/private/serving");
 }
 
 std::string ListenerTable(const v1::ListListenersResponse& list) {

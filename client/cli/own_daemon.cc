@@ -23,6 +23,7 @@
 #include "client/cli/library_errors.h"
 #include "client/cli/output.h"
 #include "client/cli/programs.h"
+#include "client/cli/restarts.h"
 #include "client/cli/shim_environment.h"
 #include "common/clock.h"
 #include "common/socket_path.h"
@@ -39,6 +40,8 @@ constexpr const char* kIdleFlag = "--exit-when-idle";
 constexpr const char* kIdleTime = "30s";
 // A driver that is not in persistence mode takes seconds for each GPU.
 constexpr std::chrono::seconds kStartPatience{120};
+// A running daemon makes its files again within this time, if they have been deleted.
+constexpr std::chrono::seconds kRepairTime{2};
 constexpr int kPollMillis = 5;
 constexpr int kRestartMillis = 50;
 constexpr int kMostDoublings = 7;
@@ -92,6 +95,12 @@ absl::StatusOr<UniqueFd> Spawn(const std::string& socket, const std::string& log
                                         kIdleTime};
   std::vector<std::string> environment = EnvironmentWith(
       {}, {"CUDA_VISIBLE_DEVICES", "LD_PRELOAD", "NOTIFY_SOCKET", "STATE_DIRECTORY"});
+  // Without this variable the daemon takes the socket for the user's own, and so keeps its domains
+  // in the user's state folder.
+  if (socket == LastingSocketPath()) {
+    std::erase_if(environment,
+                  [](const std::string& entry) { return entry.starts_with("XDG_RUNTIME_DIR="); });
+  }
   const std::vector<char*> argv = ExecList(arguments);
   const std::vector<char*> envp = ExecList(environment);
 
@@ -123,8 +132,11 @@ absl::Status Start(const std::string& socket, bool again) {
   const Instant deadline = SystemClock().Now() + kStartPatience;
   while (!Listens(socket)) {
     pollfd exited{lifeline.get(), POLLIN};
-    // It exits too if a daemon that somebody started by hand came first.
-    if ((poll(&exited, 1, kPollMillis) > 0 && !Listens(socket)) || SystemClock().Now() > deadline) {
+    const bool ended = poll(&exited, 1, kPollMillis) > 0;
+    // It exits too if another daemon has the path: one that somebody started by hand, or one whose
+    // files have just been deleted.
+    if (ended && AwaitDaemon(socket, kRepairTime)) return absl::OkStatus();
+    if (ended || SystemClock().Now() > deadline) {
       return absl::UnavailableError(absl::StrFormat(
           "no daemon answers, and your own did not start (%s); see %s", LastLine(log), Quote(log)));
     }
@@ -134,14 +146,28 @@ absl::Status Start(const std::string& socket, bool again) {
   return absl::OkStatus();
 }
 
-// Returns the start lock, which keeps the daemon from exiting.
-absl::StatusOr<UniqueFd> EnsureOwnDaemon(const std::string& socket, bool again) {
-  MB_RETURN_IF_ERROR(CheckSocketPath(socket));
+absl::Status MakePrivateFolder(const std::string& socket) {
   const std::string folder = fs::path(socket).parent_path();
   if (mkdir(folder.c_str(), 0700) != 0 && errno != EEXIST) {
     return ErrnoError(errno, "cannot create the folder " + Quote(folder));
   }
-  MB_RETURN_IF_ERROR(CheckOwnFolder(socket));
+  return CheckOwnFolder(socket);
+}
+
+// The user's daemon belongs under /tmp, where it outlasts a logout. The runtime folder is used if
+// a daemon is there already or has died there under its jobs, or if the other cannot be had.
+std::string ChooseOwnSocket() {
+  std::string in_runtime_folder = fs::absolute(OwnSocketPath());
+  if (Listens(in_runtime_folder)) return in_runtime_folder;
+  std::string lasting = LastingSocketPath();
+  if (!HasShutDown(in_runtime_folder) && !Listens(lasting)) return in_runtime_folder;
+  return MakePrivateFolder(lasting).ok() ? lasting : in_runtime_folder;
+}
+
+// Returns the start lock, which keeps the daemon from exiting.
+absl::StatusOr<UniqueFd> EnsureOwnDaemon(const std::string& socket, bool again) {
+  MB_RETURN_IF_ERROR(CheckSocketPath(socket));
+  MB_RETURN_IF_ERROR(MakePrivateFolder(socket));
   MB_ASSIGN_OR_RETURN(UniqueFd lock, OpenStartLock(socket));
   MB_RETURN_IF_ERROR(Lock(lock, LOCK_EX));
   if (!Listens(socket)) MB_RETURN_IF_ERROR(Start(socket, again));
@@ -188,17 +214,18 @@ absl::StatusOr<membroker::Client> Join(const std::string& socket, const std::str
 }
 
 absl::StatusOr<membroker::Client> JoinOrStart(const std::string& named, const std::string& domain) {
-  if (!named.empty() || !Variable(kSocketVariable).empty() || DaemonAnswers(kSystemSocket)) {
+  if (!named.empty() || !Variable(kSocketVariable).empty() || NodeHasDaemon()) {
     return Join(ClientSocketPath(named), domain);
   }
-  const std::string socket = fs::absolute(OwnSocketPath());
+  const std::string socket = ChooseOwnSocket();
   const absl::StatusOr<UniqueFd> lock = EnsureOwnDaemon(socket, /*again=*/false);
   MB_RETURN_IF_ERROR(AsUnreachable(lock.status()));
   return Join(socket, domain);
 }
 
 void KeepOwnDaemon(const std::string& socket) {
-  if (socket == fs::absolute(OwnSocketPath()) && StartedOnDemand(socket)) {
+  const bool own = socket == LastingSocketPath() || socket == fs::absolute(OwnSocketPath());
+  if (own && StartedOnDemand(socket)) {
     std::thread(Attend, socket).detach();
   }
 }

@@ -25,7 +25,7 @@ bool HasShutDown(const std::string& socket) {
   if (access(socket.c_str(), F_OK) == 0) return false;
   const UniqueFd lock(open(InstanceLockPath(socket).c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct flock holder = {.l_type = F_WRLCK};
-  return !lock || fcntl(lock.get(), F_GETLK, &holder) != 0 || holder.l_type == F_UNLCK;
+  return !lock || fcntl(lock.get(), F_GETLK, &holder) != 0 || holder.l_type != F_WRLCK;
 }
 
 }  // namespace mb::cli

@@ -55,18 +55,26 @@ void Report(const Job& job) {
   }).IgnoreError();
 }
 
-// As one of another job's programs, this must not fail while that job's daemon is away.
+// Joins the daemon, and waits for one that is away if the command must run under that one: the
+// node's daemon, or the daemon of the job that this `run` is a part of.
 absl::StatusOr<membroker::Client> Enter(const std::string& socket, const std::string& domain,
-                                        bool quiet) {
+                                        const JobPlan& plan) {
   const std::string enclosing = Variable(kSocketVariable);
-  const Duration wait = ParseDuration(Variable(kWaitVariable)).value_or(Duration());
-  const bool enclosed = !enclosing.empty() && (socket.empty() || socket == enclosing);
+  const absl::StatusOr<Duration> enclosing_wait = ParseDuration(Variable(kWaitVariable));
+  const bool enclosed =
+      !enclosing.empty() && (socket.empty() || socket == enclosing) && enclosing_wait.ok();
+  const Duration wait = enclosed ? *enclosing_wait : plan.wait;
+  bool announced = plan.quiet;
   for (const Instant began = SystemClock().Now();;) {
+    // Each round chooses anew, since an operator may remove the node's daemon meanwhile.
+    const std::string path = ClientSocketPath(socket);
+    const bool must_wait = enclosed || (path == kSystemSocket && NodeHasDaemon());
     absl::StatusOr<membroker::Client> client = JoinOrStart(socket, domain);
     const Duration waited = SystemClock().Now() - began;
-    if (!enclosed || !absl::IsUnavailable(client.status()) || waited >= wait) return client;
-    if (waited >= kReportTime && !std::exchange(quiet, true)) {
-      Warn("waiting for the daemon at " + Quote(enclosing));
+    if (!must_wait || !absl::IsUnavailable(client.status()) || waited >= wait) return client;
+    if (waited >= kReportTime && !std::exchange(announced, true)) {
+      Warn("waiting for the daemon at " + Quote(path) +
+           (path == kSystemSocket ? "; " + AdviceForAbsentDaemon(path) : ""));
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(40));
   }
@@ -79,7 +87,7 @@ absl::Status RunCommand(const std::string& socket, const RunFlags& flags,
   MB_ASSIGN_OR_RETURN(const JobPlan plan, ReadPlan(flags));
   MB_ASSIGN_OR_RETURN(const std::string domain, ChooseDomain(flags.domain, socket));
   MB_ASSIGN_OR_RETURN(const std::string preload, PreloadWithShim());
-  MB_ASSIGN_OR_RETURN(membroker::Client parent, Enter(socket, domain, plan.quiet));
+  MB_ASSIGN_OR_RETURN(membroker::Client parent, Enter(socket, domain, plan));
   return CatchLibraryErrors([&]() -> absl::Status {
     KeepOwnDaemon(parent.info().socket);
     MB_ASSIGN_OR_RETURN(const Job job, StartJob(parent, plan));

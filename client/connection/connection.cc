@@ -31,11 +31,6 @@ absl::Status Silent(const std::string& path, const Patience& patience) {
                    FormatDuration(patience.silence), "; check whether it is stopped"));
 }
 
-// A daemon that was killed leaves its socket, and one that shut down its lock file.
-bool HasBeenServed(const std::string& path) {
-  return access(path.c_str(), F_OK) == 0 || access(InstanceLockPath(path).c_str(), F_OK) == 0;
-}
-
 // Whether a stream was confirmed, or why not. The first verdict stands.
 class Confirmation {
  public:
@@ -74,15 +69,15 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const std::string& 
   keeper->Adopt(connection);
   // The socket may have closed before the keeper knew whose it is.
   if (status.ok()) connection->link_.Check();
-  if (absl::IsUnavailable(status) && HasBeenServed(path)) {
+  if (absl::IsUnavailable(status) &&
+      (HasBeenServed(path) || (path == kSystemSocket && NodeHasDaemon()))) {
     keeper->Wake();
     const absl::Status waited = connection->link_.Await(Patience::Usual()).status();
     if (!absl::IsUnavailable(waited)) status = waited;
   }
   if (status.ok()) return connection;
   if (!absl::IsUnavailable(status)) return status;
-  return absl::UnavailableError(absl::StrCat(
-      status.message(), "; start membrokerd, or name its socket in $", kSocketVariable));
+  return absl::UnavailableError(absl::StrCat(status.message(), "; ", AdviceForAbsentDaemon(path)));
 }
 
 Instant Connection::Tend() {

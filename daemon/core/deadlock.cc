@@ -29,8 +29,9 @@ class Unwinding {
             const std::vector<Waiter*>& waiters)
       : trial_(world.ledger) {
     for (Waiter* waiter : waiters) {
-      // Thawing is up to an operator, so a frozen request is no part of a deadlock.
-      if (waiter->obstacle.reason == FailureReason::kFrozen) continue;
+      // One that waits for an operator's thaw or for a hung driver is no part of a deadlock.
+      const FailureReason reason = waiter->obstacle.reason;
+      if (reason == FailureReason::kFrozen || reason == FailureReason::kUnhealthy) continue;
       stuck_.push_back(waiter);
       ++holders_[HolderOf(*waiter)].waiters;
     }

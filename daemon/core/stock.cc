@@ -11,8 +11,7 @@ Stock::Stock(World& world, Recorder& recorder)
     : world_(world),
       recorder_(recorder),
       stocked_(world.devices.size()),
-      releasing_count_(world.devices.size()),
-      ailments_(world.devices.size()) {}
+      releasing_count_(world.devices.size()) {}
 
 template <typename Change>
 void Stock::WithPool(Domain& domain, DeviceIndex device, Change change) {
@@ -57,7 +56,7 @@ void Stock::Put(Domain& domain, DeviceIndex device, const IdleSegment& segment) 
 }
 
 void Stock::Release(DeviceIndex device, ChargeId memory, Bytes size) {
-  const bool awaited = ailments_[device].trouble.empty();
+  const bool awaited = world_.devices[device].unhealthy.empty();
   releasing_.emplace(memory, InFlight{device, size, awaited ? current_ : CallId{}});
   ++releasing_count_[device];
   if (Raw(current_) != 0) {
@@ -120,19 +119,16 @@ void Stock::OnReleased(ChargeId memory, const absl::Status& result) {
   --releasing_count_[segment.device];
   if (result.ok()) {
     ++device.returns;
-    return Step(segment.call, result);
+  } else {
+    Quarantine(segment.device, memory, segment.size, result);
   }
-  Quarantine(segment.device, memory, segment.size, result);
-  Step(segment.call, UnhealthyError(world_, segment.device));
+  Step(segment.call, absl::OkStatus());
 }
 
-void Stock::Quarantine(DeviceIndex index, ChargeId memory, Bytes size, const absl::Status& cause) {
+void Stock::Quarantine(DeviceIndex index, ChargeId memory, Bytes size,
+                       const absl::Status& /*cause*/) {
   Device& device = world_.devices[index];
   device.quarantined += size;
-  ailments_[index].quarantine =
-      absl::StrFormat("a segment could not be released (%s), so %s is quarantined", cause.message(),
-                      FormatBytes(device.quarantined));
-  UpdateHealth(index);
   world_.ledger.Charge(device.account, size, world_.now);
   Event event = recorder_.About(EventKind::kQuarantine, index);
   event.bytes = size;
@@ -142,8 +138,7 @@ void Stock::Quarantine(DeviceIndex index, ChargeId memory, Bytes size, const abs
 }
 
 void Stock::SetTrouble(DeviceIndex device, const std::string& trouble) {
-  ailments_[device].trouble = trouble;
-  UpdateHealth(device);
+  world_.devices[device].unhealthy = trouble;
   if (trouble.empty()) return;
   std::vector<CallId> calls;
   for (auto& [memory, segment] : releasing_) {
@@ -151,12 +146,6 @@ void Stock::SetTrouble(DeviceIndex device, const std::string& trouble) {
   }
   std::sort(calls.begin(), calls.end());
   for (const CallId call : calls) Step(call, absl::OkStatus());
-}
-
-void Stock::UpdateHealth(DeviceIndex device) {
-  const auto& [trouble, quarantine] = ailments_[device];
-  world_.devices[device].unhealthy =
-      trouble + (trouble.empty() || quarantine.empty() ? "" : "; ") + quarantine;
 }
 
 void Stock::Step(CallId call, const absl::Status& result) {
@@ -175,8 +164,9 @@ void Stock::AbortReplies(const absl::Status& status) {
 }
 
 absl::Status UnhealthyError(const World& world, DeviceIndex device) {
-  return absl::InternalError(
-      absl::StrFormat("device %d is unhealthy: %s", device, world.devices[device].unhealthy));
+  const Device& state = world.devices[device];
+  return {state.hangs() ? absl::StatusCode::kUnavailable : absl::StatusCode::kInternal,
+          absl::StrFormat("device %d is unhealthy: %s", device, state.unhealthy)};
 }
 
 }  // namespace mb::core

@@ -30,7 +30,8 @@ class Stock {
   void Empty(Domain& domain, DeviceIndex device);
   void Empty(DeviceIndex device);
 
-  // `call` is answered once the releases between these two are done, with the first error if any.
+  // `call` is answered with `status` once the releases between these two are done. One that fails
+  // is no error for the caller, whose charge has ended.
   void BeginReply(CallId call);
   void EndReply(const absl::Status& status);
 
@@ -38,7 +39,7 @@ class Stock {
   bool Releasing(DeviceIndex device) const { return releasing_count_[device] > 0; }
   void AbortReplies(const absl::Status& status);
 
-  // Charges memory that the driver did not take back to the device, which is unhealthy for good.
+  // Charges memory that the driver did not take back to the device. The rest is still served.
   void Quarantine(DeviceIndex index, ChargeId memory, Bytes size, const absl::Status& cause);
   // As Broker::OnTrouble. A free has ended its charge already, so it is answered as done.
   void SetTrouble(DeviceIndex device, const std::string& trouble);
@@ -54,17 +55,11 @@ class Stock {
     Bytes bytes;
     absl::Status status;
   };
-  // Why a device is unhealthy. Each is empty or a phrase.
-  struct Ailments {
-    std::string trouble;
-    std::string quarantine;
-  };
 
   // Runs `change(pool, release)`.
   template <typename Change>
   void WithPool(Domain& domain, DeviceIndex device, Change change);
   void Reclaim(Domain& domain, DeviceIndex device, Bytes wanted);
-  void UpdateHealth(DeviceIndex device);
   void Step(CallId call, const absl::Status& result);
 
   World& world_;
@@ -72,11 +67,11 @@ class Stock {
   std::vector<std::map<DomainId, Domain*>> stocked_;  // By device: those with idle segments.
   std::unordered_map<ChargeId, InFlight> releasing_;
   std::vector<size_t> releasing_count_;
-  std::vector<Ailments> ailments_;
   std::map<CallId, Reply> replies_;
   CallId current_{};
 };
 
+// Unavailable while the driver hangs, so that the client repeats its call until its deadline.
 absl::Status UnhealthyError(const World& world, DeviceIndex device);
 
 }  // namespace mb::core

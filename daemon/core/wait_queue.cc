@@ -14,9 +14,13 @@ bool GoesBefore(const Waiter* a, const Waiter* b) {
   return std::tie(b->priority, a->arrival) < std::tie(a->priority, b->arrival);
 }
 
-bool IsFinal(FailureReason reason) {
-  return reason == FailureReason::kNeverFits || reason == FailureReason::kUnhealthy;
+bool IsFinal(FailureReason reason, const Device& device) {
+  return reason == FailureReason::kNeverFits ||
+         (reason == FailureReason::kUnhealthy && !device.hangs());
 }
+
+// What the device could give if every holder left. Quarantined memory never comes back.
+Bytes Attainable(const Device& device) { return device.account.max - device.quarantined; }
 
 void CountWaiter(const Waiter& waiter, bool waiting, Instant now) {
   for (Domain* job = waiter.stake->client->domain; job->job; job = job->parent) {
@@ -121,7 +125,7 @@ bool WaitQueue::Pass(DeviceIndex device, Outcomes& outcomes) {
   size_t kept = 0;
   for (Waiter* waiter : queue.waiters) {
     const bool obstructed = Obstruct(*waiter, state, queue);
-    if (!obstructed || IsFinal(waiter->obstacle.reason) || waiter->request.only_if_room) {
+    if (!obstructed || IsFinal(waiter->obstacle.reason, state) || waiter->request.only_if_room) {
       if (!obstructed) contention_.AddGrant(*waiter);
       Left(*waiter);
       obstructed ? outcomes.Refuse(*waiter) : outcomes.Grant(*waiter);
@@ -176,8 +180,9 @@ inline bool WaitQueue::Obstruct(Waiter& waiter, const Device& device, Queue& que
     return true;
   }
   if (const Lack lack = FindLack(account, waiter.total); lack.limit != nullptr) {
-    const bool hopeless = waiter.total + lack.limit->guarantees > lack.limit->max &&
-                          FindLackAlone(account, waiter.total, device.account.max).limit != nullptr;
+    const bool hopeless =
+        waiter.total + lack.limit->guarantees + device.quarantined > lack.limit->max &&
+        FindLackAlone(account, waiter.total, Attainable(device)).limit != nullptr;
     waiter.obstacle = {FailureReason::kNoRoom, false, lack.limit, lack.shortfall, hopeless};
     return true;
   }
@@ -199,7 +204,7 @@ bool WaitQueue::ObstructBinding(Waiter& waiter, const Device& device, Queue& que
   if (lack.limit == nullptr) return ObstructFitting(waiter, device, queue);
   // Until another job ends, neither reclaim nor holding others back could make the room.
   const bool hopeless =
-      FindLackAlone(*waiter.domain, waiter.total, device.account.max).limit != nullptr;
+      FindLackAlone(*waiter.domain, waiter.total, Attainable(device)).limit != nullptr;
   waiter.obstacle = {FailureReason::kNoRoom, false, lack.limit, lack.shortfall, hopeless};
   return true;
 }
@@ -281,7 +286,9 @@ bool WaitQueue::RefuseExpired(DeviceIndex device, Outcomes& outcomes) {
 bool WaitQueue::MayYetFit(const Waiter& waiter) const {
   const DeviceIndex device = waiter.stake->device;
   const Obstacle& obstacle = waiter.obstacle;
-  if (obstacle.reason == FailureReason::kFrozen) return false;
+  if (obstacle.reason == FailureReason::kFrozen || obstacle.reason == FailureReason::kUnhealthy) {
+    return false;
+  }
   if (!unmanaged_.Arrived(device, waiter.sample)) return true;
   if (obstacle.reason == FailureReason::kDriver && stock_.Releasing(device)) return true;
   return reclaimer_.Pending(device, *obstacle.limit);

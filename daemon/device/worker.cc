@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "common/status_macros.h"
 
@@ -48,10 +49,15 @@ void Worker::Probe(Backing usual, Done done) {
 
 absl::Status Worker::ProbeOnce(Backing usual) {
   MB_RETURN_IF_ERROR(orders_.Make("read its memory use", [&] { return device_.Read(); }).status());
-  MB_RETURN_IF_ERROR(probe_release_);
+  if (probes_to_skip_ > 0) {
+    --probes_to_skip_;
+    return stranding_error_;
+  }
   absl::Status result = CreateOne(kProbe.key, kProbe.size, usual);
-  probe_release_ = Discard(kProbe);
-  result.Update(probe_release_);
+  if (!Discard(kProbe).ok() && !result.ok()) {
+    stranding_error_ = result;
+    probes_to_skip_ = std::exchange(next_skip_, next_skip_ * 2);
+  }
   return result;
 }
 

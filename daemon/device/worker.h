@@ -81,8 +81,12 @@ class Worker {
   const Stranded stranded_;
   CallWatch orders_;
   mutable CallWatch readings_;
-  absl::Status probe_release_;  // Once that has failed, further probes would only strand more.
-  mutable std::mutex mutex_;    // Never held across a driver call.
+  // A probe that fails and cannot release its memory either strands that. Each time this happens,
+  // twice as many of the next probes only repeat its error, so that little is lost in all.
+  absl::Status stranding_error_;
+  uint64_t probes_to_skip_ = 0;
+  uint64_t next_skip_ = 1;
+  mutable std::mutex mutex_;  // Never held across a driver call.
   std::unordered_map<ChargeId, Segment> segments_;
   std::unordered_set<ChargeId> unwanted_;  // Not made, and with a release in the queue.
   std::deque<ChargeId> exported_;          // Oldest first. Some may have been released.

@@ -2,8 +2,9 @@
 add_library(mb_server_base STATIC
   acceptor.cc accounts.cc allotment.cc call_meter.cc call_queue.cc config.cc config_value.cc
   device_health.cc discovery.cc domain_news.cc doorman.cc event_loop.cc evictor.cc idle_watch.cc
-  inflation.cc instance.cc listen_address.cc listener_spec.cc log.cc log_stream.cc process_table.cc
-  recovery.cc relay.cc reloader.cc setup.cc supervisor.cc systemd.cc)
+  file_watch.cc inflation.cc instance.cc listen_address.cc listener_spec.cc log.cc log_stream.cc
+  process_marker.cc process_table.cc recovery.cc relay.cc reload_request.cc reloader.cc setup.cc
+  supervisor.cc systemd.cc)
 target_link_libraries(mb_server_base
   PUBLIC mb_core mb_device mb_state
   PRIVATE tomlplusplus::tomlplusplus ZLIB::ZLIB)

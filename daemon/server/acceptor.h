@@ -27,6 +27,7 @@ class Acceptor {
 
   Acceptor(EventLoop& loop, Handler handler) : loop_(loop), handler_(std::move(handler)) {}
 
+  // Replaces the door's socket, if it has one.
   absl::Status Start(UniqueFd listener, const Door& door);
   bool Accepts(const Door& door) const { return listeners_.contains(door.id); }
   void Stop(const Door& door) { listeners_.erase(door.id); }

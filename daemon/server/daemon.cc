@@ -22,6 +22,7 @@
 #include "daemon/server/connections.h"
 #include "daemon/server/descriptor_server.h"
 #include "daemon/server/domain_news.h"
+#include "daemon/server/file_watch.h"
 #include "daemon/server/files.h"
 #include "daemon/server/idle_watch.h"
 #include "daemon/server/instance.h"
@@ -29,6 +30,7 @@
 #include "daemon/server/log.h"
 #include "daemon/server/metrics.h"
 #include "daemon/server/recovery.h"
+#include "daemon/server/reload_request.h"
 #include "daemon/server/setup.h"
 #include "daemon/server/shared_service.h"
 #include "daemon/server/supervisor.h"
@@ -43,7 +45,9 @@ constexpr rlim_t kLeastDescriptors = 64;
 sigset_t HandledSignals() {
   sigset_t signals;
   sigemptyset(&signals);
-  for (const int signal : {SIGTERM, SIGINT, SIGHUP}) sigaddset(&signals, signal);
+  for (const int signal : {SIGTERM, SIGINT, SIGHUP, ReloadRequestSignal()}) {
+    sigaddset(&signals, signal);
+  }
   return signals;
 }
 
@@ -108,6 +112,7 @@ class Daemon final : public core::Effects {
       LogError(std::string(serve_metrics.status().message()) + "; a reload tries again");
     }
     MB_RETURN_IF_ERROR(Listen(socket));
+    WatchFiles(socket);
     broker_service_.AddTo(routes_);
     admin_service_.AddTo(routes_);
     shared_service_.AddTo(routes_);
@@ -133,7 +138,7 @@ class Daemon final : public core::Effects {
       if (broker_.NextTick() <= SystemClock().Now()) broker_.OnTick();
       return broker_.NextTick();
     });
-    return absl::OkStatus();
+    return files_.displaced();
   }
 
   void Reply(core::CallId call, core::Answer answer) override {
@@ -185,6 +190,45 @@ class Daemon final : public core::Effects {
     return connections_.Start(std::move(calls));
   }
 
+  void WatchFiles(const std::string& socket) {
+    files_.Add([this] {
+      recovery_.Repair(broker_);
+      return absl::OkStatus();
+    });
+    files_.Add([this] { return events_.Repair(); });
+    if (const std::string path = state::StateFilePath(config_.state_dir, socket);
+        FolderOf(path) == FolderOf(socket)) {
+      files_.Add([this, path] {
+        RestoreStoredState(path);
+        return absl::OkStatus();
+      });
+    }
+    files_.Add([this] {
+      listeners_.Repair();
+      return absl::OkStatus();
+    });
+    files_.Add([this, socket] {
+      return RestoreSockets(instance_, socket, {}, connections_, descriptors_);
+    });
+    files_.Start();
+  }
+
+  void RestoreStoredState(const std::string& path) {
+    const auto missing = [this, path] {
+      return access(path.c_str(), F_OK) != 0 &&
+             state::EncodeStoredState(store_.state()) != state::EncodeStoredState({});
+    };
+    if (!missing()) return;
+    // The file's first write may still be under way.
+    store_.Sync([this, path, missing](const absl::Status& earlier_writes) {
+      if (!earlier_writes.ok() || !missing() || !files_.EnsureLock()) return;
+      store_.Change([](state::StoredState& /*unchanged*/) {});
+      store_.Sync([path](const absl::Status& stored) {
+        stored.ok() ? LogRestoredFile(path) : LogError(std::string(stored.message()));
+      });
+    });
+  }
+
   void Redeem(core::ProcessId process, ChargeId segment, const DescriptorServer::Found& found) {
     const ChargeId key = broker_.MemoryOf(process, segment).value_or(ChargeId{});
     if (const device::Descriptor inherited = buffers_.Find(key)) return found(inherited);
@@ -204,6 +248,10 @@ class Daemon final : public core::Effects {
     if (signal.ssi_signo == SIGHUP) {
       supervisor_.OnReloading();
       return reloader_->Request();
+    }
+    if (std::cmp_equal(signal.ssi_signo, ReloadRequestSignal())) {
+      supervisor_.OnReloading();
+      return reloader_->Request(std::bind_front(AnswerReloadRequest, signal.ssi_int));
     }
     Stop(signal.ssi_signo == SIGINT ? "shutting down on SIGINT" : "shutting down on SIGTERM");
   }
@@ -230,13 +278,16 @@ class Daemon final : public core::Effects {
     if (std::exchange(stopping_, true)) return;
     LogInfo(message);
     supervisor_.OnStopping();
+    files_.Stop();
+    // The successor needs a journal even if it was deleted a moment ago.
+    recovery_.Repair(broker_);
     connections_.Stop();
     descriptors_.Stop();
     listeners_.Stop();
     metrics_.Stop();
     instance_.RemoveSockets();
     broker_.Shutdown();
-    ExitAnywaySoon();
+    ExitAnywaySoon(files_.displaced());
     events_.PumpAll();  // Followers get the records that the core has just made.
     loop_.Post([this] { transport_->Shutdown([this] { loop_.Stop(); }); });
   }
@@ -250,8 +301,11 @@ class Daemon final : public core::Effects {
   state::DomainKeeper domains_;
   DeviceSet devices_{loop_, broker_, config_.driver_timeout};
   BufferDescriptors buffers_{broker_, devices_};
-  Recovery recovery_;
-  EventLog events_{loop_};
+  FileWatch files_{loop_, instance_, [this](const absl::Status& why) {
+                     Stop("shutting down: " + std::string(why.message()));
+                   }};
+  Recovery recovery_{files_};
+  EventLog events_{loop_, files_};
   Metrics metrics_{loop_, broker_, settings_.devices,
                    [this](RingKind ring) { return events_.lost(ring); }};
   ClientLinks links_{loop_, broker_};
@@ -294,7 +348,7 @@ absl::Status Serve(const Config& config, device::Devices devices, const std::str
   MB_ASSIGN_OR_RETURN(core::Settings settings, MakeSettings(config, device::Describe(devices)));
   MB_ASSIGN_OR_RETURN(state::Baseline baseline, MakeBaseline(config, device::Describe(devices)));
   Instance instance;
-  MB_RETURN_IF_ERROR(instance.Claim(socket, create_folder));
+  MB_RETURN_IF_ERROR(instance.ClaimMain(socket, create_folder));
   MB_ASSIGN_OR_RETURN(const std::unique_ptr<EventLoop> loop, EventLoop::Create());
   Daemon daemon(*loop, instance, config, std::move(settings), std::move(baseline), socket);
   absl::Status outcome = daemon.Run(std::move(devices), socket, std::move(reload));

@@ -13,7 +13,7 @@ namespace mb::server {
 void BlockSignals();
 
 // Serves `socket` until SIGTERM, SIGINT or, if asked, idleness. SIGHUP calls `reload`. An error
-// means that the daemon could not start.
+// means that the daemon could not start, or that another daemon has taken its socket path.
 absl::Status Serve(const Config& config, device::Devices devices, const std::string& socket,
                    bool create_folder, Reloader::Load reload);
 

@@ -124,6 +124,7 @@ void DeviceSet::Publish(DeviceIndex device) {
   if (running.trouble.empty()) return LogInfo(absl::StrFormat("device %d works again", device));
   const absl::Status error = UnhealthyError(device, running.trouble);
   LogError(std::string(error.message()));
+  if (running.health.hung()) return;  // The exports are answered when the hang ends.
   for (const auto& [number, done] : std::exchange(running.exports, {})) done(error);
 }
 
@@ -173,7 +174,9 @@ void DeviceSet::Export(ChargeId key,
     const std::optional<device::Access> found = running.worker.Find(key);
     if (!found || !found->ipc_handle.empty()) continue;
     if (found->descriptor) return done(found->descriptor);
-    if (!running.trouble.empty()) return done(UnhealthyError(device, running.trouble));
+    if (!running.trouble.empty() && !running.health.hung()) {
+      return done(UnhealthyError(device, running.trouble));
+    }
     const uint64_t number = ++last_export_;
     running.exports.emplace(number, done);
     return running.worker.Export(key, [this, &running, number](const auto& result) {

@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "common/set_aside.h"
 #include "common/status_macros.h"
 #include "common/text.h"
 #include "daemon/core/access.h"
@@ -87,32 +88,53 @@ absl::Status EventLog::Open(const std::string& folder, const RingSpec& spec,
   folder_ = folder;
   file_readers_ = readers;
   ShareRing(path, readers);
+  ring_files_[path] = state::FileIdentity::At(path);
   rings_.emplace(std::pair(spec.kind, spec.device), std::move(ring));
   return absl::OkStatus();
 }
 
 void EventLog::LetRead(std::optional<gid_t> readers) {
   if (std::exchange(file_readers_, readers) == readers) return;
-  for (const auto& [key, ring] : rings_) {
-    ShareRing(RingPath(folder_, ring.spec()), readers);
+  for (const auto& [path, file] : ring_files_) {
+    if (file.IsAt(path)) ShareRing(path, readers);
   }
+}
+
+absl::Status EventLog::Repair() {
+  for (auto& [key, ring] : rings_) {
+    const std::string path = RingPath(folder_, ring.spec());
+    if (ring_files_.at(path).IsAt(path)) continue;
+    SetAside(path).IgnoreError();
+    MB_RETURN_IF_ERROR(WriteNewFile(ring));
+    LogRestoredFile(path);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status EventLog::WriteNewFile(EventRing& ring) {
+  const std::string path = RingPath(folder_, ring.spec());
+  MB_RETURN_IF_ERROR(ring.Rebuild(path));
+  ShareRing(path, file_readers_);
+  ring_files_[path] = state::FileIdentity::At(path);
+  return absl::OkStatus();
 }
 
 void EventLog::Record(RingKind kind, const Event& event) {
   if (Logs(LogLevel::kDebug)) LogRecord(event);
   EventRing& ring = rings_.at({kind, event.device});
   ring.Append(event);
-  if (ring.cut_short() && SystemClock().Now() >= next_rebuild_) Rebuild(ring);
+  if (ring.cut_short() && SystemClock().Now() >= next_rebuild_ && files_.EnsureLock()) {
+    RebuildCutShort(ring);
+  }
   PumpAllSoon();
 }
 
-void EventLog::Rebuild(EventRing& ring) {
+void EventLog::RebuildCutShort(EventRing& ring) {
   const std::string path = RingPath(folder_, ring.spec());
-  const absl::Status status = ring.Rebuild(path);
+  const absl::Status status = WriteNewFile(ring);
   LogWarning(Quote(path) + " was cut short, and its records are lost; keep it from log rotation" +
              (status.ok() ? "" : "; " + std::string(status.message())));
-  if (status.ok()) return ShareRing(path, file_readers_);
-  next_rebuild_ = SystemClock().Now() + kBetweenRebuilds;
+  if (!status.ok()) next_rebuild_ = SystemClock().Now() + kBetweenRebuilds;
 }
 
 absl::Status EventLog::Stream(const CallPtr& call, const Query& query) {

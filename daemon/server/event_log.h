@@ -9,6 +9,8 @@
 #include "common/event_ring.h"
 #include "daemon/server/call.h"
 #include "daemon/server/event_loop.h"
+#include "daemon/server/file_watch.h"
+#include "daemon/state/file_identity.h"
 
 namespace mb::server {
 
@@ -18,7 +20,7 @@ bool MaySee(const core::Peer& reader, const Event& event);
 
 // Both rings of every device, and the streams that read them. A stream is only a cursor into the
 // rings, so one that reads slowly costs no memory, delays nobody and learns what it lost.
-// Ownership: borrows the loop, and must live for as long as that runs.
+// Ownership: borrows its constructor's arguments, and must live for as long as the loop runs.
 // Threads: the loop's.
 class EventLog {
  public:
@@ -33,12 +35,14 @@ class EventLog {
     std::function<bool()> lasts;  // If given, the stream ends once this is false.
   };
 
-  explicit EventLog(EventLoop& loop) : loop_(loop) {}
+  EventLog(EventLoop& loop, FileWatch& files) : loop_(loop), files_(files) {}
 
   // Creates or continues a ring in `folder`. The members of `readers` may read its file.
   absl::Status Open(const std::string& folder, const RingSpec& spec, std::optional<gid_t> readers);
   // Replaces `readers` for all of them.
   void LetRead(std::optional<gid_t> readers);
+  // Gives each ring whose file was deleted or replaced a new one, with all of its records.
+  absl::Status Repair();
 
   const EventRing& ring(RingKind kind, DeviceIndex device) const {
     return rings_.at({kind, device});
@@ -69,12 +73,15 @@ class EventLog {
   };
 
   static std::optional<Event> TakeOldest(std::vector<Cursor>& cursors, uint64_t& lost);
-  void Rebuild(EventRing& ring);
+  void RebuildCutShort(EventRing& ring);
+  absl::Status WriteNewFile(EventRing& ring);
   void Pump(uint64_t id);
   void PumpFrom(uint64_t first);
 
   EventLoop& loop_;
+  FileWatch& files_;
   std::map<std::pair<RingKind, DeviceIndex>, EventRing> rings_;
+  std::map<std::string, state::FileIdentity> ring_files_;  // By path.
   std::string folder_;
   std::optional<gid_t> file_readers_;
   Instant next_rebuild_;

@@ -1,18 +1,25 @@
 #include "daemon/server/http_server.h"
 
 #include <civetweb.h>
+#include <fcntl.h>
 #include <netdb.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
 
 #include <array>
+#include <cerrno>
+#include <filesystem>
 #include <mutex>
 #include <string_view>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "common/status_macros.h"
+#include "common/text.h"
 
 namespace mb::server {
 namespace {
@@ -48,6 +55,34 @@ absl::StatusOr<std::vector<std::string>> PortOptions(const ListenAddress& addres
     return absl::FailedPreconditionError(gai_strerror(error));
   }
   return std::vector{ListenAddress{number.data(), address.port}.ToString()};
+}
+
+bool ListensOnPort(int socket, uint16_t port) {
+  int listens = 0;
+  socklen_t size = sizeof listens;
+  if (getsockopt(socket, SOL_SOCKET, SO_ACCEPTCONN, &listens, &size) != 0 || listens == 0) {
+    return false;
+  }
+  sockaddr_in6 address{};  // An IPv4 address has its family and its port in the same places.
+  size = sizeof address;
+  return getsockname(socket, reinterpret_cast<sockaddr*>(&address), &size) == 0 &&
+         (address.sin6_family == AF_INET || address.sin6_family == AF_INET6) &&
+         ntohs(address.sin6_port) == port;
+}
+
+// A copy of this process's socket that listens on `port`. CivetWeb does not give out its
+// descriptor, and closes it only up to seconds after it is told to stop.
+UniqueFd CopyListener(uint16_t port) {
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry("/proc/self/fd", error), end;
+       !error && entry != end; entry.increment(error)) {
+    int socket = -1;
+    if (absl::SimpleAtoi(entry->path().filename().string(), &socket) &&
+        ListensOnPort(socket, port)) {
+      return UniqueFd(fcntl(socket, F_DUPFD_CLOEXEC, 0));
+    }
+  }
+  return {};
 }
 
 }  // namespace
@@ -112,9 +147,19 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const ListenAddres
 }
 
 HttpServer::HttpServer(ListenAddress address, std::unique_ptr<Site> site)
-    : address_(std::move(address)), site_(std::move(site)) {}
+    : address_(std::move(address)),
+      site_(std::move(site)),
+      listener_(CopyListener(address_.port)) {}
+
+void HttpServer::ClosePort() { shutdown(listener_.get(), SHUT_RDWR); }
+
+absl::Status HttpServer::ReopenPort() {
+  if (listen(listener_.get(), SOMAXCONN) == 0) return absl::OkStatus();
+  return ErrnoError(errno, "cannot listen on " + address_.ToString() + " again");
+}
 
 HttpServer::~HttpServer() {
+  ClosePort();
   // mg_stop waits for every request under way.
   std::thread([site = std::move(site_)] { mg_stop(site->context); }).detach();
 }

@@ -5,13 +5,14 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "common/unique_fd.h"
 #include "daemon/server/listen_address.h"
 
 namespace mb::server {
 
 // Answers GET and HEAD on threads of its own, so a slow peer delays only other requests.
-// Ownership: destroying it never waits. The port closes, and the handler is destroyed, a little
-// later, so the handler must own whatever it uses.
+// Ownership: destroying it closes the port at once, and never waits. The handler is destroyed a
+// little later, so it must own whatever it uses.
 class HttpServer {
  public:
   struct Response {
@@ -29,6 +30,10 @@ class HttpServer {
   // With the port that the system chose, if it was left to.
   const ListenAddress& address() const { return address_; }
 
+  // Frees the port for another server, and takes it back. The address must have named the port.
+  void ClosePort();
+  absl::Status ReopenPort();
+
  private:
   struct Site;
 
@@ -36,6 +41,7 @@ class HttpServer {
 
   ListenAddress address_;
   std::unique_ptr<Site> site_;
+  UniqueFd listener_;  // A copy of CivetWeb's descriptor.
 };
 
 }  // namespace mb::server

@@ -7,11 +7,14 @@
 #include <cerrno>
 
 #include "absl/strings/str_format.h"
+#include "common/set_aside.h"
 #include "common/socket_path.h"
 #include "common/status_macros.h"
 #include "common/text.h"
 #include "common/unix_socket.h"
+#include "daemon/server/file_watch.h"
 #include "daemon/server/files.h"
+#include "daemon/server/process_marker.h"
 #include "daemon/server/supervisor.h"
 
 namespace mb::server {
@@ -19,14 +22,29 @@ namespace {
 
 constexpr int kLockFlags = O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;
 
-// Asks the kernel rather than the file, which the holder may not have written yet.
-absl::Status CheckUnlocked(int lock, const std::string& socket, const char* choice) {
+// The lock in the way of a daemon's on this file: F_WRLCK is another daemon's, F_RDLCK that of some
+// program that may only read the file, and F_UNLCK means none. It asks the kernel rather than the
+// file, which the holder may not have written yet.
+struct flock LockHolder(int file) {
   struct flock holder = {.l_type = F_WRLCK};
-  if (fcntl(lock, F_GETLK, &holder) != 0 || holder.l_type == F_UNLCK) return absl::OkStatus();
-  return absl::AlreadyExistsError(absl::StrFormat(
-      "another membrokerd (%s) already serves %s; stop it, or choose another %s",
-      holder.l_pid > 0 ? absl::StrFormat("pid %d", holder.l_pid) : "in another PID namespace",
-      Quote(socket), choice));
+  if (fcntl(file, F_GETLK, &holder) != 0) holder.l_type = F_UNLCK;
+  return holder;
+}
+
+std::string DescribeDaemon(pid_t pid) {
+  return pid > 0 ? absl::StrFormat("another membrokerd (pid %d)", pid)
+                 : "another membrokerd (in another PID namespace)";
+}
+
+absl::Status AlreadyServed(pid_t pid, const std::string& socket, const char* choice) {
+  return absl::AlreadyExistsError(
+      absl::StrFormat("%s already serves %s; stop it, or choose another %s", DescribeDaemon(pid),
+                      Quote(socket), choice));
+}
+
+// Whether a file belongs to this user, to root, or to the owner of the socket's original folder.
+bool IsTrusted(const struct stat& file, uid_t folder_owner) {
+  return file.st_uid == geteuid() || file.st_uid == 0 || file.st_uid == folder_owner;
 }
 
 absl::Status PrepareFolder(const std::string& folder, bool create) {
@@ -75,61 +93,155 @@ absl::Status CheckSockets(const std::string& socket, const char* choice) {
 
 absl::Status Instance::CheckVacant(const std::string& socket) {
   const UniqueFd lock(open(InstanceLockPath(socket).c_str(), O_RDONLY | kLockFlags));
-  if (lock) MB_RETURN_IF_ERROR(CheckUnlocked(lock.get(), socket, "--socket"));
+  if (const struct flock holder = LockHolder(lock.get()); holder.l_type == F_WRLCK) {
+    return AlreadyServed(holder.l_pid, socket, "--socket");
+  }
   return CheckSockets(socket, "--socket");
 }
 
-absl::Status Instance::Claim(const std::string& socket, bool create_folder) {
-  MB_RETURN_IF_ERROR(PrepareFolder(FolderOf(socket), create_folder));
-
-  // The file is never removed: a daemon could then lock it while another locks its successor.
-  const std::string path = InstanceLockPath(socket);
-  UniqueFd lock(open(path.c_str(), O_RDWR | O_CREAT | kLockFlags, 0644));
-  if (!lock) return ErrnoError(errno, "cannot open " + Quote(path));
-  struct flock whole = {.l_type = F_WRLCK};
-  if (fcntl(lock.get(), F_SETLK, &whole) != 0) {
-    const int error = errno;
-    MB_RETURN_IF_ERROR(CheckUnlocked(lock.get(), socket, choice_));
-    return ErrnoError(error, "cannot lock " + Quote(path));
+absl::Status Instance::ClaimMain(const std::string& socket, bool create_folder) {
+  const std::string folder = FolderOf(socket);
+  MB_RETURN_IF_ERROR(PrepareFolder(folder, create_folder));
+  // Before the lock is taken, which would tell that daemon that it has been replaced.
+  if (const std::optional<pid_t> pid = FindMarkedProcess(socket)) {
+    return AlreadyServed(*pid, socket, choice_);
   }
-  const std::string pid = std::to_string(getpid()) + "\n";
-  // In this order, so that it needs no new block of a full disk.
-  if (write(lock.get(), pid.data(), pid.size()) < 0 ||
-      ftruncate(lock.get(), std::ssize(pid)) != 0) {
-    return ErrnoError(errno, "cannot write to " + Quote(path));
-  }
+  MB_RETURN_IF_ERROR(Claim(socket));
+  folder_.Reset(open(folder.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
+  if (!folder_) return ErrnoError(errno, "cannot open " + Quote(folder));
+  MB_ASSIGN_OR_RETURN(mark_, MarkProcess(socket));
+  return absl::OkStatus();
+}
 
+absl::Status Instance::Claim(const std::string& socket) {
+  socket_ = socket;
+  lock_path_ = InstanceLockPath(socket);
+  MB_RETURN_IF_ERROR(Lock());
   MB_RETURN_IF_ERROR(CheckSockets(socket, choice_));
   for (const std::string& stale : {socket, DescriptorSocketPath(socket)}) {
     if (!IsActivated(stale) && unlink(stale.c_str()) != 0 && errno != ENOENT) {
       return ErrnoError(errno, "cannot remove the stale socket " + Quote(stale));
     }
   }
+  return absl::OkStatus();
+}
+
+// The main socket's lock file stays when the daemon ends: a daemon could otherwise lock it while
+// another locks its successor.
+absl::Status Instance::Lock() {
+  // A new file is closed to others until it is locked.
+  UniqueFd lock(open(lock_path_.c_str(), O_RDWR | O_CREAT | kLockFlags, 0600));
+  if (!lock) return ErrnoError(errno, "cannot open " + Quote(lock_path_));
+  struct flock whole = {.l_type = F_WRLCK};
+  if (fcntl(lock.get(), F_SETLK, &whole) != 0) {
+    const int error = errno;
+    const struct flock holder = LockHolder(lock.get());
+    if (holder.l_type == F_WRLCK) return AlreadyServed(holder.l_pid, socket_, choice_);
+    // Any user can take a read lock, and that must not keep the daemon from starting.
+    if ((error == EAGAIN || error == EACCES) && unlink(lock_path_.c_str()) == 0) return Lock();
+    return ErrnoError(error, "cannot lock " + Quote(lock_path_));
+  }
+  fchmod(lock.get(), 0644);
+  const std::string pid = std::to_string(getpid()) + "\n";
+  // In this order, so that it needs no new block of a full disk.
+  if (write(lock.get(), pid.data(), pid.size()) < 0 ||
+      ftruncate(lock.get(), std::ssize(pid)) != 0) {
+    return ErrnoError(errno, "cannot write to " + Quote(lock_path_));
+  }
+  lock_file_ = state::FileIdentity::Of(lock.get());
   lock_ = std::move(lock);
   return absl::OkStatus();
 }
 
-absl::StatusOr<UniqueFd> Instance::Listen(const std::string& path, int type) {
-  if (IsActivated(path)) return ActivatedListener(path);
-  MB_ASSIGN_OR_RETURN(UniqueFd listener, ListenUnix(path, type | SOCK_NONBLOCK));
+absl::Status Instance::RestoreFolder() {
+  const std::string folder = FolderOf(socket_);
+  struct stat before {};
+  if (fstat(folder_.get(), &before) != 0) return ErrnoError(errno, "cannot use " + Quote(folder));
+  const bool made = mkdir(folder.c_str(), 0700) == 0;
+  if (!made && errno != EEXIST) {
+    return ErrnoError(errno, "cannot create the folder " + Quote(folder));
+  }
+  UniqueFd now(open(folder.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
   struct stat about {};
+  if (!now || fstat(now.get(), &about) != 0) {
+    return ErrnoError(errno, "cannot use " + Quote(folder));
+  }
+  if (!IsTrusted(about, before.st_uid)) {
+    return absl::PermissionDeniedError(absl::StrFormat(
+        "the folder %s now belongs to another user (uid %d)", Quote(folder), about.st_uid));
+  }
+  if (made) {
+    // The folder's mode decides who may connect, so no other group may get the old group's rights.
+    const bool same_group = chown(folder.c_str(), static_cast<uid_t>(-1), before.st_gid) == 0;
+    const mode_t others = before.st_mode & S_IRWXO;
+    const mode_t group = same_group ? S_IRWXG : others << 3U;
+    chmod(folder.c_str(), (before.st_mode & (S_ISVTX | S_ISGID | group)) | S_IRWXU | others);
+    LogRestoredFile(folder);
+  }
+  folder_ = std::move(now);
+  return absl::OkStatus();
+}
+
+absl::Status Instance::Relock() {
+  if (folder_) MB_RETURN_IF_ERROR(RestoreFolder());
+  struct stat folder {};
+  stat(FolderOf(socket_).c_str(), &folder);
+  if (struct stat about{}; lstat(lock_path_.c_str(), &about) == 0) {
+    if (!S_ISREG(about.st_mode) || !IsTrusted(about, folder.st_uid)) {
+      MB_RETURN_IF_ERROR(SetAside(lock_path_).status());
+    } else {
+      // Another user's daemon leaves a file that this one may only read.
+      const UniqueFd other(open(lock_path_.c_str(), O_RDONLY | kLockFlags));
+      if (const struct flock holder = LockHolder(other.get()); holder.l_type == F_WRLCK) {
+        return absl::AlreadyExistsError(
+            absl::StrFormat("%s was deleted or replaced, and %s serves that socket now",
+                            Quote(lock_path_), DescribeDaemon(holder.l_pid)));
+      }
+    }
+  }
+  MB_RETURN_IF_ERROR(Lock());
+  LogRestoredFile(lock_path_);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<UniqueFd> Instance::Listen(const std::string& path, int type) {
+  const bool activated = IsActivated(path);
+  MB_ASSIGN_OR_RETURN(UniqueFd listener,
+                      activated ? ActivatedListener(path) : ListenUnix(path, type | SOCK_NONBLOCK));
   // A container that has the folder mounted could have put a link in the socket's place.
-  if (fchmodat(AT_FDCWD, path.c_str(), 0666, AT_SYMLINK_NOFOLLOW) != 0 ||
-      lstat(path.c_str(), &about) != 0) {
+  if (!activated && fchmodat(AT_FDCWD, path.c_str(), 0666, AT_SYMLINK_NOFOLLOW) != 0) {
     return ErrnoError(errno, "cannot open " + Quote(path) + " to other users");
   }
-  sockets_.push_back({path, about.st_ino});
+  sockets_[path] = {state::FileIdentity::At(path), activated};
+  return listener;
+}
+
+bool Instance::HasSocket(const std::string& path) const {
+  const auto found = sockets_.find(path);
+  return found != sockets_.end() && found->second.identity.IsAt(path);
+}
+
+absl::StatusOr<UniqueFd> Instance::ListenAgain(const std::string& path, int type) {
+  if (struct stat about{}; lstat(path.c_str(), &about) == 0 && !S_ISSOCK(about.st_mode)) {
+    MB_RETURN_IF_ERROR(SetAside(path).status());
+  }
+  MB_RETURN_IF_ERROR(CheckReplaceable(path, type, choice_));
+  if (!IsActivated(path)) unlink(path.c_str());
+  MB_ASSIGN_OR_RETURN(UniqueFd listener, Listen(path, type));
+  LogRestoredFile(path);
   return listener;
 }
 
 void Instance::RemoveSockets() {
-  for (const SocketFile& socket : sockets_) {
-    struct stat about {};
-    if (lstat(socket.path.c_str(), &about) == 0 && about.st_ino == socket.inode) {
-      unlink(socket.path.c_str());
-    }
+  for (const auto& [path, file] : sockets_) {
+    if (!file.activated && file.identity.IsAt(path)) unlink(path.c_str());
   }
   sockets_.clear();
+}
+
+void Instance::RemoveFiles() {
+  RemoveSockets();
+  if (HasLock()) unlink(lock_path_.c_str());
 }
 
 }  // namespace mb::server

@@ -1,5 +1,7 @@
 #include "daemon/server/listener_spec.h"
 
+#include <sys/stat.h>
+
 #include <filesystem>
 #include <set>
 
@@ -40,7 +42,8 @@ absl::StatusOr<ListenerSpec> ResolveListener(ListenerSpec spec, const std::strin
   }
   if (spec.folder.front() != '/' || Printable(spec.folder) != spec.folder) {
     return absl::InvalidArgumentError(absl::StrFormat(
-        "%s is not the absolute path of a folder; give one like /run/serving", Quote(spec.folder)));
+        "%s is not the absolute path of a folder; give one like /srv/private/serving",
+        Quote(spec.folder)));
   }
   spec.folder = (std::filesystem::path(spec.folder) / "").lexically_normal().parent_path();
   MB_RETURN_IF_ERROR(CheckSocketPath(ListenerSocket(spec.folder)));
@@ -65,6 +68,19 @@ absl::Status CheckListenerDomain(const core::Broker& broker, const std::string& 
   if (!found->job) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrFormat(
       "%s is a job and ends with its clients; bind the listener to a domain", Quote(domain)));
+}
+
+absl::Status CheckOutOfReach(const std::string& folder) {
+  std::filesystem::path level;
+  for (const std::filesystem::path& part : std::filesystem::path(RealFolder(folder))) {
+    level /= part;
+    struct stat about {};
+    if (stat(level.c_str(), &about) == 0 && (about.st_mode & S_IXOTH) == 0) return absl::OkStatus();
+  }
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "every user of this node could use a socket in %s; put that folder inside one that is closed "
+      "to other users (mode 0700), or name no folder",
+      Quote(folder)));
 }
 
 absl::Status CheckApart(const std::string& folder, const std::string& other) {

@@ -23,6 +23,9 @@ std::string RealFolder(const std::string& folder);
 
 // That the domain is one that lasts.
 absl::Status CheckListenerDomain(const core::Broker& broker, const std::string& domain);
+// That the node's other users cannot reach a socket in `folder`, which need not exist yet. A
+// container may run as any user, so it is usually a folder above it that keeps them out.
+absl::Status CheckOutOfReach(const std::string& folder);
 // That whoever gets one of two real folders does not get the other with it.
 absl::Status CheckApart(const std::string& folder, const std::string& other);
 

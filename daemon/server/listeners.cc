@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <utility>
 
@@ -11,14 +12,21 @@
 #include "common/socket_path.h"
 #include "common/status_macros.h"
 #include "common/text.h"
+#include "daemon/server/file_watch.h"
 #include "daemon/server/log.h"
 
 namespace mb::server {
 namespace {
 
-// Whoever else could write there could put a socket of their own in the listener's place.
-absl::Status MakeOwnFolder(const std::string& folder, mode_t mode) {
+// Each takes a few system calls on the core's thread.
+constexpr size_t kListenersPerRepair = 128;
+
+// Whoever else could write there could put a socket of their own in the listener's place. A folder
+// that had to be made is added to `new_folders`.
+absl::Status MakeOwnFolder(const std::string& folder, mode_t mode,
+                           std::vector<std::string>& new_folders) {
   const bool made = mkdir(folder.c_str(), mode) == 0 && chmod(folder.c_str(), mode) == 0;
+  if (made) new_folders.push_back(folder);
   if (!made && errno != EEXIST) {
     return absl::FailedPreconditionError(
         ErrnoError(errno, "cannot create the folder " + Quote(folder)).message());
@@ -36,6 +44,17 @@ void LogClosed(const ListenerSpec& spec, const absl::Status& why) {
 }
 
 }  // namespace
+
+absl::Status RestoreSockets(Instance& files, const std::string& socket, const Door& door,
+                            Connections& connections, DescriptorServer& descriptors) {
+  if (const std::string path = DescriptorSocketPath(socket); !files.HasSocket(path)) {
+    MB_ASSIGN_OR_RETURN(UniqueFd tickets, files.ListenAgain(path, SOCK_SEQPACKET));
+    MB_RETURN_IF_ERROR(descriptors.Start(std::move(tickets), door));
+  }
+  if (files.HasSocket(socket)) return absl::OkStatus();
+  MB_ASSIGN_OR_RETURN(UniqueFd calls, files.ListenAgain(socket, SOCK_STREAM));
+  return connections.Start(std::move(calls), door);
+}
 
 absl::Status Listeners::Start(const std::string& main_socket, const Config& config) {
   main_socket_ = main_socket;
@@ -60,7 +79,13 @@ void Listeners::Restore(const ListenerSpec& spec) {
 }
 
 absl::StatusOr<Reloader::Commit> Listeners::Prepare(const Config& next, bool must_bind) {
-  const auto configured = std::make_shared<Map>();
+  // Adopt() empties it, so whatever is left at the end belongs to a reload that was refused.
+  const std::shared_ptr<Map> configured(new Map, [](Map* unused) {
+    // Twice, since a folder that one listener has made may hold the folders of others.
+    for (auto& [real, listener] : *unused) Unbind(listener);
+    for (auto& [real, listener] : *unused) Unbind(listener);
+    delete unused;
+  });
   const auto prepare = [&](const ListenerSpec& given) -> absl::Status {
     MB_ASSIGN_OR_RETURN(const ListenerSpec spec, ResolveListener(given, main_socket_));
     const std::string real = RealFolder(spec.folder);
@@ -76,7 +101,7 @@ absl::StatusOr<Reloader::Commit> Listeners::Prepare(const Config& next, bool mus
       return listener.Error(status.message());
     }
   }
-  return [this, configured] { Adopt(std::move(*configured)); };
+  return [this, configured] { Adopt(std::exchange(*configured, {})); };
 }
 
 void Listeners::Adopt(Map configured) {
@@ -110,7 +135,10 @@ absl::StatusOr<Listeners::Info> Listeners::Add(const ListenerSpec& spec) {
   Listener& listener = entry->second;
   const bool is_new = !listener.stored && !listener.info.configured;
   if (absl::Status status = Open(listener); !status.ok()) {
-    if (is_new) listeners_.erase(entry);
+    if (is_new) {
+      Unbind(listener);
+      listeners_.erase(entry);
+    }
     return status;
   }
   if (is_new) {
@@ -161,29 +189,65 @@ absl::Status Listeners::CheckNoneFor(const std::string& domain) const {
   return absl::OkStatus();
 }
 
-absl::Status Listeners::Bind(Listener& listener) const {
+void Listeners::Repair() {
+  auto entry = listeners_.upper_bound(last_repaired_);
+  for (size_t left = std::min(listeners_.size(), kListenersPerRepair); left > 0; --left, ++entry) {
+    if (entry == listeners_.end()) entry = listeners_.begin();
+    last_repaired_ = entry->first;
+    Listener& listener = entry->second;
+    const bool was_open = listener.door.id != 0;
+    if (!was_open && !listener.reopen) continue;
+    const absl::Status problem = Open(listener);
+    listener.reopen = !problem.ok();
+    if (was_open) {
+      LogClosed(listener.info.spec, problem);
+    } else if (problem.ok()) {
+      LogInfo("the listener in " + Quote(listener.info.spec.folder) + " is open again");
+    }
+  }
+}
+
+absl::Status Listeners::MakeFolders(Listener& listener) const {
   const std::string& folder = listener.info.spec.folder;
-  // A container may run as any user, so it is the parent that keeps the node's users out.
+  listener.new_folders.clear();
   if (const std::string parent = DefaultListenerParent(main_socket_);
       folder.starts_with(parent + "/")) {
-    MB_RETURN_IF_ERROR(MakeOwnFolder(parent, 0700));
+    MB_RETURN_IF_ERROR(MakeOwnFolder(parent, 0700, listener.new_folders));
   }
-  MB_RETURN_IF_ERROR(MakeOwnFolder(folder, 0755));
-  const std::string socket = ListenerSocket(folder);
-  auto sockets = std::make_unique<Instance>("folder");
-  MB_RETURN_IF_ERROR(sockets->Claim(socket, /*create_folder=*/false));
-  MB_ASSIGN_OR_RETURN(UniqueFd tickets,
-                      sockets->Listen(DescriptorSocketPath(socket), SOCK_SEQPACKET));
-  MB_ASSIGN_OR_RETURN(listener.calls, sockets->Listen(socket, SOCK_STREAM));
-  listener.tickets = std::move(tickets);
-  listener.sockets = std::move(sockets);
+  MB_RETURN_IF_ERROR(MakeOwnFolder(folder, 0755, listener.new_folders));
+  return CheckOutOfReach(folder);
+}
+
+absl::Status Listeners::Bind(Listener& listener) const {
+  MB_RETURN_IF_ERROR(MakeFolders(listener));
+  const std::string socket = ListenerSocket(listener.info.spec.folder);
+  listener.sockets = std::make_unique<Instance>("folder");
+  MB_RETURN_IF_ERROR(listener.sockets->Claim(socket));
+  MB_ASSIGN_OR_RETURN(listener.tickets,
+                      listener.sockets->Listen(DescriptorSocketPath(socket), SOCK_SEQPACKET));
+  MB_ASSIGN_OR_RETURN(listener.calls, listener.sockets->Listen(socket, SOCK_STREAM));
   return absl::OkStatus();
+}
+
+void Listeners::Unbind(Listener& listener) {
+  if (listener.sockets) listener.sockets->RemoveFiles();
+  const std::vector<std::string>& folders = listener.new_folders;
+  for (auto folder = folders.rbegin(); folder != folders.rend(); ++folder) rmdir(folder->c_str());
+}
+
+absl::Status Listeners::RestoreFiles(Listener& listener) {
+  MB_RETURN_IF_ERROR(MakeFolders(listener));
+  for (const std::string& folder : listener.new_folders) LogRestoredFile(folder);
+  Instance& files = *listener.sockets;
+  if (!files.HasLock()) MB_RETURN_IF_ERROR(files.Relock());
+  return RestoreSockets(files, ListenerSocket(listener.info.spec.folder), listener.door,
+                        connections_, descriptors_);
 }
 
 absl::Status Listeners::Open(Listener& listener) {
   const auto open = [&]() -> absl::Status {
     MB_RETURN_IF_ERROR(CheckListenerDomain(broker_, listener.info.spec.domain));
-    if (listener.door.id != 0) return absl::OkStatus();
+    if (listener.door.id != 0) return RestoreFiles(listener);
     if (!listener.sockets) MB_RETURN_IF_ERROR(Bind(listener));
     listener.door = {++last_door_, listener.info.spec.domain};
     MB_RETURN_IF_ERROR(descriptors_.Start(std::move(listener.tickets), listener.door));
@@ -199,7 +263,7 @@ void Listeners::Close(Listener& listener) {
     connections_.Shut(door);
     descriptors_.Shut(door);
   }
-  if (listener.sockets) unlink(InstanceLockPath(ListenerSocket(listener.info.spec.folder)).c_str());
+  if (listener.sockets) listener.sockets->RemoveFiles();
   listener.sockets.reset();
   listener.calls.Reset();
   listener.tickets.Reset();

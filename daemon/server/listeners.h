@@ -15,6 +15,11 @@
 
 namespace mb::server {
 
+// Makes and serves again whichever of one door's two sockets was deleted or replaced. Connections
+// that came through the old socket stay open.
+absl::Status RestoreSockets(Instance& files, const std::string& socket, const Door& door,
+                            Connections& connections, DescriptorServer& descriptors);
+
 // The sockets that are bound to one domain, each pair in a folder of its own. A folder stays when
 // the daemon stops, so a container that has it mounted finds the next daemon's sockets in it.
 // Ownership: borrows its constructor's arguments.
@@ -36,6 +41,9 @@ class Listeners {
   absl::Status Start(const std::string& main_socket, const Config& config);
   // For a reload. `next` must have passed CheckListeners().
   absl::StatusOr<Reloader::Commit> Prepare(const Config& next, bool must_bind = true);
+  // Makes the folders and sockets again that were deleted or replaced, and closes a listener that
+  // other users have come to be able to reach. Each call looks at a limited number, in turn.
+  void Repair();
   // Removes the sockets, but keeps the folders.
   void Stop() { listeners_.clear(); }
 
@@ -51,8 +59,10 @@ class Listeners {
   struct Listener {
     Info info;
     bool stored = false;
-    std::unique_ptr<Instance> sockets;  // Null until it is bound.
-    UniqueFd calls;                     // These two, only until they are served.
+    bool reopen = false;                   // Repair() closed it, and opens it again when it can.
+    std::vector<std::string> new_folders;  // What Bind() has made, outermost first.
+    std::unique_ptr<Instance> sockets;     // Null until it is bound.
+    UniqueFd calls;                        // These two, only until they are served.
     UniqueFd tickets;
     Door door;  // The default one unless it is served.
   };
@@ -62,7 +72,12 @@ class Listeners {
   absl::StatusOr<Map::iterator> Enter(const ListenerSpec& spec);
   void Restore(const ListenerSpec& spec);
   void Adopt(Map configured);
+  absl::Status MakeFolders(Listener& listener) const;
   absl::Status Bind(Listener& listener) const;
+  // Removes the files and folders that Bind() has made for a listener that is not kept.
+  static void Unbind(Listener& listener);
+  // Brings back the lost files of a listener that is being served, and keeps its connections.
+  absl::Status RestoreFiles(Listener& listener);
   // Records its outcome as the listener's problem.
   absl::Status Open(Listener& listener);
   void Close(Listener& listener);
@@ -74,6 +89,7 @@ class Listeners {
   std::string main_socket_;
   Map listeners_;
   uint64_t last_door_ = 0;
+  std::string last_repaired_;  // The key after which Repair() goes on.
 };
 
 }  // namespace mb::server

@@ -16,6 +16,7 @@
 #include "daemon/server/discovery.h"
 #include "daemon/server/instance.h"
 #include "daemon/server/log.h"
+#include "daemon/server/reload_request.h"
 #include "daemon/server/setup.h"
 #include "daemon/server/supervisor.h"
 
@@ -48,6 +49,7 @@ struct Flags {
   std::optional<std::string> metrics;
   std::optional<std::string> exit_when_idle;
   std::optional<std::string> log_level;
+  std::optional<std::string> reload;
   bool check = false;
 };
 
@@ -181,6 +183,7 @@ absl::Status Check(const Flags& flags, const Config& config) {
 }
 
 absl::Status Run(const Flags& flags) {
+  if (flags.reload) return RequestReload(*flags.reload);
   MB_ASSIGN_OR_RETURN(const Config config, Configure(flags));
   SetLogLevel(config.log_level);
   const std::string activated = ActivatedSocket();
@@ -239,6 +242,7 @@ int Main(int argc, char** argv) {
   add("--exit-when-idle", flags.exit_when_idle, "TIME",
       "Exit after this long without a client, a connection or a shared buffer");
   add("--log-level", flags.log_level, "LEVEL", "error, warning, info (default) or debug");
+  add("--reload", flags.reload, "PID", "Make that daemon reload; fails, saying why, if it refuses");
   app.add_flag("--check", flags.check, "Check the configuration and exit, changing nothing");
   try {
     app.parse(argc, argv);

@@ -94,6 +94,27 @@ class Metrics::Desk {
   MetricCounts counts_;
 };
 
+// A change of address that has been prepared. Unless it is committed, it is undone when it ends.
+struct Metrics::PortChange {
+  explicit PortChange(Metrics& metrics) : owner(metrics) {}
+  PortChange(const PortChange&) = delete;
+  PortChange& operator=(const PortChange&) = delete;
+  ~PortChange() {
+    next.reset();
+    if (!closed_old_port) return;
+    if (const absl::Status reopened = owner.server_->ReopenPort(); !reopened.ok()) {
+      LogError(absl::StrFormat("no longer serving metrics: %s; a reload tries again",
+                               reopened.message()));
+      owner.server_.reset();
+      owner.address_.reset();
+    }
+  }
+
+  Metrics& owner;
+  std::unique_ptr<HttpServer> next;  // Null if no port is to be served.
+  bool closed_old_port = false;
+};
+
 Metrics::Metrics(EventLoop& loop, const core::Broker& broker,
                  const std::vector<core::DeviceSpec>& devices, LostRecords lost)
     : loop_(loop),
@@ -106,21 +127,25 @@ Metrics::Metrics(EventLoop& loop, const core::Broker& broker,
 absl::StatusOr<std::function<void()>> Metrics::Prepare(
     const std::optional<ListenAddress>& address) {
   if (address == address_) return std::function<void()>([] {});
-  std::shared_ptr<HttpServer> server;
+  const auto change = std::make_shared<PortChange>(*this);
   if (address) {
+    // Two hosts may overlap, so a port that only changes its host has to be closed first.
+    change->closed_old_port = server_ && address->port != 0 && address->port == address_->port;
+    if (change->closed_old_port) server_->ClosePort();
     auto started = HttpServer::Start(
         *address, [desk = desk_](const std::string& path) { return desk->Answer(path); });
     if (!started.ok()) {
       return absl::FailedPreconditionError(absl::StrFormat(
           "cannot serve metrics on %s: %s", address->ToString(), started.status().message()));
     }
-    server = *std::move(started);
+    change->next = *std::move(started);
   }
-  return std::function<void()>([this, address, server] {
+  return std::function<void()>([this, address, change] {
     address_ = address;
-    server_ = server;
-    LogInfo(server ? "serving metrics at http://" + server->address().ToString() + "/metrics"
-                   : "no longer serving metrics");
+    server_ = std::move(change->next);
+    change->closed_old_port = false;
+    LogInfo(server_ ? "serving metrics at http://" + server_->address().ToString() + "/metrics"
+                    : "no longer serving metrics");
   });
 }
 

@@ -40,6 +40,7 @@ class Metrics {
 
  private:
   class Desk;
+  struct PortChange;
 
   void TakeSnapshot();
   void ForgetEndedDomains();
@@ -51,7 +52,7 @@ class Metrics {
   const uint64_t started_ns_ = SystemClock().WallNanos();
   std::shared_ptr<Desk> desk_;
   std::optional<ListenAddress> address_;
-  std::shared_ptr<HttpServer> server_;
+  std::unique_ptr<HttpServer> server_;
   Instant next_snapshot_;
   // By device, then by domain. Jobs and removed domains are dropped from time to time.
   std::vector<std::map<std::string, uint64_t>> refusals_;

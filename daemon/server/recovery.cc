@@ -6,8 +6,10 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "common/files.h"
+#include "common/set_aside.h"
 #include "common/status_macros.h"
 #include "common/text.h"
+#include "daemon/core/parts.h"
 #include "daemon/server/log.h"
 
 namespace mb::server {
@@ -125,8 +127,27 @@ absl::StatusOr<state::JournalContents> Recovery::Read() const {
   return state::JournalContents();
 }
 
+bool Recovery::Append(const std::vector<core::Record>& changes) {
+  return !incomplete_ && files_.EnsureLock() && journal_->Append(changes);
+}
+
+void Recovery::Repair(const core::Broker& broker) {
+  if (!incomplete_ && !journal_->IsLost()) return;
+  Rewrite([&broker](core::RecordSink sink) { broker.parts().scribe.Dump(sink); });
+}
+
 core::Rewritten Recovery::Rewrite(core::RecordSource state) {
+  if (!files_.EnsureLock()) {
+    // Running jobs need their daemon more than its successor needs a journal. But once another
+    // daemon has the socket, this failure keeps the core from answering with any grant.
+    incomplete_ = true;
+    return {files_.displaced().ok(), files_.displaced()};
+  }
+  const bool lost = journal_->IsLost();
+  if (lost) SetAside(journal_->path()).IgnoreError();
   core::Rewritten result = journal_->Rewrite(state);
+  if (result.written) incomplete_ = false;
+  if (result.written && lost) LogRestoredFile(journal_->path());
   if (std::exchange(logged_, result.problem) == result.problem) return result;
   if (result.problem.ok()) {
     LogInfo("the journal has room again");

@@ -37,12 +37,15 @@ Reloader::Reloader(EventLoop& loop, Config& config, std::vector<device::DeviceIn
       load_(std::move(load)),
       done_(std::move(done)) {}
 
-void Reloader::Request() {
+void Reloader::Request(Done answer) {
+  if (answer) answers_.push_back(std::move(answer));
   asked_again_ = std::exchange(reading_, true);
   if (asked_again_) return;
-  reader_.Push([this] {
-    loop_.Post([this, loaded = std::make_shared<absl::StatusOr<Loaded>>(Read())] {
-      done_(loaded->ok() ? Apply(std::move(**loaded)) : loaded->status());
+  reader_.Push([this, answers = std::exchange(answers_, {})] {
+    loop_.Post([this, answers, loaded = std::make_shared<absl::StatusOr<Loaded>>(Read())] {
+      const absl::Status outcome = loaded->ok() ? Apply(std::move(**loaded)) : loaded->status();
+      done_(outcome);
+      for (const Done& waiting : answers) waiting(outcome);
       reading_ = false;
       if (asked_again_) Request();
     });

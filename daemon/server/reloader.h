@@ -29,8 +29,9 @@ class Reloader {
 
   void Add(Prepare part) { parts_.push_back(std::move(part)); }
 
-  // If a reload is under way, which may have read the file already, another follows it.
-  void Request();
+  // If a reload is under way, which may have read the file already, another follows it. `answer`,
+  // if given, gets the outcome of the first reload that begins after this call.
+  void Request(Done answer = nullptr);
 
  private:
   struct Loaded {
@@ -48,6 +49,7 @@ class Reloader {
   const Load load_;
   const Done done_;
   std::vector<Prepare> parts_;
+  std::vector<Done> answers_;  // For the next reload.
   bool reading_ = false;
   bool asked_again_ = false;
   device::TaskQueue reader_{1};

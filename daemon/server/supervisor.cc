@@ -80,8 +80,12 @@ std::string ActivatedSocket() {
 absl::Status CheckActivatedSockets(const std::string& socket) {
   const std::string second = DescriptorSocketPath(socket);
   for (const HandedSocket& handed : HandedSockets()) {
-    if (handed.type == SOCK_STREAM && HandedAt(socket) == &handed) continue;
-    if (handed.type == SOCK_SEQPACKET && HandedAt(second) == &handed) continue;
+    // If the file of systemd's socket has been deleted, the daemon makes its own at that path.
+    const auto is_for = [&handed](const std::string& path) {
+      return handed.path == path || HandedAt(path) == &handed;
+    };
+    if (handed.type == SOCK_STREAM && is_for(socket)) continue;
+    if (handed.type == SOCK_SEQPACKET && is_for(second)) continue;
     return absl::InvalidArgumentError(absl::StrFormat(
         "systemd listens on %s, which the daemon would not answer; give the socket unit just "
         "ListenStream=%s and ListenSequentialPacket=%s, or name no socket to the daemon",

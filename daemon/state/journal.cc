@@ -12,6 +12,7 @@
 #include "common/set_aside.h"
 #include "common/status_macros.h"
 #include "common/text.h"
+#include "daemon/state/file_identity.h"
 #include "daemon/state/state_file.h"
 
 namespace mb::state {
@@ -78,6 +79,7 @@ core::Rewritten Journal::Rewrite(core::RecordSource state) {
     return {false, Problem(errno)};
   }
   file_ = std::move(next);
+  size_ = size;
   end_ = head;
 
   const size_t both = PrepareSpare(size);
@@ -89,6 +91,12 @@ core::Rewritten Journal::Rewrite(core::RecordSource state) {
   // The state grows by no more than the frames, so the next head will fit with room left.
   limit_ = head + room / 4 * 3;
   return {};
+}
+
+bool Journal::IsLost() const {
+  struct stat about {};
+  if (fstat(file_.get(), &about) != 0) return false;
+  return static_cast<size_t>(about.st_size) != size_ || !FileIdentity::Of(file_.get()).IsAt(path_);
 }
 
 UniqueFd Journal::OpenSpare() const {

@@ -32,6 +32,9 @@ class Journal {
   bool Append(const std::vector<core::Record>& changes);
   core::Rewritten Rewrite(core::RecordSource state);
 
+  // Whether the file that the last Rewrite() made has been deleted, replaced or resized since.
+  bool IsLost() const;
+
  private:
   // If it fails, errno says why.
   UniqueFd OpenSpare() const;
@@ -43,6 +46,7 @@ class Journal {
   const std::string spare_;
   const std::string boot_id_;
   UniqueFd file_;
+  size_t size_ = 0;
   size_t end_ = 0;     // Of its frames.
   size_t limit_ = 0;   // Frames that would pass it cause a rewrite.
   std::string frame_;  // Kept for its capacity.

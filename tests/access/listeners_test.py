@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from machine import ANN, BOB, GIB, ME, MIB, Machine, eventually, fails, needs_users
+from machine import ANN, BOB, GIB, ME, MIB, PATIENCE, Machine, eventually, fails, needs_users
 
 PODS = """
 [[domain]]
@@ -34,6 +34,17 @@ def configured(machine: Machine) -> Path:
 
 def add(machine: Machine, domain: str, *options: object) -> Path:
     return Path(machine.output("listener", "add", domain, *options).strip())
+
+
+def mount_elsewhere(machine: Machine, folder: Path) -> Path:
+    """Mounts `folder` as a container would. The machine's later commands run in that container."""
+    target = machine.folder / "mounted"
+    target.mkdir()
+    script = 'mount --bind "$0" "$1" && echo ready && exec cat'
+    container = machine.spawn("unshare", "--mount", "sh", "-c", script, folder, target)
+    assert container.stdout and container.stdout.readline() == "ready\n"
+    machine.cli_prefix = ["nsenter", f"--mount=/proc/{container.pid}/ns/mnt"]
+    return target
 
 
 def listed(machine: Machine) -> dict[str, str]:
@@ -109,7 +120,11 @@ def test_a_process_keeps_each_clients_own_rights(machine: Machine) -> None:
 @needs_users
 def test_run_hold_and_buffers_work_for_whoever_can_reach_the_folder(machine: Machine) -> None:
     machine.start(PODS + "[per_user]\nmax = 0")
-    socket = add(machine, "pods/ab", "--folder", machine.folder / "mounted")
+    (machine.folder / "private").mkdir(0o700)
+    folder = add(machine, "pods/ab", "--folder", machine.folder / "private" / "ab").parent
+    code, text = machine.cli("buffer", "list", user=ANN, socket=folder / "broker.sock")
+    assert code == 1 and "Permission denied" in text
+    socket = mount_elsewhere(machine, folder) / "broker.sock"
     for user in (ME, ANN):
         assert machine.serves(user, socket, "pods/ab")
         job = machine.output("run", "--", "printenv", "MEMBROKER_DOMAIN", user=user, socket=socket)
@@ -164,6 +179,51 @@ def test_a_folder_must_be_the_listeners_own(machine: Machine) -> None:
         assert code != 0 and cause in text, text
     assert "there is no domain" in machine.cli("listener", "add", "missing")[1]
     assert listed(machine) == {"pods/a": ""}
+
+
+def test_a_folder_that_every_user_could_reach_is_refused(machine: Machine) -> None:
+    folder = machine.folder / "open"
+    table = f"[[listener]]\ndomain = 'pods'\nfolder = '{folder}'"
+    machine.config.write_text(PODS + table)
+    daemon = machine.spawn(*machine.daemon_command(False), stderr=subprocess.STDOUT)
+    assert "every user of this node" in daemon.communicate(timeout=PATIENCE)[0]
+    assert daemon.returncode != 0
+
+    machine.start(PODS)
+    code, text = machine.cli("listener", "add", "pods/ab", "--folder", folder)
+    assert code == 1 and "every user of this node" in text and "0700" in text
+    assert not machine.reload(PODS + table)
+    assert listed(machine) == {"pods/a": ""}
+    assert not folder.exists()
+
+
+def test_one_is_closed_for_as_long_as_every_user_could_reach_it(machine: Machine) -> None:
+    machine.start(PODS)
+    private = machine.folder / "private"
+    private.mkdir(0o700)
+    socket = add(machine, "pods/ab", "--folder", private / "ab")
+    private.chmod(0o755)
+    assert eventually(lambda: "every user of this node" in listed(machine)["pods/ab"])
+    assert not socket.exists()
+    private.chmod(0o700)
+    assert eventually(lambda: not listed(machine)["pods/ab"])
+    assert machine.serves(ME, socket, "pods/ab")
+
+    # The same goes for a stored one.
+    machine.daemon.terminate()
+    machine.daemon.wait()
+    private.chmod(0o755)
+    machine.start(PODS)
+    assert "every user of this node" in listed(machine)["pods/ab"]
+    assert not socket.exists()
+
+
+def test_a_refused_reload_leaves_no_folder_behind(machine: Machine) -> None:
+    machine.start()
+    before = sorted(machine.socket.parent.rglob("*"))
+    bad = f"[[listener]]\ndomain = 'pods'\nfolder = '{machine.folder}/no/parent'"
+    assert not machine.reload(f"{PODS}[[listener]]\ndomain = 'pods/ab'\n{bad}")
+    assert sorted(machine.socket.parent.rglob("*")) == before
 
 
 @pytest.mark.parametrize(
@@ -241,7 +301,7 @@ def test_a_reload_opens_and_closes_the_configured_listeners_or_none(machine: Mac
     more = "[[listener]]\ndomain = 'new'\n[[domain]]\nname = 'new'\n"
     assert not machine.reload(f"{PODS}{more}[[listener]]\ndomain = 'pods'\nfolder = '{taken}'")
     assert listed(machine) == {"default": "", "pods/a": ""}
-    assert not (taken.with_name("new") / "broker.sock").exists()
+    assert not taken.with_name("new").exists()
 
     assert machine.reload(PODS + more)
     assert machine.serves(ME, taken.with_name("new") / "broker.sock", "new")

@@ -143,6 +143,7 @@ class Machine:
         self.folder, self._stubs, self._processes = folder, stubs, processes
         self.socket = folder / "run" / "broker.sock"
         self.config = folder / "config.toml"
+        self.cli_prefix: list[str] = []  # A command that `membroker` runs under.
         self.socket.parent.mkdir()
         for each in (folder, self.socket.parent):
             each.chmod(0o755)
@@ -197,7 +198,8 @@ class Machine:
         return Peer(self.spawn(*actor, socket or self.socket, user.uid, *user.groups))
 
     def cli_command(self, user: User = ME, socket: Path | None = None) -> list[object]:
-        return [*as_user(user), PROGRAMS / "membroker", "--socket", socket or self.socket]
+        program = [*self.cli_prefix, *as_user(user), PROGRAMS / "membroker"]
+        return [*program, "--socket", socket or self.socket]
 
     def cli(self, *words: object, user: User = ME, socket: Path | None = None) -> tuple[int, str]:
         """The exit code, and both outputs."""

@@ -15,56 +15,35 @@
 namespace mb {
 namespace {
 
-// The system's socket is played by one in the test's folder.
+// tests/access/defaults_test.py tries the default paths, in namespaces of its own.
 class SocketPathTest : public testing::Test {
  protected:
-  SocketPathTest() {
-    unsetenv(kSocketVariable);
-    setenv("XDG_RUNTIME_DIR", folder_.path().c_str(), 1);
-  }
-
   const test::TempDir folder_;
   const std::string system_ = folder_.Path("system.sock");
-  const std::string own_ = folder_.Path("membroker/broker.sock");
 };
 
 TEST_F(SocketPathTest, ANamedSocketComesFirstAndTheVariableSecond) {
-  const UniqueFd listener = ListenUnix(system_, SOCK_STREAM).value();
   setenv(kSocketVariable, "variable.sock", 1);
-  EXPECT_EQ(ClientSocketPath("named.sock", system_), "named.sock");
+  EXPECT_EQ(ClientSocketPath("named.sock"), "named.sock");
   EXPECT_EQ(DaemonSocketPath("named.sock"), "named.sock");
-  EXPECT_EQ(ClientSocketPath("", system_), "variable.sock");
+  EXPECT_EQ(ClientSocketPath(""), "variable.sock");
   EXPECT_EQ(DaemonSocketPath(""), "variable.sock");
-  setenv(kSocketVariable, "", 1);
-  EXPECT_EQ(ClientSocketPath("", system_), system_);
+  unsetenv(kSocketVariable);
 }
 
-TEST_F(SocketPathTest, TheSystemsSocketIsUsedOnlyWhileADaemonListensThere) {
-  EXPECT_EQ(ClientSocketPath("", system_), own_);
-  UniqueFd listener = ListenUnix(system_, SOCK_STREAM).value();
-  EXPECT_EQ(ClientSocketPath("", system_), system_);
-  listener.Reset();
-  EXPECT_EQ(ClientSocketPath("", system_), own_);
+TEST_F(SocketPathTest, ASocketHasBeenServedIfItOrItsLockFileIsLeft) {
+  EXPECT_FALSE(HasBeenServed(system_));
+  ASSERT_TRUE(ListenUnix(system_, SOCK_STREAM).ok());
+  EXPECT_FALSE(DaemonAnswers(system_));
+  EXPECT_TRUE(HasBeenServed(system_));
+  folder_.Write("other.sock.lock", "");
+  EXPECT_TRUE(HasBeenServed(folder_.Path("other.sock")));
 }
 
 TEST_F(SocketPathTest, AStoppedDaemonWithAFullBacklogDoesNotHangTheChoice) {
   const UniqueFd listener = ListenUnix(system_, SOCK_STREAM).value();
   ASSERT_EQ(listen(listener.get(), 1), 0);
-  for (int i = 0; i < 8; ++i) EXPECT_EQ(ClientSocketPath("", system_), system_);
-}
-
-TEST_F(SocketPathTest, AUserWithoutARuntimeFolderGetsTheSystemsSocket) {
-  unsetenv("XDG_RUNTIME_DIR");
-  EXPECT_EQ(ClientSocketPath("", system_, own_), system_);
-}
-
-TEST_F(SocketPathTest, WithoutARuntimeFolderTheUsersDaemonCountsOnlyInAPrivateFolder) {
-  setenv("XDG_RUNTIME_DIR", folder_.Path("missing").c_str(), 1);
-  ASSERT_EQ(mkdir(folder_.Path("membroker").c_str(), 0700), 0);
-  const UniqueFd listener = ListenUnix(own_, SOCK_STREAM).value();
-  EXPECT_EQ(ClientSocketPath("", system_, own_), own_);
-  ASSERT_EQ(chmod(folder_.Path("membroker").c_str(), 0777), 0);
-  EXPECT_EQ(ClientSocketPath("", system_, own_), system_);
+  for (int i = 0; i < 8; ++i) EXPECT_TRUE(DaemonAnswers(system_));
 }
 
 TEST_F(SocketPathTest, D5_APathOver107BytesIsRefusedWithItsLength) {

@@ -101,21 +101,21 @@ TEST_F(CudaBackend, TheFirstRequestAlreadyMeetsAReading) {
   EXPECT_EQ(Bytes(RawClient(daemon_).Device().unmanaged_bytes()), GiB(5));
 }
 
-TEST_F(CudaBackend, AFailedReleaseQuarantinesTheMemoryAndStopsThatDeviceOnly) {
+TEST_F(CudaBackend, AFailedReleaseQuarantinesTheMemoryAndTheDeviceServesTheRest) {
   const uint64_t segment = client_.Hold(MiB(64));
   cuda().Fail(daemon_.pid(), kCalls.release, CUDA_ERROR_ILLEGAL_ADDRESS);
-  EXPECT_TRUE(FailsWith(client_.Free(segment), StatusCode::kInternal, {kCalls.release}));
+  EXPECT_TRUE(client_.Free(segment).ok());
 
   const uint64_t readings = Calls("nvmlDeviceGetMemoryInfo");
   ASSERT_TRUE(Eventually([&] { return Calls("nvmlDeviceGetMemoryInfo") >= readings + 2; }));
   const v1::DeviceStatus device = client_.Device();
   EXPECT_EQ(Bytes(device.quarantined_bytes()), MiB(64));
   EXPECT_EQ(Bytes(device.free_bytes()), GiB(8) - MiB(64));
-  EXPECT_TRUE(Mentions(device.unhealthy(), {"CUDA_ERROR_ILLEGAL_ADDRESS"}));
+  EXPECT_EQ(device.unhealthy(), "");
   EXPECT_EQ(client_.Events("ACTIVITY").back().kind(), v1::EVENT_KIND_QUARANTINE);
-  EXPECT_TRUE(Mentions(daemon_.Log(), {"quarantined"}));
-  EXPECT_EQ(client_.Allocate(MiB(2)).refusal().failure().reason(), v1::FAILURE_REASON_UNHEALTHY);
-  EXPECT_TRUE(client_.Allocate(MiB(2), "device: '1'").has_grant());
+  EXPECT_TRUE(
+      Mentions(daemon_.Log(), {"quarantined", kCalls.release, "CUDA_ERROR_ILLEGAL_ADDRESS"}));
+  EXPECT_TRUE(client_.Allocate(MiB(2)).has_grant());
 }
 
 TEST_F(CudaBackend, ReusingAPooledSegmentMakesNoDriverCall) {

@@ -71,12 +71,6 @@ class DaemonSweep : public testing::Test {
   }
 
   static void ExpectService(RawClient& observer) {
-    if (observer.Device().quarantined_bytes() != 0) {
-      const v1::Refusal refusal = observer.Allocate(MiB(2)).refusal();
-      EXPECT_EQ(refusal.failure().reason(), v1::FAILURE_REASON_UNHEALTHY);
-      EXPECT_TRUE(Mentions(refusal.message(), {"quarantined"}));
-      return;
-    }
     EXPECT_EQ(observer.Device().unhealthy(), "");
     const uint64_t segment = observer.Hold(MiB(2));
     if (TestBacking() == Backing::kVmm) {

@@ -1,7 +1,9 @@
 // Devices that are lost or hang, over the stand-in driver.
 
 #include <csignal>
+#include <future>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "tests/integration/expect.h"
 #include "tests/integration/raw_client.h"
@@ -33,7 +35,10 @@ class Health : public testing::Test {
     return Eventually([&] { return client_->Device().unhealthy().empty() == healthy; });
   }
   void ExpectOnlyDevice1Serves(const std::string& cause) {
-    EXPECT_TRUE(RefusedAsUnhealthy(client_->Allocate(MiB(2), kLongWait), cause));
+    // A lost device refuses even a request that would wait.
+    const bool hangs = absl::StrContains(client_->Device().unhealthy(), "hangs");
+    EXPECT_TRUE(RefusedAsUnhealthy(
+        client_->Allocate(MiB(2), hangs ? "attempt { wait_ms: 50 }" : kLongWait), cause));
     EXPECT_EQ(client_->Device(1).unhealthy(), "");
     EXPECT_TRUE(client_->Allocate(MiB(2), "device: '1'").has_grant());
     const std::string json = daemon_->CliOutput({"status", "--json"});
@@ -62,11 +67,11 @@ class Health : public testing::Test {
   std::optional<RawClient> client_;
 };
 
-TEST_F(Health, AHungDeviceTellsEveryoneWhileOthersGoOnAndRecovers) {
+TEST_F(Health, AHungDeviceKeepsItsWaitersWhileOthersGoOnAndServesThemAfterwards) {
   Start();
   const uint64_t freed_early = client_->Hold(MiB(8));
   const uint64_t freed_late = client_->Hold(MiB(8));
-  client_->Hold(GiB(4));
+  const uint64_t in_the_way = client_->Hold(GiB(4));
   RawClient doomed(*daemon_, "default");
   doomed.Hold(MiB(32));
   RawClient patient(*daemon_, "default");
@@ -76,10 +81,9 @@ TEST_F(Health, AHungDeviceTellsEveryoneWhileOthersGoOnAndRecovers) {
   cuda_.HangDevice(0);
   const auto free = client_->Start("Free", absl::StrCat("ids: ", freed_early));
   const auto in_flight = client_->StartAllocate(MiB(2), absl::StrCat("count: 3 ", kLongWait));
-  EXPECT_TRUE(
-      RefusedAsUnhealthy(client_->Next<v1::AllocateResponse>(in_flight), "the driver hangs"));
-  EXPECT_TRUE(
-      RefusedAsUnhealthy(patient.Next<v1::AllocateResponse>(waiter), "has not returned within 1"));
+  ASSERT_TRUE(Becomes(/*healthy=*/false));
+  const auto late = patient.StartAllocate(MiB(2), kLongWait);
+  ASSERT_TRUE(Eventually([&] { return client_->Device().waiters_size() == 3; }));
   EXPECT_TRUE(client_->NextBytes(free).ok());
   ExpectOnlyDevice1Serves("the driver hangs");
   EXPECT_EQ(client_->Domain("default").free_bytes(), 0U);
@@ -87,7 +91,14 @@ TEST_F(Health, AHungDeviceTellsEveryoneWhileOthersGoOnAndRecovers) {
   EXPECT_TRUE(client_->Free(freed_late).ok());
   doomed.process().Signal(SIGKILL);
   EXPECT_TRUE(Eventually([&] { return client_->Held() == GiB(4); }));
+  EXPECT_TRUE(client_->Free(in_the_way).ok());
   EXPECT_TRUE(client_->Try("TrimPool").ok());
+  EXPECT_EQ(client_->Device().waiters_size(), 3);
+
+  cuda_.ClearFaults();
+  EXPECT_EQ(client_->Next<v1::AllocateResponse>(in_flight).value().grant().segments_size(), 3);
+  EXPECT_TRUE(patient.Next<v1::AllocateResponse>(waiter).value().has_grant());
+  EXPECT_TRUE(patient.Next<v1::AllocateResponse>(late).value().has_grant());
   ExpectRecovery();
 }
 
@@ -99,18 +110,19 @@ TEST_F(Health, AnAllocationThatHangsIsRefusedAndItsMemoryGoesBackWhenItEnds) {
   ExpectRecovery();
 }
 
-TEST_F(Health, AnExportThatHangsIsAnErrorForTheTicket) {
+TEST_F(Health, ATicketWhoseExportHangsIsAnsweredWhenTheHangEnds) {
   Start();
   cuda_.Stall(daemon_->pid(), "cuMemExportToShareableHandle");
-  const uint64_t segment = client_->Hold(MiB(2), "backing: BACKING_VMM");
-  for (const char* when : {"as it hangs", "once that is known"}) {
-    EXPECT_TRUE(Mentions(client_->Do("redeem", segment), {"denied device 0 is unhealthy"})) << when;
-  }
+  RawClient holder(*daemon_, "default");
+  const uint64_t segment = holder.Hold(MiB(2), "backing: BACKING_VMM");
+  std::future<std::string> redeemed =
+      std::async(std::launch::async, [&] { return holder.Do("redeem", segment); });
+  EXPECT_TRUE(Becomes(/*healthy=*/false));
   ExpectRecovery();
-  EXPECT_EQ(client_->Do("redeem", segment), "ok");
+  EXPECT_EQ(redeemed.get(), "ok");
 }
 
-TEST_F(Health, ASegmentThatIsIssuedAnewAfterARestartDoesNotWaitForAHang) {
+TEST_F(Health, ASegmentThatIsIssuedAnewAfterARestartCanBeAskedForAgainAfterAHang) {
   Start();
   const std::string request = "size_bytes: 1 request_id: 7";
   ASSERT_TRUE(client_->Try("Allocate", request).ok());
@@ -118,7 +130,7 @@ TEST_F(Health, ASegmentThatIsIssuedAnewAfterARestartDoesNotWaitForAHang) {
   client_->Do("disconnect");
   cuda_.HangDevice(0);
   for (const char* when : {"as it hangs", "once that is known"}) {
-    EXPECT_TRUE(FailsWith(client_->Try("Allocate", request), absl::StatusCode::kInternal,
+    EXPECT_TRUE(FailsWith(client_->Try("Allocate", request), absl::StatusCode::kUnavailable,
                           {"device 0 is unhealthy"}))
         << when;
   }

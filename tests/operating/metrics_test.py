@@ -273,3 +273,32 @@ def test_a_reload_opens_moves_and_closes_the_port_or_changes_nothing(node: Node)
     assert "new" in scrape(node).values("domain_held_bytes", "domain")
     node.reload(DOMAINS)
     assert eventually(lambda: not tcp_ports(node))
+
+
+def test_the_port_from_the_start_closes_and_can_be_put_back_at_once(node: Node) -> None:
+    node.start('[daemon]\nmetrics = "127.0.0.1:0"\n')
+    port = port_of(node)
+    for _ in range(2):
+        assert "not reloaded" not in node.reload("version = 1")
+        assert not tcp_ports(node)
+        assert "not reloaded" not in node.reload(f'[daemon]\nmetrics = "127.0.0.1:{port}"\n')
+        assert tcp_ports(node) == {port}
+        assert get(node, "/healthz") == (200, "ok\n")
+
+
+def test_a_port_moves_to_another_host_and_a_refused_reload_leaves_it_as_it_was(node: Node) -> None:
+    node.start('[daemon]\nmetrics = "127.0.0.1:0"\n' + DOMAINS)
+    port = port_of(node)
+    node.reload("version = 1\n" + DOMAINS)
+    for host in ("127.0.0.1", "localhost"):
+        config = f'[daemon]\nmetrics = "{host}:{port}"\n' + DOMAINS
+        assert "not reloaded" not in node.reload(config)
+        assert get(node, "/healthz") == (200, "ok\n")
+
+    # A domain's kind cannot change under a client, which is found out after the port is opened.
+    node.hold("idle", "2M")
+    for address in ("127.0.0.1:0", f"127.0.0.1:{port}"):
+        config = f'[daemon]\nmetrics = "{address}"\n' + DOMAINS + 'kind = "cache"\n'
+        assert "not reloaded" in node.reload(config)
+        assert tcp_ports(node) == {port}
+        assert get(node, "/healthz") == (200, "ok\n")

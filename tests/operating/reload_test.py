@@ -2,10 +2,11 @@
 
 import os
 import signal
+import subprocess
 from collections.abc import Iterator
 
 import pytest
-from rig import GIB, HOST, MIB, PATIENCE, Node, domain, eventually, release, slow_to_open
+from rig import DAEMON, GIB, HOST, MIB, PATIENCE, Node, domain, eventually, release, slow_to_open
 
 DONE = "reloaded the configuration"
 REFUSED = "not reloaded, and nothing has changed"
@@ -199,3 +200,44 @@ def test_a_slow_file_does_not_keep_the_daemon_from_stopping(node: Node) -> None:
         assert eventually(is_waited_for)
         node.daemon.terminate()
         assert node.daemon.wait(PATIENCE / 2) == 0
+
+
+def ask_to_reload(node: Node, pid: object) -> tuple[int, str]:
+    command = node.spawn([DAEMON, "--reload", pid], stderr=subprocess.PIPE)
+    errors = command.communicate(timeout=PATIENCE)[1]
+    return command.returncode, errors
+
+
+def test_the_reload_command_waits_and_fails_with_the_reason_of_a_refusal(node: Node) -> None:
+    node.start(domain("a"))
+    node.hold("a", "2M")
+    node.config.write_text(domain("a") + domain("b"))
+    assert ask_to_reload(node, node.daemon.pid) == (0, "")
+    assert "b" in node.domains()
+    for config, cause in (
+        (domain("a", min="9G"), f"{node.config}:3"),
+        ('[daemon]\ndriver_timeout = "3s"\n' + domain("a"), "driver_timeout"),
+        (domain("a", kind="cache"), "kind"),
+    ):
+        node.config.write_text(config)
+        code, errors = ask_to_reload(node, node.daemon.pid)
+        assert code == 1 and "not reloaded" in errors and cause in errors, errors
+    assert "b" in node.domains()
+
+
+def test_the_reload_command_signals_no_other_program(node: Node) -> None:
+    other = node.spawn(["sleep", "600"])
+    for pid in (other.pid, 0, -1, "daemon"):
+        code, errors = ask_to_reload(node, pid)
+        assert code == 2 and f"'{pid}'" in errors and "lock file" in errors, errors
+    assert other.poll() is None
+
+
+def test_the_reload_command_fails_if_the_daemon_dies_meanwhile(node: Node) -> None:
+    node.start(domain("a"))
+    with slow_to_open(node.config) as somebody_waits:
+        command = node.spawn([DAEMON, "--reload", node.daemon.pid], stderr=subprocess.PIPE)
+        assert eventually(somebody_waits)
+        node.daemon.kill()
+        assert "ended before" in command.communicate(timeout=PATIENCE)[1]
+    assert command.returncode == 1

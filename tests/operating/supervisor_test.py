@@ -226,3 +226,22 @@ def test_the_descriptor_store_keeps_a_buffer_that_nobody_has_open(
     supervisor.expect("FDSTOREREMOVE")
     assert [name for name, _ in supervisor.held] == ["membroker.socket"] * 2
     assert eventually(lambda: node.device()["held_bytes"] == 0)
+
+
+def test_the_supervisors_sockets_may_be_deleted(node: Node, supervisor: Supervisor) -> None:
+    supervisor.listen_on_both()
+    supervisor.launch()
+    supervisor.expect("READY")
+    holder = node.hold("default", "2M")
+    node.socket.with_suffix(".sock.fd").unlink()
+    node.socket.unlink()
+    assert eventually(lambda: f"'{node.socket}' was deleted or replaced" in node.log())
+    assert node.device()["held_bytes"] == 2 * MIB
+
+    # The next daemon is handed the sockets that have no file any more.
+    node.daemon.terminate()
+    assert node.daemon.wait(PATIENCE) == 0
+    supervisor.launch(name_the_socket=False)
+    supervisor.expect("READY")
+    assert node.device()["held_bytes"] == 2 * MIB
+    release(holder)

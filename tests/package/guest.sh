@@ -104,6 +104,11 @@ in_service() {
   if systemctl reload membroker.service 2>/dev/null; then false; fi
   sed -i '$d' "$config"
   has ActiveState active
+  sed -i 's/^\[daemon\]$/&\ndriver_timeout = "7s"/' "$config"
+  if systemctl reload membroker.service 2>/dev/null; then false; fi
+  eventually logged "driver_timeout in [daemon] cannot change"
+  sed -i '/^driver_timeout/d' "$config"
+  has ActiveState active
 
   echo "== a reload opens the metrics port, inside the sandbox"
   if serves /healthz ok 2>/dev/null; then false; fi
@@ -176,6 +181,7 @@ for_one_user() {
   printf '[daemon]\nbackend = "host"\n' | "${ann[@]}" tee /home/ann/.config/membroker/membroker.toml >/dev/null
   systemctl start systemd-logind.service "user@$(id -u ann).service"
   systemctl disable --now membroker.socket membroker.service
+  rm -r /run/membroker
   "${ann[@]}" systemctl --user start membroker.service
   "${ann[@]}" membroker domain set mine
   "${ann[@]}" systemctl --user reload membroker.service

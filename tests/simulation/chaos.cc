@@ -3,6 +3,7 @@
 #include <deque>
 #include <utility>
 
+#include "daemon/core/state.h"
 #include "tests/daemon/core/random.h"
 #include "tests/simulation/checked_node.h"
 #include "tests/simulation/sharer.h"
@@ -372,19 +373,17 @@ class Chaos final : public CheckedNode {
     const uint64_t roll = random_.Below(40);
     if (roll < 6) device.fail_next_create = absl::ResourceExhaustedError("injected");
     if (roll == 6) device.fail_next_create = absl::InternalError("injected");
-    // The device grants nothing afterwards, so this comes late.
-    if (roll % 8 == 7 && releases_fail_ && outcome_.steps > 10'000) {
+    if (roll % 8 == 7 && releases_fail_) {
       device.fail_next_release = absl::InternalError("injected");
     }
     if (roll > 7 && roll < 16) {
       const Bytes room = device.total - device.backed;
       device.outside.used = Bytes(random_.OneIn(3) ? random_.Below(room.count() + 1) : 0);
     }
-    // A hang that ends at once still refuses the waiters, and recalls the orders under way.
-    if (roll == 39) {
-      broker.OnTrouble(index, "injected");
-      broker.OnTrouble(index, "");
-    }
+    // A hang keeps the waiters and a loss refuses them. Both recall the orders under way.
+    if (roll == 38) broker.OnTrouble(index, std::string(kDriverHangs));
+    if (roll == 39) broker.OnTrouble(index, "it is lost");
+    if (roll != 38) broker.OnTrouble(index, "");
     if (roll >= 16) broker.OnSample(index, device.outside, false);
   }
 

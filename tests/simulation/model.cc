@@ -129,6 +129,10 @@ std::string Model::CheckDevice(DeviceIndex device) {
     if (binds != nullptr && !nodes_[at].unbound) {
       return absl::StrFormat("call %d waits for a min that is bound", Raw(waiter->call));
     }
+    if ((obstacle.reason == FailureReason::kUnhealthy) != state.hangs()) {
+      return absl::StrFormat("call %d waits as %s, and the driver %s", Raw(waiter->call),
+                             Name(obstacle.reason), state.hangs() ? "hangs" : "does not hang");
+    }
     const bool for_own_peaks = obstacle.safety && nodes_[at].bursting;
     const bool lacks = obstacle.reason == FailureReason::kNoRoom;
     if ((lacks || (obstacle.reason == FailureReason::kQueued && !for_own_peaks)) &&
@@ -177,7 +181,11 @@ std::string Model::CheckEviction(const Event& eviction) {
   const Domain* payer = broker_.parts().domains.all().at(eviction.domain).get();
   const Domain* home = payer;
   while (home->job) home = home->parent;
-  if (home->settings.kind != DomainKind::kCache) return "a query domain's buffer was evicted";
+  const auto& buffers = broker_.parts().world.devices[eviction.device].buffers;
+  if (home->settings.kind != DomainKind::kCache &&
+      !buffers.at(*eviction.charge)->sealed->evictable) {
+    return "a query domain's buffer was evicted, though it was not sealed as evictable";
+  }
   std::vector<bool> wants(nodes_.size());
   for (const Waiter* waiter : broker_.parts().queue.waiters(eviction.device)) {
     for (int at = IndexOf(waiter->stake->client->domain->id); at >= 0; at = nodes_[at].parent) {

@@ -78,8 +78,10 @@ TEST_F(DoctorTest, EachWayOfHavingNoDaemonHasItsFixAndTheDriverIsStillChecked) {
 }
 
 TEST_F(DoctorTest, ASocketWithoutItsFolderIsNamed) {
-  std::filesystem::remove(DescriptorSocketPath(daemon_.socket()));
-  EXPECT_TRUE(Finds(Try("doctor"), 1, "FAIL  socket", {"broker.sock.fd", "whole folder"}));
+  const std::string alone = daemon_.folder().Path("alone.sock");
+  std::filesystem::create_symlink(daemon_.socket(), alone);
+  EXPECT_TRUE(
+      Finds(Try("doctor --socket " + alone), 1, "FAIL  socket", {"alone.sock.fd", "whole folder"}));
 }
 
 TEST_F(DoctorTest, AUserWhoIsBarredFromTheDomainOrTheSocketIsToldWhomToAsk) {

@@ -12,7 +12,7 @@
 namespace mb::test {
 namespace {
 
-// Hides the machine's /run and /tmp, but for the folders named after the script.
+// Hides the machine's /run, /tmp and units, but for the folders named after the script.
 constexpr const char* kIsolate = R"(set -e
 mount -t tmpfs none /run
 mkdir /run/tmp
@@ -21,6 +21,7 @@ for keep; do
 done
 mount --rbind /run/tmp /tmp
 mkdir /run/user
+if [ -d /etc/systemd ]; then mount -t tmpfs none /etc/systemd; fi
 set +e
 cd /
 eval "$0"
@@ -62,13 +63,13 @@ TEST_F(OwnDaemonTest, TenRunsAtOnceShareOneDaemon) {
   std::sort(jobs.begin(), jobs.end());
   EXPECT_EQ(std::unique(jobs.begin(), jobs.end()) - jobs.begin(), 10) << result;
   EXPECT_EQ(Lines(result.err).size(), 1) << result;
-  EXPECT_TRUE(Has(result.err, {"started your own daemon on '/run/user/membroker/broker.sock'"}));
+  EXPECT_TRUE(Has(result.err, {"started your own daemon on '/tmp/membroker-0/broker.sock'"}));
 }
 
 TEST_F(OwnDaemonTest, ItKeepsNothingOfItsCaller) {
   const RunResult result = Isolated(R"(
     CUDA_VISIBLE_DEVICES=1 LD_PRELOAD=libm.so.6 $mb run -- true 7>&1 | cat
-    cd /run/user/membroker
+    cd /tmp/membroker-0
     pid=$(cat broker.sock.lock)
     echo inherited $(grep -caE 'CUDA_VISIBLE_DEVICES|LD_PRELOAD' /proc/$pid/environ)
     echo session $(cut -d' ' -f6 /proc/$pid/stat) folder $(readlink /proc/$pid/cwd)
@@ -94,12 +95,12 @@ TEST_F(OwnDaemonTest, WithoutARuntimeFolderItLivesUnderTmpAndIsReplacedAfterACra
 TEST_F(OwnDaemonTest, ARunStartsAnotherWhenItsDaemonHasGone) {
   const RunResult result = Isolated(R"(
     $mb run --max 8M -- sh -c 'for signal in KILL TERM; do
-      pid=$(cat /run/user/membroker/broker.sock.lock)
+      pid=$(cat /tmp/membroker-0/broker.sock.lock)
       kill -$signal $pid
       while grep -qs "^State:.[^Z]" /proc/$pid/task/*/status; do sleep 0.01; done
       $mb run -- printenv MEMBROKER_DOMAIN
     done'
-    grep -c serves /run/user/membroker/membrokerd.log)");
+    grep -c serves /tmp/membroker-0/membrokerd.log)");
   EXPECT_TRUE(Has(result.out, {"default/job-1/job-2\n", "default/job-1/job-3\n3\n"})) << result;
   EXPECT_TRUE(Has(result.err, {"restarted your own daemon"}));
 }
@@ -122,7 +123,7 @@ TEST_F(OwnDaemonTest, NoneIsStartedIfASocketIsNamedOrTheSystemsDaemonAnswers) {
     ${mb}d --backend host &
     until $mb status >/dev/null 2>&1; do sleep 0.01; done
     $mb run -- printenv MEMBROKER_SOCKET
-    ls /run/user)");
+    ls /run/user /tmp | grep membroker-0)");
   EXPECT_EQ(result.out, "4\n4\n/run/membroker/broker.sock\n") << result;
 }
 

@@ -9,6 +9,7 @@
 #include <tuple>
 #include <utility>
 
+#include "daemon/core/state.h"
 #include "tests/daemon/core/broker_fixture.h"
 #include "tests/daemon/core/random.h"
 
@@ -297,15 +298,50 @@ TEST_F(PoolTest, ADryRunTellsItsPeakWithoutTheDriverOrTheLedger) {
   EXPECT_EQ(DriverCalls(), 1);
 }
 
-TEST_F(PoolTest, AFailedReleaseQuarantinesAndMarksTheDeviceUnhealthy) {
+TEST_F(PoolTest, AFailedReleaseQuarantinesItsBytesAndTheRestIsServed) {
   const Caller client = Join("default");
-  const ChargeId id = Take(client, GiB(8));
-  const CallId waiter = Ask(Join("default"), GiB(8), std::chrono::hours(1));
+  const ChargeId id = Take(client, GiB(3));
   node().devices[0].fail_next_release = absl::InternalError("the driver broke");
-  EXPECT_TRUE(
-      Mentions(Free(client, {.charges = {id}}).message(), {"unhealthy", "the driver broke"}));
-  EXPECT_EQ(Device().quarantined, GiB(8));
-  EXPECT_EQ(Device().held, GiB(8));
+  EXPECT_TRUE(Free(client, {.charges = {id}}).ok());
+  EXPECT_EQ(Device().quarantined, GiB(3));
+  EXPECT_EQ(Device().held, GiB(3));
+  EXPECT_EQ(Device().unhealthy, "");
+
+  // A request that would need those bytes holds nobody up.
+  const CallId waiter = Ask(Join("default"), GiB(6), std::chrono::hours(1));
+  Advance(std::chrono::minutes(1));
+  Take(client, GiB(5));
+  EXPECT_EQ(State(waiter), "waiting");
+  EXPECT_EQ(State(Ask(client, MiB(2))), "no_room");
+}
+
+TEST_F(PoolTest, WhileTheDriverHangsEachRequestWaitsUntilItsOwnDeadline) {
+  const Caller holder = Join("default");
+  const ChargeId id = Take(holder, GiB(8));
+  const CallId patient = Ask(Join("default"), GiB(1), std::chrono::hours(1));
+  broker().OnTrouble(0, std::string(kDriverHangs));
+  const CallId late = Ask(Join("default"), GiB(1), std::chrono::hours(1));
+  const CallId brief = Ask(Join("default"), GiB(1), std::chrono::minutes(1));
+  EXPECT_EQ(State(Ask(holder, GiB(1))), "unhealthy");
+  Free(holder, id);
+
+  Advance(std::chrono::seconds(59));
+  EXPECT_EQ(State(brief), "waiting");
+  Advance(std::chrono::seconds(1));
+  EXPECT_EQ(State(brief), "unhealthy");
+  EXPECT_EQ(State(patient), "waiting");
+
+  broker().OnTrouble(0, "");
+  Settle();
+  EXPECT_EQ(State(patient), "granted");
+  EXPECT_EQ(State(late), "granted");
+}
+
+TEST_F(PoolTest, WaitersAreToldOnceAHungDeviceTurnsOutToBeLost) {
+  broker().OnTrouble(0, std::string(kDriverHangs));
+  const CallId waiter = Ask(Join("default"), GiB(1), std::chrono::hours(1));
+  EXPECT_EQ(State(waiter), "waiting");
+  broker().OnTrouble(0, "it is lost");
   EXPECT_EQ(State(waiter), "unhealthy");
 }
 

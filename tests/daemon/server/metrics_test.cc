@@ -64,7 +64,8 @@ TEST_F(EndpointTest, AnUnhealthyDeviceShowsInTheMetricsButPassesTheProbe) {
   const core::Caller client = Join("default");
   const ChargeId segment = Take(client, MiB(2));
   node().devices[0].fail_next_release = absl::InternalError("no");
-  EXPECT_FALSE(Free(client, {.charges = {segment}, .unmapped = true}).ok());
+  EXPECT_TRUE(Free(client, {.charges = {segment}, .unmapped = true}).ok());
+  broker().OnTrouble(0, "it is lost");
   EXPECT_TRUE(Mentions(FetchWhileRunning("/metrics"), {"device_healthy{device=\"0\"} 0\n",
                                                        "quarantined_bytes{device=\"0\"} 2097152"}));
   EXPECT_TRUE(Mentions(FetchWhileRunning("/healthz"), {" 200 "}));
