@@ -263,13 +263,14 @@ void Broker::OnReleased(ChargeId key, const absl::Status& result) {
   parts_->stock.OnReleased(key, result);
 }
 
-void Broker::OnStranded(DeviceIndex device, const NewSegment& segment, const absl::Status& cause) {
+void Broker::OnStranded(DeviceIndex device, const NewSegment& segment) {
   const Parts::Step step(*parts_);
-  parts_->stock.Quarantine(device, segment.key, segment.size, cause);
+  parts_->stock.Quarantine(device, segment.key, segment.size);
 }
 
-void Broker::OnTrouble(DeviceIndex device, const std::string& trouble) {
+void Broker::OnTrouble(DeviceIndex device, const std::string& trouble, bool hangs) {
   const Parts::Step step(*parts_);
+  parts_->world.devices[device].hangs = hangs;
   parts_->stock.SetTrouble(device, trouble);
   if (trouble.empty()) return;
   parts_->grants.RecallOrders(device);

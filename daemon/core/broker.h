@@ -90,10 +90,11 @@ class Broker {
   void OnCreated(OrderId order, const absl::Status& result);
   void OnReleased(ChargeId key, const absl::Status& result);
   // The driver failed to take back memory of an order that failed.
-  void OnStranded(DeviceIndex device, const NewSegment& segment, const absl::Status& cause);
-  // Says why the device cannot be used, or with an empty text that it can again. Meanwhile every
-  // request for its memory is refused, and no answer waits for its driver.
-  void OnTrouble(DeviceIndex device, const std::string& trouble);
+  void OnStranded(DeviceIndex device, const NewSegment& segment);
+  // Says why the device cannot be used, or with an empty text that it can again. Meanwhile no
+  // answer waits for its driver. Requests for its memory are refused, unless the driver only
+  // `hangs`: that is likely to end, so they wait until their deadlines.
+  void OnTrouble(DeviceIndex device, const std::string& trouble, bool hangs = false);
   // A reading that failed is passed as nothing.
   void OnSample(DeviceIndex device, const std::optional<DeviceSample>& sample, bool asked);
 

@@ -5,7 +5,6 @@
 #include <memory>
 #include <set>
 #include <string>
-#include <string_view>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -174,13 +173,7 @@ struct Client {
   std::vector<NameWait*> name_waits;
 };
 
-// How the trouble of a device begins while a call into its driver has not returned.
-inline constexpr std::string_view kDriverHangs = "the driver hangs";
-
 struct Device {
-  // A hang is likely to end, so requests wait for that. Any other trouble refuses them at once.
-  bool hangs() const { return unhealthy.starts_with(kDriverHangs); }
-
   DeviceSpec spec;
   DeviceAccount account;
   std::vector<Stake*> stakes;
@@ -191,6 +184,7 @@ struct Device {
   Bytes inherited_high;   // Since the latest sample.
   Bytes quarantined;      // Charged to `account` itself.
   std::string unhealthy;  // Why it grants nothing; empty while it does.
+  bool hangs = false;     // The cause is a driver call that has not returned, so requests wait.
   uint64_t returns = 0;   // Counts the times that memory went back to the driver.
   std::map<ChargeId, SharedBuffer*> buffers;       // The sealed ones.
   std::map<uint64_t, SharedBuffer*> idle_buffers;  // Those without a use, longest idle first.

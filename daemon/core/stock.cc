@@ -120,13 +120,12 @@ void Stock::OnReleased(ChargeId memory, const absl::Status& result) {
   if (result.ok()) {
     ++device.returns;
   } else {
-    Quarantine(segment.device, memory, segment.size, result);
+    Quarantine(segment.device, memory, segment.size);
   }
   Step(segment.call, absl::OkStatus());
 }
 
-void Stock::Quarantine(DeviceIndex index, ChargeId memory, Bytes size,
-                       const absl::Status& /*cause*/) {
+void Stock::Quarantine(DeviceIndex index, ChargeId memory, Bytes size) {
   Device& device = world_.devices[index];
   device.quarantined += size;
   world_.ledger.Charge(device.account, size, world_.now);
@@ -165,7 +164,7 @@ void Stock::AbortReplies(const absl::Status& status) {
 
 absl::Status UnhealthyError(const World& world, DeviceIndex device) {
   const Device& state = world.devices[device];
-  return {state.hangs() ? absl::StatusCode::kUnavailable : absl::StatusCode::kInternal,
+  return {state.hangs ? absl::StatusCode::kUnavailable : absl::StatusCode::kInternal,
           absl::StrFormat("device %d is unhealthy: %s", device, state.unhealthy)};
 }
 

@@ -40,7 +40,7 @@ class Stock {
   void AbortReplies(const absl::Status& status);
 
   // Charges memory that the driver did not take back to the device. The rest is still served.
-  void Quarantine(DeviceIndex index, ChargeId memory, Bytes size, const absl::Status& cause);
+  void Quarantine(DeviceIndex index, ChargeId memory, Bytes size);
   // As Broker::OnTrouble. A free has ended its charge already, so it is answered as done.
   void SetTrouble(DeviceIndex device, const std::string& trouble);
 

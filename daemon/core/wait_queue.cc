@@ -16,7 +16,7 @@ bool GoesBefore(const Waiter* a, const Waiter* b) {
 
 bool IsFinal(FailureReason reason, const Device& device) {
   return reason == FailureReason::kNeverFits ||
-         (reason == FailureReason::kUnhealthy && !device.hangs());
+         (reason == FailureReason::kUnhealthy && !device.hangs);
 }
 
 // What the device could give if every holder left. Quarantined memory never comes back.

@@ -4,7 +4,6 @@
 
 #include "absl/strings/str_format.h"
 #include "common/text.h"
-#include "daemon/core/state.h"
 
 namespace mb::server {
 
@@ -20,8 +19,8 @@ void DeviceHealth::Look(const Calls& calls) {
     const bool lasts = purpose != nullptr && number == seen.number;
     seen = {number, lasts ? seen.taken + LookInterval(timeout_) : Duration()};
     if (seen.taken < timeout_ || hung()) continue;
-    hang_ = absl::StrFormat("%s: a call to %s has not returned within %s",
-                            std::string(core::kDriverHangs), purpose, FormatDuration(timeout_));
+    hang_ = absl::StrFormat("the driver hangs: a call to %s has not returned within %s", purpose,
+                            FormatDuration(timeout_));
   }
 }
 

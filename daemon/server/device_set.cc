@@ -39,7 +39,7 @@ absl::Status DeviceSet::Start(std::unique_ptr<device::Device> device, Bytes budg
 
   const auto stranded = [this, index](const core::NewSegment& segment, const absl::Status& cause) {
     LogQuarantine(index, cause);
-    loop_.Post([this, index, segment, cause] { broker_.OnStranded(index, segment, cause); });
+    loop_.Post([this, index, segment] { broker_.OnStranded(index, segment); });
   };
   // The daemon starts and probes the device with this backing. Only ipc needs a context.
   const Backing usual =
@@ -120,7 +120,7 @@ void DeviceSet::Publish(DeviceIndex device) {
   Running& running = *running_[device];
   if (starting_ || running.trouble == running.health.trouble()) return;
   running.trouble = running.health.trouble();
-  broker_.OnTrouble(device, running.trouble);
+  broker_.OnTrouble(device, running.trouble, running.health.hung());
   if (running.trouble.empty()) return LogInfo(absl::StrFormat("device %d works again", device));
   const absl::Status error = UnhealthyError(device, running.trouble);
   LogError(std::string(error.message()));

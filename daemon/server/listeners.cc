@@ -58,7 +58,7 @@ absl::Status RestoreSockets(Instance& files, const std::string& socket, const Do
 
 absl::Status Listeners::Start(const std::string& main_socket, const Config& config) {
   main_socket_ = main_socket;
-  MB_ASSIGN_OR_RETURN(const Reloader::Commit commit, Prepare(config, !broker_.HasClients()));
+  MB_ASSIGN_OR_RETURN(const Reloader::Commit commit, Prepare(config, /*starting=*/true));
   commit();
   for (const auto& [folder, fields] : std::map(store_.state().listeners)) {
     const auto domain = fields.find("domain");
@@ -78,7 +78,7 @@ void Listeners::Restore(const ListenerSpec& spec) {
   store_.Change([spec](state::StoredState& state) { state.listeners.erase(spec.folder); });
 }
 
-absl::StatusOr<Reloader::Commit> Listeners::Prepare(const Config& next, bool must_bind) {
+absl::StatusOr<Reloader::Commit> Listeners::Prepare(const Config& next, bool starting) {
   // Adopt() empties it, so whatever is left at the end belongs to a reload that was refused.
   const std::shared_ptr<Map> configured(new Map, [](Map* unused) {
     // Twice, since a folder that one listener has made may hold the folders of others.
@@ -94,7 +94,9 @@ absl::StatusOr<Reloader::Commit> Listeners::Prepare(const Config& next, bool mus
       if (listener.stored && !same) MB_RETURN_IF_ERROR(CheckApart(real, other));
     }
     Listener& listener = (*configured)[real] = {.info = {spec, /*configured=*/true}};
-    return must_bind && !listeners_.contains(real) ? Bind(listener) : absl::OkStatus();
+    listener.reopen = starting && !given.folder.empty() && !CheckOutOfReach(spec.folder).ok();
+    const bool may_stay_closed = listener.reopen || (starting && broker_.HasClients());
+    return may_stay_closed || listeners_.contains(real) ? absl::OkStatus() : Bind(listener);
   };
   for (const Located<ListenerSpec>& listener : next.listeners) {
     if (const absl::Status status = prepare(listener.value); !status.ok()) {

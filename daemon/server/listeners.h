@@ -36,11 +36,11 @@ class Listeners {
             DescriptorServer& descriptors)
       : broker_(broker), store_(store), connections_(connections), descriptors_(descriptors) {}
 
-  // Opens the configuration's, or fails with the line unless running jobs need the daemon. Then
-  // opens the stored ones that it can.
+  // Opens the configuration's, or fails with the line unless running jobs need the daemon. One that
+  // other users could reach only stays closed. Then opens the stored ones that it can.
   absl::Status Start(const std::string& main_socket, const Config& config);
   // For a reload. `next` must have passed CheckListeners().
-  absl::StatusOr<Reloader::Commit> Prepare(const Config& next, bool must_bind = true);
+  absl::StatusOr<Reloader::Commit> Prepare(const Config& next, bool starting = false);
   // Makes the folders and sockets again that were deleted or replaced, and closes a listener that
   // other users have come to be able to reach. Each call looks at a limited number, in turn.
   void Repair();
@@ -59,7 +59,7 @@ class Listeners {
   struct Listener {
     Info info;
     bool stored = false;
-    bool reopen = false;                   // Repair() closed it, and opens it again when it can.
+    bool reopen = false;                   // It is closed, and Repair() opens it when it can.
     std::vector<std::string> new_folders;  // What Bind() has made, outermost first.
     std::unique_ptr<Instance> sockets;     // Null until it is bound.
     UniqueFd calls;                        // These two, only until they are served.

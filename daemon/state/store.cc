@@ -13,6 +13,7 @@
 #include "common/socket_path.h"
 #include "common/status_macros.h"
 #include "common/text.h"
+#include "daemon/state/file_identity.h"
 #include "daemon/state/state_file.h"
 
 namespace mb::state {
@@ -51,13 +52,6 @@ bool IsAbsent(const std::string& path) {
   return lstat(path.c_str(), &about) != 0 && (errno == ENOENT || errno == ENOTDIR);
 }
 
-bool IsOpenAt(int file, const std::string& path) {
-  struct stat opened {};
-  struct stat named {};
-  return fstat(file, &opened) == 0 && lstat(path.c_str(), &named) == 0 &&
-         opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
-}
-
 }  // namespace
 
 std::string StateFilePath(const std::string& named, const std::string& socket) {
@@ -67,8 +61,9 @@ std::string StateFilePath(const std::string& named, const std::string& socket) {
 
 absl::Status Store::Load() {
   if (IsAbsent(path_)) return absl::OkStatus();
-  // What a read-only folder holds still counts.
-  if (absl::Status locked = Lock(); absl::IsAlreadyExists(locked)) return locked;
+  // The limits count even if the folder is read-only, or if another daemon has the file, as a
+  // user's daemon on another node does when their home folder is shared.
+  const bool another_daemons = absl::IsAlreadyExists(Lock());
 
   const auto unusable = [](absl::string_view fault) {
     return absl::DataLossError(absl::StrCat(
@@ -80,7 +75,7 @@ absl::Status Store::Load() {
   if (!bytes.ok()) return unusable(bytes.status().message());
   absl::StatusOr<StoredState> decoded = DecodeStoredState(*bytes);
   if (!decoded.ok()) return unusable(absl::StrCat(Quote(path_), " ", decoded.status().message()));
-  owns_file_ = true;
+  owns_file_ = !another_daemons;
   copy_ = state_ = *std::move(decoded);
   return absl::OkStatus();
 }
@@ -102,7 +97,7 @@ void Store::Sync(Done done) {
 absl::Status Store::Lock() {
   const std::string path = path_ + ".lock";
   // A lock on a file that has been deleted keeps no other daemon out.
-  if (lock_ && IsOpenAt(lock_.get(), path)) return absl::OkStatus();
+  if (lock_ && FileIdentity::Of(lock_.get()).IsAt(path)) return absl::OkStatus();
   UniqueFd lock(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
   if (!lock) return ErrnoError(errno, "cannot open " + Quote(path));
   if (struct flock whole = {.l_type = F_WRLCK}; fcntl(lock.get(), F_SETLK, &whole) != 0) {
@@ -119,7 +114,7 @@ absl::Status Store::Write() {
   MB_RETURN_IF_ERROR(Lock());
   if (!owns_file_ && !IsAbsent(path_)) {
     return absl::FailedPreconditionError(
-        Quote(path_) + " was not read when the daemon started, so it is kept; move it away");
+        Quote(path_) + " may hold another daemon's changes, so it is kept; restart this daemon");
   }
   owns_file_ = true;
   const std::string bytes = EncodeStoredState(copy_);

@@ -28,8 +28,8 @@ class Store {
 
   Store(std::string path, Post post) : path_(std::move(path)), post_(std::move(post)) {}
 
-  // Call it first, once. A file that is damaged, newer, unreadable or another daemon's is an
-  // error, and is left as it is.
+  // Call it first, once. A file that is damaged, newer or unreadable is an error, and is left
+  // as it is. One that another daemon has locked is read, but never written.
   absl::Status Load();
 
   const StoredState& state() const { return state_; }

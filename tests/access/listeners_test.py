@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from machine import ANN, BOB, GIB, ME, MIB, PATIENCE, Machine, eventually, fails, needs_users
+from machine import ANN, BOB, GIB, ME, MIB, Machine, eventually, fails, needs_users
 
 PODS = """
 [[domain]]
@@ -184,17 +184,23 @@ def test_a_folder_must_be_the_listeners_own(machine: Machine) -> None:
 def test_a_folder_that_every_user_could_reach_is_refused(machine: Machine) -> None:
     folder = machine.folder / "open"
     table = f"[[listener]]\ndomain = 'pods'\nfolder = '{folder}'"
-    machine.config.write_text(PODS + table)
-    daemon = machine.spawn(*machine.daemon_command(False), stderr=subprocess.STDOUT)
-    assert "every user of this node" in daemon.communicate(timeout=PATIENCE)[0]
-    assert daemon.returncode != 0
-
     machine.start(PODS)
     code, text = machine.cli("listener", "add", "pods/ab", "--folder", folder)
     assert code == 1 and "every user of this node" in text and "0700" in text
     assert not machine.reload(PODS + table)
     assert listed(machine) == {"pods/a": ""}
     assert not folder.exists()
+
+
+def test_a_daemon_starts_with_such_a_listener_closed(machine: Machine) -> None:
+    parent = machine.folder / "parent"
+    parent.mkdir(0o755)
+    machine.start(f"{PODS}[[listener]]\ndomain = 'pods'\nfolder = '{parent}/pods'")
+    assert "every user of this node" in listed(machine)["pods"]
+    assert not (parent / "pods" / "broker.sock").exists()
+    parent.chmod(0o700)
+    assert eventually(lambda: not listed(machine)["pods"])
+    assert machine.serves(ME, parent / "pods" / "broker.sock", "pods")
 
 
 def test_one_is_closed_for_as_long_as_every_user_could_reach_it(machine: Machine) -> None:

@@ -285,7 +285,10 @@ class Node final : public core::FakeNode {
       devices[0].outside.used = std::min(in_.Size(), devices[0].total);
       broker.OnSample(0, devices[0].outside, /*asked=*/false);
     }
-    if (in_.Seldom()) broker.OnTrouble(index, in_.Flag() ? "it hangs" : "");
+    if (in_.Seldom()) {
+      const bool fails = in_.Flag();
+      broker.OnTrouble(index, fails ? "it fails" : "", /*hangs=*/fails && in_.Flag());
+    }
     if (in_.Flag()) return DrainDevices();
     StepDevice(index);
   }

@@ -158,14 +158,16 @@ def test_a_strangers_file_is_not_trusted(node: Node) -> None:
     assert "belongs to another user" in node.fail_to_start(code=1)
 
 
-def test_two_daemons_never_share_a_file(node: Node) -> None:
+def test_a_second_daemon_applies_the_file_of_the_first_and_never_writes_it(node: Node) -> None:
     node.start()
-    node.cli("domain set first")
+    node.cli("domain set first --max 64M")
     with Node() as other:
         other.flags = node.flags
-        log = other.fail_to_start(code=1)
-        assert "another membrokerd keeps its state" in log and "--state-dir" in log
-    node.kill()
+        other.start()
+        assert other.domains()["first"]["max_bytes"] == 64 << 20
+        assert "--state-dir" in other.cli("domain set second", code=1)
+        node.kill()
+        assert "is kept" in other.cli("domain set second", code=1)
     node.start()
     assert list(node.domains()) == ["default", "first"]
 

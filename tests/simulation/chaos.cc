@@ -3,7 +3,6 @@
 #include <deque>
 #include <utility>
 
-#include "daemon/core/state.h"
 #include "tests/daemon/core/random.h"
 #include "tests/simulation/checked_node.h"
 #include "tests/simulation/sharer.h"
@@ -381,7 +380,7 @@ class Chaos final : public CheckedNode {
       device.outside.used = Bytes(random_.OneIn(3) ? random_.Below(room.count() + 1) : 0);
     }
     // A hang keeps the waiters and a loss refuses them. Both recall the orders under way.
-    if (roll == 38) broker.OnTrouble(index, std::string(kDriverHangs));
+    if (roll == 38) broker.OnTrouble(index, "the driver hangs", /*hangs=*/true);
     if (roll == 39) broker.OnTrouble(index, "it is lost");
     if (roll != 38) broker.OnTrouble(index, "");
     if (roll >= 16) broker.OnSample(index, device.outside, false);

@@ -129,9 +129,9 @@ std::string Model::CheckDevice(DeviceIndex device) {
     if (binds != nullptr && !nodes_[at].unbound) {
       return absl::StrFormat("call %d waits for a min that is bound", Raw(waiter->call));
     }
-    if ((obstacle.reason == FailureReason::kUnhealthy) != state.hangs()) {
+    if ((obstacle.reason == FailureReason::kUnhealthy) != state.hangs) {
       return absl::StrFormat("call %d waits as %s, and the driver %s", Raw(waiter->call),
-                             Name(obstacle.reason), state.hangs() ? "hangs" : "does not hang");
+                             Name(obstacle.reason), state.hangs ? "hangs" : "does not hang");
     }
     const bool for_own_peaks = obstacle.safety && nodes_[at].bursting;
     const bool lacks = obstacle.reason == FailureReason::kNoRoom;

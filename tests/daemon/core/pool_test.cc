@@ -319,7 +319,7 @@ TEST_F(PoolTest, WhileTheDriverHangsEachRequestWaitsUntilItsOwnDeadline) {
   const Caller holder = Join("default");
   const ChargeId id = Take(holder, GiB(8));
   const CallId patient = Ask(Join("default"), GiB(1), std::chrono::hours(1));
-  broker().OnTrouble(0, std::string(kDriverHangs));
+  broker().OnTrouble(0, "the driver hangs", /*hangs=*/true);
   const CallId late = Ask(Join("default"), GiB(1), std::chrono::hours(1));
   const CallId brief = Ask(Join("default"), GiB(1), std::chrono::minutes(1));
   EXPECT_EQ(State(Ask(holder, GiB(1))), "unhealthy");
@@ -338,7 +338,7 @@ TEST_F(PoolTest, WhileTheDriverHangsEachRequestWaitsUntilItsOwnDeadline) {
 }
 
 TEST_F(PoolTest, WaitersAreToldOnceAHungDeviceTurnsOutToBeLost) {
-  broker().OnTrouble(0, std::string(kDriverHangs));
+  broker().OnTrouble(0, "the driver hangs", /*hangs=*/true);
   const CallId waiter = Ask(Join("default"), GiB(1), std::chrono::hours(1));
   EXPECT_EQ(State(waiter), "waiting");
   broker().OnTrouble(0, "it is lost");
