@@ -13,7 +13,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 mkdir "$work/membroker"
-cp -r "$root/packaging/debian" "$root/README.md" "$root/docs" "$work/membroker"
+cp -r "$root/packaging/debian" "$root"/{README.md,CHANGELOG.md,docs} "$work/membroker"
 cd "$work/membroker"
 cat >debian/changelog <<END
 membroker ($version) unstable; urgency=medium
