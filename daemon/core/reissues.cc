@@ -10,11 +10,6 @@ namespace mb::core {
 
 void Reissues::Repeat(CallId call, Client& client, std::vector<ChargeId> ids, Bytes added) {
   const DeviceIndex device = client.charges.at(ids.front()).device;
-  const auto order = [&](ChargeId id, const std::vector<NewSegment>& segments, Backing backing) {
-    const OrderId placed{world_.NextId()};
-    orders_[placed] = {client.id, id, call};
-    world_.effects.Create(device, placed, segments, backing);
-  };
   const auto lacks_memory = [&](ChargeId id) {
     const Origin origin = client.charges.at(id).origin;
     return origin == Origin::kInherited || origin == Origin::kReissuing;
@@ -23,19 +18,21 @@ void Reissues::Repeat(CallId call, Client& client, std::vector<ChargeId> ids, By
       std::any_of(ids.begin(), ids.end(), lacks_memory)) {
     return world_.Reply(call, UnhealthyError(world_, device));
   }
-  bool waits = false;
-  for (const ChargeId id : ids) {
+  Pending pending{call, {PeerOf(client).process, client.id}, std::move(ids), added, device};
+  for (const ChargeId id : pending.ids) {
     Charge& charge = client.charges.at(id);
     if (charge.origin == Origin::kInherited) {
       SetOrigin(world_, client.stakes[device], charge, Origin::kReissuing);
-      order(id, {{id, charge.size}}, charge.backing);
+      const OrderId order{world_.NextId()};
+      orders_[order] = {client.id, id};
+      world_.effects.Create(device, order, {{id, charge.size}}, charge.backing);
     }
-    waits |= charge.origin == Origin::kReissuing;
+    if (charge.origin != Origin::kReissuing) continue;
+    waiting_calls_.emplace(id, call);
+    ++pending.orders_left;
   }
-  Pending pending{call, {PeerOf(client).process, client.id}, std::move(ids), added, device};
-  if (!waits) return world_.Reply(call, AnswerTo(pending));
+  if (pending.orders_left == 0) return world_.Reply(call, AnswerTo(pending));
   pending_.emplace(call, std::move(pending));
-  order({}, {}, Backing::kIpc);
 }
 
 absl::Status Reissues::Reissue(CallId call, Client& client, const std::vector<ChargeId>& ids) {
@@ -63,18 +60,19 @@ absl::Status Reissues::Reissue(CallId call, Client& client, const std::vector<Ch
 bool Reissues::OnCreated(OrderId order, const absl::Status& result) {
   const auto node = orders_.extract(order);
   if (node.empty()) return false;
-  if (Raw(node.mapped().segment) != 0) {
-    OnSegment(node.mapped(), result);
-  } else if (const auto done = pending_.extract(node.mapped().call); !done.empty()) {
-    world_.Reply(done.key(), AnswerTo(done.mapped()));
+  OnSegment(node.mapped(), result);
+  while (const auto waiting = waiting_calls_.extract(node.mapped().segment)) {
+    const auto pending = pending_.find(waiting.mapped());
+    if (pending == pending_.end()) continue;  // It was abandoned.
+    pending->second.failure.Update(result);
+    if (--pending->second.orders_left > 0) continue;
+    world_.Reply(pending->first, AnswerTo(pending->second));
+    pending_.erase(pending);
   }
   return true;
 }
 
 void Reissues::OnSegment(const Order& order, const absl::Status& result) {
-  if (const auto pending = pending_.find(order.call); pending != pending_.end()) {
-    pending->second.failure.Update(result);
-  }
   // If the charge has ended meanwhile, its release follows the order.
   Client* client = clients_.WithId(order.client);
   if (client == nullptr || !client->charges.contains(order.segment)) return;
@@ -96,12 +94,11 @@ Answer Reissues::AnswerTo(const Pending& pending) const {
       // The driver may still be taking back what the last daemon left, so that is worth a retry.
       const absl::Status& cause = pending.failure;
       return absl::Status(
-          cause.ok() || absl::IsResourceExhausted(cause) ? absl::StatusCode::kUnavailable
-                                                         : absl::StatusCode::kInternal,
+          absl::IsResourceExhausted(cause) ? absl::StatusCode::kUnavailable
+                                           : absl::StatusCode::kInternal,
           absl::StrFormat(
               "device %d could not allocate %s for segment %d again after a restart: %s",
-              charge.device, FormatBytes(charge.size), Raw(id),
-              cause.ok() ? "an earlier attempt failed" : cause.message()));
+              charge.device, FormatBytes(charge.size), Raw(id), cause.message()));
     }
     grant.device = charge.device;
     grant.charges.push_back({id, charge.size, charge.memory});

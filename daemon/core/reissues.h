@@ -32,12 +32,12 @@ class Reissues {
     std::vector<ChargeId> ids;
     Bytes added;
     DeviceIndex device = 0;
+    size_t orders_left = 0;
     absl::Status failure;
   };
   struct Order {
     ClientId client{};
     ChargeId segment{};
-    CallId call{};
   };
 
   void OnSegment(const Order& order, const absl::Status& result);
@@ -47,9 +47,9 @@ class Reissues {
   Stock& stock_;
   Clients& clients_;
   std::map<CallId, Pending> pending_;
-  // Each segment has an order, and then the call an empty one. That also waits for the segments
-  // which earlier calls have ordered.
-  std::map<OrderId, Order> orders_;
+  std::map<OrderId, Order> orders_;  // One for each segment that is getting new memory.
+  // The calls that wait for each of those segments, whichever call ordered it.
+  std::multimap<ChargeId, CallId> waiting_calls_;
 };
 
 }  // namespace mb::core

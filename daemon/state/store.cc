@@ -41,8 +41,12 @@ std::string StateFolder(const std::string& socket) {
   if (!given.empty()) return given.substr(0, given.find(':'));
   if (IsSamePath(socket, kSystemSocket)) return "/var/lib/membroker";
   if (IsSamePath(socket, OwnSocketPath())) {
-    if (const auto base = FolderIn("XDG_STATE_HOME"); !base.empty()) return base + "/membroker";
-    if (const auto home = FolderIn("HOME"); !home.empty()) return home + "/.local/state/membroker";
+    std::string base = FolderIn("XDG_STATE_HOME");
+    if (base.empty() && !FolderIn("HOME").empty()) base = FolderIn("HOME") + "/.local/state";
+    // Under `sudo -u`, or in a container, these variables may name another user's folder.
+    if (!base.empty() && (access(base.c_str(), X_OK) == 0 || errno == ENOENT)) {
+      return base + "/membroker";
+    }
   }
   return FolderOf(socket);
 }
