@@ -131,7 +131,8 @@ def test_run_hold_and_buffers_work_for_whoever_can_reach_the_folder(machine: Mac
         assert job.startswith("pods/ab/job-")
     machine.output("buffer", "put", "text", machine.config, user=ANN, socket=socket)
     assert machine.output("buffer", "get", "text", "-", user=BOB, socket=socket).startswith(PODS)
-    assert machine.cli("buffer", "rm", "text", socket=socket)[0] == 1
+    # The names are the listener's, since a container chooses its own uids.
+    machine.output("buffer", "rm", "text", user=BOB, socket=socket)
 
     assert fails(machine.peer(ANN).call("Attach", domain="pods/ab"), DENIED)
     code, text = machine.cli("buffer", "list", user=ANN, socket=configured(machine))

@@ -121,7 +121,8 @@ TEST_F(Startup, D5_WithoutADriverOrAGpuItNeverFallsBackToTheHost) {
 
 TEST_F(Startup, D5_AGpuWithNoRoomForTheDaemonsContextIsNamed) {
   const FakeCuda cuda({MiB(256)}, /*context=*/MiB(523));
-  EXPECT_TRUE(Exits(RunDaemon({}, cuda.environment()), 1, {FakeCuda::Uuid(0), "OUT_OF_MEMORY"}));
+  EXPECT_TRUE(Exits(RunDaemon({"--backing", "ipc"}, cuda.environment()), 1,
+                    {FakeCuda::Uuid(0), "OUT_OF_MEMORY"}));
 }
 
 TEST_F(Startup, D5_TooFewDescriptorsToStartAreNamed) {

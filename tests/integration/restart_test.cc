@@ -139,7 +139,7 @@ TEST_F(Restart, ChargesOutliveTheirDomainsPlaceInTheConfiguration) {
   EXPECT_EQ(daemon_.Device().Domain("team").max, MiB(8));
   EXPECT_EQ(daemon_.Held("team"), MiB(32));
 
-  etc_.Write("config.toml", "");
+  etc_.Write("config.toml", "version = 1");
   daemon_.Restart();
   EXPECT_EQ(daemon_.Held("team"), MiB(32));
   Redial(client);

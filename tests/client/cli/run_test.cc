@@ -187,7 +187,7 @@ TEST_F(RunTest, ADaemonThatGoesAwayDoesNotChangeTheExitCode) {
 TEST_F(RunTest, BadInputStartsNothing) {
   const std::vector<std::pair<std::string, std::string>> cases = {
       {"--min 1,5G", "'1,5G'"},    {"--wait soon", "'soon'"},      {"--priority high", "'high'"},
-      {"--domain nope", "'nope'"}, {"--device 2", "'2'"},          {"--device 0,", "''"},
+      {"--domain nope", "'nope'"}, {"--device 2", "'2'"},          {"--device 0,", "'0,'"},
       {"--device 1,1", "twice"},   {"--min 2G --max 1G", "2 GiB"}, {"--peak 1T", "1 TiB"},
       {"--bogus", "'--bogus'"}};
   for (const auto& [flags, part] : cases) {

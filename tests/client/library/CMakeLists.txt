@@ -13,5 +13,6 @@ membroker_test(library_test LABEL integration
   LIBRARIES membroker::membroker mb_test_gpu
   DEPENDS fake_cuda library_actor library_c_client membroker_cli membrokerd quickstart shared_table
   # On the host backend, only heaps tell the backings apart.
-  IPC "*Heap*" "*SharedTest.*" "LimitTest.*" "*ProcessTest.*" "*ReclaimTest.*"
+  IPC "*Heap*" "*Shared*" "CudaRestartTest.*" "CudaSweep.StreamsAndGraphs"
+    "LimitTest.*" "*ProcessTest.*" "*ReclaimTest.*"
   VMM "*Cuda*" "FourGpus*")

@@ -211,7 +211,7 @@ TEST_F(FullHeapTest, AFreeInsideItServesAQueuedRequest) {
   EXPECT_EQ(daemon_.Failures().size(), 0) << "it waited until its deadline";
   EXPECT_EQ(daemon_.Device().waiters, 0);
   // Chunks may reach the request through the daemon too, which asks for them as they become idle.
-  if (TestBacking() == Backing::kVmm) return;
+  if (TestHeapBacking() == Backing::kVmm) return;
   EXPECT_EQ(block, half_);
   EXPECT_EQ(Held(), 1_GiB);
 }

@@ -185,7 +185,7 @@ TEST_F(CudaRelayTest, TheSamePidAsADaemonWithoutVmmIsNamedAsTheCause) {
   const std::string theirs = VersionAndPid(MEMBROKER_VERSION, daemon_.pid());
   const std::string padding(theirs.size() - VersionAndPid("", getpid()).size(), '0');
   // The last device's `backing` and `has_vmm` come just before.
-  const std::string backing = {0x38, static_cast<char>(TestBacking())};
+  const std::string backing = {0x38, static_cast<char>(TestPolicy())};
   relay_.Rewrite(backing + "\x40\x01" + theirs,
                  std::string{0x38, 0, 0x40, 0} + VersionAndPid(padding, getpid()));
   const Client client = Connect();

@@ -86,6 +86,7 @@ class CudaSweep : public LibraryTest {
   const GpuStream first_;
   const GpuStream second_;
   const BackingCalls calls_ = DriverCalls();
+  const BackingCalls heap_calls_ = DriverCalls(TestHeapBacking());  // Also of shared buffers.
   const Client client_ = Connect("swept");
 };
 
@@ -116,7 +117,8 @@ TEST_F(CudaSweep, Heaps) {
         heap.Trim();
         ExpectBytes(kept, 'k');
       },
-      {calls_.open, calls_.close, "cuStreamGetId", "cuStreamGetCaptureInfo", "cuEventRecord"});
+      {heap_calls_.open, heap_calls_.close, "cuStreamGetId", "cuStreamGetCaptureInfo",
+       "cuEventRecord"});
 }
 
 TEST_F(CudaSweep, StreamsAndGraphs) {
@@ -163,16 +165,16 @@ TEST_F(CudaSweep, SharedBuffers) {
         ExpectBytes(reader.data(), 't');
         reader.Close();
       },
-      {calls_.open, calls_.close, "cuStreamQuery", "cuCtxSynchronize"});
+      {heap_calls_.open, heap_calls_.close, "cuStreamQuery", "cuCtxSynchronize"});
 }
 
 TEST_F(CudaSweep, A2_AHeapsGrowthThatFailsAtItsThirdChunkLeavesNothing) {
   if (TestHeapBacking() != Backing::kVmm) GTEST_SKIP() << "Only the vmm backing has chunks.";
   const membroker::Heap heap(client_);
   const std::vector<std::pair<pid_t, std::string>> steps = {
-      {daemon_.pid(), calls_.share},
+      {daemon_.pid(), heap_calls_.share},
       {getpid(), "cuMemImportFromShareableHandle"},
-      {getpid(), calls_.open}};
+      {getpid(), heap_calls_.open}};
   for (const auto& [pid, function] : steps) {
     machine_.Fail(pid, function, CUDA_ERROR_UNKNOWN, /*nth=*/3);
     void* block = nullptr;

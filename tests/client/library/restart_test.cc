@@ -252,11 +252,12 @@ class CudaRestartTest : public RestartTest {
   CudaRestartTest() : RestartTest(TestBackend::kCuda) {}
 
   // Restarts the daemon after its grant to `call`, and before that can be opened.
-  void RestartWithin(const std::function<void()>& call, bool forgetting) {
+  void RestartWithin(const std::function<void()>& call, bool forgetting,
+                     Backing backing = TestBacking()) {
     FakeCuda& machine = daemon_.fake_cuda();
     const char* step =
-        TestBacking() == Backing::kVmm ? "cuMemExportToShareableHandle" : "cuIpcOpenMemHandle";
-    const pid_t stalled = TestBacking() == Backing::kVmm ? daemon_.pid() : getpid();
+        backing == Backing::kVmm ? "cuMemExportToShareableHandle" : "cuIpcOpenMemHandle";
+    const pid_t stalled = backing == Backing::kVmm ? daemon_.pid() : getpid();
     const uint64_t before = machine.Calls(stalled, step);
     machine.Stall(stalled, step);
     std::future<void> done = std::async(std::launch::async, call);
@@ -278,13 +279,13 @@ TEST_F(CudaRestartTest, AGrantThatDiedWithItsDaemonIsIssuedAnew) {
     buffer = {};
     {
       const Heap heap(client_);
-      RestartWithin([&] { heap.Allocate(1_GiB, nullptr); }, forgetting);
+      RestartWithin([&] { heap.Allocate(1_GiB, nullptr); }, forgetting, TestHeapBacking());
       EXPECT_EQ(Held(), 1_GiB);
     }
     EXPECT_TRUE(Settles(0)) << Held();
   }
   const auto shared = membroker::SharedBuffer::Create(client_, "table");
-  RestartWithin([&] { shared.Allocate(2_MiB); }, /*forgetting=*/false);
+  RestartWithin([&] { shared.Allocate(2_MiB); }, /*forgetting=*/false, TestHeapBacking());
   EXPECT_NO_THROW(shared.Seal());
 }
 
@@ -306,7 +307,7 @@ TEST_F(CudaRestartTest, RequestsThatAreGivenUpBeforeTheirTurnNeverReachTheDriver
 }
 
 TEST_F(CudaRestartTest, AnOpenThatFailsInAnOutageLeavesNoUse) {
-  if (TestBacking() == Backing::kVmm) GTEST_SKIP() << "a descriptor outlives the daemon";
+  if (TestHeapBacking() == Backing::kVmm) GTEST_SKIP() << "a descriptor outlives the daemon";
   const std::string file = daemon_.folder().Write("table", "text");
   daemon_.CliOutput({"buffer", "put", "table", file, "--domain", "capped"});
   FakeCuda& machine = daemon_.fake_cuda();

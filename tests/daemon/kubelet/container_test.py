@@ -119,9 +119,9 @@ def test_the_gpu_may_be_asked_for_through_cdi() -> None:
 
 
 def test_an_unhealthy_gpu_has_unhealthy_units(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setenv("MEMBROKER_FAKE_CUDA_FAIL", "cuMemFree:1:999:1000")
-    config = '[[domain]]\nname = "default"\nmax_cached_bytes = "0"'
-    with Node(daemon=("--backend", "cuda", "--backing", "ipc"), config=config) as node:
+    # The request fails, and so does every probe after it.
+    monkeypatch.setenv("MEMBROKER_FAKE_CUDA_FAIL", "cuMemAlloc:1:999:1000")
+    with Node(daemon=("--backend", "cuda", "--backing", "ipc")) as node:
         (plugin,) = node.kubelet.plugins.values()
         assert len(node.kubelet.healthy()) == 7
         hold = ("hold", "--domain", "default", "--size", "2MiB", "--for", "0")
