@@ -20,7 +20,7 @@ from membroker._site import Site
 from membroker._status import Status, status
 from membroker._streams import Submission, payload
 from membroker._subscription import Subscription
-from membroker._values import Size, Stream, Wait, limit, nanoseconds, stream_handle
+from membroker._values import Size, Stream, Wait, device_list, limit, nanoseconds, stream_handle
 
 _OnFailure = TypeVar("_OnFailure", bound=FailureCallback | None)
 _OnPressure = TypeVar("_OnPressure", bound=PressureCallback | None)
@@ -53,7 +53,7 @@ def connect(
     socket: str | os.PathLike[str] | None = None,
     job: Job | None = None,
     peak: Size | None = None,
-    devices: Iterable[int] = (),
+    devices: Iterable[int] | str = (),
 ) -> "Client":
     """Attaches to `domain`, or to a new `job` under it.
 
@@ -61,6 +61,11 @@ def connect(
     """
     if job is not None and not isinstance(job, Job):
         raise TypeError(f"{job!r} is not a job's limits; give membroker.Job(max=...)")
+    ordinals = device_list(devices)
+    if names := [device for device in ordinals if isinstance(device, str)]:
+        raise InvalidArgumentError(
+            f"`devices` has {names[0]!r}, which is no ordinal; to name a UUID, use start_job"
+        )
     path = None if socket is None else os.fspath(socket)
     if domain is None and _is_enclosing(path):
         domain = os.environ.get("MEMBROKER_DOMAIN")
@@ -69,7 +74,7 @@ def connect(
         "domain": domain,
         "job": job and job._options(),
         "peak": limit(peak),
-        "devices": list(devices),
+        "devices": ordinals,
     }
     return Client(_native.connect(options))
 
@@ -113,11 +118,11 @@ class Client(Owner):
         peak: Size | None = None,
         priority: int | None = None,
         bind_on_use: bool = False,
-        devices: Iterable[int | str] = (),
+        devices: Iterable[int | str] | str = (),
     ) -> "Client":
         """Makes a job under this client's domain, and returns a client of it."""
         job = Job(min=min, max=max, peak=peak, priority=priority, bind_on_use=bind_on_use)
-        named = [self._ordinal(device) for device in devices]
+        named = [self._ordinal(device) for device in device_list(devices)]
         return Client(_native.client_start_job(self._handle, job._options(), named, len(named)))
 
     def bind_device(self, device: int | str = 0, *, wait: Wait = 0) -> None:

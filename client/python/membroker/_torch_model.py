@@ -1,7 +1,9 @@
 """Sharing a whole model: storing the loaded one, and giving its tensors to a freshly built one."""
 
+import ast
 import fnmatch
 import json
+import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -117,6 +119,7 @@ def contents(
         "non_parameters": [name for name, tensor in tensors.items() if not _is_parameter(tensor)],
         "on_host": _kept_on_host(loaded, tensors),
         "extra_states": extra_states,
+        "attributes": _changed_attributes(loaded, built),
         "transformers": _torch_transformers.describe(loaded),
     }
     _prepare(built, tensors, description, "the model from `load`", "")
@@ -184,6 +187,9 @@ def _prepare(
             f"the model from `build` differs from {origin}: {_listed(differences, '; ')}; "
             f"make `build` and `load` give the same model{other_remedy}"
         )
+    for prefix, module in modules(model):
+        for key, literal in description["attributes"].get(prefix, {}).items():
+            vars(module)[key] = ast.literal_eval(literal)
     _torch_transformers.restore(model, description["transformers"])
 
 
@@ -232,10 +238,35 @@ def _settings(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def _is_plain(value: object) -> bool:
-    """A number, a string or None, or a tuple of those. Lists and dicts tend to hold state."""
+    """A number, a string or None, or a tuple of those. Other attributes are taken from `load`."""
     if isinstance(value, tuple):
         return all(map(_is_plain, value))
     return value is None or isinstance(value, int | float | str)
+
+
+def _is_literal(value: Any, depth: int = 8) -> bool:
+    """Whether `ast.literal_eval` can make `value` again from its repr."""
+    if type(value) in (list, tuple, set, dict):
+        items = [*value, *value.values()] if type(value) is dict else value
+        return depth > 0 and all(_is_literal(item, depth - 1) for item in items)
+    if type(value) is float:
+        return math.isfinite(value)
+    return value is None or type(value) in (bool, int, str, bytes)
+
+
+def _changed_attributes(
+    loaded: torch.nn.Module, built: torch.nn.Module
+) -> dict[str, dict[str, str]]:
+    """The plain data that `load` has given each module and `build` has not, as Python literals."""
+    before = {prefix: attributes(module) for prefix, module in modules(built)}
+    changed: dict[str, dict[str, str]] = {}
+    for prefix, module in modules(loaded):
+        was = {k: repr(v) for k, v in before.get(prefix, {}).items() if _is_literal(v)}
+        for key, value in attributes(module).items():
+            # transformers leaves this mark on every module, and reads it only while it loads.
+            if key != "_is_hf_initialized" and _is_literal(value) and repr(value) != was.get(key):
+                changed.setdefault(prefix, {})[key] = repr(value)
+    return changed
 
 
 def _kept_on_host(model: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> list[str]:

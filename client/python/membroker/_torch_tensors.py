@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import torch
 
 from membroker._torch_buffer import is_shared
+from membroker._torch_writes import copy_parameters_on_write
 
 _Replace: TypeAlias = Callable[[str, torch.Tensor], torch.Tensor]
 
@@ -72,8 +73,10 @@ def copy_writable_tensors(
     """Gives the model its own copy of each shared tensor that a forward pass may write.
 
     Those are the names in `writable`, and all others but parameters and the names in `read_only`.
-    Tensors with a storage in common are copied together, or else all stay shared.
+    Tensors with a storage in common are copied together, or else all stay shared. Any other
+    parameter is copied when one of its own methods is about to write to it.
     """
+    copy_parameters_on_write()
     shared = {name: tensor for name, tensor in named_tensors(model).items() if is_shared(tensor)}
     # With max_norm, an embedding rescales the rows that it looks up, even in eval mode.
     rescaled = {

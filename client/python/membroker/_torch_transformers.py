@@ -149,7 +149,8 @@ class Checkpoint:
             files = (folder / self._options.get("subfolder", "")).iterdir()
             stats = {file.name: file.stat() for file in files if file.is_file()}
             location = str(folder)
-            version = sorted((name, s.st_size, s.st_mtime_ns) for name, s in stats.items())
+            # Unlike the time of modification, no tool can set the time of the last change.
+            version = sorted((name, s.st_size, s.st_ctime_ns) for name, s in stats.items())
         ignored = (*_ACCESS_OPTIONS, "revision", "device_map")
         identity = [
             self._class.__name__,

@@ -4,7 +4,7 @@ import datetime
 import math
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, SupportsIndex, TypeAlias
 
 from membroker import _native
@@ -70,6 +70,14 @@ def limit(size: Size | None) -> dict[str, int] | None:
         return _native.parse_limit(size)
     _check_unit(size, size if isinstance(size, float) else _count(size))
     return {"unit": _UNIT_BYTES, "value": _count(size)}
+
+
+def device_list(devices: Iterable[int | str] | str) -> list[int | str]:
+    """Ordinals and UUIDs, from a list of them or from text such as "0,1". It is empty for "all"."""
+    if isinstance(devices, str):
+        devices = [] if devices.strip().lower() == "all" else devices.split(",")
+    named = [device.strip() if isinstance(device, str) else device for device in devices]
+    return [int(each) if isinstance(each, str) and each.isdecimal() else each for each in named]
 
 
 def nanoseconds(wait: Wait) -> int:

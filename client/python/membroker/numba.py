@@ -55,6 +55,8 @@ def install(client: Client | None = None, *, wait: Wait = 0) -> Allocator:
             super().__init__(*arguments, **keywords)
             # The streams that Numba has made in this context, any of which may be capturing.
             self._streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+            if self.context is None:  # Numba only wants to read `interface_version`.
+                return
             create_stream = self.context.create_stream
 
             def create_and_note_stream() -> Any:

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -58,10 +59,28 @@ def test_other_options_or_a_rewritten_checkpoint_get_a_buffer_of_their_own(
     assert first.pooler is None
     assert share(local_files_only=True).dtype == torch.float32 and len(client.list_shared()) == 1
     assert share(dtype="float16").dtype == torch.float16
+    times = {file: file.stat().st_mtime_ns for file in (tmp_path / "bert").iterdir()}
     models.save("bert", tmp_path, seed=1)
+    for file, time in times.items():
+        os.utime(file, ns=(time, time))
     words = "embeddings.word_embeddings.weight"
     assert not torch.equal(share().get_parameter(words), first.get_parameter(words))
     assert len(client.list_shared()) == 3
+
+
+def test_a_model_that_rescales_its_weights_in_its_first_pass_works(
+    client: Client, device: str, tmp_path: Path
+) -> None:
+    config = transformers.RwkvConfig(
+        vocab_size=64, hidden_size=32, num_hidden_layers=2, rescale_every=1
+    )
+    original = transformers.RwkvForCausalLM(config).eval()
+    original.save_pretrained(tmp_path)
+    given = models.inputs("rwkv", device)
+    expected = original.to(device).requires_grad_(False)(given).logits
+    for _ in range(2):
+        model = membroker.torch.share_pretrained(transformers.AutoModelForCausalLM, tmp_path)
+        assert torch.equal(model(given).logits, expected)
 
 
 def test_a_model_takes_the_dtype_of_what_was_loaded(device: str, folder: Path) -> None:

@@ -328,7 +328,7 @@ def test_a_write_to_shared_weights_fails_and_changes_no_data(device: str) -> Non
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         model = membroker.torch.share_model("layer", lambda: torch.nn.Linear(4, 4), sys.exit)
         print("writing")
-        model.weight.add_(1)
+        model.weight.data.add_(1)
         print(model.weight.sum().item())
     """
     with Script(writer, imports="membroker, resource, sys, torch") as script:
@@ -338,6 +338,32 @@ def test_a_write_to_shared_weights_fails_and_changes_no_data(device: str) -> Non
     assert output == "" and status != 0
     assert (status == -signal.SIGSEGV) if device == "cpu" else ("CUDA" in errors), errors
     assert torch.equal(model.weight, before)
+
+
+def test_a_parameter_that_is_written_in_place_becomes_private(device: str) -> None:
+    def make() -> Any:
+        return nn.Linear(4, 4)
+
+    writer, reader = share_model("layer", make, make), share_model("layer", make, never)
+    weight, bias = reader.weight.clone(), reader.bias.clone()
+    writer.weight.div_(2)
+    assert torch.equal(writer.weight, weight / 2)
+    assert writer.bias.data_ptr() == reader.bias.data_ptr()
+    writer.load_state_dict({"weight": weight + 1, "bias": bias + 1})
+    assert torch.equal(writer.bias, bias + 1)
+    assert torch.equal(reader.weight, weight) and torch.equal(reader.bias, bias)
+
+
+@pytest.mark.parametrize("value", [[2.0], {"t": (1, 2), 3: None}, 2.0, {"a"}])
+def test_plain_data_that_only_load_sets_arrives(client: Client, value: object) -> None:
+    def build() -> Any:
+        return altered(lambda: nn.Linear(1, 1), _private=1.0, scales=[1.0])
+
+    def load() -> Any:
+        return altered(build, _private=value, scales=[value], added=value)
+
+    for model in (share_model("model", build, load), share_model("model", build, never)):
+        assert (model._private, model.scales, model.added) == (value, [value], value)
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="needs root, to be another user")

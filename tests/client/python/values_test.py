@@ -38,3 +38,16 @@ def test_other_limits_mean_what_they_say(client: Client, size: Any, expected: in
 @pytest.mark.parametrize("wait", ["1h30m", "5min", "1d", "unlimited"])
 def test_every_form_of_a_time_is_a_wait(client: Client, wait: str) -> None:
     assert client.allocate(30, wait=wait).size == 30
+
+
+@pytest.mark.parametrize("devices", ["all", "0", " 0 ", ["0"], [0]])
+def test_a_device_list_may_be_text(client: Client, devices: Any) -> None:
+    with membroker.connect(job=membroker.Job(), devices=devices) as job:
+        assert job.allocate("2MiB").size == 2 << 20
+    with client.start_job(devices=devices) as job:
+        assert job.allocate("2MiB").size == 2 << 20
+
+
+def test_a_device_list_with_other_text_is_refused_by_name(client: Client) -> None:
+    with pytest.raises(membroker.InvalidArgumentError, match="'first'"):
+        membroker.connect(job=membroker.Job(), devices="first")
