@@ -32,6 +32,7 @@ def split(wheel: Path) -> None:
 
 def join(folder: Path) -> None:
     [hollow_path] = BUNDLE.glob(f"*{SUFFIX}")
+    folder.mkdir(parents=True, exist_ok=True)
     wheel = folder / hollow_path.stem
     with zipfile.ZipFile(hollow_path) as hollow, zipfile.ZipFile(wheel, "w") as whole:
         for member in hollow.infolist():
