@@ -224,9 +224,9 @@ class ParkedQueue::State : public std::enable_shared_from_this<State> {
     const Dropping outer = std::exchange(dropping, {this, entry.ticket});
     Outcome outcome = Outcome::kDropped;
     if (entry.gate != nullptr && !entry.gate->Passed().value_or(false)) {
-      if (role != Role::kDrain) {
-        outcome = Outcome::kKept;
-      } else if (const absl::Status waited = entry.gate->Wait(); absl::IsUnavailable(waited)) {
+      const bool waits = role == Role::kDrain;
+      const absl::Status waited = waits ? entry.gate->Wait() : absl::OkStatus();
+      if (!waits || absl::IsUnavailable(waited)) {
         outcome = Outcome::kKept;
       } else if (!waited.ok()) {
         Leak({std::move(entry.payload.owner), entry.payload.bytes}, waited.ToString());

@@ -166,17 +166,16 @@ absl::Status CheckReach(const std::string& name, const Peer& peer) {
                       Quote(peer.bound), Quote(name)));
 }
 
-absl::Status CheckAccess(const World& world, const Domain& domain, const Peer& peer) {
+absl::Status CheckAccess(const World& world, const Domain& domain, const Peer& peer,
+                         Purpose purpose) {
   if (peer.admin) return absl::OkStatus();
   MB_RETURN_IF_ERROR(CheckReach(domain.name, peer));
   // A listener stands in for the lists of its own domain and of those above it.
   for (const Domain* level = &domain; level != nullptr && level->name != peer.bound;
        level = level->parent) {
-    if (HasLists(*level)
-            ? IsListed(level->settings, peer)
-            : !IsPersonal(world, *level) || level->name == PersonalDomain(level->parent, peer)) {
-      continue;
-    }
+    const bool anothers_quota = purpose == Purpose::kJoin && IsPersonal(world, *level) &&
+                                level->name != PersonalDomain(level->parent, peer);
+    if (HasLists(*level) ? IsListed(level->settings, peer) : !anothers_quota) continue;
     return absl::PermissionDeniedError(
         absl::StrFormat("user %s may not join %s; an operator can add them to its users or groups",
                         Quote(peer.user), Quote(level->name)));

@@ -24,8 +24,12 @@ Admits WhoMayJoin(const World& world, const Domain& domain);
 // That the domain called `name`, which need not exist, is not beyond the peer's listener.
 absl::Status CheckReach(const std::string& name, const Peer& peer);
 
-// That `peer` may open the shared buffers of `domain`.
-absl::Status CheckAccess(const World& world, const Domain& domain, const Peer& peer);
+// A user's own domain keeps others from its quota, but not from the buffers that they made public.
+enum class Purpose { kJoin, kOpenPublicBuffer };
+
+// That the lists of `domain` and its ancestors admit `peer`.
+absl::Status CheckAccess(const World& world, const Domain& domain, const Peer& peer,
+                         Purpose purpose = Purpose::kJoin);
 
 // That it may also be charged there, which must not void its quota.
 absl::Status CheckMayJoin(const World& world, const Domain& domain, const Peer& peer);

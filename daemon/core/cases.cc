@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <iterator>
 
+#include "absl/strings/str_join.h"
 #include "daemon/core/access.h"
 #include "daemon/core/binding.h"
+#include "daemon/core/domain_rules.h"
 
 namespace mb::core {
 namespace {
@@ -141,6 +143,9 @@ Case Investigate(const World& world, const Reclaimer& reclaimer, const Waiter& w
     failure.allocation_domain = Identify(*limit.domain);
     out.outer_cap = CapOf(*limit.parent);
     out.barred = !limit.domain->shares[stake.device].allowed;
+    if (const Domain* pinned = out.barred ? FindPinnedToAbsentDevice(*limit.domain) : nullptr) {
+      out.absent_devices = absl::StrJoin(pinned->settings.absent_devices, ",");
+    }
   } else if (!permanent) {
     DescribeDevice(device, out);
   }

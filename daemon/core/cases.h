@@ -37,7 +37,8 @@ struct Case {
   bool safety = false;
   bool binds = false;  // The request is for a job's min.
 
-  bool barred = false;  // The limit is a domain that may not use the device.
+  bool barred = false;         // The limit is a domain that may not use the device.
+  std::string absent_devices;  // With `barred`: those that the domain is pinned to, as a list.
   Bytes budget;
   Bytes outer_cap;   // The tightest limit over a domain's max.
   Bytes guaranteed;  // Under the limit: others' guarantees if it never fits, else unused ones.

@@ -34,6 +34,10 @@ std::string Cause(const Case& c) {
   const std::string shortfall = FormatBytes(failure.shortfall.value_or(Bytes()));
   switch (failure.reason) {
     case FailureReason::kNeverFits:
+      if (!c.absent_devices.empty()) {
+        return StrFormat("'%s' may not use device %d, and its own device %s is absent", DomainOf(c),
+                         failure.device, Quote(c.absent_devices));
+      }
       if (c.barred) return StrFormat("'%s' may not use device %d", DomainOf(c), failure.device);
       return StrFormat("it can never fit in %s%s", LimitName(c),
                        c.guaranteed.zero() ? ""
@@ -125,6 +129,8 @@ std::string Remedy(const Case& c) {
   const char* waiting = c.waiting ? "a holder freeing some" : "a longer wait";
   switch (failure.reason) {
     case FailureReason::kNeverFits:
+      if (!c.absent_devices.empty())
+        return "another domain, or a restart of the daemon once that device is there";
       if (c.barred)
         return StrFormat("another device, or `membroker domain set %s --devices all`", DomainOf(c));
       if (failure.allocation_domain && enough <= c.budget)

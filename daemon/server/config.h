@@ -46,7 +46,7 @@ struct ListenerSpec {
 
 // Well-formed, but not yet checked against the devices or the core's rules.
 struct Config {
-  bool blank = false;     // The file has no key at all.
+  bool blank = false;     // There is no file, or it has no key at all.
   std::string socket;     // Empty if none is named.
   std::string state_dir;  // The same.
   device::Backend backend = device::Backend::kCuda;

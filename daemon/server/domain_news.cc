@@ -7,6 +7,8 @@
 #include "absl/strings/str_join.h"
 #include "common/status_macros.h"
 #include "common/text.h"
+#include "daemon/core/access.h"
+#include "daemon/core/domain_rules.h"
 #include "daemon/server/log.h"
 
 namespace mb::server {
@@ -24,6 +26,7 @@ void LogDifferences(const state::DomainKeeper& domains) {
       LogWarning(absl::StrFormat("in domain %s, %s = %s is dormant: %s", Quote(domain.name), key,
                                  Quote(value), reason));
     }
+    if (const std::string line = ExplainIfClosedByQuota(domain); !line.empty()) LogWarning(line);
     if (notes.former_parent) {
       LogWarning(absl::StrFormat(
           "%s is no longer in the configuration, and keeps its max, devices and lists for the "
@@ -41,6 +44,16 @@ void LogUnstored(const absl::Status& stored) {
 }
 
 }  // namespace
+
+std::string ExplainIfClosedByQuota(const core::DomainInfo& domain) {
+  const bool by_design = domain.settings.restricted || domain.name == core::kDefaultDomain ||
+                         domain.name == core::kUsersDomain;
+  if (domain.admits != core::Admits::kOperators || by_design) return "";
+  return absl::StrFormat(
+      "only operators may join %s, since it would void the quotas of [per_user]; give it a max, "
+      "users or groups",
+      Quote(domain.name));
+}
 
 absl::Status StartDomains(state::Store& store, state::DomainKeeper& domains) {
   MB_RETURN_IF_ERROR(store.Load());

@@ -9,6 +9,9 @@
 // Threads: the loop's.
 namespace mb::server {
 
+// Says that users may not join `domain` because it has no cap and no list. Otherwise it is empty.
+std::string ExplainIfClosedByQuota(const core::DomainInfo& domain);
+
 // Loads the store, and makes the domains. A store that cannot be used is an error, because the
 // daemon would serve without the limits in it.
 absl::Status StartDomains(state::Store& store, state::DomainKeeper& domains);

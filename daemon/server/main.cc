@@ -64,6 +64,9 @@ absl::StatusOr<Config> Configure(const Flags& flags) {
   Config config;
   if (flags.config) {
     MB_ASSIGN_OR_RETURN(config, LoadConfig(*flags.config));
+  } else {
+    // A daemon that `run` starts on demand serves only its user, who cannot give it a file.
+    config.blank = !flags.exit_when_idle;
   }
   if (flags.socket) {
     MB_RETURN_IF_ERROR(CheckSocketPath(*flags.socket));
@@ -167,12 +170,14 @@ absl::Status Check(const Flags& flags, const Config& config) {
   const auto warn = [](const std::vector<std::string>& lines) {
     for (const std::string& line : lines) std::cout << "warning: " << Printable(line) << '\n';
   };
-  if (config.blank) {
-    warn({"the file is empty, and a daemon whose last configuration had limits refuses it; to "
-          "drop every setting, leave `version = 1` in it"});
+  if (flags.config && config.blank) {
+    warn(
+        {"the file is empty, and a daemon whose last configuration had limits refuses it; to "
+         "drop every setting, leave `version = 1` in it"});
   }
   warn(UnknownAccounts(config));
   if (devices.ok()) warn(AbsentDevices(config, device::Describe(*devices)));
+  warn(ClosedByDefault(config));
   if (!devices.ok()) {
     std::cout << absl::StrFormat(
         "not checked: that the GPUs it names exist, that sizes fit them, and percentages against "

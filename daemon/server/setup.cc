@@ -15,6 +15,7 @@
 #include "common/text.h"
 #include "daemon/core/domain_rules.h"
 #include "daemon/core/no_effects.h"
+#include "daemon/server/domain_news.h"
 #include "daemon/server/listener_spec.h"
 
 namespace mb::server {
@@ -227,6 +228,33 @@ std::vector<std::string> AbsentDevices(const Config& config,
   for (const DeviceConfig& device : config.devices) NoteIfAbsent(uuids, device.id, lines);
   for (const DomainConfig& domain : config.domains) {
     for (const Located<std::string>& id : domain.devices) NoteIfAbsent(uuids, id, lines);
+  }
+  return lines;
+}
+
+std::vector<std::string> ClosedByDefault(const Config& config) {
+  std::vector<std::string> lines;
+  for (const auto& [spec, where] : config.listeners) {
+    const absl::Status reach =
+        spec.folder.empty() ? absl::OkStatus() : CheckOutOfReach(spec.folder);
+    if (!reach.ok()) {
+      lines.push_back(absl::StrFormat("%s: the listener stays closed: %s", where, reach.message()));
+    }
+  }
+  // Who may join depends on no device, and on no guarantee.
+  const std::vector<device::DeviceInfo> devices = AssumeDevices(config, GiB(1 << 20));
+  absl::StatusOr<core::Settings> settings = MakeSettings(config, devices);
+  if (!settings.ok()) return lines;
+  core::NoEffects effects;
+  core::Broker broker(*std::move(settings), SystemClock(), effects);
+  for (const DomainConfig& domain : config.domains) {
+    core::DomainChange change = domain.steps.back().value;
+    change.min.reset();
+    broker.SetDomain(domain.name, change).IgnoreError();
+  }
+  for (const core::DomainInfo& domain : broker.ListDomains()) {
+    if (const std::string line = ExplainIfClosedByQuota(domain); !line.empty())
+      lines.push_back(line);
   }
   return lines;
 }

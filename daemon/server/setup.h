@@ -25,6 +25,9 @@ absl::Status CheckConfig(const Config& config, const std::vector<device::DeviceI
 std::vector<std::string> AbsentDevices(const Config& config,
                                        const std::vector<device::DeviceInfo>& devices);
 
+// One line for each listener and domain of `config` that stays closed because it would be unsafe.
+std::vector<std::string> ClosedByDefault(const Config& config);
+
 // Finds what would be wrong on any devices: byte counts are checked against each other, and so are
 // shares, but not one kind against the other.
 absl::Status CheckConfigWithoutDevices(const Config& config);

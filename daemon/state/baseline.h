@@ -13,7 +13,7 @@ namespace mb::state {
 
 // What a core::Plan does not tell about the file that it was read from.
 struct FileDetails {
-  bool blank = false;       // There is a file, and it has no key at all.
+  bool blank = false;       // There is no file, or it has no key at all.
   bool has_limits = false;  // It has a domain, a budget or a quota.
   // Each domain's devices as the file names them, so that an entry reads the same whether or not
   // its devices are there.

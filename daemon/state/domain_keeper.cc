@@ -15,8 +15,8 @@ bool Lasts(const core::DomainInfo& domain) { return !domain.job && !domain.retir
 absl::Status DomainKeeper::Start() {
   if (baseline_.file().blank && store_.state().configuration_has_limits) {
     return absl::InvalidArgumentError(
-        "the configuration file is empty, and had limits when the daemon last read it; restore "
-        "it, or leave `version = 1` in it to drop every setting");
+        "there is no --config, or its file is empty, but the last configuration had limits; give "
+        "that file, or one with only `version = 1` to drop every setting");
   }
   return Apply(baseline_, baseline_.Reconcile(store_.state().domains), MayLapse::kAny);
 }

@@ -69,6 +69,18 @@ def test_a_public_buffer_is_for_the_users_of_its_domain(machine: Machine) -> Non
     assert listed(machine, BOB) == []
 
 
+def test_a_public_buffer_leaves_its_makers_own_domain_but_their_quota_does_not(
+    machine: Machine,
+) -> None:
+    machine.start("[per_user]\nmax = '1G'", accounts=True)
+    put(machine, ANN, "ann's weights", "--public")
+    put(machine, BOB, "bob's weights")
+    assert get(machine, BOB, ANN) == (0, "ann's weights")
+    assert get(machine, ANN, BOB)[0] == 2
+    code, text = machine.cli("hold", "--domain", "users/ann", "--size", "2M", user=BOB)
+    assert code == 1 and "may not join" in text
+
+
 def test_an_owner_is_a_name_or_a_uid(machine: Machine, tmp_path: Path) -> None:
     machine.start(CONFIGURATION, accounts=True)
     put(machine, ME, "root's", "--public")

@@ -62,7 +62,8 @@ def test_guarantees_on_two_devices_outlast_a_start_without_the_second(
     assert f"dormant devices {absent} (the device is absent)" in row(node, "b")
     assert f"in domain 'b', devices = '{absent}' is dormant" in node.log()
     for name in ("b", "b/child"):
-        assert "may not use device 0" in node.cli(f"hold --domain {name} --size 2M", code=3)
+        refusal = node.cli(f"hold --domain {name} --size 2M", code=3)
+        assert f"its own device '{absent}' is absent" in refusal and "--devices all" not in refusal
         assert "'b' is dormant" in node.cli(f"run --domain {name} -- true", code=1)
     assert "reloaded the configuration" in node.reload(node.config.read_text())
 

@@ -1,10 +1,11 @@
 """No edit, accident or typing mistake drops a limit without a word."""
 
 import json
+import subprocess
 from collections.abc import Iterator
 
 import pytest
-from rig import GIB, Node, domain, eventually
+from rig import DAEMON, GIB, Node, domain, eventually
 
 
 @pytest.fixture
@@ -63,6 +64,27 @@ def test_a_file_that_has_become_empty_stops_the_start(node: Node, limits: str, b
     node.start("version = 1")
     assert eventually(lambda: node.state.read_text() != stored)
     node.reboot(blank)
+
+
+def test_a_start_without_the_configuration_does_not_drop_its_limits(node: Node) -> None:
+    start_and_store(node, domain("a", max="1G"))
+    node.kill()
+    stored = node.state.read_text()
+    at = node.flags.index("--config")
+    del node.flags[at : at + 2]
+    assert "no --config" in node.fail_to_start(code=2)
+    assert node.state.read_text() == stored
+
+
+def test_the_check_and_the_log_name_what_stays_closed(node: Node) -> None:
+    node.folder.chmod(0o755)
+    listener = f"[[listener]]\ndomain = 'capped'\nfolder = '{node.folder}/open'\n"
+    node.start("[per_user]\n" + domain("batch", min="1G") + domain("capped", max="1G") + listener)
+    check = list(map(str, [DAEMON, *node.flags, "--check"]))
+    checked = subprocess.run(check, capture_output=True, text=True, check=True).stdout
+    for text in (checked, node.log()):
+        assert "only operators may join 'batch'" in text and "may join 'capped'" not in text
+        assert "every user of this node could use a socket" in text
 
 
 def test_domain_list_shows_what_overrides_the_file(node: Node) -> None:
