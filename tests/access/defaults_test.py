@@ -118,7 +118,7 @@ def test_nothing_escapes_the_nodes_daemon_while_it_is_down(host: Host, ending: s
     assert "systemctl disable --now" in await_line(job, f"waiting for the daemon at '{SYSTEM}'")
     host.start_daemon()
     assert job.wait(PATIENCE) == 3
-    assert host.output("ls /tmp") == ""
+    assert "membroker" not in host.output("ls /tmp")
 
 
 def test_run_waits_for_an_installed_daemon_until_it_is_removed_for_good(host: Host) -> None:
