@@ -1,7 +1,9 @@
 add_library(mb_common STATIC
-  bytes.cc clock.cc device_list.cc driver.cc event.cc event_ring.cc files.cc guarded_mapping.cc
-  ring_format.cc set_aside.cc shared_metadata.cc size_spec.cc socket_path.cc text.cc unix_socket.cc
-  user_id.cc utf8.cc)
+  base/bytes.cc base/clock.cc base/device_list.cc base/shared_metadata.cc base/size_spec.cc
+  base/text.cc base/utf8.cc
+  os/files.cc os/guarded_mapping.cc os/set_aside.cc os/socket_path.cc os/unix_socket.cc os/user_id.cc
+  events/event.cc events/event_ring.cc events/ring_format.cc
+  cuda/driver.cc)
 target_compile_definitions(mb_common PUBLIC MEMBROKER_VERSION="${PROJECT_VERSION}")
 target_link_libraries(mb_common PUBLIC
   absl::status absl::statusor absl::strings absl::str_format cuda_header Threads::Threads

@@ -1,6 +1,6 @@
 #include "proto/convert.h"
 
-#include "common/text.h"
+#include "common/base/text.h"
 
 namespace mb {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "common/event.h"
-#include "common/size_spec.h"
+#include "common/base/size_spec.h"
+#include "common/events/event.h"
 #include "membroker/v1/events.pb.h"
 #include "membroker/v1/usage.pb.h"
 

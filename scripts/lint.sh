@@ -31,6 +31,7 @@ check shellcheck shellcheck --external-sources "${shell[@]}"
 check "ruff check" .deps/venv/bin/ruff check --quiet
 check "ruff format" .deps/venv/bin/ruff format --quiet --diff
 check mypy .deps/venv/bin/mypy "${python[@]}"
+check layers .deps/venv/bin/python scripts/layers.py "${cpp[@]}" "${python[@]}"
 check clang-tidy .deps/venv/bin/python scripts/tidy.py --jobs "$2" "$1" "${cpp[@]}"
 
 if ((${#failed[@]} > 0)); then

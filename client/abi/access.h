@@ -6,7 +6,7 @@
 #include "client/heap/segment_source.h"
 #include "client/stream/parked_queue.h"
 #include "client/stream/timeline.h"
-#include "common/event.h"
+#include "common/events/event.h"
 #include "membroker/base.h"
 
 // What the heap's and the streams' parts of the ABI need from a client's or a buffer's handle. A

@@ -7,8 +7,8 @@
 
 #include "absl/status/statusor.h"
 #include "client/connection/fork.h"
-#include "common/clock.h"
-#include "common/status_macros.h"
+#include "common/base/clock.h"
+#include "common/base/status_macros.h"
 #include "membroker/base.h"
 
 // What every function of the C ABI does at its edge: check pointers, copy structs that may have

@@ -3,7 +3,7 @@
 
 #include "client/abi/handles.h"
 #include "client/abi/records.h"
-#include "common/text.h"
+#include "common/base/text.h"
 #include "membroker/failure.h"
 
 namespace {

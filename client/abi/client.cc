@@ -8,7 +8,7 @@
 #include "client/abi/handles.h"
 #include "client/connection/rpc_count.h"
 #include "client/memory/reservation.h"
-#include "common/text.h"
+#include "common/base/text.h"
 
 namespace mb::abi {
 namespace {

@@ -9,7 +9,7 @@
 #include "client/abi/handles.h"
 #include "client/abi/records.h"
 #include "client/connection/subscription.h"
-#include "common/event_ring.h"
+#include "common/events/event_ring.h"
 
 struct membroker_subscription {
   std::unique_ptr<mb::connection::Subscription> records;

@@ -12,7 +12,7 @@
 #include "client/heap/heap.h"
 #include "client/heap/member.h"
 #include "client/heap/recording.h"
-#include "common/size_spec.h"
+#include "common/base/size_spec.h"
 #include "membroker/client.h"
 
 struct membroker_heap {

@@ -3,7 +3,7 @@
 #include <span>
 #include <string_view>
 
-#include "common/event.h"
+#include "common/events/event.h"
 #include "membroker/events.h"
 #include "membroker/failure.h"
 

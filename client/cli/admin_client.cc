@@ -8,9 +8,9 @@
 
 #include "absl/strings/str_format.h"
 #include "client/cli/daemon_socket.h"
-#include "common/socket_path.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/socket_path.h"
 #include "membroker/v1/admin.grpc.pb.h"
 #include "membroker/v1/shared.grpc.pb.h"
 

@@ -9,10 +9,10 @@
 #include "client/cli/commands.h"
 #include "client/cli/json.h"
 #include "client/cli/output.h"
-#include "common/shared_metadata.h"
-#include "common/status_macros.h"
-#include "common/text.h"
-#include "common/user_id.h"
+#include "common/base/shared_metadata.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/user_id.h"
 
 namespace mb::cli {
 namespace {

@@ -6,8 +6,8 @@
 #include <span>
 
 #include "absl/strings/str_format.h"
-#include "common/bytes.h"
-#include "common/status_macros.h"
+#include "common/base/bytes.h"
+#include "common/base/status_macros.h"
 
 namespace mb::cli {
 namespace {

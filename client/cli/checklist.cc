@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_format.h"
 #include "client/cli/output.h"
-#include "common/text.h"
+#include "common/base/text.h"
 
 namespace mb::cli {
 

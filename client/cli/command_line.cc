@@ -14,8 +14,8 @@
 #include "client/cli/help.h"
 #include "client/cli/output.h"
 #include "client/cli/replay.h"
-#include "common/device_list.h"
-#include "common/text.h"
+#include "common/base/device_list.h"
+#include "common/base/text.h"
 
 namespace mb::cli {
 namespace {

@@ -6,10 +6,10 @@
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
-#include "common/event_ring.h"
-#include "common/socket_path.h"
-#include "common/status_macros.h"
-#include "common/unix_socket.h"
+#include "common/base/status_macros.h"
+#include "common/events/event_ring.h"
+#include "common/os/socket_path.h"
+#include "common/os/unix_socket.h"
 
 namespace mb::cli {
 

@@ -7,9 +7,9 @@
 #include "client/cli/demo_stage.h"
 #include "client/cli/interrupts.h"
 #include "client/cli/output.h"
-#include "common/driver.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/cuda/driver.h"
 
 namespace mb::cli {
 namespace {

@@ -4,8 +4,8 @@
 #include "client/cli/interrupts.h"
 #include "client/cli/library_errors.h"
 #include "client/cli/output.h"
-#include "common/bytes.h"
-#include "common/status_macros.h"
+#include "common/base/bytes.h"
+#include "common/base/status_macros.h"
 
 namespace mb::cli {
 namespace {

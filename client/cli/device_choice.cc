@@ -12,7 +12,7 @@
 #include "client/cli/admin_client.h"
 #include "client/cli/flags.h"
 #include "client/cli/output.h"
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
 
 namespace mb::cli {
 namespace {

@@ -10,8 +10,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "client/cli/output.h"
-#include "common/driver.h"
-#include "common/text.h"
+#include "common/base/text.h"
+#include "common/cuda/driver.h"
 
 namespace mb::cli {
 namespace {

@@ -14,8 +14,8 @@
 #include "client/cli/json.h"
 #include "client/cli/names.h"
 #include "client/cli/output.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
 
 namespace mb::cli {
 namespace {

@@ -5,8 +5,8 @@
 #include "client/cli/output.h"
 #include "client/cli/own_daemon.h"
 #include "client/cli/shim_environment.h"
-#include "common/socket_path.h"
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
+#include "common/os/socket_path.h"
 
 namespace mb::cli {
 namespace {

@@ -12,8 +12,8 @@
 #include "client/cli/perfetto_trace.h"
 #include "client/cli/ring_file.h"
 #include "client/cli/status_text.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
 
 namespace mb::cli {
 namespace {

@@ -6,8 +6,8 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "common/device_list.h"
-#include "common/text.h"
+#include "common/base/device_list.h"
+#include "common/base/text.h"
 
 namespace mb::cli {
 namespace {

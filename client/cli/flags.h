@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/size_spec.h"
+#include "common/base/size_spec.h"
 
 // Readers of command-line values. Each error is InvalidArgument, and names `flag`, the value and
 // what would be accepted.

@@ -11,7 +11,7 @@
 #include <cstring>
 #include <tuple>
 
-#include "common/text.h"
+#include "common/base/text.h"
 
 namespace mb::cli {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "absl/status/status.h"
-#include "common/clock.h"
+#include "common/base/clock.h"
 
 // SIGINT, SIGTERM and SIGHUP, whichever thread they reach, and even if the parent ignored the first
 // two. The state is the process's.

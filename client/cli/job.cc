@@ -8,7 +8,7 @@
 #include "client/cli/device_choice.h"
 #include "client/cli/library_errors.h"
 #include "client/cli/output.h"
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
 
 namespace mb::cli {
 namespace {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/size_spec.h"
+#include "common/base/size_spec.h"
 #include "membroker/client.hpp"
 
 // The job behind `membroker run`. These functions also throw what the library does.

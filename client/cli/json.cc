@@ -4,7 +4,7 @@
 
 #include "absl/strings/match.h"
 #include "client/cli/names.h"
-#include "common/text.h"
+#include "common/base/text.h"
 
 namespace mb::cli {
 namespace {

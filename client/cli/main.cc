@@ -4,7 +4,7 @@
 #include "client/cli/command_line.h"
 #include "client/cli/output.h"
 #include "client/cli/supervisor.h"
-#include "common/standard_streams.h"
+#include "common/os/standard_streams.h"
 
 namespace {
 

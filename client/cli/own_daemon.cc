@@ -25,11 +25,11 @@
 #include "client/cli/programs.h"
 #include "client/cli/restarts.h"
 #include "client/cli/shim_environment.h"
-#include "common/clock.h"
-#include "common/socket_path.h"
-#include "common/status_macros.h"
-#include "common/text.h"
-#include "common/unix_socket.h"
+#include "common/base/clock.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/socket_path.h"
+#include "common/os/unix_socket.h"
 
 namespace mb::cli {
 namespace {

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "client/cli/pattern_ptx.h"
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
 
 namespace mb::cli {
 namespace {

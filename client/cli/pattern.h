@@ -4,8 +4,8 @@
 #include <span>
 
 #include "absl/status/statusor.h"
-#include "common/clock.h"
-#include "common/driver.h"
+#include "common/base/clock.h"
+#include "common/cuda/driver.h"
 
 // A pattern of 32-bit words that shows whether memory kept its contents, written and checked by the
 // CPU or by kernels.

@@ -16,9 +16,9 @@
 #include "client/cli/progress_bar.h"
 #include "client/cli/streams.h"
 #include "client/trace/trace.h"
-#include "common/socket_path.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/socket_path.h"
 #include "membroker/membroker.hpp"
 
 namespace mb::cli {

@@ -5,8 +5,8 @@
 
 #include <thread>
 
-#include "common/socket_path.h"
-#include "common/unique_fd.h"
+#include "common/os/socket_path.h"
+#include "common/os/unique_fd.h"
 
 namespace mb::cli {
 

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "common/clock.h"
+#include "common/base/clock.h"
 
 // What the commands that outlast a daemon can tell of it from outside.
 namespace mb::cli {

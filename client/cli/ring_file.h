@@ -5,7 +5,7 @@
 #include <string>
 
 #include "client/cli/admin_client.h"
-#include "common/event_ring.h"
+#include "common/events/event_ring.h"
 
 namespace mb::cli {
 

@@ -12,9 +12,9 @@
 #include "client/cli/programs.h"
 #include "client/cli/shim_environment.h"
 #include "client/cli/supervisor.h"
-#include "common/socket_path.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/socket_path.h"
 
 namespace mb::cli {
 namespace {

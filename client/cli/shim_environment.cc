@@ -9,9 +9,9 @@
 #include "absl/strings/str_split.h"
 #include "client/cli/flags.h"
 #include "client/cli/programs.h"
-#include "common/socket_path.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/socket_path.h"
 
 namespace mb::cli {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <dlfcn.h>
 
-#include "common/driver.h"
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
+#include "common/cuda/driver.h"
 
 namespace mb::cli {
 

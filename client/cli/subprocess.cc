@@ -14,8 +14,8 @@
 #include "absl/strings/str_cat.h"
 #include "client/cli/interrupts.h"
 #include "client/cli/programs.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
 
 namespace mb::cli {
 namespace {

@@ -18,9 +18,9 @@
 #include "client/cli/group_witness.h"
 #include "client/cli/output.h"
 #include "client/cli/programs.h"
-#include "common/status_macros.h"
-#include "common/text.h"
-#include "common/unique_fd.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/unique_fd.h"
 
 namespace mb::cli {
 namespace {

@@ -7,8 +7,8 @@
 #include <limits>
 #include <span>
 
-#include "common/job_name.h"
-#include "common/text.h"
+#include "common/base/job_name.h"
+#include "common/base/text.h"
 #include "proto/protocols.h"
 
 namespace mb::connection {

@@ -11,8 +11,8 @@
 #include "absl/status/statusor.h"
 #include "client/connection/connection.h"
 #include "client/connection/interrupt.h"
-#include "common/ids.h"
-#include "common/status_macros.h"
+#include "common/base/ids.h"
+#include "common/base/status_macros.h"
 #include "membroker/v1/broker.pb.h"
 #include "proto/convert.h"
 

@@ -7,7 +7,7 @@
 #include <mutex>
 
 #include "absl/status/status.h"
-#include "common/clock.h"
+#include "common/base/clock.h"
 
 namespace mb::connection {
 

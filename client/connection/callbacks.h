@@ -8,8 +8,8 @@
 #include <mutex>
 #include <thread>
 
-#include "common/bytes.h"
-#include "common/event.h"
+#include "common/base/bytes.h"
+#include "common/events/event.h"
 
 // The application's callbacks of one client. Both classes are thread-safe, and call and destroy a
 // callback with no lock held.

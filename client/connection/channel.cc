@@ -13,7 +13,7 @@
 #include "absl/strings/strip.h"
 #include "client/connection/interrupt.h"
 #include "client/connection/rpc_count.h"
-#include "common/text.h"
+#include "common/base/text.h"
 
 namespace mb::connection {
 namespace {

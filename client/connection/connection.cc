@@ -12,9 +12,9 @@
 #include "absl/strings/str_cat.h"
 #include "client/connection/interrupt.h"
 #include "client/stream/process.h"
-#include "common/socket_path.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/socket_path.h"
 #include "proto/direct.h"
 
 namespace mb::connection {

@@ -17,7 +17,7 @@
 #include "client/connection/patience.h"
 #include "client/connection/strand.h"
 #include "client/connection/weak_list.h"
-#include "common/clock.h"
+#include "common/base/clock.h"
 
 namespace mb::connection {
 

@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "absl/status/status.h"
-#include "common/clock.h"
+#include "common/base/clock.h"
 
 // The check by which a program gives up a wait. Everything here concerns the calling thread only.
 namespace mb::connection {

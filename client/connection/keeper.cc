@@ -15,8 +15,8 @@
 
 #include "client/connection/fork.h"
 #include "client/stream/process.h"
-#include "common/poll_timeout.h"
-#include "common/text.h"
+#include "common/base/text.h"
+#include "common/os/poll_timeout.h"
 
 namespace mb::connection {
 namespace {

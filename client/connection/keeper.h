@@ -7,8 +7,8 @@
 #include "absl/status/statusor.h"
 #include "client/connection/weak_list.h"
 #include "client/stream/process.h"
-#include "common/clock.h"
-#include "common/unique_fd.h"
+#include "common/base/clock.h"
+#include "common/os/unique_fd.h"
 
 namespace mb::connection {
 

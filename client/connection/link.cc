@@ -13,9 +13,9 @@
 
 #include "absl/strings/str_format.h"
 #include "client/connection/fork.h"
-#include "common/status_macros.h"
-#include "common/text.h"
-#include "common/unix_socket.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/unix_socket.h"
 
 namespace mb::connection {
 namespace {

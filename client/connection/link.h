@@ -9,8 +9,8 @@
 #include "client/connection/channel.h"
 #include "client/connection/keeper.h"
 #include "client/connection/patience.h"
-#include "common/clock.h"
-#include "common/unique_fd.h"
+#include "common/base/clock.h"
+#include "common/os/unique_fd.h"
 
 namespace mb::connection {
 

@@ -5,7 +5,7 @@
 
 #include "client/connection/interrupt.h"
 #include "client/stream/process.h"
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
 
 namespace mb::connection {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/connection/attachment.h"
-#include "common/event.h"
+#include "common/events/event.h"
 
 namespace mb::connection {
 

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <cstdint>
 
-#include "common/bytes.h"
+#include "common/base/bytes.h"
 
 namespace mb::heap {
 

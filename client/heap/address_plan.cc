@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "common/bytes.h"
+#include "common/base/bytes.h"
 
 namespace mb::heap {
 namespace {

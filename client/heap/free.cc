@@ -6,7 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "client/heap/heap.h"
 #include "client/heap/recording.h"
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
 
 namespace mb::heap {
 namespace {

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "client/heap/heap.h"
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
 
 namespace mb::heap {
 

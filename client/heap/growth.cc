@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "client/heap/request.h"
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
 
 namespace mb::heap {
 namespace {

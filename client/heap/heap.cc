@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "client/heap/recording.h"
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
 
 namespace mb::heap {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "client/heap/address_budget.h"
 #include "client/heap/heap.h"
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
 
 namespace mb::heap {
 namespace {

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/clock.h"
-#include "common/event.h"
+#include "common/base/clock.h"
+#include "common/events/event.h"
 
 namespace mb::heap {
 

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "client/connection/fork.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
 
 namespace mb::memory {
 namespace {

@@ -6,9 +6,9 @@
 #include <span>
 
 #include "absl/status/statusor.h"
-#include "common/bytes.h"
-#include "common/driver.h"
-#include "common/ids.h"
+#include "common/base/bytes.h"
+#include "common/base/ids.h"
+#include "common/cuda/driver.h"
 
 namespace mb::memory {
 

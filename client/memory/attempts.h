@@ -7,8 +7,8 @@
 
 #include "absl/status/statusor.h"
 #include "client/memory/client.h"
-#include "common/clock.h"
-#include "common/event.h"
+#include "common/base/clock.h"
+#include "common/events/event.h"
 
 // The one loop behind buffers, reservations and heaps.
 namespace mb::memory {

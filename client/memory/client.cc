@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "client/stream/process.h"
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
 
 namespace mb::memory {
 namespace {

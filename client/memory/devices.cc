@@ -9,9 +9,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "client/stream/process.h"
-#include "common/driver.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/cuda/driver.h"
 #include "membroker/base.h"
 
 namespace mb::memory {

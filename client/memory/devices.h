@@ -8,8 +8,8 @@
 #include "absl/status/statusor.h"
 #include "client/connection/connection.h"
 #include "client/memory/mapper.h"
-#include "common/backing.h"
-#include "common/ids.h"
+#include "common/base/backing.h"
+#include "common/base/ids.h"
 
 namespace mb::memory {
 

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "common/text.h"
+#include "common/base/text.h"
 
 namespace mb::memory {
 namespace {

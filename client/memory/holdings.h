@@ -10,7 +10,7 @@
 
 #include "client/heap/segment_source.h"
 #include "client/stream/parked_queue.h"
-#include "common/ids.h"
+#include "common/base/ids.h"
 #include "membroker/v1/usage.pb.h"
 #include "proto/convert.h"
 

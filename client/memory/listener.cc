@@ -4,7 +4,7 @@
 
 #include "client/memory/shared_mappings.h"
 #include "client/stream/process.h"
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
 
 namespace mb::memory {
 namespace {

@@ -12,9 +12,9 @@
 #include "absl/strings/str_cat.h"
 #include "client/connection/fork.h"
 #include "client/stream/process.h"
-#include "common/backing.h"
-#include "common/driver.h"
-#include "common/status_macros.h"
+#include "common/base/backing.h"
+#include "common/base/status_macros.h"
+#include "common/cuda/driver.h"
 
 namespace mb::memory {
 namespace {

@@ -8,8 +8,8 @@
 #include "client/connection/connection.h"
 #include "client/memory/address_space.h"
 #include "client/stream/timeline.h"
-#include "common/bytes.h"
-#include "common/unique_fd.h"
+#include "common/base/bytes.h"
+#include "common/os/unique_fd.h"
 #include "membroker/v1/broker.pb.h"
 #include "proto/convert.h"
 

@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_format.h"
 #include "client/memory/attempts.h"
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
 
 namespace mb::memory {
 namespace {

@@ -10,7 +10,7 @@
 #include "client/memory/attempts.h"
 #include "client/memory/lookout.h"
 #include "client/stream/process.h"
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
 
 namespace mb::memory {
 namespace {

@@ -14,8 +14,8 @@
 #include <utility>
 
 #include "client/stream/process.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
 
 namespace mb::stream {
 namespace {

@@ -8,7 +8,7 @@
 #include "absl/status/status.h"
 #include "client/stream/gate.h"
 #include "client/stream/timeline.h"
-#include "common/bytes.h"
+#include "common/base/bytes.h"
 
 namespace mb::stream {
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "client/stream/process.h"
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
 
 namespace mb::stream {
 namespace {

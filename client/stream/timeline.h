@@ -5,7 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/stream/gate.h"
-#include "common/driver.h"
+#include "common/cuda/driver.h"
 
 namespace mb::stream {
 

@@ -4,8 +4,8 @@
 #include <cerrno>
 
 #include "absl/strings/ascii.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
 
 namespace mb::trace {
 namespace {

@@ -9,8 +9,8 @@
 #include <system_error>
 
 #include "absl/strings/str_cat.h"
-#include "common/text.h"
-#include "common/unique_fd.h"
+#include "common/base/text.h"
+#include "common/os/unique_fd.h"
 
 namespace mb::trace {
 namespace {

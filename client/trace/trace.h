@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/trace/step.h"
-#include "common/bytes.h"
+#include "common/base/bytes.h"
 
 namespace mb::trace {
 

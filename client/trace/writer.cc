@@ -10,8 +10,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/trace/protected_files.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
 
 namespace mb::trace {
 namespace {

@@ -1,7 +1,7 @@
 #include "daemon/core/clients.h"
 
 #include "absl/strings/str_format.h"
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
 #include "daemon/core/access.h"
 #include "daemon/core/domain_rules.h"
 

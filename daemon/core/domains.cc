@@ -4,9 +4,9 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "common/job_name.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/job_name.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
 #include "daemon/core/access.h"
 
 namespace mb::core {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
-#include "common/text.h"
+#include "common/base/text.h"
 #include "daemon/core/access.h"
 #include "daemon/core/domain_rules.h"
 #include "daemon/core/wording.h"

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "common/bytes.h"
-#include "common/clock.h"
+#include "common/base/bytes.h"
+#include "common/base/clock.h"
 
 namespace mb::core {
 

@@ -8,10 +8,10 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "common/backing.h"
-#include "common/clock.h"
-#include "common/event.h"
-#include "common/size_spec.h"
+#include "common/base/backing.h"
+#include "common/base/clock.h"
+#include "common/base/size_spec.h"
+#include "common/events/event.h"
 
 // What goes into the core and comes out of it. proto/membroker/v1/broker.proto documents the fields
 // that have a counterpart there.

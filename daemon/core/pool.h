@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "absl/functional/function_ref.h"
-#include "common/backing.h"
+#include "common/base/backing.h"
 #include "daemon/core/reports.h"
 
 namespace mb::core {

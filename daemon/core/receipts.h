@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <vector>
 
-#include "common/bytes.h"
-#include "common/clock.h"
-#include "common/ids.h"
+#include "common/base/bytes.h"
+#include "common/base/clock.h"
+#include "common/base/ids.h"
 
 namespace mb::core {
 

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "common/text.h"
+#include "common/base/text.h"
 #include "daemon/core/buffer_name.h"
 #include "daemon/core/domain_rules.h"
 

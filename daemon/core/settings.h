@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "common/clock.h"
-#include "common/event.h"
-#include "common/size_spec.h"
+#include "common/base/clock.h"
+#include "common/base/size_spec.h"
+#include "common/events/event.h"
 
 namespace mb::core {
 

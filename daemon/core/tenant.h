@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "daemon/core/messages.h"
 
 namespace mb::core {

@@ -9,10 +9,10 @@
 #include <optional>
 
 #include "absl/strings/str_format.h"
-#include "common/driver.h"
-#include "common/exportable.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/cuda/driver.h"
+#include "common/cuda/exportable.h"
 #include "daemon/device/nvml.h"
 
 namespace mb::device {

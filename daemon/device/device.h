@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/backing.h"
-#include "common/bytes.h"
-#include "common/unique_fd.h"
+#include "common/base/backing.h"
+#include "common/base/bytes.h"
+#include "common/os/unique_fd.h"
 #include "daemon/core/messages.h"
 
 namespace mb::device {

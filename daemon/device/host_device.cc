@@ -5,7 +5,7 @@
 
 #include <cerrno>
 
-#include "common/text.h"
+#include "common/base/text.h"
 
 namespace mb::device {
 namespace {

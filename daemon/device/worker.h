@@ -10,7 +10,7 @@
 #include <unordered_set>
 #include <vector>
 
-#include "common/ids.h"
+#include "common/base/ids.h"
 #include "daemon/device/call_watch.h"
 #include "daemon/device/device.h"
 #include "daemon/device/task_queue.h"

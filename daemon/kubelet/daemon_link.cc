@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "common/files.h"
+#include "common/os/files.h"
 #include "daemon/kubelet/caller.h"
 #include "daemon/kubelet/folders.h"
 #include "membroker/v1/admin.grpc.pb.h"

@@ -10,8 +10,8 @@
 #include <mutex>
 
 #include "api/device_plugin.grpc.pb.h"
-#include "common/files.h"
-#include "common/socket_path.h"
+#include "common/os/files.h"
+#include "common/os/socket_path.h"
 #include "daemon/kubelet/caller.h"
 #include "daemon/kubelet/folders.h"
 #include "daemon/server/log.h"

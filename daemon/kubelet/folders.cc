@@ -5,8 +5,8 @@
 #include <cerrno>
 #include <filesystem>
 
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
 #include "daemon/state/state_file.h"
 
 namespace mb::kubelet {

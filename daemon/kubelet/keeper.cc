@@ -4,10 +4,10 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "common/files.h"
-#include "common/set_aside.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/files.h"
+#include "common/os/set_aside.h"
 #include "daemon/kubelet/folders.h"
 #include "daemon/server/log.h"
 #include "daemon/state/state_file.h"

@@ -7,9 +7,9 @@
 #include <filesystem>
 
 #include "absl/strings/str_format.h"
-#include "common/files.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/files.h"
 #include "daemon/kubelet/folders.h"
 #include "daemon/state/state_file.h"
 

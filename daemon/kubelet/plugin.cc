@@ -9,9 +9,9 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "common/files.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/files.h"
 #include "daemon/kubelet/endpoint.h"
 #include "daemon/kubelet/folders.h"
 #include "daemon/kubelet/health.h"

@@ -3,8 +3,8 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "common/clock.h"
-#include "common/socket_path.h"
+#include "common/base/clock.h"
+#include "common/os/socket_path.h"
 #include "daemon/kubelet/units.h"
 
 namespace mb::kubelet {

@@ -9,7 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
-#include "common/text.h"
+#include "common/base/text.h"
 #include "daemon/device/cuda_device.h"
 
 namespace mb::kubelet {

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/bytes.h"
-#include "common/size_spec.h"
+#include "common/base/bytes.h"
+#include "common/base/size_spec.h"
 
 // How GPUs are cut into the units that the kubelet counts, and what some units amount to.
 namespace mb::kubelet {

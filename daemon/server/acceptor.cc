@@ -6,8 +6,8 @@
 
 #include <cerrno>
 
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
 #include "daemon/server/log.h"
 
 namespace mb::server {

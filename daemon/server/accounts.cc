@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/strings/numbers.h"
-#include "common/text.h"
+#include "common/base/text.h"
 #include "daemon/server/files.h"
 
 namespace mb::server {

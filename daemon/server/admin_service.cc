@@ -1,8 +1,8 @@
 #include "daemon/server/admin_service.h"
 
 #include "absl/strings/str_format.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
 #include "daemon/core/access.h"
 #include "daemon/server/domain_news.h"
 #include "daemon/server/operators.h"

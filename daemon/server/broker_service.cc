@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
 #include "proto/protocols.h"
 
 namespace mb::server {

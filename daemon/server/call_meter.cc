@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
 
 // The numbers and layouts are those of RFC 9113 (HTTP/2) and RFC 7541 (HPACK).
 namespace mb::server {

@@ -13,9 +13,9 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "common/socket_path.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/socket_path.h"
 #include "daemon/server/accounts.h"
 #include "daemon/server/admin_service.h"
 #include "daemon/server/broker_service.h"

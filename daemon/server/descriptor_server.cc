@@ -5,7 +5,7 @@
 
 #include <utility>
 
-#include "common/unix_socket.h"
+#include "common/os/unix_socket.h"
 
 namespace mb::server {
 namespace {

@@ -8,7 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "common/ids.h"
+#include "common/base/ids.h"
 #include "daemon/device/device.h"
 #include "daemon/server/acceptor.h"
 #include "daemon/server/direct_call.h"

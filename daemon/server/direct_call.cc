@@ -3,8 +3,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "common/text.h"
-#include "common/unix_socket.h"
+#include "common/base/text.h"
+#include "common/os/unix_socket.h"
 #include "membroker/v1/broker.pb.h"
 #include "proto/convert.h"
 #include "proto/direct.h"

@@ -5,7 +5,7 @@
 #include <future>
 
 #include "absl/strings/str_format.h"
-#include "common/text.h"
+#include "common/base/text.h"
 #include "daemon/device/cuda_device.h"
 #include "daemon/server/log.h"
 

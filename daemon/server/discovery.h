@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/clock.h"
+#include "common/base/clock.h"
 #include "daemon/device/device.h"
 
 // Starting up beside a driver that may never answer.

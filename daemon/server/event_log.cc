@@ -14,9 +14,9 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "common/set_aside.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/set_aside.h"
 #include "daemon/core/access.h"
 #include "daemon/server/log.h"
 

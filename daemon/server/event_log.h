@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "common/event_ring.h"
+#include "common/events/event_ring.h"
 #include "daemon/server/call.h"
 #include "daemon/server/event_loop.h"
 #include "daemon/server/file_watch.h"

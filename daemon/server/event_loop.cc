@@ -9,8 +9,8 @@
 #include <thread>
 #include <utility>
 
-#include "common/poll_timeout.h"
-#include "common/text.h"
+#include "common/base/text.h"
+#include "common/os/poll_timeout.h"
 
 namespace mb::server {
 namespace {

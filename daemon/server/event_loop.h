@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/clock.h"
-#include "common/unique_fd.h"
+#include "common/base/clock.h"
+#include "common/os/unique_fd.h"
 #include "daemon/device/vigil.h"
 
 namespace mb::server {

@@ -1,3 +1,3 @@
 #pragma once
 
-#include "common/files.h"
+#include "common/os/files.h"

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "common/socket_path.h"
+#include "common/os/socket_path.h"
 #include "daemon/server/log.h"
 
 namespace mb::server {

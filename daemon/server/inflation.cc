@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
 
 namespace mb::server {
 namespace {

@@ -7,11 +7,11 @@
 #include <cerrno>
 
 #include "absl/strings/str_format.h"
-#include "common/set_aside.h"
-#include "common/socket_path.h"
-#include "common/status_macros.h"
-#include "common/text.h"
-#include "common/unix_socket.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/set_aside.h"
+#include "common/os/socket_path.h"
+#include "common/os/unix_socket.h"
 #include "daemon/server/file_watch.h"
 #include "daemon/server/files.h"
 #include "daemon/server/process_marker.h"

@@ -1,7 +1,7 @@
 #include "daemon/server/listener_service.h"
 
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
 #include "daemon/server/operators.h"
 #include "daemon/server/stored_answer.h"
 

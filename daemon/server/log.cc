@@ -14,8 +14,8 @@
 #include <thread>
 
 #include "absl/strings/str_format.h"
-#include "common/clock.h"
-#include "common/text.h"
+#include "common/base/clock.h"
+#include "common/base/text.h"
 #include "daemon/server/log_stream.h"
 
 namespace mb::server {

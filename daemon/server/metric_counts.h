@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "common/event.h"
+#include "common/events/event.h"
 
 namespace prometheus {
 class Registry;

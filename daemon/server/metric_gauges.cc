@@ -4,7 +4,7 @@
 #include <chrono>
 #include <utility>
 
-#include "common/text.h"
+#include "common/base/text.h"
 
 namespace mb::server {
 namespace {

@@ -13,8 +13,8 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
 #include "daemon/server/files.h"
 
 namespace mb::server {

@@ -5,10 +5,10 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
-#include "common/files.h"
-#include "common/set_aside.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/files.h"
+#include "common/os/set_aside.h"
 #include "daemon/core/parts.h"
 #include "daemon/server/log.h"
 

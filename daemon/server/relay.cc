@@ -8,7 +8,7 @@
 #include <cerrno>
 #include <utility>
 
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
 
 namespace mb::server {
 namespace {

@@ -16,8 +16,8 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "common/text.h"
-#include "common/unique_fd.h"
+#include "common/base/text.h"
+#include "common/os/unique_fd.h"
 
 namespace mb::server {
 namespace {

@@ -11,8 +11,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "common/socket_path.h"
-#include "common/text.h"
+#include "common/base/text.h"
+#include "common/os/socket_path.h"
 #include "daemon/server/log.h"
 #include "daemon/server/systemd.h"
 

@@ -3,7 +3,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "common/unique_fd.h"
+#include "common/os/unique_fd.h"
 #include "daemon/server/event_loop.h"
 
 // What the daemon gets from systemd, and tells it. Without a supervisor, nothing here has an

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "daemon/server/log.h"
 
 namespace mb::server::systemd {

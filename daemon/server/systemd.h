@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "common/clock.h"
+#include "common/base/clock.h"
 
 // The calls of libsystemd. It is loaded only if the environment names a service manager, so the
 // daemon runs on systems without it.

@@ -15,7 +15,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
 #include "daemon/server/call_meter.h"
 #include "daemon/server/call_queue.h"
 #include "daemon/server/log.h"

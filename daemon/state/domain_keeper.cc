@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
 #include "daemon/core/domain_rules.h"
 
 namespace mb::state {

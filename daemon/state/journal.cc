@@ -9,9 +9,9 @@
 #include <cstdio>
 
 #include "absl/strings/str_format.h"
-#include "common/set_aside.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/set_aside.h"
 #include "daemon/state/file_identity.h"
 #include "daemon/state/state_file.h"
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/unique_fd.h"
+#include "common/os/unique_fd.h"
 #include "daemon/core/effects.h"
 #include "daemon/state/journal_format.h"
 

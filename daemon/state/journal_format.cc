@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "absl/strings/str_format.h"
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
 #include "daemon/state/record_codec.h"
 #include "daemon/state/record_reader_v1.h"
 #include "daemon/state/state_file.h"

@@ -9,9 +9,9 @@
 #include <cstdio>
 
 #include "absl/strings/str_format.h"
-#include "common/files.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/files.h"
 
 namespace mb::state {
 namespace {

@@ -5,10 +5,10 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "common/unique_fd.h"
+#include "common/os/unique_fd.h"
 
 // Files that a kill at any instant leaves whole. One that cannot be understood goes to SetAside()
-// of common/set_aside.h.
+// of common/os/set_aside.h.
 // Threads: any, but only one for each path.
 namespace mb::state {
 

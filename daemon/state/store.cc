@@ -9,10 +9,10 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "common/files.h"
-#include "common/socket_path.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/files.h"
+#include "common/os/socket_path.h"
 #include "daemon/state/file_identity.h"
 #include "daemon/state/state_file.h"
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "common/unique_fd.h"
+#include "common/os/unique_fd.h"
 #include "daemon/device/task_queue.h"
 #include "daemon/state/stored_state.h"
 

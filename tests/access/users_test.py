@@ -209,7 +209,7 @@ def test_a_subscription_ends_with_its_client(machine: Machine) -> None:
     assert fails(peer.next(failures), "ENDED")
 
 
-def test_D7_names_stay_text_in_json_logs_and_the_terminal(machine: Machine) -> None:
+def test_names_stay_text_in_json_logs_and_the_terminal(machine: Machine) -> None:
     name = "a\"b'\nforged line\x1b[31m\x9b\u202e"
     machine.start()
     hold = [*machine.cli_command(), "hold", "--domain", "default", "--size", "4GiB"]

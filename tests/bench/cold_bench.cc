@@ -6,9 +6,9 @@
 
 #include <thread>
 
-#include "common/exportable.h"
-#include "common/poll_timeout.h"
-#include "common/unix_socket.h"
+#include "common/cuda/exportable.h"
+#include "common/os/poll_timeout.h"
+#include "common/os/unix_socket.h"
 #include "membroker/membroker.hpp"
 #include "tests/bench/bench_main.h"
 #include "tests/bench/samples.h"

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "common/clock.h"
+#include "common/base/clock.h"
 
 namespace mb::test {
 

@@ -12,7 +12,7 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
-#include "common/event_ring.h"
+#include "common/events/event_ring.h"
 #include "tests/common/sample_events.h"
 #include "tests/support/temp_dir.h"
 

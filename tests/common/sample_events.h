@@ -2,7 +2,7 @@
 
 #include <random>
 
-#include "common/event.h"
+#include "common/events/event.h"
 
 namespace mb::test {
 

@@ -1,4 +1,4 @@
-#include "common/shared_metadata.h"
+#include "common/base/shared_metadata.h"
 
 #include <gtest/gtest.h>
 

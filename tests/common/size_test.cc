@@ -9,10 +9,10 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "common/bytes.h"
-#include "common/clock.h"
-#include "common/device_list.h"
-#include "common/size_spec.h"
+#include "common/base/bytes.h"
+#include "common/base/clock.h"
+#include "common/base/device_list.h"
+#include "common/base/size_spec.h"
 #include "tests/support/printers.h"
 
 namespace mb {
@@ -84,7 +84,7 @@ TEST(SizeTest, ReadsEveryDocumentedForm) {
   for (const auto& [text, size] : cases) EXPECT_EQ(SizeOn(text), size) << text;
 }
 
-TEST(SizeTest, D6_LetterCaseAndLeadingZerosChangeNothing) {
+TEST(SizeTest, LetterCaseAndLeadingZerosChangeNothing) {
   for (const char* text : {"08G", "8g", "8GIB", "8gIb", "008.000Gi"}) {
     EXPECT_EQ(SizeOn(text), GiB(8)) << text;
   }
@@ -93,7 +93,7 @@ TEST(SizeTest, D6_LetterCaseAndLeadingZerosChangeNothing) {
   EXPECT_EQ(SizeOn("UnLimited"), Bytes::Unlimited());
 }
 
-TEST(SizeTest, D6_AnythingElseIsRefusedByName) {
+TEST(SizeTest, AnythingElseIsRefusedByName) {
   for (const char* text :
        {"",    " ",     "-1",     "-0",  "+1",   "1,5G",  "1_000", "G",
         "1.G", "1..5G", "1.5.0G", "1e9", "0x10", "4 G B", "4GiBs", "4Gbit",
@@ -103,7 +103,7 @@ TEST(SizeTest, D6_AnythingElseIsRefusedByName) {
   ExpectRefusal(ParseSize("1.5").status(), "1.5", "add a unit");
 }
 
-TEST(SizeTest, A7_TheWholeRangeIsExactAndMoreIsRefused) {
+TEST(SizeTest, TheWholeRangeIsExactAndMoreIsRefused) {
   EXPECT_EQ(SizeOn("1"), Bytes(1));
   EXPECT_EQ(SizeOn("9223372036854775808"), Bytes(kHalfRange));
   EXPECT_EQ(SizeOn("8EiB"), Bytes(kHalfRange));

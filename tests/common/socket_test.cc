@@ -8,8 +8,8 @@
 #include <string>
 
 #include "absl/strings/match.h"
-#include "common/socket_path.h"
-#include "common/unix_socket.h"
+#include "common/os/socket_path.h"
+#include "common/os/unix_socket.h"
 #include "tests/support/temp_dir.h"
 
 namespace mb {
@@ -46,7 +46,7 @@ TEST_F(SocketPathTest, AStoppedDaemonWithAFullBacklogDoesNotHangTheChoice) {
   for (int i = 0; i < 8; ++i) EXPECT_TRUE(DaemonAnswers(system_));
 }
 
-TEST_F(SocketPathTest, D5_APathOver107BytesIsRefusedWithItsLength) {
+TEST_F(SocketPathTest, APathOver107BytesIsRefusedWithItsLength) {
   EXPECT_TRUE(CheckSocketPath(std::string(107, 'x')).ok());
   const absl::Status status = CheckSocketPath(std::string(108, 'x'));
   EXPECT_TRUE(absl::IsInvalidArgument(status));
@@ -64,7 +64,7 @@ TEST_F(SocketPathTest, TheLongestSocketStillHasADescriptorSocket) {
   EXPECT_EQ(ConnectUnix(path, SOCK_SEQPACKET).status(), absl::OkStatus());
 }
 
-TEST_F(SocketPathTest, D5_ErrorsNameThePathAndTheCause) {
+TEST_F(SocketPathTest, ErrorsNameThePathAndTheCause) {
   const std::string missing = folder_.Path("missing/broker.sock");
   EXPECT_EQ(ListenUnix(missing, SOCK_STREAM).status(),
             absl::NotFoundError("cannot listen on '" + missing + "': No such file or directory"));

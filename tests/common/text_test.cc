@@ -1,4 +1,4 @@
-#include "common/text.h"
+#include "common/base/text.h"
 
 #include <gtest/gtest.h>
 
@@ -16,7 +16,7 @@ TEST(TextTest, OrdinaryTextInAnyScriptIsUnchanged) {
   }
 }
 
-TEST(TextTest, D7_WhatCouldDriveATerminalOrForgeALineIsEscaped) {
+TEST(TextTest, WhatCouldDriveATerminalOrForgeALineIsEscaped) {
   const std::map<std::string, std::string> cases = {
       {"a\nb\r\t", R"(a\x0ab\x0d\x09)"},
       {"\x1b[2J\x7f", R"(\x1b[2J\x7f)"},

@@ -11,8 +11,8 @@
 #include <string_view>
 #include <vector>
 
-#include "common/bytes.h"
-#include "common/unique_fd.h"
+#include "common/base/bytes.h"
+#include "common/os/unique_fd.h"
 
 namespace mb::fake_cuda {
 

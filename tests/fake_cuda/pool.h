@@ -2,7 +2,7 @@
 
 #include <cuda.h>
 
-#include "common/bytes.h"
+#include "common/base/bytes.h"
 
 // Stream-ordered pools, and the memory of graphs. Everything here takes the process's lock as held.
 namespace mb::fake_cuda {

@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-#include "common/bytes.h"
+#include "common/base/bytes.h"
 #include "tests/fake_cuda/queue.h"
 
 // Streams and their captures. Everything here takes the process's lock as held.

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "common/size_spec.h"
+#include "common/base/size_spec.h"
 
 namespace mb::fuzz {
 

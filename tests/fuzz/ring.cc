@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "common/event_ring.h"
+#include "common/events/event_ring.h"
 #include "tests/fuzz/target.h"
 #include "tests/support/temp_dir.h"
 

@@ -1,7 +1,7 @@
 // Sizes and times, as flags and the configuration give them.
 
 #include "absl/strings/ascii.h"
-#include "common/size_spec.h"
+#include "common/base/size_spec.h"
 #include "tests/fuzz/target.h"
 
 namespace mb::fuzz {

@@ -9,8 +9,8 @@
 #include <string_view>
 
 #include "absl/status/status.h"
-#include "common/text.h"
-#include "common/unique_fd.h"
+#include "common/base/text.h"
+#include "common/os/unique_fd.h"
 
 namespace mb::fuzz {
 

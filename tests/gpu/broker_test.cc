@@ -139,7 +139,7 @@ TEST_F(BrokerTest, CapRefusesAndTheCallbackRecovers) {
   EXPECT_EQ(failures[1].action, "retry");
 }
 
-TEST_F(BrokerTest, L6_AnotherDomainReadsOnlyZeros) {
+TEST_F(BrokerTest, AnotherDomainReadsOnlyZeros) {
   SetDomain("first", "--max", MiB(256));
   SetDomain("second", "--max", MiB(256));
   GpuClient& reader = Join("second");
@@ -161,7 +161,7 @@ TEST_F(BrokerTest, L6_AnotherDomainReadsOnlyZeros) {
   }
 }
 
-TEST_F(BrokerTest, A4_RogueProcessShrinksTheRoom) {
+TEST_F(BrokerTest, RogueProcessShrinksTheRoom) {
   SetDomain("serving", "--max", Share(6, 8));
   GpuClient& client = Join("serving");
   GpuClient& rogue = Start();

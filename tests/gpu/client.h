@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "absl/strings/escaping.h"
-#include "common/bytes.h"
+#include "common/base/bytes.h"
 #include "tests/support/child.h"
 #include "tests/support/paths.h"
 #include "tests/support/sanitized.h"

@@ -7,7 +7,7 @@
 #include <csignal>
 #include <thread>
 
-#include "common/exportable.h"
+#include "common/cuda/exportable.h"
 #include "tests/gpu/client.h"
 #include "tests/support/gpu_test.h"
 

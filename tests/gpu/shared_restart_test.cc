@@ -10,7 +10,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "common/unix_socket.h"
+#include "common/os/unix_socket.h"
 #include "tests/gpu/client.h"
 #include "tests/support/gpu_test.h"
 

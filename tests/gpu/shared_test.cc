@@ -35,7 +35,7 @@ class SharedTest : public GpuTest {
   std::deque<GpuClient> clients_;
 };
 
-TEST_F(SharedTest, L4_AReaderKeepsIntactDataAndTheChargeAfterTheCreatorLetsGo) {
+TEST_F(SharedTest, AReaderKeepsIntactDataAndTheChargeAfterTheCreatorLetsGo) {
   GpuClient& creator = Join();
   ASSERT_EQ(creator.Ask("share", "x"), "won");
   creator.Do("back", MiB(64));

@@ -18,7 +18,7 @@ bool HasWaiters(RawClient& observer, int count) {
   return Eventually([&] { return observer.Device().waiters_size() == count; });
 }
 
-TEST(Accounting, A3_ALoweredCapTakesNothingAwayAndRefusesUntilRequestsFit) {
+TEST(Accounting, ALoweredCapTakesNothingAwayAndRefusesUntilRequestsFit) {
   const TestDaemon daemon(WithCap("4G"));
   RawClient client(daemon, "team");
   const uint64_t data = client.HoldMapped(MiB(2), 'd');
@@ -37,7 +37,7 @@ TEST(Accounting, A3_ALoweredCapTakesNothingAwayAndRefusesUntilRequestsFit) {
   EXPECT_TRUE(client.Allocate(MiB(2)).has_refusal());
 }
 
-TEST(Accounting, A7_ExtremeSizesGetAClearAnswerAndLeaveTheLedgerAlone) {
+TEST(Accounting, ExtremeSizesGetAClearAnswerAndLeaveTheLedgerAlone) {
   const TestDaemon daemon;
   RawClient client(daemon, "default");
   EXPECT_EQ(Bytes(client.Allocate(Bytes(1)).grant().segments(0).size_bytes()), MiB(2));
@@ -135,7 +135,7 @@ TEST(Accounting, ALazySegmentHasNoTicketUntilItIsResolved) {
   EXPECT_EQ(client.Held(), MiB(4));
 }
 
-TEST(Waiting, W1_ARequestAboveTheCapIsRefusedWithoutWaiting) {
+TEST(Waiting, ARequestAboveTheCapIsRefusedWithoutWaiting) {
   const TestDaemon daemon(WithCap("1G"));
   RawClient client(daemon, "team");
   const v1::Refusal refusal = client.Allocate(GiB(2), kLongWait).refusal();
@@ -155,7 +155,7 @@ TEST(Waiting, AWaitEndsInARefusalAtItsDeadline) {
 
 class Deadlock : public testing::TestWithParam<Bytes> {};
 
-TEST_P(Deadlock, W3_OneOfTwoHoldersThatWaitForEachOtherIsRefused) {
+TEST_P(Deadlock, OneOfTwoHoldersThatWaitForEachOtherIsRefused) {
   const TestDaemon daemon;
   RawClient idle(daemon, "default");
   if (!GetParam().zero()) idle.Hold(GetParam());
@@ -177,7 +177,7 @@ TEST_P(Deadlock, W3_OneOfTwoHoldersThatWaitForEachOtherIsRefused) {
 INSTANTIATE_TEST_SUITE_P(WithAnIdleHolderOf, Deadlock, testing::Values(Bytes(), MiB(2)),
                          [](const auto& test) { return StrCat(test.param.count(), "Bytes"); });
 
-TEST(Waiting, W6_AWaiterThatCancelsDisconnectsOrDiesLeavesTheQueue) {
+TEST(Waiting, AWaiterThatCancelsDisconnectsOrDiesLeavesTheQueue) {
   const TestDaemon daemon(WithCap("1G"));
   RawClient holder(daemon, "team");
   RawClient leaver(daemon, "team");

@@ -43,7 +43,7 @@ TEST_F(CudaBackend, ServesEveryGpuByUuid) {
   EXPECT_EQ(cuda().Used(1), MiB(6));
 }
 
-TEST_F(CudaBackend, A2_AFailureAtTheThirdOfFourSegmentsLeavesNothing) {
+TEST_F(CudaBackend, AFailureAtTheThirdOfFourSegmentsLeavesNothing) {
   for (const std::string function : {kCalls.create, kCalls.share}) {
     if (function == "cuMemExportToShareableHandle") continue;  // It comes after the grant.
     cuda().Fail(daemon_.pid(), function, CUDA_ERROR_UNKNOWN, /*nth=*/3);
@@ -55,7 +55,7 @@ TEST_F(CudaBackend, A2_AFailureAtTheThirdOfFourSegmentsLeavesNothing) {
   EXPECT_EQ(client_.Allocate(MiB(4), "count: 4").grant().segments_size(), 4);
 }
 
-TEST_F(CudaBackend, A2_ADriverThatRunsOutAtTheThirdOfFourSegmentsMeansOneRefusal) {
+TEST_F(CudaBackend, ADriverThatRunsOutAtTheThirdOfFourSegmentsMeansOneRefusal) {
   cuda().Fail(daemon_.pid(), kCalls.create, CUDA_ERROR_OUT_OF_MEMORY, /*nth=*/3,
               FakeCuda::kForever);
   const v1::FailureInfo failure = client_.Allocate(MiB(4), "count: 4").refusal().failure();
@@ -66,7 +66,7 @@ TEST_F(CudaBackend, A2_ADriverThatRunsOutAtTheThirdOfFourSegmentsMeansOneRefusal
   EXPECT_EQ(cuda().Allocations(), 0U);
 }
 
-TEST_F(CudaBackend, A4_MemoryTakenOutsideTheBrokerShrinksTheRoom) {
+TEST_F(CudaBackend, MemoryTakenOutsideTheBrokerShrinksTheRoom) {
   client_.Hold(MiB(512));
   RawClient rogue(daemon_);
   ASSERT_EQ(rogue.Do("take", GiB(5).count()), "ok");
@@ -151,7 +151,7 @@ TEST_F(CudaBackend, AStuckDriverCallHoldsUpNeitherTheDaemonNorAnotherDevice) {
   EXPECT_TRUE(client_.Next<v1::AllocateResponse>(behind).value().has_grant());
 }
 
-TEST_F(CudaBackend, D2_AStuckDriverCallDoesNotHoldUpTheShutdown) {
+TEST_F(CudaBackend, AStuckDriverCallDoesNotHoldUpTheShutdown) {
   cuda().Stall(daemon_.pid(), kCalls.create);
   const auto request = client_.StartAllocate(MiB(2));
   ASSERT_TRUE(Eventually([&] { return Calls(kCalls.create) == 1; }));

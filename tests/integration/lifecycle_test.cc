@@ -9,8 +9,8 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
-#include "common/socket_path.h"
-#include "common/unix_socket.h"
+#include "common/os/socket_path.h"
+#include "common/os/unix_socket.h"
 #include "tests/integration/expect.h"
 #include "tests/integration/raw_client.h"
 
@@ -54,7 +54,7 @@ class Startup : public testing::Test {
   std::string socket_ = folder_.Path("broker.sock");
 };
 
-TEST_F(Startup, D1_ASecondDaemonNamesTheFirstAndASuccessorStartsAfterSigkill) {
+TEST_F(Startup, ASecondDaemonNamesTheFirstAndASuccessorStartsAfterSigkill) {
   TestDaemon daemon;
   const std::string pid = StrCat(daemon.pid());
   EXPECT_EQ(ReadFile(daemon.socket() + ".lock"), pid + "\n");
@@ -68,7 +68,7 @@ TEST_F(Startup, D1_ASecondDaemonNamesTheFirstAndASuccessorStartsAfterSigkill) {
   RawClient(daemon, "default").HoldMapped(MiB(2));
 }
 
-TEST_F(Startup, D1_NeitherALiveSocketNorAnotherKindOfFileIsReplaced) {
+TEST_F(Startup, NeitherALiveSocketNorAnotherKindOfFileIsReplaced) {
   const UniqueFd listener = ListenUnix(socket_, SOCK_STREAM).value();
   EXPECT_TRUE(Exits(RunProgram(HostDaemon(socket_)), 1, {"another program", socket_}));
   EXPECT_TRUE(ConnectUnix(socket_, SOCK_STREAM).ok());
@@ -82,7 +82,7 @@ TEST_F(Startup, D1_NeitherALiveSocketNorAnotherKindOfFileIsReplaced) {
   EXPECT_EQ(Files(folder_.path()), std::set<std::string>{"broker.sock"});
 }
 
-TEST_F(Startup, D5_ASocketPathMayHave107BytesButNoMore) {
+TEST_F(Startup, ASocketPathMayHave107BytesButNoMore) {
   const std::string longest = folder_.Path(std::string(106 - folder_.path().size(), 's'));
   EXPECT_TRUE(Exits(RunProgram(HostDaemon(longest + "s")), 2, {"108 bytes", "107"}));
 
@@ -93,13 +93,13 @@ TEST_F(Startup, D5_ASocketPathMayHave107BytesButNoMore) {
   EXPECT_EQ(client.Do("contents", client.HoldMapped(MiB(2))), "zeros");
 }
 
-TEST_F(Startup, D5_AMissingFolderIsNamedAndNotCreated) {
+TEST_F(Startup, AMissingFolderIsNamedAndNotCreated) {
   EXPECT_TRUE(Exits(RunProgram(HostDaemon(folder_.Path("typo/broker.sock"))), 2,
                     {folder_.Path("typo"), "does not exist"}));
   EXPECT_TRUE(Files(folder_.path()).empty());
 }
 
-TEST_F(Startup, D5_AFolderWithoutPermissionIsNamed) {
+TEST_F(Startup, AFolderWithoutPermissionIsNamed) {
   ChildOptions options;
   if (geteuid() == 0) {
     MB_SKIP_UNLESS_ROOT();
@@ -110,7 +110,7 @@ TEST_F(Startup, D5_AFolderWithoutPermissionIsNamed) {
       Exits(RunProgram(HostDaemon(socket_), options), 1, {folder_.path(), "Permission denied"}));
 }
 
-TEST_F(Startup, D5_WithoutADriverOrAGpuItNeverFallsBackToTheHost) {
+TEST_F(Startup, WithoutADriverOrAGpuItNeverFallsBackToTheHost) {
   EXPECT_TRUE(Exits(RunDaemon({}), 1, {"NVIDIA driver", "--backend host"}));
   const FakeCuda cuda({GiB(8)});
   Environment environment = cuda.environment();
@@ -119,13 +119,13 @@ TEST_F(Startup, D5_WithoutADriverOrAGpuItNeverFallsBackToTheHost) {
   EXPECT_TRUE(Files(folder_.path()).empty());
 }
 
-TEST_F(Startup, D5_AGpuWithNoRoomForTheDaemonsContextIsNamed) {
+TEST_F(Startup, AGpuWithNoRoomForTheDaemonsContextIsNamed) {
   const FakeCuda cuda({MiB(256)}, /*context=*/MiB(523));
   EXPECT_TRUE(Exits(RunDaemon({"--backing", "ipc"}, cuda.environment()), 1,
                     {FakeCuda::Uuid(0), "OUT_OF_MEMORY"}));
 }
 
-TEST_F(Startup, D5_TooFewDescriptorsToStartAreNamed) {
+TEST_F(Startup, TooFewDescriptorsToStartAreNamed) {
   Arguments line = HostDaemon(socket_);
   line.insert(line.begin(), {"sh", "-c", "ulimit -n 12; exec \"$@\"", "sh"});
   EXPECT_TRUE(Exits(RunProgram(line), 1, {"only 12", "ulimit -n"}));
@@ -248,7 +248,7 @@ TEST_F(Startup, BadUsageNamesTheValueAndTouchesNothing) {
   EXPECT_TRUE(Files(folder_.path()).empty());
 }
 
-TEST_F(Startup, D6_ABadConfigurationStopsTheStartBeforeAnyFileIsMade) {
+TEST_F(Startup, ABadConfigurationStopsTheStartBeforeAnyFileIsMade) {
   const std::string file = folder_.Write("a.toml", "[[domain]]\nname = 'a'\nmin = '9G'\n");
   EXPECT_TRUE(Exits(RunDaemon({"--backend", "host", "--config", file}), 2,
                     {file + ":3: min = \"9G\"", "8 GiB"}));
@@ -272,7 +272,7 @@ TEST_F(Startup, CheckTouchesNothingAndSaysWhatItCouldNotCheck) {
   EXPECT_EQ(RawClient(running).Held(), Bytes());
 }
 
-TEST(Descriptors, D5_ADaemonThatRunsOutSaysSoAndRecovers) {
+TEST(Descriptors, ADaemonThatRunsOutSaysSoAndRecovers) {
   const TestDaemon daemon;
   RawClient holder(daemon, "default");
   const rlimit limit{64, 64};
@@ -304,7 +304,7 @@ TEST(Versions, TheDaemonServesAClientThatSharesAProtocolAndTellsAnyOtherWhy) {
                         {"versions 8 to 9", "versions 1 to 2", "update and restart membrokerd"}));
 }
 
-TEST(Shutdown, D2_EveryWaiterAndFollowerIsTold) {
+TEST(Shutdown, EveryWaiterAndFollowerIsTold) {
   TestDaemon daemon;
   RawClient holder(daemon, "default");
   const uint64_t data = holder.HoldMapped(MiB(2), 'h');

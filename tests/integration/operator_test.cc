@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "common/event_ring.h"
+#include "common/events/event_ring.h"
 #include "tests/integration/expect.h"
 #include "tests/integration/raw_client.h"
 
@@ -112,7 +112,7 @@ TEST(Rings, ASubscriberGetsLaterFailuresWithTheCallbacksAnswer) {
   EXPECT_EQ(event.callback_generation(), 2U);
 }
 
-TEST(Rings, D4_AFollowerThatStopsReadingSlowsNobodyAndLearnsWhatItLost) {
+TEST(Rings, AFollowerThatStopsReadingSlowsNobodyAndLearnsWhatItLost) {
   const TestDaemon daemon({.config = "[daemon]\nactivity_ring = 1024"});
   RawClient follower(daemon);
   const auto events = follower.Start("ReadEvents", "ring: RING_KIND_ACTIVITY follow: true");

@@ -3,8 +3,8 @@
 #include <sys/socket.h>
 
 #include "absl/strings/str_cat.h"
-#include "common/socket_path.h"
-#include "common/unix_socket.h"
+#include "common/os/socket_path.h"
+#include "common/os/unix_socket.h"
 #include "tests/integration/expect.h"
 #include "tests/integration/raw_client.h"
 
@@ -26,7 +26,7 @@ class Ownership : public testing::Test {
   RawClient observer_{daemon_};
 };
 
-TEST_F(Ownership, L1_AClientKilledBeforeItMapsItsGrantLeavesNothing) {
+TEST_F(Ownership, AClientKilledBeforeItMapsItsGrantLeavesNothing) {
   for (int round = 0; round < 50; ++round) {
     RawClient client(daemon_, "a");
     // Every other one dies with its request still on the way.
@@ -43,7 +43,7 @@ TEST_F(Ownership, L1_AClientKilledBeforeItMapsItsGrantLeavesNothing) {
   }
 }
 
-TEST_F(Ownership, L2_AStoppedClientKeepsItsMemoryAndDelaysNobody) {
+TEST_F(Ownership, AStoppedClientKeepsItsMemoryAndDelaysNobody) {
   RawClient sleeper(daemon_, "a");
   const uint64_t data = sleeper.HoldMapped(MiB(2), 's');
   sleeper.Hold(MiB(510));
@@ -63,7 +63,7 @@ TEST_F(Ownership, L2_AStoppedClientKeepsItsMemoryAndDelaysNobody) {
   EXPECT_TRUE(sleeper.Free(data).ok());
 }
 
-TEST_F(Ownership, L5_NobodyFreesOrMapsAnothersSegmentOrFreesOneTwice) {
+TEST_F(Ownership, NobodyFreesOrMapsAnothersSegmentOrFreesOneTwice) {
   RawClient owner(daemon_, "a");
   RawClient other(daemon_, "a");
   const uint64_t owned = owner.Hold(MiB(8));
@@ -87,7 +87,7 @@ TEST_F(Ownership, L5_NobodyFreesOrMapsAnothersSegmentOrFreesOneTwice) {
   EXPECT_EQ(observer_.Held(), MiB(8));
 }
 
-TEST_F(Ownership, L5_IdsThatEndedBeforeARestartNameNothing) {
+TEST_F(Ownership, IdsThatEndedBeforeARestartNameNothing) {
   RawClient client(daemon_, "a");
   const uint64_t old_client = client.id();
   const uint64_t old_segment = client.Hold(MiB(2));
@@ -105,7 +105,7 @@ TEST_F(Ownership, L5_IdsThatEndedBeforeARestartNameNothing) {
   EXPECT_EQ(client.Held(), MiB(2));
 }
 
-TEST_F(Ownership, L6_AnotherDomainReadsOnlyZeros) {
+TEST_F(Ownership, AnotherDomainReadsOnlyZeros) {
   RawClient first(daemon_, "a");
   first.HoldMapped(MiB(8), 'x');
   first.process().CloseInput();
@@ -118,7 +118,7 @@ TEST_F(Ownership, L6_AnotherDomainReadsOnlyZeros) {
   EXPECT_EQ(heir.Do("contents", heir.HoldMapped(MiB(8))), "x");
 }
 
-TEST_F(Ownership, L6_AnotherUserOfTheSameDomainReadsOnlyZeros) {
+TEST_F(Ownership, AnotherUserOfTheSameDomainReadsOnlyZeros) {
   MB_SKIP_UNLESS_ROOT();
   RawClient ann(daemon_, "a", kAnn);
   ASSERT_TRUE(ann.Free(ann.HoldMapped(MiB(8), 'x'), "unmapped: true").ok());
@@ -128,7 +128,7 @@ TEST_F(Ownership, L6_AnotherUserOfTheSameDomainReadsOnlyZeros) {
   EXPECT_EQ(bob.Do("contents", bob.HoldMapped(MiB(8))), "zeros");
 }
 
-TEST_F(Ownership, L6_AClientThatFreesWithoutUnmappingCannotWriteIntoNewMemory) {
+TEST_F(Ownership, AClientThatFreesWithoutUnmappingCannotWriteIntoNewMemory) {
   RawClient careless(daemon_, "a");
   const uint64_t stale = careless.HoldMapped(MiB(8), 'x');
   ASSERT_TRUE(careless.Free(stale).ok());

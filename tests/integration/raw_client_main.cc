@@ -16,10 +16,10 @@
 #include <vector>
 
 #include "absl/strings/escaping.h"
-#include "common/driver.h"
-#include "common/socket_path.h"
-#include "common/text.h"
-#include "common/unix_socket.h"
+#include "common/base/text.h"
+#include "common/cuda/driver.h"
+#include "common/os/socket_path.h"
+#include "common/os/unix_socket.h"
 
 namespace mb::test {
 namespace {

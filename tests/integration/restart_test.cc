@@ -32,7 +32,7 @@ class Restart : public testing::Test {
   TestDaemon daemon_{{.arguments = {"--config", etc_.Write("config.toml", Team("64M"))}}};
 };
 
-TEST_F(Restart, D3_RunningAndStoppedClientsKeepTheirDataAndTheirCharges) {
+TEST_F(Restart, RunningAndStoppedClientsKeepTheirDataAndTheirCharges) {
   RawClient running(daemon_, "team");
   RawClient stopped(daemon_, "team");
   RawClient dying(daemon_, "team");

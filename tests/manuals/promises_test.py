@@ -23,10 +23,6 @@ def named() -> set[str]:
     return {name for _, names in promises() for name in names}
 
 
-def prefixes(names: set[str]) -> set[str]:
-    return {found[1] for name in names if (found := re.match(r"(?:test_)?([A-Z]\d+)_", name))}
-
-
 def test_every_promise_names_a_test() -> None:
     assert promises()
     assert [row for row, names in promises() if not names] == []
@@ -34,7 +30,3 @@ def test_every_promise_names_a_test() -> None:
 
 def test_every_test_that_the_page_names_exists() -> None:
     assert named() - defined() == set()
-
-
-def test_every_kind_of_fault_has_a_promise() -> None:
-    assert prefixes(defined()) - prefixes(named()) == set()

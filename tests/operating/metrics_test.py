@@ -57,7 +57,7 @@ def test_bytes_by_device_and_domain_are_those_of_status(node: Node) -> None:
     assert now("clients", device=1) == 1
 
 
-def test_A3_no_figure_wraps_around_under_a_lowered_cap_and_budget(node: Node) -> None:
+def test_no_figure_wraps_around_under_a_lowered_cap_and_budget(node: Node) -> None:
     serve(node, domain("a", max="64MiB"))
     holder = node.hold("a", "48MiB")
     node.reload('[[device]]\nid = 0\nbudget = "32MiB"\n' + domain("a", max="16MiB"))
@@ -138,7 +138,7 @@ def test_a_follower_that_falls_behind_counts_as_lost_events(node: Node) -> None:
     assert sum(map(int, told)) >= lost > 0
 
 
-def test_D7_a_buffers_name_adds_no_series_and_no_text(node: Node) -> None:
+def test_a_buffers_name_adds_no_series_and_no_text(node: Node) -> None:
     serve(node, DOMAINS)
     before = scrape(node)
     put = ["buffer", "put", 'evil"} 1\n\x1b[31m', node.config, "--domain", "vision"]
@@ -150,7 +150,7 @@ def test_D7_a_buffers_name_adds_no_series_and_no_text(node: Node) -> None:
     assert "evil" not in now.text
 
 
-def test_D7_jobs_and_processes_add_no_series_and_no_text(node: Node) -> None:
+def test_jobs_and_processes_add_no_series_and_no_text(node: Node) -> None:
     serve(node, DOMAINS)
     before = scrape(node)
     program = node.folder / 'evil"\n\x1b[31m'

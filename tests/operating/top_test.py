@@ -245,7 +245,7 @@ def test_it_ends_when_its_terminal_does(tmux: Tmux) -> None:
 
 
 @pytest.mark.parametrize(("locale", "wide"), [("C.UTF-8", "模型"), ("C", r"\xe6\xa8\xa1")])
-def test_D7_names_stay_text(node: Node, tmux: Tmux, locale: str, wide: str) -> None:
+def test_names_stay_text(node: Node, tmux: Tmux, locale: str, wide: str) -> None:
     name = "\x1b]2;owned\a\x1b[2J\n" + "模型" * 40
     command = [name, "--socket", node.socket, "hold", "--domain", "serving", "--size", "2M"]
     node.spawn(command, executable=CLI, stdout=subprocess.DEVNULL)

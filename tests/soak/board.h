@@ -10,7 +10,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "common/unique_fd.h"
+#include "common/os/unique_fd.h"
 
 namespace mb::soak {
 

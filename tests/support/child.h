@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "common/unique_fd.h"
+#include "common/os/unique_fd.h"
 #include "tests/support/eventually.h"
 
 namespace mb::test {

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "common/bytes.h"
+#include "common/base/bytes.h"
 #include "tests/support/child.h"
 #include "tests/support/temp_dir.h"
 

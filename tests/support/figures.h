@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "common/bytes.h"
+#include "common/base/bytes.h"
 #include "tests/support/printers.h"
 
 // What `membroker status --json` and `membroker events --json` print, as plain structs. Parsing

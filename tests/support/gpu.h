@@ -11,8 +11,8 @@
 
 #include "absl/status/statusor.h"
 #include "client/cli/pattern.h"
-#include "common/bytes.h"
-#include "common/driver.h"
+#include "common/base/bytes.h"
+#include "common/cuda/driver.h"
 
 // The driver calls that only tests make, in the form of MB_DRIVER_CALLS.
 // clang-format off

@@ -2,7 +2,7 @@
 
 #include <ostream>
 
-#include "common/bytes.h"
+#include "common/base/bytes.h"
 
 namespace mb {
 

@@ -7,8 +7,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "common/socket_path.h"
-#include "common/unix_socket.h"
+#include "common/os/socket_path.h"
+#include "common/os/unix_socket.h"
 #include "tests/fake_cuda/machine.h"
 
 namespace mb::test {

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "common/backing.h"
-#include "common/bytes.h"
+#include "common/base/backing.h"
+#include "common/base/bytes.h"
 #include "tests/support/child.h"
 #include "tests/support/fake_cuda.h"
 #include "tests/support/figures.h"

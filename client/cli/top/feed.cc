@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/cli/status_text.h"
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
 
 namespace mb::cli::top {
 namespace {

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "client/cli/admin_client.h"
-#include "common/unique_fd.h"
+#include "common/os/unique_fd.h"
 
 namespace mb::cli::top {
 

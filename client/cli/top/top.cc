@@ -15,9 +15,9 @@
 #include "client/cli/flags.h"
 #include "client/cli/output.h"
 #include "client/cli/top/view.h"
-#include "common/socket_path.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/socket_path.h"
 
 namespace mb::cli {
 namespace top {

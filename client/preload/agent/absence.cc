@@ -7,9 +7,9 @@
 #include "client/preload/agent/interrupts.h"
 #include "client/preload/agent/log.h"
 #include "client/preload/agent/threads.h"
-#include "common/job_name.h"
-#include "common/socket_path.h"
-#include "common/text.h"
+#include "common/base/job_name.h"
+#include "common/base/text.h"
+#include "common/os/socket_path.h"
 #include "membroker/interrupt.h"
 
 namespace mb::preload {

@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "client/preload/agent/threads.h"
-#include "common/bytes.h"
-#include "common/clock.h"
+#include "common/base/bytes.h"
+#include "common/base/clock.h"
 
 namespace mb::preload {
 

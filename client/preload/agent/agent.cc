@@ -8,7 +8,7 @@
 
 #include "client/preload/agent/log.h"
 #include "client/preload/agent/now.h"
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
 
 namespace mb::preload {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cuda.h>
 
-#include "common/bytes.h"
+#include "common/base/bytes.h"
 
 // How much of the device an allocation takes.
 namespace mb::preload {

@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <optional>
 
-#include "common/bytes.h"
-#include "common/clock.h"
+#include "common/base/bytes.h"
+#include "common/base/clock.h"
 
 namespace mb::preload {
 

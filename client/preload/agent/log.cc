@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <string_view>
 
-#include "common/clock.h"
+#include "common/base/clock.h"
 
 namespace mb::preload {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/clock.h"
+#include "common/base/clock.h"
 
 namespace mb::preload {
 

@@ -5,7 +5,7 @@
 #include <functional>
 #include <mutex>
 
-#include "common/clock.h"
+#include "common/base/clock.h"
 
 namespace mb::preload {
 

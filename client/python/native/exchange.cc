@@ -1,8 +1,8 @@
 // Lending memory to other libraries: DLPack capsules, the buffer protocol, and stream order.
 
 #include "client/python/native/binding.h"
-#include "common/driver.h"
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
+#include "common/cuda/driver.h"
 
 namespace mb::python {
 namespace {

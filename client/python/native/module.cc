@@ -1,7 +1,7 @@
 // membroker._native: the C API for the package's Python code. _native.pyi has its signatures.
 
 #include "client/python/native/binding.h"
-#include "common/size_spec.h"
+#include "common/base/size_spec.h"
 
 namespace mb::python {
 namespace {

@@ -5,7 +5,7 @@
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
-#include "common/socket_path.h"
+#include "common/os/socket_path.h"
 #include "tests/client/cli/cli_test.h"
 #include "tests/client/library/relay.h"
 

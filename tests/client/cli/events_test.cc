@@ -1,7 +1,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "common/event_ring.h"
+#include "common/events/event_ring.h"
 #include "membroker/client.hpp"
 #include "tests/client/cli/cli_test.h"
 
@@ -116,7 +116,7 @@ TEST_F(EventsTest, SequencePrintsTheRecordOrWhyThereIsNone) {
   }
 }
 
-TEST_F(EventsTest, D2_AFollowerGetsEachLineAtOnceAndIsToldOfTheShutdown) {
+TEST_F(EventsTest, AFollowerGetsEachLineAtOnceAndIsToldOfTheShutdown) {
   Refuse();
   Child follower = Start("events --follow --json");
   EXPECT_EQ(NextSequence(follower), Numbers({1}));

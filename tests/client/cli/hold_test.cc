@@ -45,7 +45,7 @@ TEST_F(HoldTest, ADeviceIsAnIndexOrAUuid) {
   EXPECT_EQ(daemon_.Held("default", 0), Bytes());
 }
 
-TEST_F(HoldTest, A7_ExtremeSizesGetAClearAnswer) {
+TEST_F(HoldTest, ExtremeSizesGetAClearAnswer) {
   const Child one_byte = Hold("--domain default --size 1");
   for (const char* size : {"9223372036854775808", "18446744073709551615"}) {
     Refuse(std::string("--wait 2m --size ") + size);
@@ -54,7 +54,7 @@ TEST_F(HoldTest, A7_ExtremeSizesGetAClearAnswer) {
   EXPECT_EQ(daemon_.Device().held, MiB(2));
 }
 
-TEST_F(HoldTest, W1_WhatCanNeverFitIsRefusedWithoutWaiting) {
+TEST_F(HoldTest, WhatCanNeverFitIsRefusedWithoutWaiting) {
   Do("domain set a --max 1G");
   EXPECT_TRUE(Failed(Try("hold --domain a --size 2G --wait 5m"), 3, {"'a'", "2 GiB", "1 GiB"}));
 }
@@ -67,7 +67,7 @@ TEST_F(HoldTest, AWaiterIsGrantedWhenThereIsRoomAndRefusedAtItsDeadline) {
   EXPECT_TRUE(Holds(waiter));
 }
 
-TEST_F(HoldTest, W6_ASignalEndsAWaiterAndItLeavesTheQueue) {
+TEST_F(HoldTest, ASignalEndsAWaiterAndItLeavesTheQueue) {
   const Child holder = Hold("--domain default --size 12G");
   for (const int signal : {SIGINT, SIGTERM}) {
     Child waiter = Wait("--domain default --size 8G");
@@ -79,7 +79,7 @@ TEST_F(HoldTest, W6_ASignalEndsAWaiterAndItLeavesTheQueue) {
   }
 }
 
-TEST_F(HoldTest, D2_AWaiterExits4WhenTheDaemonShutsDown) {
+TEST_F(HoldTest, AWaiterExits4WhenTheDaemonShutsDown) {
   const Child holder = Hold("--domain default --size 12G");
   Child waiter = Wait("--domain default --size 8G");
   daemon_.Stop();
@@ -112,7 +112,7 @@ TEST_F(HoldTest, AWaiterOutlastsADaemonThatIsKilled) {
   EXPECT_TRUE(Holds(waiter));
 }
 
-TEST_F(HoldTest, D5_ADaemonWithoutDescriptorsIsAFailureAndNotBadUsage) {
+TEST_F(HoldTest, ADaemonWithoutDescriptorsIsAFailureAndNotBadUsage) {
   Do("status");
   const rlimit limit{64, 64};
   ASSERT_EQ(prlimit(daemon_.pid(), RLIMIT_NOFILE, &limit, nullptr), 0);
@@ -133,7 +133,7 @@ TEST_F(HoldTest, ARelativeSocketWorksInAFolderWhosePathIsTooLongForOne) {
   EXPECT_EQ(result.exit_code, 0) << result;
 }
 
-TEST_F(HoldTest, W5_OneDomainTakesAllButTheOthersGuarantees) {
+TEST_F(HoldTest, OneDomainTakesAllButTheOthersGuarantees) {
   for (const std::string name : {"a", "b", "c", "d"}) {
     Do("domain set " + name + " --min 2G --max 12G");
   }
@@ -145,7 +145,7 @@ TEST_F(HoldTest, W5_OneDomainTakesAllButTheOthersGuarantees) {
   EXPECT_EQ(daemon_.Device().held, GiB(16));
 }
 
-TEST_F(HoldTest, W7_APeakNeverFailsARequestThatFits) {
+TEST_F(HoldTest, APeakNeverFailsARequestThatFits) {
   Child settled = Hold("--domain default --device 1 --peak 60G --size 20G");
   Child second = Hold("--domain default --device 1 --peak 60G --size 30G");
   EXPECT_EQ(Values(Do("status --json"), "/devices/1", "held_bytes clients/0/peak_bytes"),
@@ -154,7 +154,7 @@ TEST_F(HoldTest, W7_APeakNeverFailsARequestThatFits) {
   EXPECT_TRUE(Releases(second));
 }
 
-TEST_F(HoldTest, W8_AnIdleGuaranteeIsNotLentToASibling) {
+TEST_F(HoldTest, AnIdleGuaranteeIsNotLentToASibling) {
   Do("domain set p --max 10G");
   Do("domain set p/a --min 4G");
   Do("domain set p/b");
@@ -163,7 +163,7 @@ TEST_F(HoldTest, W8_AnIdleGuaranteeIsNotLentToASibling) {
   Do("hold --domain p/a --size 4G --for 0");
 }
 
-TEST_F(HoldTest, W8_TwoPeaksUnderOneCapTakeTurns) {
+TEST_F(HoldTest, TwoPeaksUnderOneCapTakeTurns) {
   Do("domain set p --max 10G");
   Do("domain set p/a");
   Do("domain set p/b");
@@ -253,7 +253,7 @@ TEST_F(GpuHoldTest, KernelsWriteAndVerifyTheMemory) {
   EXPECT_GT(daemon_.fake_cuda().Calls(hold.pid(), "cuLaunchKernel"), 1U);
 }
 
-TEST_F(GpuHoldTest, A5_TheIndexIsTheDaemonsWhateverTheProcessSees) {
+TEST_F(GpuHoldTest, TheIndexIsTheDaemonsWhateverTheProcessSees) {
   EXPECT_TRUE(Has(HoldWith({{"CUDA_VISIBLE_DEVICES", "1"}}).out, {"on device 1"}));
   const RunResult hidden = HoldWith({{"CUDA_VISIBLE_DEVICES", "0"}});
   EXPECT_NE(hidden.exit_code, 0);

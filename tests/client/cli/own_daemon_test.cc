@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "common/socket_path.h"
+#include "common/os/socket_path.h"
 #include "tests/client/cli/cli_test.h"
 
 namespace mb::test {

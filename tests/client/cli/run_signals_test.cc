@@ -87,7 +87,7 @@ TEST_F(PassThroughTest, ACommandThatCannotBeRunExitsAsInAShell) {
   EXPECT_TRUE(Failed(Try("run -- " + text), 126, {text, "Permission denied"}));
 }
 
-TEST_F(PassThroughTest, P3_ItDiesOfTheSignalThatTheCommandDiedOf) {
+TEST_F(PassThroughTest, ItDiesOfTheSignalThatTheCommandDiedOf) {
   for (const int signal : {SIGINT, SIGKILL, SIGSEGV, SIGPIPE}) {
     EXPECT_EQ(Output("print(subprocess.call(sys.argv[1:])); sys.exit()",
                      {CliProgram(), "run", "--", "sh", "-c",

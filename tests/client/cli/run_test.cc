@@ -43,7 +43,7 @@ class RunTest : public CliTest {
   const std::string shim_ = BuildPath("lib/libmembroker_preload.so");
 };
 
-TEST_F(RunTest, P3_ACommandThatUsesNoGpuSeesNoDifference) {
+TEST_F(RunTest, ACommandThatUsesNoGpuSeesNoDifference) {
   Child run = daemon_.SpawnCli(Shell("--min 1G --device 1", "true | cat; exit 7"));
   EXPECT_EQ(run.Wait(), 7);
   EXPECT_EQ(run.out() + run.err(), "");

@@ -100,7 +100,7 @@ TEST_F(StatusTest, TablesMarkJobs) {
   EXPECT_TRUE(Has(RowWith(Do("domain list"), job.domain()), {"open job"}));
 }
 
-TEST_F(StatusTest, A3_ALoweredCapShowsItsExcessAndTakesNothingAway) {
+TEST_F(StatusTest, ALoweredCapShowsItsExcessAndTakesNothingAway) {
   Do("domain set a --max 4G");
   Child hold = Hold("--domain a --size 3G");
   Do("domain set a --max 2G");
@@ -111,7 +111,7 @@ TEST_F(StatusTest, A3_ALoweredCapShowsItsExcessAndTakesNothingAway) {
   Do("hold --domain a --size 2G --for 0");
 }
 
-TEST_F(StatusTest, D7_AProcessNameStaysText) {
+TEST_F(StatusTest, AProcessNameStaysText) {
   const std::string program = daemon_.folder().Path("a\"b\n\x1b[2J\xff");
   std::filesystem::create_symlink(CliProgram(), program);
   Child hold = daemon_.Spawn({program, "hold", "--domain", "default", "--size", "8G"});

@@ -120,7 +120,7 @@ TEST_F(UsageTest, AnEmptyValueIsNeverTakenForTheDefault) {
   }
 }
 
-TEST_F(UsageTest, D7_ABadValueStaysText) {
+TEST_F(UsageTest, ABadValueStaysText) {
   for (const char* command : {"", "domain set", "domain set a --max", "why", "events --device"}) {
     Arguments arguments = Words(command);
     arguments.emplace_back("x\n\x1b[2J\xff");
@@ -147,7 +147,7 @@ TEST_F(UsageTest, WithoutADaemonEveryCommandExits4AndPointsToItsRings) {
   }
 }
 
-TEST_F(UsageTest, D5_ABadSocketPathNamesItsCause) {
+TEST_F(UsageTest, ABadSocketPathNamesItsCause) {
   const RunResult missing = Try("status --socket " + daemon_.folder().Path("missing/broker.sock"));
   EXPECT_TRUE(Failed(missing, 4, {"missing/broker.sock", "No such file"}));
   EXPECT_FALSE(Has(missing.err, {"--file"}));

@@ -10,7 +10,7 @@
 
 #include "client/heap/arena.h"
 #include "client/heap/segment_source.h"
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
 
 namespace mb::test {
 

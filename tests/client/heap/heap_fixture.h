@@ -11,7 +11,7 @@
 
 #include "client/heap/heap.h"
 #include "client/heap/member.h"
-#include "common/backing.h"
+#include "common/base/backing.h"
 #include "tests/client/heap/fake_source.h"
 #include "tests/client/stream/fake_timeline.h"
 #include "tests/support/printers.h"

@@ -53,7 +53,7 @@ TEST_P(HeapTest, ASmallBlockDoesNotPinALargeSegment) {
   EXPECT_EQ(source_->held(), MiB(2));
 }
 
-TEST_P(HeapTest, A7_ExtremeSizesGiveClearResultsAndChangeNothing) {
+TEST_P(HeapTest, ExtremeSizesGiveClearResultsAndChangeNothing) {
   const Member member = Attach(a_);
   EXPECT_EQ(Allocate(member, Bytes(0)), nullptr);
   EXPECT_EQ(member.Free(nullptr), absl::OkStatus());
@@ -272,7 +272,7 @@ TEST_P(HeapTest, AReleaseThatIsStuckBehindAKernelHoldsUpNoAllocation) {
   EXPECT_TRUE(Eventually([&] { return source_->held() == MiB(300); }));
 }
 
-TEST_P(HeapTest, A6_AnEmptyHeapServesItsWholeCap) {
+TEST_P(HeapTest, AnEmptyHeapServesItsWholeCap) {
   source_->cap = MiB(1024);
   const Member first = Attach(a_);
   const Member second = Attach(b_);

@@ -56,7 +56,7 @@ TEST_P(BufferTest, KeepsItsClientAttachedAfterTheHandleIsGone) {
   EXPECT_EQ(daemon_.Device().clients.size(), 0);
 }
 
-TEST_P(BufferTest, A7_ExtremeSizesGetClearResults) {
+TEST_P(BufferTest, ExtremeSizesGetClearResults) {
   const Client client = Connect();
   EXPECT_EQ(Thrown([&] { client.Allocate(0); }).code(), MEMBROKER_ERROR_INVALID_ARGUMENT);
   EXPECT_EQ(Thrown([&] { client.Reserve(0); }).code(), MEMBROKER_ERROR_INVALID_ARGUMENT);
@@ -72,7 +72,7 @@ TEST_P(BufferTest, A7_ExtremeSizesGetClearResults) {
   EXPECT_EQ(Held(), 2_MiB);
 }
 
-TEST_P(BufferTest, W1_WhatCanNeverFitIsRefusedWithoutWaiting) {
+TEST_P(BufferTest, WhatCanNeverFitIsRefusedWithoutWaiting) {
   const Client client = Connect();
   const membroker::OutOfMemory refusal = Refused(client, 2_GiB, {.wait = membroker::kForever});
   EXPECT_TRUE(Mentions(refusal.what(), "2 GiB"));
@@ -85,7 +85,7 @@ TEST_P(BufferTest, W1_WhatCanNeverFitIsRefusedWithoutWaiting) {
   EXPECT_EQ(failure.allocation_domain.value().member_id, std::nullopt);
 }
 
-TEST_P(BufferTest, W2_OneThreadFreesWhatAnotherWaitsFor) {
+TEST_P(BufferTest, OneThreadFreesWhatAnotherWaitsFor) {
   const Client client = Connect();
   Buffer held = client.Allocate(768_MiB);
   std::future<Buffer> waiter = AllocateInBackground(client, 512_MiB);

@@ -34,7 +34,7 @@ TEST_F(FailureCallbackTest, WithoutOneARefusalIsRecordedWithNoAction) {
   EXPECT_EQ(Actions(), Texts{""});
 }
 
-TEST_F(FailureCallbackTest, W4_EndlessRetriesStopAtEight) {
+TEST_F(FailureCallbackTest, EndlessRetriesStopAtEight) {
   std::vector<uint32_t> attempts;
   client_.OnFailure([&](const FailureInfo& failure) {
     attempts.push_back(failure.callback_attempt);
@@ -45,7 +45,7 @@ TEST_F(FailureCallbackTest, W4_EndlessRetriesStopAtEight) {
   EXPECT_EQ(Actions(), Texts(8, "retry"));
 }
 
-TEST_F(FailureCallbackTest, W4_ReservationsAndHeapsGoThroughTheSameAttempts) {
+TEST_F(FailureCallbackTest, ReservationsAndHeapsGoThroughTheSameAttempts) {
   int calls = 0;
   client_.OnFailure([&](const FailureInfo& failure) {
     EXPECT_EQ(failure.requested_bytes, 1000);
@@ -58,7 +58,7 @@ TEST_F(FailureCallbackTest, W4_ReservationsAndHeapsGoThroughTheSameAttempts) {
   EXPECT_EQ(Actions(), Texts(16, "trim_and_retry"));
 }
 
-TEST_F(FailureCallbackTest, W4_ItFreesBeforeTheRequestQueues) {
+TEST_F(FailureCallbackTest, ItFreesBeforeTheRequestQueues) {
   client_.OnFailure([&, allocating = std::this_thread::get_id()](const FailureInfo&) {
     EXPECT_EQ(std::this_thread::get_id(), allocating);
     filler_.Free();
@@ -68,7 +68,7 @@ TEST_F(FailureCallbackTest, W4_ItFreesBeforeTheRequestQueues) {
   EXPECT_EQ(Actions(), Texts{"retry"});
 }
 
-TEST_F(FailureCallbackTest, W4_AnAllocationInsideItDoesNotRecurse) {
+TEST_F(FailureCallbackTest, AnAllocationInsideItDoesNotRecurse) {
   int calls = 0;
   Buffer smaller;
   client_.OnFailure([&](const FailureInfo&) {
@@ -83,7 +83,7 @@ TEST_F(FailureCallbackTest, W4_AnAllocationInsideItDoesNotRecurse) {
   EXPECT_EQ(Held(), 6_MiB);
 }
 
-TEST_F(FailureCallbackTest, W4_OneThatThrowsIsLatchedUntilAnotherIsInstalled) {
+TEST_F(FailureCallbackTest, OneThatThrowsIsLatchedUntilAnotherIsInstalled) {
   int calls = 0;
   EXPECT_EQ(client_.OnFailure([&](const FailureInfo&) { throw ++calls; }), 1);
   Refused(client_, 2_MiB);
@@ -268,7 +268,7 @@ TEST_F(LimitTest, AScopesRefusalRunsTheCallback) {
 using ReclaimTest = EachBackendTest;
 MB_ON_EACH_BACKEND(ReclaimTest);
 
-TEST_P(ReclaimTest, A6_TheRequestersOwnIdleHeapMakesRoom) {
+TEST_P(ReclaimTest, TheRequestersOwnIdleHeapMakesRoom) {
   const Client client = Connect();
   const membroker::Heap heap(client);
   heap.Free(heap.Allocate(256_MiB, nullptr), nullptr);
@@ -276,7 +276,7 @@ TEST_P(ReclaimTest, A6_TheRequestersOwnIdleHeapMakesRoom) {
   EXPECT_EQ(client.Allocate(1_GiB).size(), 1_GiB);
 }
 
-TEST_P(ReclaimTest, A6_AnotherProcesssIdleHeapMakesRoom) {
+TEST_P(ReclaimTest, AnotherProcesssIdleHeapMakesRoom) {
   Actor other(daemon_, "capped");
   ASSERT_EQ(other.Do("block", 256_MiB), "ok");
   ASSERT_EQ(other.Do("free-block"), "ok");
@@ -284,7 +284,7 @@ TEST_P(ReclaimTest, A6_AnotherProcesssIdleHeapMakesRoom) {
   EXPECT_EQ(Connect().Allocate(1_GiB).size(), 1_GiB);
 }
 
-TEST_P(ReclaimTest, A6_TheDaemonsPoolMakesRoom) {
+TEST_P(ReclaimTest, TheDaemonsPoolMakesRoom) {
   const Client client = Connect("pooled");
   client.Allocate(256_MiB).Free();
   ASSERT_EQ(daemon_.Device().cached, MiB(256));
@@ -350,7 +350,7 @@ TEST_P(ReclaimTest, APressureCallbackThatThrowsIsAskedAgain) {
   owner.OnPressure(nullptr);
 }
 
-TEST_P(ReclaimTest, W4_APressureCallbackThatAllocatesDoesNotWaitForItself) {
+TEST_P(ReclaimTest, APressureCallbackThatAllocatesDoesNotWaitForItself) {
   const Client owner = Connect();
   Buffer held = owner.Allocate(768_MiB);
   Buffer smaller;

@@ -1,7 +1,7 @@
 #include <cstring>
 #include <fstream>
 
-#include "common/event_ring.h"
+#include "common/events/event_ring.h"
 #include "tests/client/library/fixture.h"
 #include "tests/client/library/relay.h"
 

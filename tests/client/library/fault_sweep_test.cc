@@ -168,7 +168,7 @@ TEST_F(CudaSweep, SharedBuffers) {
       {heap_calls_.open, heap_calls_.close, "cuStreamQuery", "cuCtxSynchronize"});
 }
 
-TEST_F(CudaSweep, A2_AHeapsGrowthThatFailsAtItsThirdChunkLeavesNothing) {
+TEST_F(CudaSweep, AHeapsGrowthThatFailsAtItsThirdChunkLeavesNothing) {
   if (TestHeapBacking() != Backing::kVmm) GTEST_SKIP() << "Only the vmm backing has chunks.";
   const membroker::Heap heap(client_);
   const std::vector<std::pair<pid_t, std::string>> steps = {

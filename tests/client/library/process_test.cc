@@ -12,7 +12,7 @@ const std::string kRefused = "error " + std::to_string(MEMBROKER_ERROR_OUT_OF_ME
 using ProcessTest = EachBackendTest;
 MB_ON_EACH_BACKEND(ProcessTest);
 
-TEST_P(ProcessTest, A1_SixteenCallersGetExactlyOneGrantARound) {
+TEST_P(ProcessTest, SixteenCallersGetExactlyOneGrantARound) {
   std::vector<Actor> callers;
   callers.reserve(16);
   while (callers.size() < 16) callers.emplace_back(daemon_, "capped");
@@ -30,7 +30,7 @@ TEST_P(ProcessTest, A1_SixteenCallersGetExactlyOneGrantARound) {
   EXPECT_EQ(Held(), 0);
 }
 
-TEST_P(ProcessTest, L7_ForkedChildrenInheritNothingAndFreeNothing) {
+TEST_P(ProcessTest, ForkedChildrenInheritNothingAndFreeNothing) {
   Actor parent(daemon_, "capped");
   ASSERT_EQ(parent.Do("allocate", 256_MiB), "ok");
   ASSERT_EQ(parent.Do("block", 256), "ok");
@@ -60,7 +60,7 @@ TEST_P(ProcessTest, ExitsCleanlyWithLiveHandlesWhateverTheDaemonDoes) {
   }
 }
 
-TEST(ManyProcessesTest, L3_ClientsExitWhileTheirFreesAreInFlight) {
+TEST(ManyProcessesTest, ClientsExitWhileTheirFreesAreInFlight) {
   const TestDaemon daemon({.devices = {GiB(16)}});
   std::vector<Actor> clients;
   clients.reserve(64);
@@ -79,7 +79,7 @@ class FourGpusTest : public testing::Test {
   Actor actor_{daemon_, "default", {.environment = {{"CUDA_VISIBLE_DEVICES", "2,3"}}}};
 };
 
-TEST_F(FourGpusTest, A5_OrdinalsAreTheProcesssOwn) {
+TEST_F(FourGpusTest, OrdinalsAreTheProcesssOwn) {
   ASSERT_EQ(actor_.Do("allocate", 2_MiB, 0), "ok");
   EXPECT_EQ(daemon_.Device(2).held, MiB(2));
   EXPECT_EQ(daemon_.Device(0).held, Bytes());
@@ -98,7 +98,7 @@ TEST_F(FourGpusTest, StaticObjectsLeaveTheDriverAloneAtExit) {
   EXPECT_EQ(daemon_.fake_cuda().Calls(pid), calls);
 }
 
-TEST_F(FourGpusTest, A5_AHiddenGpuIsNamedByItsUuid) {
+TEST_F(FourGpusTest, AHiddenGpuIsNamedByItsUuid) {
   const std::string hidden = FakeCuda::Uuid(1);
   EXPECT_TRUE(Mentions(actor_.Do("find " + hidden), "cannot see device 1 (" + hidden));
   EXPECT_TRUE(Mentions(actor_.Do("allocate", 2_MiB, membroker::DaemonDevice(1)), hidden));

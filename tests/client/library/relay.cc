@@ -7,8 +7,8 @@
 #include <filesystem>
 #include <utility>
 
-#include "common/socket_path.h"
-#include "common/unix_socket.h"
+#include "common/os/socket_path.h"
+#include "common/os/unix_socket.h"
 
 namespace mb::test {
 namespace {

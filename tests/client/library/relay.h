@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "common/unique_fd.h"
+#include "common/os/unique_fd.h"
 #include "tests/support/test_daemon.h"
 
 namespace mb::test {

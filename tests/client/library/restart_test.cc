@@ -6,8 +6,8 @@
 #include <cstring>
 #include <mutex>
 
-#include "common/socket_path.h"
-#include "common/unix_socket.h"
+#include "common/os/socket_path.h"
+#include "common/os/unix_socket.h"
 #include "tests/client/library/fixture.h"
 #include "tests/support/forget.h"
 

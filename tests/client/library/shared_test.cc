@@ -9,8 +9,8 @@
 #include <deque>
 
 #include "absl/cleanup/cleanup.h"
-#include "common/socket_path.h"
-#include "common/unix_socket.h"
+#include "common/os/socket_path.h"
+#include "common/os/unix_socket.h"
 #include "tests/client/library/fixture.h"
 #include "tests/client/library/relay.h"
 

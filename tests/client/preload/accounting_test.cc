@@ -12,7 +12,7 @@ class RouteTest : public PreloadTest, public testing::WithParamInterface<const c
 INSTANTIATE_TEST_SUITE_P(Each, RouteTest, testing::Values("link", "dlsym", "lookup", "lookup_v2"),
                          [](const auto& route) { return route.param; });
 
-TEST_P(RouteTest, P1_EveryAllocatingCallStopsAtTheCapAndWorksAfterwards) {
+TEST_P(RouteTest, EveryAllocatingCallStopsAtTheCapAndWorksAfterwards) {
   Program program = Job("--max 1G", GetParam());
   for (const std::string kind : {"plain", "pitched", "managed", "array", "array3d", "mipmap",
                                  "create", "async", "async_ptsz", "pool", "pool_ptsz", "graph",
@@ -28,7 +28,7 @@ TEST_P(RouteTest, P1_EveryAllocatingCallStopsAtTheCapAndWorksAfterwards) {
   EXPECT_EQ(program.Finish(), 0);
 }
 
-TEST_P(RouteTest, P2_ADriverThatInitialisesItselfOnEightThreadsMakesOneClient) {
+TEST_P(RouteTest, ADriverThatInitialisesItselfOnEightThreadsMakesOneClient) {
   Program program = Start("--max 1G", {TestProgram("preload_program"), GetParam()},
                           {{"MEMBROKER_FAKE_CUDA_NESTED_INIT", "1"}});
   program.Do({"init_on_threads 8"});
@@ -42,7 +42,7 @@ TEST_P(RouteTest, P2_ADriverThatInitialisesItselfOnEightThreadsMakesOneClient) {
             1);
 }
 
-TEST_P(RouteTest, P5_TheEndOfAContextEndsItsChargesButNotThoseOfHandles) {
+TEST_P(RouteTest, TheEndOfAContextEndsItsChargesButNotThoseOfHandles) {
   Program program = Job("", GetParam());
   program.Do({"create 64"});
   for (const char* ending : {"reset", "release"}) {
@@ -53,7 +53,7 @@ TEST_P(RouteTest, P5_TheEndOfAContextEndsItsChargesButNotThoseOfHandles) {
   }
 }
 
-TEST_F(PreloadTest, P3_AProcessLoadsNothingButTheShimUntilItInitialisesCuda) {
+TEST_F(PreloadTest, AProcessLoadsNothingButTheShimUntilItInitialisesCuda) {
   Program shell = Start("", {"sh", "-c", "true | cat; cat /proc/$$/maps; ls -l /proc/$$/fd"});
   EXPECT_EQ(shell.Finish(), 0);
   EXPECT_EQ(shell.child.err(), "");
@@ -63,7 +63,7 @@ TEST_F(PreloadTest, P3_AProcessLoadsNothingButTheShimUntilItInitialisesCuda) {
   }
 }
 
-TEST_F(PreloadTest, P3_AProcessThatUsesNoGpuHasNoConnection) {
+TEST_F(PreloadTest, AProcessThatUsesNoGpuHasNoConnection) {
   const std::string sockets = "find /proc/$$/fd -lname 'socket:*' ! -name '[012]' | wc -l";
   Program shell = Start("", {"sh", "-c", "true | cat; " + sockets});
   EXPECT_EQ(shell.Answer() + "\n", RunProgram({"sh", "-c", sockets}).out);
@@ -98,7 +98,7 @@ TEST_F(PreloadTest, AnotherPreloadedLibraryStillFindsTheNextDefinition) {
   EXPECT_EQ(program.Ask("plain 2048"), kOutOfMemory);
 }
 
-TEST_F(PreloadTest, P4_AHandleIsChargedWhereItLies) {
+TEST_F(PreloadTest, AHandleIsChargedWhereItLies) {
   Program program = Job("");
   program.Do({"create_on_host 128", "create_on_1 256"});
   EXPECT_TRUE(Settles(MiB(256), 1));
@@ -124,7 +124,7 @@ TEST_F(PreloadTest, AHandleIsChargedOnceUntilItsLastReferenceGoes) {
   EXPECT_EQ(program.Ask("sizes"), "1024 1024 1024");
 }
 
-TEST_F(PreloadTest, P5_APoolIsChargedForWhatItTakesFromTheDevice) {
+TEST_F(PreloadTest, APoolIsChargedForWhatItTakesFromTheDevice) {
   Program program = Job("");
   program.Do({"pool 2", "pool 100", "free", "free"});
   EXPECT_EQ(daemon_.fake_cuda().Used(0), MiB(128));
@@ -133,14 +133,14 @@ TEST_F(PreloadTest, P5_APoolIsChargedForWhatItTakesFromTheDevice) {
   EXPECT_TRUE(Settles(Bytes()));
 }
 
-TEST_F(PreloadTest, P5_GraphMemoryIsRefusedAtTheLaunchIfItNoLongerFits) {
+TEST_F(PreloadTest, GraphMemoryIsRefusedAtTheLaunchIfItNoLongerFits) {
   Program program = Job("--max 1G");
   program.Do({"plain 768"});
   EXPECT_EQ(program.Ask("graph 512"), kOutOfMemory);
   EXPECT_EQ(daemon_.fake_cuda().Used(0), MiB(768));
 }
 
-TEST_F(PreloadTest, P5_AnUnknownPointerReachesTheDriversFree) {
+TEST_F(PreloadTest, AnUnknownPointerReachesTheDriversFree) {
   Program program = Job("");
   program.Do({"plain 256"});
   EXPECT_EQ(program.Ask("free_unknown 2"), std::to_string(CUDA_ERROR_INVALID_VALUE));
@@ -159,7 +159,7 @@ TEST_F(PreloadTest, AFailedCallChangesNoCharge) {
   EXPECT_EQ(program.Ask("sizes"), "768 1024 1024");
 }
 
-TEST_F(PreloadTest, P6_AJobSeesItsOwnCapAndUseWhateverOtherJobsDo) {
+TEST_F(PreloadTest, AJobSeesItsOwnCapAndUseWhateverOtherJobsDo) {
   Program job = Start("--max 4G", {TestProgram("preload_program")});
   job.Do({"use 0", "plain 1024", "hand_over", "use 0"});
   EXPECT_EQ(job.Ask("sizes"), "3072 4096 4096");
@@ -190,7 +190,7 @@ TEST_F(PreloadTest, WithoutItsDaemonAProcessSaysSoAndGetsNoMemory) {
 }
 
 // As JAX does by default. tests/gpu/run/jax_check.py runs the real one.
-TEST_F(PreloadTest, P7_JobsThatPreallocateThreeQuartersEachTakeTheSameInAnyOrder) {
+TEST_F(PreloadTest, JobsThatPreallocateThreeQuartersEachTakeTheSameInAnyOrder) {
   for (const bool all_start_first : {false, true}) {
     std::vector<Program> jobs;
     jobs.reserve(4);
@@ -205,7 +205,7 @@ TEST_F(PreloadTest, P7_JobsThatPreallocateThreeQuartersEachTakeTheSameInAnyOrder
   }
 }
 
-TEST_F(PreloadTest, A3_UnderALoweredCapAProgramReadsNoFreeMemory) {
+TEST_F(PreloadTest, UnderALoweredCapAProgramReadsNoFreeMemory) {
   daemon_.CliOutput({"domain", "set", "tight", "--max", "4G"});
   Program program = Job("--domain tight --wait 0s");
   program.Do({"plain 1024", "plain 2048"});
@@ -216,7 +216,7 @@ TEST_F(PreloadTest, A3_UnderALoweredCapAProgramReadsNoFreeMemory) {
   program.Do({"free", "plain 1024"});
 }
 
-TEST_F(PreloadTest, A7_ExtremeSizesReachNoFurtherThanTheCap) {
+TEST_F(PreloadTest, ExtremeSizesReachNoFurtherThanTheCap) {
   Program program = Job("--max 1G");
   EXPECT_EQ(program.Ask("bytes 0"), std::to_string(CUDA_ERROR_INVALID_VALUE));
   program.Do({"bytes 1"});

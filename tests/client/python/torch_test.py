@@ -262,7 +262,7 @@ print(torch.equal(weight.cpu(), build()[2].weight))
     assert daemon.device().domain("capped").shared_bytes > 0
 
 
-def test_P8_membroker_grpc_and_torch_work_in_every_order_of_import(
+def test_membroker_grpc_and_torch_work_in_every_order_of_import(
     daemon: Daemon, device: str
 ) -> None:
     code = """

@@ -16,7 +16,7 @@ import membroker
 from membroker import Action, Client, Failure, Pressure
 
 
-def test_W10_a_callback_in_another_thread_frees_what_python_waits_for(client: Client) -> None:
+def test_a_callback_in_another_thread_frees_what_python_waits_for(client: Client) -> None:
     holder = membroker.connect("capped")
     cache: list[membroker.Buffer] = []
     threads = []

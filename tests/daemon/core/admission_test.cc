@@ -8,7 +8,7 @@ namespace {
 using namespace std::chrono_literals;
 using AdmissionTest = BrokerTest;
 
-TEST_F(AdmissionTest, W1_WhatCanNeverFitIsRefusedAtOnce) {
+TEST_F(AdmissionTest, WhatCanNeverFitIsRefusedAtOnce) {
   Set("a", Limits({}, GiB(1)));
   const Refusal refusal = Refused(Ask(Join("a"), GiB(2), 60s));
   EXPECT_EQ(refusal.failure.source, FailureSource::kReservationLimit);
@@ -62,7 +62,7 @@ TEST_F(AdmissionTest, WaitersGoByPriorityThenArrivalAndARetryKeepsItsPlace) {
   }
 }
 
-TEST_F(AdmissionTest, W5_AnUnusedGuaranteeIsNeverLent) {
+TEST_F(AdmissionTest, AnUnusedGuaranteeIsNeverLent) {
   Start({GiB(16)});
   for (const char* name : {"a", "b", "c", "d"}) Set(name, Limits(GiB(2), GiB(12)));
   const Caller greedy = Join("a");
@@ -74,7 +74,7 @@ TEST_F(AdmissionTest, W5_AnUnusedGuaranteeIsNeverLent) {
   EXPECT_EQ(State(more), "waiting");
 }
 
-TEST_F(AdmissionTest, W6_SmallRequestsPassALargeOneOnlyForAWhile) {
+TEST_F(AdmissionTest, SmallRequestsPassALargeOneOnlyForAWhile) {
   const Caller small = Join("default");
   const ChargeId early = Take(small, GiB(2));
   const CallId large = Ask(Join("default"), GiB(7), 1h);
@@ -90,7 +90,7 @@ TEST_F(AdmissionTest, W6_SmallRequestsPassALargeOneOnlyForAWhile) {
   EXPECT_EQ(State(behind), "waiting");
 }
 
-TEST_F(AdmissionTest, W6_AWaiterThatDiesOrCancelsStopsBlocking) {
+TEST_F(AdmissionTest, AWaiterThatDiesOrCancelsStopsBlocking) {
   Take(Join("default"), GiB(2));
   const Caller dying = Join("default");
   Ask(dying, GiB(7), 1h);
@@ -129,7 +129,7 @@ TEST_F(AdmissionTest, AFrozenDomainWaitsForItsThawWhileFreesGoOn) {
   EXPECT_EQ(State(patient), "granted");
 }
 
-TEST_F(AdmissionTest, W3_TheYoungestOfADeadlockIsRefusedAfterASecond) {
+TEST_F(AdmissionTest, TheYoungestOfADeadlockIsRefusedAfterASecond) {
   for (const Bytes idle : {Bytes(), MiB(2)}) {
     Start({GiB(8)});
     const Caller older = Join("default");
@@ -181,7 +181,7 @@ TEST_F(AdmissionTest, ADeadlockFirstGrantsAWaiterThatFits) {
   EXPECT_EQ(State(large), "granted");
 }
 
-TEST_F(AdmissionTest, W3_ABusySmallClientDoesNotKeepADeadlockAlive) {
+TEST_F(AdmissionTest, ABusySmallClientDoesNotKeepADeadlockAlive) {
   const Caller older = Join("default");
   const Caller younger = Join("default");
   const Caller small = Join("default");

@@ -111,7 +111,7 @@ TEST_F(JobTest, ANestedJobBindsTheEnclosingOneToo) {
   EXPECT_EQ(Domain("default/job-1/job-2").min, GiB(1));
 }
 
-TEST_F(JobTest, P6_SlackIsChargedButNotCountedAsUsed) {
+TEST_F(JobTest, SlackIsChargedButNotCountedAsUsed) {
   const Caller first = Job({});
   const Caller sibling = Join("default/job-1");
   const ChargeId id = Granted(Ask(first, {.kind = ChargeKind::kReservation, .empty = true})).id;

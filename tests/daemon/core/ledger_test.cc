@@ -33,7 +33,7 @@ TEST_F(LedgerTest, AParentsCapRefusesInItsOwnName) {
   EXPECT_EQ(Domain("team").held, MiB(1000));
 }
 
-TEST_F(LedgerTest, A3_ALoweredCapTakesNothingAndShowsTheExcess) {
+TEST_F(LedgerTest, ALoweredCapTakesNothingAndShowsTheExcess) {
   Set("a", Limits({}, GiB(4)));
   const Caller client = Join("a");
   const ChargeId large = Take(client, GiB(2));
@@ -47,7 +47,7 @@ TEST_F(LedgerTest, A3_ALoweredCapTakesNothingAndShowsTheExcess) {
   EXPECT_EQ(State(Ask(client, GiB(1))), "granted");
 }
 
-TEST_F(LedgerTest, A7_ExtremeSizesNeverOverflow) {
+TEST_F(LedgerTest, ExtremeSizesNeverOverflow) {
   const Caller client = Join("default");
   for (const ChargeKind kind : {ChargeKind::kSegment, ChargeKind::kReservation}) {
     EXPECT_EQ(State(Ask(client, {.kind = kind})), "INVALID_ARGUMENT");
@@ -174,7 +174,7 @@ TEST_F(LedgerTest, ExecEndsTheOldChargesButKeepsTheJob) {
   EXPECT_EQ(node().devices[0].backed, Bytes());
 }
 
-TEST_F(LedgerTest, L5_OnlyTheOwnerFreesAndOnlyOnce) {
+TEST_F(LedgerTest, OnlyTheOwnerFreesAndOnlyOnce) {
   const Caller a = Join("default");
   const Caller b = Join("default");
   const ChargeId theirs = Take(a, MiB(2));

@@ -16,7 +16,7 @@ TEST_F(PeakTest, AJobCanTakeItsWholePeakAtOnce) {
   Take(Join({.job = JobSpec{.peak = SizeSpec(MiB(1001))}}), MiB(1001));
 }
 
-TEST_F(PeakTest, W6_ABurstThatCannotFinishDoesNotPassTheQueue) {
+TEST_F(PeakTest, ABurstThatCannotFinishDoesNotPassTheQueue) {
   Take(Join("default"), GiB(3));
   const Caller burster = Join(WithPeak(GiB(8)));
   Take(burster, GiB(2));
@@ -38,7 +38,7 @@ TEST_F(PeakTest, ABurstWaitsUntilItCouldFinishAndOneInMidBurstPassesTheQueue) {
   EXPECT_EQ(State(large), "waiting");
 }
 
-TEST_F(PeakTest, W7_APeakNeverFailsARequestThatFits) {
+TEST_F(PeakTest, APeakNeverFailsARequestThatFits) {
   for (const auto& [wait, granted_after] : {std::pair(0s, 0s), {3s, 3s}, {3600s, 10s}}) {
     Start({GiB(73)});
     Take(Join(WithPeak(GiB(60))), GiB(20));
@@ -155,7 +155,7 @@ TEST_F(PeakTest, AClimbersStepTakesAllTheRoomThatIsSafe) {
   EXPECT_EQ(Granted(Ask(climber, step)).size, GiB(1));
 }
 
-TEST_F(PeakTest, W8_ChildrenShareTheirParentsCap) {
+TEST_F(PeakTest, ChildrenShareTheirParentsCap) {
   Start({GiB(32)});
   Set("p", Limits({}, GiB(10)));
   Set("p/a", Limits(GiB(4)));
@@ -189,7 +189,7 @@ class TwoDeviceTest : public BrokerTest {
   }
 };
 
-TEST_F(TwoDeviceTest, W9_CrossedJobsWithoutPeaksAreADeadlock) {
+TEST_F(TwoDeviceTest, CrossedJobsWithoutPeaksAreADeadlock) {
   const auto [a0, a1] = StartJob({});
   const auto [b0, b1] = StartJob({});
   Take(a0, GiB(8), 0);
@@ -202,7 +202,7 @@ TEST_F(TwoDeviceTest, W9_CrossedJobsWithoutPeaksAreADeadlock) {
   EXPECT_EQ(State(older), "granted");
 }
 
-TEST_F(TwoDeviceTest, W9_CrossedJobsWithPeaksTakeTurns) {
+TEST_F(TwoDeviceTest, CrossedJobsWithPeaksTakeTurns) {
   const auto [a0, a1] = StartJob({.peak = SizeSpec(GiB(8))});
   const auto [b0, b1] = StartJob({.peak = SizeSpec(GiB(8))});
   Take(a0, GiB(8), 0);
@@ -217,7 +217,7 @@ TEST_F(TwoDeviceTest, W9_CrossedJobsWithPeaksTakeTurns) {
   EXPECT_EQ(State(second), "granted");
 }
 
-TEST_F(TwoDeviceTest, W7_ABursterElsewhereDoesNotProlongAStall) {
+TEST_F(TwoDeviceTest, ABursterElsewhereDoesNotProlongAStall) {
   Take(Join("default"), GiB(3), 1);
   const Caller unrelated = Join({.peak = SizeSpec(GiB(7)), .devices = {1}});
   Take(unrelated, GiB(1), 1);

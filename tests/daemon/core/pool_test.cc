@@ -207,7 +207,7 @@ TEST_F(PoolTest, ASegmentIsNotReusedIfItWastesMoreThanItServesOrTakesAnothersGua
   EXPECT_EQ(Granted(Ask(client, MiB(40))).size, MiB(40));
 }
 
-TEST_F(PoolTest, L6_OnlyTheSameUserGetsASegmentAndOnlyAfterAConfirmedUnmap) {
+TEST_F(PoolTest, OnlyTheSameUserGetsASegmentAndOnlyAfterAConfirmedUnmap) {
   const Caller owner = Join("default", 1);
   const GrantedCharge first = Granted(Ask(owner, MiB(64)));
   Free(owner, first.id);
@@ -218,7 +218,7 @@ TEST_F(PoolTest, L6_OnlyTheSameUserGetsASegmentAndOnlyAfterAConfirmedUnmap) {
   EXPECT_FALSE(node().devices[0].memory.contains(first.memory));
 }
 
-TEST_F(PoolTest, A6_IdleSegmentsNeverStandInTheWayOfTheCap) {
+TEST_F(PoolTest, IdleSegmentsNeverStandInTheWayOfTheCap) {
   Set("default", Limits({}, MiB(1024)));
   const Caller client = Join("default");
   Free(client, Take(client, MiB(256)));

@@ -168,7 +168,7 @@ TEST_F(ReclaimTest, ASilentClientIsPassedOverAndCostsLaterRequestsNothing) {
   EXPECT_EQ(Asks(stopped).size(), 1);
 }
 
-TEST_F(ReclaimTest, L2_AClientThatStaysSilentForHoursKeepsItsMemory) {
+TEST_F(ReclaimTest, AClientThatStaysSilentForHoursKeepsItsMemory) {
   Holder stopped = Hold("default", 4, {.idle = true, .callback = true});
   const CallId large = Ask(Join("default"), GiB(6), 1h);
   Advance(2h);
@@ -195,7 +195,7 @@ TEST_F(ReclaimTest, AClientThatAnswersShortGoesOnOwingAndIsNotPolled) {
   EXPECT_EQ(State(large), "granted");
 }
 
-TEST_F(ReclaimTest, A4_MemoryOutsideTheBrokerShrinksTheRoom) {
+TEST_F(ReclaimTest, MemoryOutsideTheBrokerShrinksTheRoom) {
   StartGpu({GiB(5), {{77, GiB(5)}}});
   Set("a", Limits({}, GiB(6)));
   const Caller client = Join("a");

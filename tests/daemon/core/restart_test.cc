@@ -12,7 +12,7 @@ ChargeRequest Reserving(uint64_t id, Bytes size, ChargeId target = {}) {
   return {.id = RequestId{id}, .kind = ChargeKind::kReservation, .size = size, .target = target};
 }
 
-TEST_F(RestartTest, D3_ChargesKeepTheirIdsAndCountAgainstEveryCap) {
+TEST_F(RestartTest, ChargesKeepTheirIdsAndCountAgainstEveryCap) {
   Set("a", Limits(Bytes(), GiB(1)));
   const Caller client = Join("a");
   const ChargeId segment = Take(client, MiB(600));
@@ -152,7 +152,7 @@ TEST_F(RestartTest, AGrantWhoseReplyWasLostCanBeUndoneAfterwards) {
   EXPECT_EQ(Device().held, Bytes());
 }
 
-TEST_F(RestartTest, L5_AnIdThatWasFreedOrIsAnothersIsRefusedAndNeverReturns) {
+TEST_F(RestartTest, AnIdThatWasFreedOrIsAnothersIsRefusedAndNeverReturns) {
   const Caller client = Join("default");
   const Caller other = Join("default");
   const ChargeId kept = Take(client, MiB(2));

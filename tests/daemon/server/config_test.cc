@@ -3,7 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "absl/strings/str_replace.h"
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
 #include "daemon/device/host_device.h"
 #include "daemon/server/setup.h"
 #include "tests/integration/expect.h"
@@ -56,7 +56,7 @@ core::DomainChange SettingsOf(const std::string& text) {
   return Parse(text).domains.at(0).steps.back().value;
 }
 
-TEST(Config, D6_LoadsWithABomCrlfOrNoFinalNewline) {
+TEST(Config, LoadsWithABomCrlfOrNoFinalNewline) {
   const std::string plain = kSample;
   const std::string crlf = absl::StrReplaceAll(plain, {{"\n", "\r\n"}});
   for (const std::string& text : {plain, "\xef\xbb\xbf" + plain, crlf, "\xef\xbb\xbf" + crlf,
@@ -73,7 +73,7 @@ TEST(Config, D6_LoadsWithABomCrlfOrNoFinalNewline) {
   }
 }
 
-TEST(Config, D6_SizesAreTextInAnyCaseOrIntegers) {
+TEST(Config, SizesAreTextInAnyCaseOrIntegers) {
   const std::vector<std::pair<std::string, SizeSpec>> cases = {
       {"'8G'", SizeSpec(GiB(8))},
       {"'08G'", SizeSpec(GiB(8))},
@@ -212,7 +212,7 @@ void ExpectErrors(const std::vector<Mistake>& mistakes) {
   }
 }
 
-TEST(Config, D6_ABadValueNamesFileLineAndValue) {
+TEST(Config, ABadValueNamesFileLineAndValue) {
   ExpectErrors({
       {Domain("max = -1"), "3: max = -1", "not a size"},
       {Domain("max = '-1'"), "3: max = \"-1\"", "not a size"},
@@ -250,7 +250,7 @@ TEST(Config, D6_ABadValueNamesFileLineAndValue) {
   });
 }
 
-TEST(Config, D6_ABadShapeNamesFileLineAndValue) {
+TEST(Config, ABadShapeNamesFileLineAndValue) {
   ExpectErrors({
       {Domain("maximum = '1G'"), "3: maximum = \"1G\"", "unknown key 'maximum'; the keys here are"},
       {"[[domain]]\nnmae = 'a'", "2: nmae = \"a\"", "unknown key"},
@@ -275,7 +275,7 @@ TEST(Config, D6_ABadShapeNamesFileLineAndValue) {
   });
 }
 
-TEST(Config, D6_LimitsThatCannotHoldNameFileLineAndValue) {
+TEST(Config, LimitsThatCannotHoldNameFileLineAndValue) {
   ExpectErrors({
       {Domain("min = '2G'\nmax = '1G'"), "3: min = \"2G\"", "above its max, 1 GiB"},
       {Domain("max = '50%'\nmin = '5G'"), "4: min = \"5G\"", "50%"},

@@ -71,7 +71,7 @@ TEST_F(EndpointTest, AnUnhealthyDeviceShowsInTheMetricsButPassesTheProbe) {
   EXPECT_TRUE(Mentions(FetchWhileRunning("/healthz"), {" 200 "}));
 }
 
-TEST_F(EndpointTest, D7_LabelsStayText) {
+TEST_F(EndpointTest, LabelsStayText) {
   EXPECT_TRUE(Mentions(FetchWhileRunning("/metrics"), {R"(uuid="GPU-\"\\x0a\\x1b[2J"} 1)"}));
 }
 

@@ -8,7 +8,7 @@
 #include <csignal>
 #include <thread>
 
-#include "common/unix_socket.h"
+#include "common/os/unix_socket.h"
 #include "daemon/device/worker.h"
 #include "daemon/server/process_table.h"
 #include "tests/support/eventually.h"

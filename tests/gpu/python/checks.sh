@@ -56,12 +56,12 @@ for backing in ipc vmm; do
     -k 'not (torch or cupy or jax)'
   check "capture-$backing" --backing "$backing" "$here/capture_test.py"
   check "share-$backing" --backing "$backing" "$shared/torch_test.py" \
-    -k 'not P8 and not jobs and not first_release'
+    -k 'not order_of_import and not jobs and not first_release'
   check "run-$backing" --backing "$backing" "$shared/torch_test.py" -k jobs
 done
 check model --backing auto "$shared/torch_model_test.py" -k 'not another_user'
 check hugging-face --backing auto "$shared/torch_hugging_face_test.py"
-check imports --backing ipc "$shared/torch_test.py" -k P8
+check imports --backing ipc "$shared/torch_test.py" -k order_of_import
 
 failed=()
 for i in "${!names[@]}"; do

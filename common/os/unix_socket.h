@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "common/unique_fd.h"
+#include "common/os/unique_fd.h"
 
 namespace mb {
 

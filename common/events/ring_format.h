@@ -3,7 +3,7 @@
 #include <array>
 #include <cstdint>
 
-#include "common/event.h"
+#include "common/events/event.h"
 
 // The layout of a ring file: a Header, then `capacity` Slots, in the machine's byte order.
 // Sequence n lives in slot (n - 1) % capacity. New fields take spare words, and a reader ignores

@@ -1,4 +1,4 @@
-#include "common/event_ring.h"
+#include "common/events/event_ring.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -13,9 +13,9 @@
 #include <cstring>
 
 #include "absl/strings/str_format.h"
-#include "common/set_aside.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/set_aside.h"
 
 namespace mb {
 namespace {

@@ -1,4 +1,4 @@
-#include "common/socket_path.h"
+#include "common/os/socket_path.h"
 
 #include <fcntl.h>
 #include <sys/socket.h>
@@ -13,8 +13,8 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "common/text.h"
-#include "common/unix_socket.h"
+#include "common/base/text.h"
+#include "common/os/unix_socket.h"
 
 namespace mb {
 namespace {

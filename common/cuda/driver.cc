@@ -1,4 +1,4 @@
-#include "common/driver.h"
+#include "common/cuda/driver.h"
 
 #include <dlfcn.h>
 
@@ -6,7 +6,7 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
-#include "common/status_macros.h"
+#include "common/base/status_macros.h"
 
 namespace mb {
 namespace {

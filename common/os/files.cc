@@ -1,12 +1,12 @@
-#include "common/files.h"
+#include "common/os/files.h"
 
 #include <fcntl.h>
 
 #include <algorithm>
 #include <cerrno>
 
-#include "common/text.h"
-#include "common/unique_fd.h"
+#include "common/base/text.h"
+#include "common/os/unique_fd.h"
 
 namespace mb {
 

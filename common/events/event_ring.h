@@ -6,10 +6,10 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "common/event.h"
-#include "common/guarded_mapping.h"
-#include "common/ring_format.h"
-#include "common/unique_fd.h"
+#include "common/events/event.h"
+#include "common/events/ring_format.h"
+#include "common/os/guarded_mapping.h"
+#include "common/os/unique_fd.h"
 
 namespace mb {
 

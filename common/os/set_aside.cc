@@ -1,11 +1,11 @@
-#include "common/set_aside.h"
+#include "common/os/set_aside.h"
 
 #include <sys/stat.h>
 
 #include <cerrno>
 #include <cstdio>
 
-#include "common/text.h"
+#include "common/base/text.h"
 
 namespace mb {
 

@@ -1,4 +1,4 @@
-#include "common/guarded_mapping.h"
+#include "common/os/guarded_mapping.h"
 
 #include <sys/mman.h>
 
@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <mutex>
 
-#include "common/text.h"
+#include "common/base/text.h"
 
 namespace mb {
 namespace {

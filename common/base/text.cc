@@ -1,10 +1,10 @@
-#include "common/text.h"
+#include "common/base/text.h"
 
 #include <cerrno>
 #include <system_error>
 
 #include "absl/strings/str_format.h"
-#include "common/utf8.h"
+#include "common/base/utf8.h"
 
 namespace mb {
 namespace {

@@ -1,4 +1,4 @@
-#include "common/user_id.h"
+#include "common/os/user_id.h"
 
 #include <pwd.h>
 
@@ -6,7 +6,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
-#include "common/text.h"
+#include "common/base/text.h"
 
 namespace mb {
 

@@ -1,4 +1,4 @@
-#include "common/event.h"
+#include "common/events/event.h"
 
 #include <initializer_list>
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "common/bytes.h"
+#include "common/base/bytes.h"
 
 // What describes a shared buffer. proto/membroker/v1/shared.proto documents the fields. The library
 // checks them before a fill starts, and the daemon again at the seal.

@@ -1,4 +1,4 @@
-#include "common/ring_format.h"
+#include "common/events/ring_format.h"
 
 #include <algorithm>
 #include <cstring>

@@ -1,9 +1,9 @@
-#include "common/device_list.h"
+#include "common/base/device_list.h"
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
-#include "common/text.h"
+#include "common/base/text.h"
 
 namespace mb {
 

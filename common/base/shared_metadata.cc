@@ -1,4 +1,4 @@
-#include "common/shared_metadata.h"
+#include "common/base/shared_metadata.h"
 
 #include <algorithm>
 #include <array>
@@ -7,9 +7,9 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "common/status_macros.h"
-#include "common/text.h"
-#include "common/utf8.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/base/utf8.h"
 
 namespace mb {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/driver.h"
+#include "common/cuda/driver.h"
 
 namespace mb {
 

@@ -1,4 +1,4 @@
-#include "common/size_spec.h"
+#include "common/base/size_spec.h"
 
 #include <algorithm>
 #include <array>
@@ -9,7 +9,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
-#include "common/text.h"
+#include "common/base/text.h"
 
 namespace mb {
 namespace {

@@ -1,4 +1,4 @@
-#include "common/unix_socket.h"
+#include "common/os/unix_socket.h"
 
 #include <fcntl.h>
 #include <sys/socket.h>
@@ -8,9 +8,9 @@
 #include <cerrno>
 #include <cstring>
 
-#include "common/socket_path.h"
-#include "common/status_macros.h"
-#include "common/text.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/socket_path.h"
 
 namespace mb {
 namespace {
