@@ -1,20 +1,26 @@
-add_library(mb_pattern STATIC pattern.cc)
+add_library(mb_pattern STATIC pattern/pattern.cc)
 target_link_libraries(mb_pattern PUBLIC mb_common)
 
-add_library(mb_buffer_pattern STATIC buffer_pattern.cc)
+add_library(mb_buffer_pattern STATIC pattern/buffer_pattern.cc)
 target_link_libraries(mb_buffer_pattern PUBLIC mb_pattern membroker::membroker)
 
 add_executable(membroker_cli
-  admin_client.cc buffer_copy.cc buffer_list.cc checklist.cc command_line.cc daemon_socket.cc
-  demo.cc demo_server.cc demo_stage.cc device_choice.cc doctor.cc doctor_driver.cc domain.cc
-  env.cc event_filter.cc event_printer.cc events.cc flags.cc group_witness.cc hold.cc
-  interrupts.cc job.cc json.cc listener.cc main.cc names.cc output.cc own_daemon.cc
-  perfetto_trace.cc programs.cc progress_bar.cc replay.cc restarts.cc ring_file.cc run.cc
-  shim_environment.cc status.cc status_text.cc streams.cc subprocess.cc supervisor.cc top/feed.cc
-  top/grid.cc top/sections.cc top/terminal.cc top/top.cc top/view.cc user_files.cc
-  why_and_evict.cc)
+  base/enum_names.cc base/flags.cc base/interrupts.cc base/json.cc base/output.cc base/programs.cc
+  base/progress_bar.cc base/status_util.cc base/user_files.cc
+  rpc/admin_client.cc rpc/daemon_liveness.cc rpc/daemon_socket.cc rpc/device_selection.cc
+  admin/domain.cc admin/listener.cc admin/status.cc admin/why_and_evict.cc
+  events/event_filter.cc events/event_printer.cc events/events.cc events/perfetto_trace.cc
+  events/ring_file.cc
+  buffer/buffer_copy.cc buffer/buffer_list.cc
+  workloads/hold.cc workloads/replay.cc workloads/streams.cc
+  demo/demo.cc demo/demo_sandbox.cc demo/demo_server.cc demo/subprocess.cc
+  run/env.cc run/group_signal_detector.cc run/job.cc run/own_daemon.cc run/run.cc
+  run/shim_environment.cc run/supervisor.cc
+  doctor/checklist.cc doctor/doctor.cc doctor/driver_checks.cc
+  top/sections.cc top/snapshot_poller.cc top/terminal.cc top/text_layout.cc top/top.cc top/view.cc
+  command_line.cc main.cc)
 target_link_libraries(membroker_cli PRIVATE absl::time mb_trace)
-set_source_files_properties(shim_environment.cc PROPERTIES
+set_source_files_properties(run/shim_environment.cc PROPERTIES
   COMPILE_DEFINITIONS "MEMBROKER_LIBDIR=\"${CMAKE_INSTALL_LIBDIR}\"")
 target_link_libraries(membroker_cli PRIVATE
   mb_buffer_pattern mb_grpc CLI11::CLI11 nlohmann_json::nlohmann_json)

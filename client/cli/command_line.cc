@@ -9,11 +9,11 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "client/cli/commands.h"
-#include "client/cli/doctor.h"
+#include "client/cli/base/commands.h"
+#include "client/cli/base/output.h"
+#include "client/cli/doctor/doctor.h"
 #include "client/cli/help.h"
-#include "client/cli/output.h"
-#include "client/cli/replay.h"
+#include "client/cli/workloads/replay.h"
 #include "common/base/device_list.h"
 #include "common/base/text.h"
 

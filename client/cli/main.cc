@@ -1,9 +1,9 @@
 #include <csignal>
 #include <string>
 
+#include "client/cli/base/output.h"
 #include "client/cli/command_line.h"
-#include "client/cli/output.h"
-#include "client/cli/supervisor.h"
+#include "client/cli/run/supervisor.h"
 #include "common/os/standard_streams.h"
 
 namespace {

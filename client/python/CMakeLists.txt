@@ -2,8 +2,8 @@
 set(package "${PROJECT_BINARY_DIR}/python/membroker")
 
 add_library(membroker_python MODULE
-  native/call.cc native/callbacks.cc native/errors.cc native/exchange.cc native/handle.cc
-  native/interpreter.cc native/library.cc native/module.cc native/values.cc)
+  native/array_export.cc native/c_functions.cc native/callbacks.cc native/conversions.cc
+  native/errors.cc native/handle.cc native/interpreter.cc native/library_call.cc native/module.cc)
 # The limited API, so that one build serves Python 3.11 and every later one.
 target_compile_definitions(membroker_python PRIVATE Py_LIMITED_API=0x030b0000 PY_SSIZE_T_CLEAN)
 target_link_libraries(membroker_python PRIVATE mb_common membroker::membroker Python::Module)
@@ -15,17 +15,20 @@ set_target_properties(membroker_python PROPERTIES
   OUTPUT_NAME _native PREFIX "" SUFFIX .abi3.so LIBRARY_OUTPUT_DIRECTORY "${package}"
   INSTALL_RPATH "$ORIGIN/${to_libraries}")
 
-# Links, so that an edit needs no build.
-file(GLOB sources CONFIGURE_DEPENDS membroker/*.py membroker/*.pyi membroker/py.typed)
-file(MAKE_DIRECTORY "${package}")
-foreach(source IN LISTS sources ITEMS "${PROJECT_BINARY_DIR}/bin")
-  cmake_path(GET source FILENAME name)
-  file(CREATE_LINK "${source}" "${package}/${name}" SYMBOLIC)
+# Only on request, because `./dev build` does not make it.
+install(TARGETS membroker_python DESTINATION "${destination}" COMPONENT python EXCLUDE_FROM_ALL)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}/membroker"
+  membroker/*.py membroker/*.pyi membroker/py.typed)
+foreach(source IN LISTS sources)
+  cmake_path(GET source PARENT_PATH folder)
+  install(FILES "membroker/${source}" DESTINATION "${destination}/${folder}"
+    COMPONENT python EXCLUDE_FROM_ALL)
+  # The build folder gets links, so that an edit needs no build.
+  file(MAKE_DIRECTORY "${package}/${folder}")
+  file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}/membroker/${source}" "${package}/${source}" SYMBOLIC)
 endforeach()
+file(CREATE_LINK "${PROJECT_BINARY_DIR}/bin" "${package}/bin" SYMBOLIC)
 
 add_custom_target(python_package)
 add_dependencies(python_package membroker_python membroker_cli membrokerd membroker_preload)
-
-# Only on request, because `./dev build` does not make it.
-install(TARGETS membroker_python DESTINATION "${destination}" COMPONENT python EXCLUDE_FROM_ALL)
-install(FILES ${sources} DESTINATION "${destination}" COMPONENT python EXCLUDE_FROM_ALL)

@@ -8,8 +8,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "client/cli/names.h"
-#include "client/cli/status_text.h"
+#include "client/cli/base/enum_names.h"
+#include "client/cli/base/status_util.h"
 
 namespace mb::cli::top {
 namespace {

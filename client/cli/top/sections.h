@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "client/cli/top/feed.h"
-#include "client/cli/top/grid.h"
+#include "client/cli/top/snapshot_poller.h"
+#include "client/cli/top/text_layout.h"
 
 // The tables of `membroker top`. Each borrows the reading that it is made from.
 namespace mb::cli::top {

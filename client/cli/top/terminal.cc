@@ -14,7 +14,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "client/cli/output.h"
+#include "client/cli/base/output.h"
 
 namespace mb::cli::top {
 namespace {

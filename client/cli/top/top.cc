@@ -11,9 +11,9 @@
 #include <initializer_list>
 #include <tuple>
 
-#include "client/cli/commands.h"
-#include "client/cli/flags.h"
-#include "client/cli/output.h"
+#include "client/cli/base/commands.h"
+#include "client/cli/base/flags.h"
+#include "client/cli/base/output.h"
 #include "client/cli/top/view.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"

@@ -8,7 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/time.h"
-#include "client/cli/output.h"
+#include "client/cli/base/output.h"
 #include "client/cli/top/sections.h"
 
 namespace mb::cli::top {

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "client/cli/top/feed.h"
+#include "client/cli/top/snapshot_poller.h"
 #include "client/cli/top/terminal.h"
 
 namespace mb::cli::top {

@@ -11,9 +11,20 @@ import types
 from typing import TYPE_CHECKING
 
 from membroker import _native
-from membroker._buffer import Buffer, Reservation
-from membroker._client import Client, Job, connect, rpc_count
-from membroker._errors import (
+from membroker._base.arguments import Size, Stream, Wait
+from membroker._base.enums import (
+    Action,
+    Backend,
+    DomainKind,
+    EventKind,
+    PoolPolicy,
+    ReadState,
+    Reason,
+    Ring,
+    SharedState,
+    Source,
+)
+from membroker._base.errors import (
     AlreadyExistsError,
     ClosedError,
     Error,
@@ -26,22 +37,9 @@ from membroker._errors import (
     StateError,
     TimedOutError,
 )
-from membroker._events import Event, Failure, PoolUsage, Pressure, RingBounds, RingRead
-from membroker._heap import Block, Heap, Member, Scope
-from membroker._layout import Layout
-from membroker._names import (
-    Action,
-    Backend,
-    DomainKind,
-    EventKind,
-    PoolPolicy,
-    ReadState,
-    Reason,
-    Ring,
-    SharedState,
-    Source,
-)
-from membroker._reports import (
+from membroker._base.events import Event, Failure, PoolUsage, Pressure, RingBounds, RingRead
+from membroker._base.layout import Layout
+from membroker._base.reports import (
     ClientInfo,
     DeviceInfo,
     HeapReport,
@@ -50,8 +48,13 @@ from membroker._reports import (
     PoolReport,
     Usage,
 )
-from membroker._shared import SharedBuffer, SharedEntry
-from membroker._site import daemon_device
+from membroker._client import Client, Job, connect, rpc_count
+from membroker._memory.buffer import Buffer, Reservation
+from membroker._memory.client_device import daemon_device
+from membroker._memory.heap import Block, Heap, Member, Scope
+from membroker._memory.shared_buffer import SharedBuffer, SharedEntry
+from membroker._memory.submission import Submission
+from membroker._memory.view import Memory, View
 from membroker._status import (
     ClientReport,
     ClientStatus,
@@ -64,10 +67,7 @@ from membroker._status import (
     WaiterStatus,
     status,
 )
-from membroker._streams import Submission
 from membroker._subscription import Subscription
-from membroker._values import Size, Stream, Wait
-from membroker._view import Memory, View
 
 __all__ = [
     "Action",

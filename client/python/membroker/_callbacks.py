@@ -2,8 +2,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from membroker._events import Failure, Pressure, read_failure
-from membroker._names import Action
+from membroker._base.enums import Action
+from membroker._base.events import Failure, Pressure, read_failure
 
 FailureCallback: TypeAlias = Callable[[Failure], Action | bool | None]
 PressureCallback: TypeAlias = Callable[[Pressure], object]

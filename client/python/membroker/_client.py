@@ -5,22 +5,32 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from membroker import _native, _records, _shared
-from membroker._buffer import Buffer, Reservation
+from membroker import _native
+from membroker._base import dataclass_reader
+from membroker._base.arguments import (
+    Size,
+    Stream,
+    Wait,
+    device_list,
+    limit,
+    nanoseconds,
+    stream_handle,
+)
+from membroker._base.enums import ReadState, Ring, SharedState
+from membroker._base.errors import InvalidArgumentError
+from membroker._base.events import Event, RingBounds, RingRead, read_event
+from membroker._base.layout import Layout, Shape
+from membroker._base.owner import Owner
+from membroker._base.reports import ClientInfo, DeviceInfo, ParkedReport, PoolReport, Usage
 from membroker._callbacks import FailureCallback, Installed, PressureCallback
-from membroker._errors import InvalidArgumentError
-from membroker._events import Event, RingBounds, RingRead, read_event
-from membroker._heap import Heap
-from membroker._layout import Layout, Shape
-from membroker._names import ReadState, Ring, SharedState
-from membroker._owner import Owner
-from membroker._reports import ClientInfo, DeviceInfo, ParkedReport, PoolReport, Usage
-from membroker._shared import SharedBuffer, SharedEntry
-from membroker._site import Site
+from membroker._memory import shared_buffer
+from membroker._memory.buffer import Buffer, Reservation
+from membroker._memory.client_device import Site
+from membroker._memory.heap import Heap
+from membroker._memory.shared_buffer import SharedBuffer, SharedEntry
+from membroker._memory.submission import Submission, payload
 from membroker._status import Status, status
-from membroker._streams import Submission, payload
 from membroker._subscription import Subscription
-from membroker._values import Size, Stream, Wait, device_list, limit, nanoseconds, stream_handle
 
 _OnFailure = TypeVar("_OnFailure", bound=FailureCallback | None)
 _OnPressure = TypeVar("_OnPressure", bound=PressureCallback | None)
@@ -97,7 +107,7 @@ class Client(Owner):
 
     def __init__(self, handle: _native.Handle) -> None:
         super().__init__(handle)
-        self.info = _records.read(ClientInfo, _native.client_get_info(handle))
+        self.info = dataclass_reader.read(ClientInfo, _native.client_get_info(handle))
         self.failure_generation = 0
         self._devices: dict[int, DeviceInfo] = {}
         self._installed: dict[object, Installed | None] = {}
@@ -136,7 +146,7 @@ class Client(Owner):
         ordinal = self._ordinal(device)
         if self.closed or ordinal not in self._devices:
             fields = _native.client_get_device(self._handle, ordinal)
-            self._devices[ordinal] = _records.read(DeviceInfo, fields)
+            self._devices[ordinal] = dataclass_reader.read(DeviceInfo, fields)
         return self._devices[ordinal]
 
     def _ordinal(self, device: int | str) -> int:
@@ -175,7 +185,7 @@ class Client(Owner):
         wait: Wait = 0,
     ) -> SharedBuffer:
         """A zeroed buffer to fill and seal. Nobody sees it before that."""
-        shared = SharedBuffer(self, name, _shared.CREATE, 0)
+        shared = SharedBuffer(self, name, shared_buffer.CREATE, 0)
         try:
             shared.allocate(
                 size,
@@ -198,7 +208,7 @@ class Client(Owner):
 
         It is this user's own, or else a public one of `owner`, who is given by name or uid.
         """
-        return SharedBuffer(self, name, _shared.OPEN, wait, owner=owner)
+        return SharedBuffer(self, name, shared_buffer.OPEN, wait, owner=owner)
 
     def get_or_create_shared(
         self,
@@ -218,7 +228,13 @@ class Client(Owner):
         if not callable(fill):
             raise TypeError(f"{fill!r} is not callable; give a function that fills the buffer")
         shared = SharedBuffer(
-            self, name, _shared.GET_OR_CREATE, wait, keep=keep, public=public, evictable=evictable
+            self,
+            name,
+            shared_buffer.GET_OR_CREATE,
+            wait,
+            keep=keep,
+            public=public,
+            evictable=evictable,
         )
         try:
             if shared.state == SharedState.CLAIMED:
@@ -235,13 +251,14 @@ class Client(Owner):
 
         Only operators may remove a buffer of another `owner`.
         """
-        _native.shared_remove_of(self._handle, name, _shared.owner_text(owner))
+        _native.shared_remove_of(self._handle, name, shared_buffer.owner_text(owner))
 
     def list_shared(self) -> list[SharedEntry]:
         listing, count = _native.shared_list(self._handle)
         entries = (_native.shared_listing_get(listing, index) for index in range(count))
         return [
-            _records.read(SharedEntry, entry | {"public": entry["is_public"]}) for entry in entries
+            dataclass_reader.read(SharedEntry, entry | {"public": entry["is_public"]})
+            for entry in entries
         ]
 
     def on_failure(self, callback: _OnFailure) -> _OnFailure:
@@ -283,7 +300,7 @@ class Client(Owner):
         return _native.parked_drain(self._handle)
 
     def parked_report(self) -> ParkedReport:
-        return _records.read(ParkedReport, _native.parked_get_report(self._handle))
+        return dataclass_reader.read(ParkedReport, _native.parked_get_report(self._handle))
 
     def submission(self, stream: Stream = None, *, device: int | str = 0) -> Submission:
         handle = _native.submission_create(
@@ -293,7 +310,9 @@ class Client(Owner):
         return Submission(handle)
 
     def usage(self, device: int | str = 0) -> Usage:
-        return _records.read(Usage, _native.client_get_usage(self._handle, self._ordinal(device)))
+        return dataclass_reader.read(
+            Usage, _native.client_get_usage(self._handle, self._ordinal(device))
+        )
 
     def describe_wait(self) -> str | None:
         """One line about the longest wait of this client's other threads."""
@@ -301,7 +320,7 @@ class Client(Owner):
 
     def pool_report(self, device: int | str = 0) -> PoolReport:
         fields = _native.pool_get_report(self._handle, self._ordinal(device))
-        return _records.read(PoolReport, fields)
+        return dataclass_reader.read(PoolReport, fields)
 
     def trim_pool(self, device: int | str = 0) -> int:
         """Returns the pool's idle segments to the driver, and tells how many bytes that were."""

@@ -6,10 +6,11 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from membroker import _native, _records
-from membroker._errors import Error, InvalidArgumentError, NoDaemonError, NotFoundError
-from membroker._names import Backend, DomainKind, Reason
-from membroker._reports import PoolReport
+from membroker import _native
+from membroker._base import dataclass_reader
+from membroker._base.enums import Backend, DomainKind, Reason
+from membroker._base.errors import Error, InvalidArgumentError, NoDaemonError, NotFoundError
+from membroker._base.reports import PoolReport
 
 _ERRORS_BY_EXIT_CODE: dict[int, type[Error]] = {2: InvalidArgumentError, 4: NoDaemonError}
 
@@ -150,4 +151,4 @@ def status(socket: str | os.PathLike[str] | None = None) -> Status:
     if done.returncode != 0:
         message = done.stderr.decode(errors="replace").strip().removeprefix("membroker: ")
         raise _ERRORS_BY_EXIT_CODE.get(done.returncode, Error)(message)
-    return _records.read(Status, json.loads(done.stdout))
+    return dataclass_reader.read(Status, json.loads(done.stdout))

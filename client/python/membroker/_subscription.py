@@ -1,10 +1,10 @@
 from typing import Self
 
 from membroker import _native
-from membroker._errors import ClosedError
-from membroker._events import Event, read_event
-from membroker._owner import Owner
-from membroker._values import Wait, nanoseconds
+from membroker._base.arguments import Wait, nanoseconds
+from membroker._base.errors import ClosedError
+from membroker._base.events import Event, read_event
+from membroker._base.owner import Owner
 
 
 class Subscription(Owner):

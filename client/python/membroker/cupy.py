@@ -5,11 +5,11 @@ from typing import Any
 
 import cupy
 
-from membroker._allocator import Allocator
+from membroker._base.arguments import Wait
+from membroker._base.errors import OutOfMemoryError
 from membroker._client import Client
-from membroker._errors import OutOfMemoryError
-from membroker._heap import Block
-from membroker._values import Wait
+from membroker._framework_allocator import Allocator
+from membroker._memory.heap import Block
 
 __all__ = ["Allocator", "install"]
 

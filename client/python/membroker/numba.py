@@ -7,11 +7,11 @@ from typing import Any
 
 from numba import cuda
 
-from membroker._allocator import Allocator
+from membroker._base.arguments import Wait, stream_handle
+from membroker._base.errors import StateError
 from membroker._client import Client
-from membroker._errors import StateError
-from membroker._heap import Block
-from membroker._values import Wait, stream_handle
+from membroker._framework_allocator import Allocator
+from membroker._memory.heap import Block
 
 __all__ = ["Allocator", "install"]
 

@@ -7,11 +7,11 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 
-from membroker import _torch_buffer, _torch_model, _torch_state_dict
+from membroker._base.arguments import Wait
 from membroker._client import Client
-from membroker._torch_buffer import Device
-from membroker._torch_transformers import Checkpoint
-from membroker._values import Wait
+from membroker._torch import shared_model, shared_state_dict, tensor_store
+from membroker._torch.hugging_face import Checkpoint
+from membroker._torch.tensor_store import Device
 
 __all__ = ["share", "share_model", "share_pretrained"]
 
@@ -39,8 +39,8 @@ def share_pretrained(
     checkpoint's version, the options and the device. The other arguments are `share_model`'s.
     """
     source = Checkpoint(model_class, checkpoint, options)
-    with _torch_buffer.connected(client) as attached:
-        ordinal = _torch_buffer.ordinal(attached, device)
+    with tensor_store.connected(client) as attached:
+        ordinal = tensor_store.ordinal(attached, device)
         return share_model(
             source.buffer_name(attached.device_info(ordinal).index),
             source.build,
@@ -84,12 +84,12 @@ def share_model(
     `load` is never called. `wait` limits the wait for another's `load`, and that for memory.
     """
     loader = _checked_load(load, owner)
-    model = _torch_model.build_empty(build)
-    writable_names = _torch_model.matching(model, "writable", writable)
-    read_only_names = _torch_model.matching(model, "read_only", read_only)
-    stored = _torch_buffer.open_or_fill(
+    model = shared_model.build_empty(build)
+    writable_names = shared_model.matching(model, "writable", writable)
+    read_only_names = shared_model.matching(model, "read_only", read_only)
+    stored = tensor_store.open_or_fill(
         name,
-        lambda: _torch_model.contents(loader(), build, model),
+        lambda: shared_model.contents(loader(), build, model),
         device=device,
         client=client,
         keep=keep,
@@ -97,7 +97,7 @@ def share_model(
         owner=owner,
         wait=wait,
     )
-    _torch_model.assign(model, stored, writable_names, read_only_names)
+    shared_model.assign(model, stored, writable_names, read_only_names)
     return model
 
 
@@ -121,9 +121,9 @@ def share(
     its buffers. If any of its tensors is left on the meta device, using that raises StateError.
     """
     loader = _checked_load(load, owner)
-    stored = _torch_buffer.open_or_fill(
+    stored = tensor_store.open_or_fill(
         name,
-        lambda: _torch_state_dict.contents(loader()),
+        lambda: shared_state_dict.contents(loader()),
         device=device,
         client=client,
         keep=keep,
@@ -131,8 +131,8 @@ def share(
         owner=owner,
         wait=wait,
     )
-    _torch_state_dict.watch_load_state_dict()
-    return _torch_state_dict.read(stored)
+    shared_state_dict.watch_load_state_dict()
+    return shared_state_dict.read(stored)
 
 
 def _checked_load(load: _Load | None, owner: str | int | None) -> _Load:

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "client/python/native/call.h"
-#include "client/python/native/records.h"
+#include "client/python/native/library_call.h"
+#include "client/python/native/struct_fields.h"
 
 // Makes a Python function of a C one, from the types of its parameters. Values, pointers to const
 // and handles become its arguments. What the other pointers receive becomes its result: None, one

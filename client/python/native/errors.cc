@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "client/python/native/records.h"
+#include "client/python/native/struct_fields.h"
 
 namespace mb::python {
 namespace {
@@ -12,7 +12,7 @@ constexpr membroker_status kClosed = -1;
 
 [[noreturn]] void RaiseCode(membroker_status code, const std::string& message,
                             const Ref& failure = Share(Py_None)) {
-  const Ref module = Own(PyImport_ImportModule("membroker._errors"));
+  const Ref module = Own(PyImport_ImportModule("membroker._base.errors"));
   const Ref error = Own(PyObject_CallMethod(module.get(), "from_code", "iOO", code,
                                             ToPython(message.c_str()).get(), failure.get()));
   PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error.get())), error.get());

@@ -3,7 +3,7 @@
 #include "absl/status/status.h"
 #include "membroker/base.h"
 
-// Raising the exceptions of membroker/_errors.py. Each needs the GIL.
+// Raising the exceptions of membroker/_base/errors.py. Each needs the GIL.
 namespace mb::python {
 
 // Unless `code` is OK, raises this thread's latest failed call of the library.

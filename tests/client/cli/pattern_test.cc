@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "client/cli/buffer_pattern.h"
+#include "client/cli/pattern/buffer_pattern.h"
 #include "tests/support/test_daemon.h"
 
 namespace mb::cli {

@@ -13,7 +13,7 @@ import pytest
 from support import MIB, PATIENCE, Daemon, eventually
 
 from membroker import Client
-from membroker._allocator import Allocator
+from membroker._framework_allocator import Allocator
 
 NOT_READY = 600
 NON_BLOCKING = 1

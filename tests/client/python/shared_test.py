@@ -83,7 +83,7 @@ def test_a_view_from_before_the_seal_is_read_only_after_it(client: Client) -> No
 def test_the_buffer_protocol_has_the_arrays_type_and_shape(
     client: Client, shape: tuple[int, ...]
 ) -> None:
-    for dtype in (name for name, kind in membroker._layout.DATA_TYPES.items() if kind.typestr):
+    for dtype in (name for name, kind in membroker._base.layout.DATA_TYPES.items() if kind.typestr):
         expected = numpy.arange(1, 1 + math.prod(shape)).reshape(shape).astype(dtype)
         table = {"": Layout(dtype, shape, offset=16)}
         with client.create_shared(dtype, 256, tensors=table) as shared:

@@ -14,7 +14,7 @@ import torch
 import transformers
 
 import membroker.torch
-from membroker._torch_buffer import is_shared
+from membroker._torch.tensor_store import is_shared
 
 
 class Architecture(NamedTuple):

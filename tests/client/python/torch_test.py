@@ -102,7 +102,7 @@ def test_every_dtype_and_shape_comes_back(client: Client, device: str) -> None:
     noise = torch.randint(
         256, (2, 3, 16), dtype=torch.uint8, generator=torch.Generator().manual_seed(1)
     )
-    names = [name for name in membroker._layout.DATA_TYPES if hasattr(torch, name)]
+    names = [name for name in membroker._base.layout.DATA_TYPES if hasattr(torch, name)]
     state = {name: noise.clone().view(getattr(torch, name)) for name in names if name != "bool"}
     state |= {
         "bool": noise > 127,

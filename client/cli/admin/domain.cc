@@ -1,0 +1,242 @@
+#include <grp.h>
+#include <pwd.h>
+
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "client/cli/base/commands.h"
+#include "client/cli/base/enum_names.h"
+#include "client/cli/base/flags.h"
+#include "client/cli/base/json.h"
+#include "client/cli/base/output.h"
+#include "client/cli/rpc/admin_client.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+
+namespace mb::cli {
+namespace {
+
+using Settings = v1::DomainSettings;
+
+absl::Status ReadSize(const char* flag, const Flag& text, Settings& settings,
+                      v1::Size* (Settings::*field)()) {
+  if (!text) return absl::OkStatus();
+  MB_ASSIGN_OR_RETURN(const SizeSpec size, SizeFlag(flag, *text));
+  *(settings.*field)() = ToWire(size);
+  return absl::OkStatus();
+}
+
+absl::Status ReadCount(const char* flag, const Flag& text, Settings& settings,
+                       void (Settings::*field)(uint64_t)) {
+  if (!text) return absl::OkStatus();
+  MB_ASSIGN_OR_RETURN(const uint64_t count, CountFlag(flag, *text));
+  (settings.*field)(count);
+  return absl::OkStatus();
+}
+
+absl::Status ReadDevices(const std::string& text, v1::DeviceList& list) {
+  MB_ASSIGN_OR_RETURN(const std::vector<std::string> devices, DeviceListFlag("--devices", text));
+  for (const std::string& device : devices) list.add_devices(device);
+  return absl::OkStatus();
+}
+
+absl::Status ReadLimits(const DomainFlags& flags, Settings& settings) {
+  MB_RETURN_IF_ERROR(ReadSize("--min", flags.min, settings, &Settings::mutable_min));
+  MB_RETURN_IF_ERROR(ReadSize("--max", flags.max, settings, &Settings::mutable_max));
+  if (flags.priority) {
+    MB_ASSIGN_OR_RETURN(const int32_t priority, IntegerFlag("--priority", *flags.priority));
+    settings.set_priority(priority);
+  }
+  if (flags.kind) {
+    MB_ASSIGN_OR_RETURN(const int kind, ChoiceFlag("--kind", *flags.kind, {"query", "cache"}));
+    settings.set_kind(static_cast<v1::DomainKind>(kind));
+  }
+  return flags.devices ? ReadDevices(*flags.devices, *settings.mutable_devices())
+                       : absl::OkStatus();
+}
+
+absl::Status ReadPool(const DomainFlags& flags, Settings& settings) {
+  if (flags.pool) {
+    MB_ASSIGN_OR_RETURN(const int policy,
+                        ChoiceFlag("--pool", *flags.pool, {"best-fit", "first-fit", "direct"}));
+    settings.set_pool(static_cast<v1::PoolPolicy>(policy));
+  }
+  MB_RETURN_IF_ERROR(ReadSize("--max-cached-bytes", flags.max_cached_bytes, settings,
+                              &Settings::mutable_max_cached_bytes));
+  MB_RETURN_IF_ERROR(ReadCount("--max-cached-buffers", flags.max_cached_buffers, settings,
+                               &Settings::set_max_cached_buffers));
+  MB_RETURN_IF_ERROR(ReadCount("--max-size-buckets", flags.max_size_buckets, settings,
+                               &Settings::set_max_size_buckets));
+  return ReadSize("--reclaim-at", flags.reclaim_at, settings, &Settings::mutable_reclaim_at);
+}
+
+absl::Status ReadAccounts(const char* flag, const Flag& text, Settings& settings,
+                          v1::AccountList* (Settings::*field)()) {
+  if (!text) return absl::OkStatus();
+  v1::AccountList& list = *(settings.*field)();
+  if (text->empty()) return absl::OkStatus();
+  for (const absl::string_view part : absl::StrSplit(*text, ',')) {
+    const std::string name(absl::StripAsciiWhitespace(part));
+    if (name.empty() || Printable(name) != name) {
+      return BadValue(flag, *text, "is not a list of names or numbers; write it like ann,1002");
+    }
+    list.add_names(name);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReadAccess(const DomainFlags& flags, Settings& settings) {
+  if (flags.anyone && (flags.users || flags.groups)) {
+    return absl::InvalidArgumentError("--anyone cannot go with --users or --groups; keep one");
+  }
+  if (flags.anyone) settings.set_anyone(true);
+  MB_RETURN_IF_ERROR(ReadAccounts("--users", flags.users, settings, &Settings::mutable_users));
+  return ReadAccounts("--groups", flags.groups, settings, &Settings::mutable_groups);
+}
+
+// The daemon may see other accounts than this program does, so an unknown one is no error.
+template <typename Find>
+void WarnOfUnknown(const char* kind, const v1::AccountList& list, Find find) {
+  for (const std::string& name : list.names()) {
+    if (uint32_t number = 0; absl::SimpleAtoi(name, &number) || find(name.c_str())) continue;
+    Warn(absl::StrCat("there is no ", kind, " ", Quote(name), " here; check the name"));
+  }
+}
+
+// Groups have an @ before them.
+std::string WhoMayJoin(const v1::Domain& domain) {
+  if (domain.admits() == v1::ADMITS_AS_PARENT) return "as parent";
+  if (domain.admits() != v1::ADMITS_LISTED) return EnumName(domain.admits());
+  const Settings& settings = domain.settings();
+  std::vector<std::string> names(settings.users().names().begin(), settings.users().names().end());
+  for (const std::string& group : settings.groups().names()) names.push_back("@" + group);
+  // Only operators are told the names.
+  return names.empty() ? "listed" : absl::StrJoin(names, ",");
+}
+
+std::string DomainNotes(const v1::Domain& domain) {
+  std::vector<std::string> notes;
+  for (const v1::DormantSetting& setting : domain.dormant()) {
+    notes.push_back(
+        absl::StrCat("dormant ", setting.key(), " ", setting.value(), " (", setting.reason(), ")"));
+  }
+  for (const v1::Override& entry : domain.overrides()) {
+    notes.push_back(
+        absl::StrCat("overrides the file's ", entry.key(),
+                     entry.configured().empty() ? "" : " (" + entry.configured() + ")"));
+  }
+  if (domain.former_parent())
+    notes.emplace_back("left the file, keeps its limits for its children");
+  return absl::StrJoin(notes, "; ");
+}
+
+// For a domain that only operators may join, when that may not be what was meant.
+void ExplainClosed(const v1::Domain& domain) {
+  const std::string closed = "only operators may join " + Quote(domain.name());
+  if (!domain.settings().anyone()) {
+    Warn(closed + "; name others with --users or --groups, or open it with --anyone");
+  } else {
+    Warn(closed + ", since it would void the users' quotas; give it --users or --groups" +
+         (domain.name() == "default" ? "" : ", or a --max"));
+  }
+}
+
+std::string DomainTable(const v1::ListDomainsResponse& list) {
+  Table table({{"DOMAIN"},
+               {"KIND"},
+               {"MIN", Table::kRight},
+               {"MAX", Table::kRight},
+               {"PRIORITY", Table::kRight},
+               {"POOL"},
+               {"STATE"},
+               {"DEVICES"},
+               {"WHO MAY JOIN"},
+               {"NOTES"}});
+  for (const v1::Domain& domain : list.domains()) {
+    const Settings& settings = domain.settings();
+    const auto& devices = settings.devices().devices();
+    const SizeSpec max = settings.has_max() ? FromWire(settings.max()) : SizeSpec::Unlimited();
+    table.Add({domain.name(), EnumName(settings.kind()), FromWire(settings.min()).ToString(),
+               max.ToString(), absl::StrCat(settings.priority()), EnumName(settings.pool()),
+               absl::StrCat(domain.frozen() ? "frozen" : "open", domain.job() ? " job" : "",
+                            domain.retired() ? " retired" : ""),
+               devices.empty() ? "all" : absl::StrJoin(devices, ","), WhoMayJoin(domain),
+               DomainNotes(domain)});
+  }
+  return table.Take();
+}
+
+}  // namespace
+
+absl::Status SetDomain(const std::string& socket, const std::string& name,
+                       const DomainFlags& flags) {
+  v1::SetDomainRequest request;
+  MB_ASSIGN_OR_RETURN(*request.mutable_name(), DomainName(name));
+  MB_RETURN_IF_ERROR(ReadLimits(flags, *request.mutable_settings()));
+  MB_RETURN_IF_ERROR(ReadPool(flags, *request.mutable_settings()));
+  Settings& settings = *request.mutable_settings();
+  MB_RETURN_IF_ERROR(ReadAccess(flags, settings));
+
+  MB_ASSIGN_OR_RETURN(const auto admin, AdminClient::Connect(socket));
+  if (flags.users || flags.groups) {
+    // A daemon without listeners would ignore the lists, and leave the domain open to all.
+    absl::Status known = admin->ListListeners().status();
+    if (absl::IsUnimplemented(known)) return known;
+  }
+  WarnOfUnknown("user", settings.users(), getpwnam);
+  WarnOfUnknown("group", settings.groups(), getgrnam);
+  MB_ASSIGN_OR_RETURN(const v1::SetDomainResponse response, admin->SetDomain(request));
+  for (const std::string& job : response.outranked_jobs()) {
+    Warn(absl::StrCat("the job ", Quote(job),
+                      " goes on without its guarantee, which no longer fits"));
+  }
+  const bool sets_access = flags.users || flags.groups || flags.anyone;
+  if (response.domain().admits() == v1::ADMITS_OPERATORS && name != "users" &&
+      (sets_access || flags.max || !response.created().empty())) {
+    ExplainClosed(response.domain());
+  }
+  std::string text;
+  for (const std::string& created : response.created()) {
+    absl::StrAppend(&text, "created ", Quote(created), "\n");
+  }
+  v1::ListDomainsResponse changed;
+  *changed.add_domains() = response.domain();
+  return Print(text + DomainTable(changed));
+}
+
+absl::Status ListDomains(const std::string& socket, bool json) {
+  MB_ASSIGN_OR_RETURN(const auto admin, AdminClient::Connect(socket));
+  MB_ASSIGN_OR_RETURN(const v1::ListDomainsResponse list, admin->ListDomains());
+  if (json) return Print(ToJson(list));
+  MB_RETURN_IF_ERROR(Print(DomainTable(list)));
+  for (const std::string& name : list.removed()) {
+    Warn(absl::StrCat(Quote(name),
+                      " is in the configuration, but was removed; `membroker domain set ", name,
+                      "` brings it back"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RemoveDomain(const std::string& socket, const std::string& name) {
+  v1::RemoveDomainRequest request;
+  MB_ASSIGN_OR_RETURN(*request.mutable_name(), DomainName(name));
+  MB_ASSIGN_OR_RETURN(const auto admin, AdminClient::Connect(socket));
+  MB_RETURN_IF_ERROR(admin->RemoveDomain(request));
+  return Print(absl::StrCat("removed ", Quote(name), "\n"));
+}
+
+absl::Status FreezeDomain(const std::string& socket, const std::string& name, bool frozen) {
+  v1::FreezeDomainRequest request;
+  MB_ASSIGN_OR_RETURN(*request.mutable_name(), DomainName(name));
+  request.set_frozen(frozen);
+  MB_ASSIGN_OR_RETURN(const auto admin, AdminClient::Connect(socket));
+  MB_RETURN_IF_ERROR(admin->FreezeDomain(request));
+  return Print(frozen ? absl::StrCat("froze ", Quote(name), ": no new memory until it is thawed\n")
+                      : absl::StrCat("thawed ", Quote(name), "\n"));
+}
+
+}  // namespace mb::cli

@@ -1,0 +1,136 @@
+#include <chrono>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "client/cli/base/commands.h"
+#include "client/cli/base/enum_names.h"
+#include "client/cli/base/json.h"
+#include "client/cli/base/output.h"
+#include "client/cli/base/status_util.h"
+#include "client/cli/rpc/admin_client.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+
+namespace mb::cli {
+namespace {
+
+constexpr size_t kIndent = 2;
+constexpr auto kRight = Table::kRight;
+
+std::string Size(uint64_t bytes) { return FormatBytes(Bytes(bytes)); }
+std::string Time(uint64_t millis) { return FormatDuration(std::chrono::milliseconds(millis)); }
+
+// The program's name without its folder, and as much of its arguments as a line has room for.
+std::string ShortCommand(std::string command) {
+  constexpr size_t kMost = 40;
+  if (command.empty()) return "-";
+  command = Printable(WithoutFolder(command));
+  if (command.size() <= kMost) return command;
+  size_t end = kMost - 3;
+  while ((static_cast<unsigned char>(command[end]) & 0xc0U) == 0x80) --end;
+  return command.substr(0, end) + "...";
+}
+
+std::string Summary(const v1::DeviceStatus& status) {
+  const v1::Device& device = status.device();
+  std::string text = absl::StrFormat(
+      "Device %d: %s (%s, %s)\n  %s total = %s held + %s cached + %s unmanaged + %s free\n"
+      "  budget %s, capacity %s, %s backing, %s\n",
+      device.index(), Printable(device.name()), EnumName(device.backend()),
+      Printable(device.uuid()), Size(device.total_bytes()), Size(status.held_bytes()),
+      Size(status.cached_bytes()), Size(status.unmanaged_bytes()), Size(status.free_bytes()),
+      Size(device.budget_bytes()), Size(status.capacity_bytes()), EnumName(device.backing()),
+      status.unhealthy().empty() ? "healthy" : "UNHEALTHY: " + Printable(status.unhealthy()));
+  if (status.shared_bytes() != 0) {
+    absl::StrAppend(&text, "  ", Size(status.shared_bytes()),
+                    " held by shared buffers; see `membroker buffer list`\n");
+  }
+  if (status.quarantined_bytes() != 0) {
+    absl::StrAppend(&text, "  ", Size(status.quarantined_bytes()), " quarantined\n");
+  }
+  return text;
+}
+
+std::string Notes(const v1::DomainStatus& domain) {
+  std::vector<std::string> notes;
+  if (domain.excess_bytes() != 0) notes.push_back(Size(domain.excess_bytes()) + " over its cap");
+  if (domain.shared_bytes() != 0) notes.push_back(Size(domain.shared_bytes()) + " shared");
+  if (domain.frozen()) notes.emplace_back("frozen");
+  if (domain.job()) notes.emplace_back("job");
+  if (domain.has_peak_bytes()) notes.push_back("peak " + Size(domain.peak_bytes()));
+  if (domain.kind() != v1::DOMAIN_KIND_QUERY) notes.push_back(EnumName(domain.kind()));
+  if (domain.priority() != 0) notes.push_back(absl::StrCat("priority ", domain.priority()));
+  return absl::StrJoin(notes, ", ");
+}
+
+std::string DomainTree(const v1::DeviceStatus& status) {
+  Table table({{"DOMAIN"},
+               {"HELD", kRight},
+               {"CACHED", kRight},
+               {"MIN", kRight},
+               {"MAX", kRight},
+               {"FREE", kRight},
+               {"NOTES"}},
+              kIndent);
+  for (const v1::DomainStatus* domain : InTreeOrder(status)) {
+    table.Add({std::string(kIndent * DepthOf(*domain), ' ') + domain->name(),
+               Size(domain->held_bytes()), Size(domain->cached_bytes()),
+               domain->min_bytes() == 0 ? "-" : Size(domain->min_bytes()),
+               domain->has_max_bytes() ? Size(domain->max_bytes()) : "-",
+               Size(domain->free_bytes()), Notes(*domain)});
+  }
+  return table.Take();
+}
+
+std::string Clients(const v1::DeviceStatus& status) {
+  Table table(
+      {{"PID", kRight}, {"USER"}, {"DOMAIN"}, {"HELD", kRight}, {"IDLE", kRight}, {"COMMAND"}},
+      kIndent);
+  for (const v1::ClientStatus& client : status.clients()) {
+    table.Add({absl::StrCat(client.pid()), client.user(), client.domain(),
+               Size(client.held_bytes()), Time(client.idle_ms()),
+               (client.detached() ? "(detached) " : "") + ShortCommand(client.command())});
+  }
+  return table.Take();
+}
+
+std::string Waiters(const v1::DeviceStatus& status) {
+  Table table(
+      {{"WAITING PID", kRight}, {"DOMAIN"}, {"WANTS", kRight}, {"WAITED", kRight}, {"REASON"}},
+      kIndent);
+  for (const v1::WaiterStatus& waiter : status.waiters()) {
+    table.Add({absl::StrCat(waiter.pid()), waiter.domain(), Size(waiter.requested_bytes()),
+               Time(waiter.waited_ms()), EnumName(waiter.reason())});
+  }
+  return table.Take();
+}
+
+std::string Unmanaged(const v1::DeviceStatus& status) {
+  Table table({{"PID", kRight}, {"UNMANAGED", kRight}}, kIndent);
+  for (const v1::UnmanagedUse& use : status.unmanaged()) {
+    table.Add({absl::StrCat(use.pid()), Size(use.bytes())});
+  }
+  return table.Take();
+}
+
+}  // namespace
+
+absl::Status ShowStatus(const std::string& socket, bool json) {
+  MB_ASSIGN_OR_RETURN(const auto admin, AdminClient::Connect(socket));
+  MB_ASSIGN_OR_RETURN(const v1::GetStatusResponse status, admin->GetStatus());
+  if (json) return Print(ToJson(status));
+
+  std::vector<std::string> sections;
+  for (const v1::DeviceStatus& device : status.devices()) {
+    sections.push_back(Summary(device));
+    sections.push_back(DomainTree(device));
+    if (!device.clients().empty()) sections.push_back(Clients(device));
+    if (!device.waiters().empty()) sections.push_back(Waiters(device));
+    if (!device.unmanaged().empty()) sections.push_back(Unmanaged(device));
+  }
+  return Print(absl::StrJoin(sections, "\n"));
+}
+
+}  // namespace mb::cli

@@ -1,0 +1,76 @@
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "client/cli/base/commands.h"
+#include "client/cli/base/flags.h"
+#include "client/cli/base/output.h"
+#include "client/cli/rpc/admin_client.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+
+namespace mb::cli {
+namespace {
+
+// A number is a pid. A final slash makes it a domain's name: "2024/".
+absl::StatusOr<v1::Subject> ReadSubject(const std::string& text) {
+  v1::Subject subject;
+  const absl::string_view digits = absl::StripPrefix(text, "-");
+  if (digits.empty() || !std::all_of(digits.begin(), digits.end(), absl::ascii_isdigit)) {
+    MB_ASSIGN_OR_RETURN(*subject.mutable_domain(),
+                        DomainName(std::string(absl::StripSuffix(text, "/"))));
+    return subject;
+  }
+  int32_t pid = 0;
+  if (!absl::SimpleAtoi(text, &pid) || pid <= 0) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(Quote(text), " is not a pid; give one from `membroker status`, or a domain"));
+  }
+  subject.set_pid(pid);
+  return subject;
+}
+
+absl::Status CheckDomainExists(AdminClient& admin, const std::string& name) {
+  MB_ASSIGN_OR_RETURN(const v1::ListDomainsResponse list, admin.ListDomains());
+  for (const v1::Domain& domain : list.domains()) {
+    if (domain.name() == name) return absl::OkStatus();
+  }
+  return absl::NotFoundError(
+      absl::StrCat("there is no domain ", Quote(name), "; see `membroker domain list`"));
+}
+
+}  // namespace
+
+absl::Status Why(const std::string& socket, const Flag& subject) {
+  v1::ExplainRequest request;
+  if (subject) {
+    MB_ASSIGN_OR_RETURN(*request.mutable_subject(), ReadSubject(*subject));
+  }
+  MB_ASSIGN_OR_RETURN(const auto admin, AdminClient::Connect(socket));
+  const absl::StatusOr<v1::ExplainResponse> explanation = admin->Explain(request);
+  if (absl::IsNotFound(explanation.status())) {
+    // Only now, because a job's refusal outlives the job.
+    if (request.subject().has_domain()) {
+      MB_RETURN_IF_ERROR(CheckDomainExists(*admin, request.subject().domain()));
+    }
+    return Print(Printable(std::string(explanation.status().message())) + "\n");
+  }
+  MB_RETURN_IF_ERROR(explanation.status());
+  std::string text;
+  for (const std::string& line : explanation->lines()) text += Printable(line) + "\n";
+  return Print(text);
+}
+
+absl::Status Evict(const std::string& socket, const std::string& subject) {
+  v1::EvictRequest request;
+  MB_ASSIGN_OR_RETURN(*request.mutable_subject(), ReadSubject(subject));
+  MB_ASSIGN_OR_RETURN(const auto admin, AdminClient::Connect(socket));
+  MB_ASSIGN_OR_RETURN(const v1::EvictResponse response, admin->Evict(request));
+  std::string text;
+  for (const uint32_t pid : response.pids()) absl::StrAppend(&text, "evicted pid ", pid, "\n");
+  return Print(text);
+}
+
+}  // namespace mb::cli

@@ -1,0 +1,135 @@
+#include <csignal>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "client/cli/base/commands.h"
+#include "client/cli/base/interrupts.h"
+#include "client/cli/base/output.h"
+#include "client/cli/demo/demo_sandbox.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/cuda/driver.h"
+
+namespace mb::cli {
+namespace {
+
+constexpr int kRefused = 3;
+
+absl::Status FindGpu() {
+  MB_ASSIGN_OR_RETURN(const Driver* driver, Driver::Load());
+  int count = 0;
+  MB_RETURN_IF_ERROR(driver->Check(driver->DeviceGetCount(&count), "cuDeviceGetCount"));
+  return count > 0 ? absl::OkStatus() : absl::NotFoundError("the NVIDIA driver lists none");
+}
+
+// The scenes, in order. Each tells what is about to happen, does it, and checks the outcome.
+class Story {
+ public:
+  explicit Story(std::string backing) : backing_(std::move(backing)) {}
+
+  absl::Status Tell() {
+    for (const auto scene : {&Story::StartDaemon, &Story::SetCaps, &Story::HitCap, &Story::Recover,
+                             &Story::WaitAndKill, &Story::LookBack, &Story::Finish}) {
+      MB_RETURN_IF_ERROR((this->*scene)());
+    }
+    return Print("\nEvery outcome was as it should be. `membroker --help` lists the commands.\n");
+  }
+
+ private:
+  absl::Status Say(const std::string& text) {
+    return Print(absl::StrCat("\n", ++scene_, ". ", text, "\n"));
+  }
+
+  absl::Status StartDaemon() {
+    const absl::Status gpu = FindGpu();
+    MB_RETURN_IF_ERROR(
+        Print(gpu.ok() ? "Starting a private membrokerd on this machine's GPU.\n"
+                       : absl::StrCat("There is no GPU: ", gpu.message(),
+                                      ".\nStarting a private membrokerd on the host backend, where "
+                                      "shared memory stands in for one.\n")));
+    return stage_.Open(gpu.ok(), backing_);
+  }
+
+  absl::Status SetCaps() {
+    MB_RETURN_IF_ERROR(Say("Processes get their memory from a domain, which may have a cap."));
+    MB_RETURN_IF_ERROR(stage_.Run("domain set training --max 128MiB", "128 MiB"));
+    return stage_.Run("domain set serving --max 64MiB", "64 MiB");
+  }
+
+  absl::Status HitCap() {
+    MB_RETURN_IF_ERROR(Say("One trainer takes memory and writes to it. A second hits the cap."));
+    MB_ASSIGN_OR_RETURN(Subprocess trainer, stage_.Start("hold --domain training --size 96MiB"));
+    MB_RETURN_IF_ERROR(ExpectLine(trainer, "held 96 MiB"));
+    first_trainer_.emplace(std::move(trainer));
+    return stage_.Run("hold --domain training --size 64MiB", "training", kRefused);
+  }
+
+  absl::Status Recover() {
+    MB_RETURN_IF_ERROR(Say("A server hits its cap too, but its failure callback makes room."));
+    MB_ASSIGN_OR_RETURN(Subprocess server, stage_.Spawn("demo --play-server"));
+    for (const char* part : {"cache", "callback", "granted"}) {
+      MB_RETURN_IF_ERROR(ExpectLine(server, part));
+    }
+    survivors_.push_back(std::move(server));
+    return absl::OkStatus();
+  }
+
+  absl::Status WaitAndKill() {
+    MB_RETURN_IF_ERROR(Say("A request may wait instead of failing."));
+    MB_ASSIGN_OR_RETURN(Subprocess waiter,
+                        stage_.Start("hold --domain training --size 64MiB --wait 1m"));
+    MB_RETURN_IF_ERROR(stage_.Await("the request waits", [](const v1::DeviceStatus& device) {
+      return device.waiters_size() == 1;
+    }));
+    MB_RETURN_IF_ERROR(stage_.Run("status", "WAITING"));
+
+    MB_RETURN_IF_ERROR(Say("The first trainer is killed. Its memory goes to the one that waits."));
+    MB_RETURN_IF_ERROR(Show(absl::StrCat("$ kill -KILL ", first_trainer_->pid())));
+    first_trainer_->Signal(SIGKILL);
+    MB_RETURN_IF_ERROR(ExpectEnd(*first_trainer_, 128 + SIGKILL));
+    MB_RETURN_IF_ERROR(ExpectLine(waiter, "held 64 MiB"));
+    survivors_.push_back(std::move(waiter));
+    return absl::OkStatus();
+  }
+
+  absl::Status LookBack() {
+    MB_RETURN_IF_ERROR(Say("Every refusal is on record, even after its processes have gone."));
+    MB_RETURN_IF_ERROR(stage_.Run("events", "retry"));
+    return stage_.Run("why training", "128 MiB");
+  }
+
+  absl::Status Finish() {
+    MB_RETURN_IF_ERROR(Say("The survivors verify their memory, free it and exit."));
+    for (const Subprocess& survivor : survivors_) survivor.Signal(SIGTERM);
+    for (Subprocess& survivor : survivors_) MB_RETURN_IF_ERROR(ExpectEnd(survivor, 0));
+    MB_RETURN_IF_ERROR(stage_.Await("all memory came back", [](const v1::DeviceStatus& device) {
+      return device.held_bytes() == 0;
+    }));
+    return Show("Their data was intact, and nothing is held any more.");
+  }
+
+  const std::string backing_;
+  // First, so that the clients are gone before their daemon.
+  DemoStage stage_;
+  std::optional<Subprocess> first_trainer_;
+  std::vector<Subprocess> survivors_;
+  int scene_ = 0;
+};
+
+}  // namespace
+
+absl::Status Demo(const std::string& backing) {
+  if (!absl::EqualsIgnoreCase(backing, "auto") && !absl::EqualsIgnoreCase(backing, "ipc") &&
+      !absl::EqualsIgnoreCase(backing, "vmm")) {
+    return absl::InvalidArgumentError("--backing " + Quote(backing) + ": use auto, ipc or vmm");
+  }
+  MB_RETURN_IF_ERROR(NoteInterrupts());
+  std::signal(SIGCHLD, SIG_DFL);  // If the parent ignored it, exit codes would be lost.
+  absl::Status status = Story(backing).Tell();
+  if (status.ok() || absl::IsCancelled(status)) return status;
+  // Whatever the cause, it is the demo that failed, not its usage or the user's daemon.
+  return absl::InternalError(absl::StrCat("the demo stopped: ", status.message()));
+}
+
+}  // namespace mb::cli

@@ -1,0 +1,140 @@
+#include "client/cli/demo/demo_sandbox.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <filesystem>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "client/cli/base/output.h"
+#include "client/cli/base/programs.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/socket_path.h"
+
+namespace mb::cli {
+namespace {
+
+constexpr std::chrono::seconds kActorPatience{60};
+constexpr std::chrono::milliseconds kPollInterval{10};
+
+absl::Status Expect(const std::string& output, const std::string& part) {
+  if (absl::StrContains(output, part)) return absl::OkStatus();
+  return absl::InternalError("the output above should have said " + Quote(part));
+}
+
+}  // namespace
+
+DemoStage::~DemoStage() {
+  admin_.reset();
+  daemon_.reset();
+  std::error_code ignored;
+  if (!folder_.empty()) std::filesystem::remove_all(folder_, ignored);
+}
+
+absl::Status DemoStage::MakeFolder() {
+  constexpr const char* kName = "/membroker-demo-XXXXXX";
+  const char* chosen = std::getenv("TMPDIR");
+  std::string folder = absl::StrCat(chosen != nullptr && *chosen != '\0' ? chosen : "/tmp", kName);
+  if (!CheckSocketPath(folder + "/broker.sock").ok()) folder = absl::StrCat("/tmp", kName);
+  if (mkdtemp(folder.data()) == nullptr) {
+    return ErrnoError(errno, "cannot create " + Quote(folder) + " (see $TMPDIR)");
+  }
+  folder_ = folder;
+  return absl::OkStatus();
+}
+
+absl::Status DemoStage::Open(bool gpu, const std::string& backing) {
+  MB_ASSIGN_OR_RETURN(program_, OwnProgram());
+  const std::string server = DaemonBeside(program_);
+
+  MB_RETURN_IF_ERROR(MakeFolder());
+  // The empty configuration keeps the machine's own out of it.
+  std::vector<std::string> arguments = {"--config=/dev/null", "--socket=" + socket(),
+                                        gpu ? "--backend=cuda" : "--backend=host",
+                                        "--backing=" + backing};
+  if (!gpu) arguments.emplace_back("--host-devices=1GiB");
+  MB_ASSIGN_OR_RETURN(Subprocess daemon, Subprocess::Start(server, arguments));
+  daemon_.emplace(std::move(daemon));
+  return AwaitDaemon();
+}
+
+absl::Status DemoStage::AwaitDaemon() {
+  const Instant deadline = SystemClock().Now() + kActorPatience;
+  for (;;) {
+    absl::StatusOr<std::unique_ptr<AdminClient>> admin = AdminClient::Connect(socket());
+    absl::Status answer = admin.ok() ? (*admin)->Ping() : admin.status();
+    if (answer.ok()) {
+      admin_ = *std::move(admin);
+      return answer;
+    }
+    MB_ASSIGN_OR_RETURN(const bool running, daemon_->Collect(kPollInterval));
+    if (!running) break;
+    if (SystemClock().Now() > deadline) return answer;
+  }
+  MB_ASSIGN_OR_RETURN(const Subprocess::Ending ending, daemon_->Wait());
+  MB_RETURN_IF_ERROR(Show(ending.output));
+  return absl::InternalError(ending.code == 127
+                                 ? "membrokerd must be beside this program or on $PATH"
+                                 : "membrokerd did not start, for the reason above");
+}
+
+absl::StatusOr<Subprocess> DemoStage::Spawn(const std::string& command) const {
+  std::vector<std::string> arguments = absl::StrSplit(command, ' ');
+  arguments.push_back("--socket=" + socket());
+  return Subprocess::Start(program_, std::move(arguments));
+}
+
+absl::StatusOr<Subprocess> DemoStage::Start(const std::string& command) const {
+  MB_RETURN_IF_ERROR(Show("$ membroker " + command + " &"));
+  return Spawn(command);
+}
+
+absl::Status DemoStage::Run(const std::string& command, const std::string& part,
+                            int exit_code) const {
+  MB_RETURN_IF_ERROR(Show("$ membroker " + command));
+  MB_ASSIGN_OR_RETURN(Subprocess process, Spawn(command));
+  return ExpectEnd(process, exit_code, part);
+}
+
+absl::Status DemoStage::Await(const std::string& outcome, const Condition& condition) {
+  const Instant deadline = SystemClock().Now() + kActorPatience;
+  while (SystemClock().Now() < deadline) {
+    MB_ASSIGN_OR_RETURN(const v1::GetStatusResponse status, admin_->GetStatus());
+    if (!status.devices().empty() && condition(status.devices(0))) return absl::OkStatus();
+    MB_RETURN_IF_ERROR(daemon_->Collect(kPollInterval).status());
+  }
+  return absl::InternalError("the daemon never showed that " + outcome);
+}
+
+absl::Status Show(const std::string& output) {
+  if (output.empty()) return absl::OkStatus();
+  std::string text;
+  for (const absl::string_view line :
+       absl::StrSplit(absl::StripTrailingAsciiWhitespace(output), '\n')) {
+    absl::StrAppend(&text, line.empty() ? "" : "   ", line, "\n");
+  }
+  return Print(text);
+}
+
+absl::Status ExpectLine(Subprocess& process, const std::string& part) {
+  MB_ASSIGN_OR_RETURN(const std::string line, process.ReadLine());
+  MB_RETURN_IF_ERROR(Show(line));
+  return Expect(line, part);
+}
+
+absl::Status ExpectEnd(Subprocess& process, int exit_code, const std::string& part) {
+  const pid_t pid = process.pid();
+  MB_ASSIGN_OR_RETURN(const Subprocess::Ending ending, process.Wait());
+  MB_RETURN_IF_ERROR(Show(ending.output));
+  if (ending.code == exit_code) return Expect(ending.output, part);
+  return absl::InternalError(
+      absl::StrCat("pid ", pid, " ended with ", ending.code, " instead of ", exit_code));
+}
+
+}  // namespace mb::cli

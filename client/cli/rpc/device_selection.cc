@@ -1,0 +1,136 @@
+#include "client/cli/rpc/device_selection.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <map>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "client/cli/base/flags.h"
+#include "client/cli/base/output.h"
+#include "client/cli/rpc/admin_client.h"
+#include "common/base/status_macros.h"
+
+namespace mb::cli {
+namespace {
+
+using Words = std::vector<std::string>;
+
+// Absent if every GPU is visible.
+std::optional<Words> VisibleEntries() {
+  const char* list = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (list == nullptr) return std::nullopt;
+  return Words(absl::StrSplit(list, ',', absl::SkipEmpty()));
+}
+
+bool IsOrdinal(const std::string& entry) {
+  uint32_t ordinal = 0;
+  return absl::SimpleAtoi(entry, &ordinal);
+}
+
+bool IsVisible(const membroker::Client& client, int device, const Words& entries) {
+  const std::string uuid = client.GetDevice(device).uuid;
+  if (std::none_of(entries.begin(), entries.end(), IsOrdinal)) {
+    return std::any_of(entries.begin(), entries.end(), [&](const std::string& entry) {
+      return absl::StartsWithIgnoreCase(uuid, entry);
+    });
+  }
+  // Ordinals follow the driver's order, which need not be the daemon's.
+  int ordinal = 0;
+  return client.info().device_count == 1 ||
+         membroker_client_find_device(client.get(), uuid.c_str(), &ordinal) == MEMBROKER_OK;
+}
+
+Devices VisibleDevices(const membroker::Client& client) {
+  Devices devices = UsableDevices(client);
+  if (const std::optional<Words> entries = VisibleEntries()) {
+    std::erase_if(devices, [&](int device) { return !IsVisible(client, device, *entries); });
+  }
+  return devices;
+}
+
+// The visible devices, for --device `word`. It is an error if there is none.
+absl::StatusOr<Devices> ChoosableDevices(const membroker::Client& client, const std::string& word) {
+  Devices devices = VisibleDevices(client);
+  if (!devices.empty()) return devices;
+  return BadValue(
+      "--device", word,
+      absl::StrFormat("finds no visible device that '%s' may use; check CUDA_VISIBLE_DEVICES",
+                      client.domain()));
+}
+
+// What is not in use on each device, whoever may have it. Empty if the daemon will not tell.
+std::map<int, uint64_t> UnusedBytes(const membroker::Client& client) {
+  std::map<int, uint64_t> unused;
+  const auto admin = AdminClient::Connect(client.info().socket);
+  if (!admin.ok()) return unused;
+  const v1::GetStatusResponse status = (*admin)->GetStatus().value_or(v1::GetStatusResponse());
+  for (int index = 0; index < status.devices_size(); ++index) {
+    const v1::DeviceStatus& device = status.devices(index);
+    unused[membroker::DaemonDevice(index)] =
+        device.unhealthy().empty() ? device.free_bytes() + device.cached_bytes() : 0;
+  }
+  return unused;
+}
+
+}  // namespace
+
+absl::StatusOr<uint32_t> FindDevice(const membroker::Client& client, const std::string& text) {
+  const uint32_t count = client.info().device_count;
+  if (uint32_t index = 0; absl::SimpleAtoi(text, &index) && index < count) return index;
+  for (uint32_t index = 0; index < count; ++index) {
+    if (absl::EqualsIgnoreCase(text, client.GetDevice(membroker::DaemonDevice(index)).uuid)) {
+      return index;
+    }
+  }
+  return BadValue("--device", text,
+                  absl::StrFormat("is not a device; the daemon has %s, as `membroker status` shows",
+                                  Plural(count, "device")));
+}
+
+absl::StatusOr<Devices> ListedDevices(const membroker::Client& client, const std::string& list) {
+  MB_ASSIGN_OR_RETURN(const Words entries, DeviceListFlag("--device", list));
+  if (entries.empty()) return ChoosableDevices(client, list);
+  Devices devices;
+  for (const std::string& entry : entries) {
+    MB_ASSIGN_OR_RETURN(const uint32_t index, FindDevice(client, entry));
+    if (std::count(devices.begin(), devices.end(), membroker::DaemonDevice(index)) > 0) {
+      return BadValue("--device", list, absl::StrFormat("has device %d twice; keep one", index));
+    }
+    devices.push_back(membroker::DaemonDevice(index));
+  }
+  return devices;
+}
+
+Devices UsableDevices(const membroker::Client& client) {
+  Devices devices;
+  for (uint32_t index = 0; index < client.info().device_count; ++index) {
+    const int device = membroker::DaemonDevice(index);
+    if (client.GetUsage(device).limit_bytes > 0) devices.push_back(device);
+  }
+  return devices;
+}
+
+std::optional<int> OnlyVisibleDevice(const membroker::Client& client) {
+  const std::optional<Words> entries = VisibleEntries();
+  if (entries && entries->size() > 1 && client.info().device_count > 1) return std::nullopt;
+  const Devices devices = VisibleDevices(client);
+  return devices.size() == 1 ? std::optional(devices.front()) : std::nullopt;
+}
+
+absl::StatusOr<int> RoomiestDevice(const membroker::Client& client) {
+  MB_ASSIGN_OR_RETURN(const Devices devices, ChoosableDevices(client, "auto"));
+  if (devices.size() == 1) return devices.front();
+  // Under a domain's cap, several devices may have the same room.
+  std::map<int, uint64_t> unused = UnusedBytes(client);
+  std::map<int, std::pair<uint64_t, uint64_t>> room;
+  for (const int device : devices)
+    room[device] = {client.GetUsage(device).free_bytes, unused[device]};
+  return *std::max_element(devices.begin(), devices.end(),
+                           [&](int a, int b) { return room[a] < room[b]; });
+}
+
+}  // namespace mb::cli

@@ -1,0 +1,38 @@
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "client/cli/base/commands.h"
+#include "client/cli/base/flags.h"
+#include "client/cli/base/output.h"
+#include "client/cli/run/own_daemon.h"
+#include "client/cli/run/shim_environment.h"
+#include "common/base/status_macros.h"
+#include "common/os/socket_path.h"
+
+namespace mb::cli {
+namespace {
+
+std::string ShellQuote(const std::string& text) {
+  return absl::StrCat("'", absl::StrReplaceAll(text, {{"'", R"('\'')"}}), "'");
+}
+
+}  // namespace
+
+absl::Status PrintExports(const std::string& socket, const Flag& domain, const Flag& wait) {
+  const std::string time = wait.value_or(kDefaultWait);
+  MB_RETURN_IF_ERROR(TimeFlag("--wait", time).status());
+  MB_ASSIGN_OR_RETURN(const std::string name, ChooseDomain(domain, socket));
+  MB_ASSIGN_OR_RETURN(const std::string preload, PreloadWithShim());
+  const std::string path = ClientSocketPath(socket);
+  absl::Status reached = Join(path, name).status();
+  // A shell that starts while the daemon is down must still be under it once it is back.
+  if (!reached.ok() && !absl::IsUnavailable(reached)) return reached;
+
+  std::string exports;
+  for (const auto& [variable, value] : ShimVariables(preload, path, name, time)) {
+    absl::StrAppend(&exports, "export ", variable, "=", ShellQuote(value), "\n");
+  }
+  MB_RETURN_IF_ERROR(Print(exports));
+  return reached;
+}
+
+}  // namespace mb::cli

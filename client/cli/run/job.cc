@@ -1,0 +1,159 @@
+#include "client/cli/run/job.h"
+
+#include <algorithm>
+#include <future>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "client/cli/base/library_errors.h"
+#include "client/cli/base/output.h"
+#include "client/cli/rpc/device_selection.h"
+#include "common/base/status_macros.h"
+
+namespace mb::cli {
+namespace {
+
+constexpr std::chrono::seconds kNoticeableWait{1};
+
+membroker::Size ToLibrary(const std::optional<SizeSpec>& size) {
+  if (!size) return {};
+  if (size->is_share()) return membroker::Size::Share(size->millionths());
+  return size->Resolve(Bytes()).count();
+}
+
+class Starter {
+ public:
+  Starter(const membroker::Client& parent, const JobPlan& plan)
+      : parent_(parent), plan_(plan), silent_(plan.quiet) {}
+
+  // A call that names no wait puts up with only a short absence of the daemon.
+  absl::StatusOr<Job> Start() {
+    while (true) {
+      try {
+        return StartOnce();
+      } catch (const membroker::Error& error) {
+        if (error.code() != MEMBROKER_ERROR_NO_DAEMON || SystemClock().Now() >= deadline_) throw;
+      }
+    }
+  }
+
+ private:
+  absl::StatusOr<Job> StartOnce() {
+    if (plan_.devices == "auto") return StartOnRoomiest();
+    if (!plan_.devices) return StartOnVisible();
+    MB_ASSIGN_OR_RETURN(const Devices devices, ListedDevices(parent_, *plan_.devices));
+    return StartOn(devices, deadline_);
+  }
+
+  bool has_min() const { return plan_.min.value_or(SizeSpec()) != SizeSpec(); }
+
+  Bytes MinOn(int device) const {
+    return plan_.min.value_or(SizeSpec()).Resolve(Bytes(parent_.GetDevice(device).total_bytes));
+  }
+
+  Job Make(const Devices& devices) const {
+    Job job;
+    if (has_waited_) job.waited_before = SystemClock().Now() - begun_;
+    job.client = parent_.StartJob({.min = ToLibrary(plan_.min),
+                                   .max = ToLibrary(plan_.max),
+                                   .peak = ToLibrary(plan_.peak),
+                                   .priority = plan_.priority,
+                                   .bind_on_use = true},
+                                  devices);
+    for (const int device : devices) job.uuids.emplace_back(parent_.GetDevice(device).uuid);
+    return job;
+  }
+
+  void Bind(const Job& job, int device, Instant deadline) {
+    auto bound = std::async(std::launch::async,
+                            [&] { job.client.BindDevice(device, deadline - SystemClock().Now()); });
+    if (!silent_ && bound.wait_for(kNoticeableWait) == std::future_status::timeout) {
+      std::string wait;
+      // The daemon may be away, which the wait itself puts up with.
+      CatchLibraryErrors([&] {
+        wait = job.client.DescribeWait();
+        return absl::OkStatus();
+      }).IgnoreError();
+      silent_ = !wait.empty();
+      if (silent_) Warn("waiting for " + wait);
+    }
+    bound.get();
+  }
+
+  Job StartOnVisible() {
+    Job job = Make({});
+    if (!has_min()) return job;
+    if (const std::optional<int> only = OnlyVisibleDevice(parent_)) {
+      Bind(job, *only, deadline_);
+      return job;
+    }
+    // A min that no device could ever have is refused now, not at the command's first allocation.
+    const Devices usable = UsableDevices(parent_);
+    const auto too_small = [&](int device) {
+      return MinOn(device).count() > parent_.GetUsage(device).limit_bytes;
+    };
+    if (!usable.empty() && std::all_of(usable.begin(), usable.end(), too_small)) {
+      Bind(job, usable.front(), Instant());
+    }
+    return job;
+  }
+
+  absl::StatusOr<Job> StartOnRoomiest() {
+    for (;;) {
+      MB_ASSIGN_OR_RETURN(const int device, RoomiestDevice(parent_));
+      if (has_waited_ || MinOn(device).count() > parent_.GetUsage(device).free_bytes) {
+        return StartOn({device}, deadline_);
+      }
+      try {
+        return StartOn({device}, Instant());
+      } catch (const membroker::OutOfMemory&) {
+        has_waited_ = true;  // Another job has just taken the room, so choose once more.
+      }
+    }
+  }
+
+  // It waits for one device at a time, holding no other, and then takes the rest if they are free.
+  // So jobs that want the same devices never hold each other up.
+  Job StartOn(const Devices& devices, Instant deadline) {
+    for (int awaited = devices.front();; has_waited_ = true) {
+      Job job = Make(devices);
+      Bind(job, awaited, deadline);
+      try {
+        for (const int device : devices) Bind(job, awaited = device, Instant());
+        return job;
+      } catch (const membroker::OutOfMemory&) {
+        if (SystemClock().Now() >= deadline) throw;
+      }
+    }
+  }
+
+  const membroker::Client& parent_;
+  const JobPlan& plan_;
+  const Instant begun_ = SystemClock().Now();
+  const Instant deadline_ = After(begun_, plan_.wait);
+  bool silent_;
+  bool has_waited_ = false;
+};
+
+}  // namespace
+
+absl::StatusOr<Job> StartJob(const membroker::Client& parent, const JobPlan& plan) {
+  return Starter(parent, plan).Start();
+}
+
+std::string Summary(const Job& job) {
+  std::vector<std::string> peaks;
+  Duration waited{};
+  for (uint32_t index = 0; index < job.client.info().device_count; ++index) {
+    const membroker::Usage usage = job.client.GetUsage(membroker::DaemonDevice(index));
+    waited = job.waited_before + Duration(usage.job_waited_ns);
+    if (usage.domain_peak_bytes == 0) continue;
+    peaks.push_back(
+        absl::StrFormat("%s on device %d", FormatBytes(Bytes(usage.domain_peak_bytes)), index));
+  }
+  if (peaks.empty()) return "";
+  return absl::StrFormat("peak %s; waited %s for memory", absl::StrJoin(peaks, ", "),
+                         FormatDuration(waited));
+}
+
+}  // namespace mb::cli

@@ -1,0 +1,233 @@
+#include "client/cli/run/own_daemon.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/file.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <csignal>
+#include <filesystem>
+#include <fstream>
+#include <thread>
+#include <tuple>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "client/cli/base/library_errors.h"
+#include "client/cli/base/output.h"
+#include "client/cli/base/programs.h"
+#include "client/cli/rpc/admin_client.h"
+#include "client/cli/rpc/daemon_liveness.h"
+#include "client/cli/run/shim_environment.h"
+#include "common/base/clock.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/socket_path.h"
+#include "common/os/unix_socket.h"
+
+namespace mb::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kIdleFlag = "--exit-when-idle";
+constexpr const char* kIdleTime = "30s";
+// A driver that is not in persistence mode takes seconds for each GPU.
+constexpr std::chrono::seconds kStartPatience{120};
+// A running daemon makes its files again within this time, if they have been deleted.
+constexpr std::chrono::seconds kRepairTime{2};
+constexpr int kPollMillis = 5;
+constexpr int kRestartMillis = 50;
+constexpr int kMostDoublings = 7;
+constexpr int kLifeline = 3;
+
+absl::Status AsUnreachable(const absl::Status& status) {
+  if (status.ok() || absl::IsInvalidArgument(status)) return status;
+  return absl::UnavailableError(status.message());
+}
+
+bool Listens(const std::string& socket) {
+  return ConnectUnix(socket, SOCK_STREAM | SOCK_NONBLOCK).ok();
+}
+
+absl::Status Lock(const UniqueFd& file, int kind) {
+  const Instant deadline = SystemClock().Now() + kStartPatience;
+  while (flock(file.get(), kind | LOCK_NB) != 0) {
+    if (errno != EWOULDBLOCK || SystemClock().Now() > deadline) {
+      return ErrnoError(errno, "another process holds the lock for starting a daemon");
+    }
+    poll(nullptr, 0, kPollMillis);
+  }
+  return absl::OkStatus();
+}
+
+// Runs between fork and exec. The daemon keeps nothing of the caller's: no parent, terminal,
+// folder, descriptor or blocked signal.
+[[noreturn]] void BecomeDaemon(int log, int lifeline, char* const* argv, char* const* envp) {
+  setsid();
+  if (fork() != 0) _exit(0);
+  std::ignore = chdir("/");
+  dup2(open("/dev/null", O_RDONLY), STDIN_FILENO);
+  dup2(log, STDOUT_FILENO);
+  dup2(log, STDERR_FILENO);
+  dup2(lifeline, kLifeline);
+  fcntl(kLifeline, F_SETFD, 0);
+  closefrom(kLifeline + 1);
+  sigset_t none;
+  sigemptyset(&none);
+  sigprocmask(SIG_SETMASK, &none, nullptr);
+  execvpe(argv[0], argv, envp);
+  constexpr std::string_view kFailure = "membrokerd must be beside membroker or on $PATH\n";
+  std::ignore = write(STDERR_FILENO, kFailure.data(), kFailure.size());
+  _exit(1);
+}
+
+// Returns a pipe that hangs up when the daemon has exited.
+absl::StatusOr<UniqueFd> Spawn(const std::string& socket, const std::string& log_path, bool again) {
+  MB_ASSIGN_OR_RETURN(const std::string program, OwnProgram());
+  std::vector<std::string> arguments = {DaemonBeside(program), "--socket", socket, kIdleFlag,
+                                        kIdleTime};
+  std::vector<std::string> environment = EnvironmentWith(
+      {}, {"CUDA_VISIBLE_DEVICES", "LD_PRELOAD", "NOTIFY_SOCKET", "STATE_DIRECTORY"});
+  // Without this variable the daemon takes the socket for the user's own, and so keeps its domains
+  // in the user's state folder.
+  if (socket == LastingSocketPath()) {
+    std::erase_if(environment,
+                  [](const std::string& entry) { return entry.starts_with("XDG_RUNTIME_DIR="); });
+  }
+  const std::vector<char*> argv = ExecList(arguments);
+  const std::vector<char*> envp = ExecList(environment);
+
+  // The log of a daemon that has died under its jobs is worth keeping.
+  const UniqueFd log(open(log_path.c_str(),
+                          O_WRONLY | O_CREAT | (again ? 0 : O_TRUNC) | O_APPEND | O_CLOEXEC, 0600));
+  if (!log) return ErrnoError(errno, "cannot write to " + Quote(log_path));
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) return ErrnoError(errno, "cannot make a pipe");
+  UniqueFd reader(ends[0]);
+  const UniqueFd writer(ends[1]);
+  const pid_t pid = fork();
+  if (pid < 0) return ErrnoError(errno, "cannot start a process");
+  if (pid == 0) BecomeDaemon(log.get(), writer.get(), argv.data(), envp.data());
+  TEMP_FAILURE_RETRY(waitpid(pid, nullptr, 0));
+  return reader;
+}
+
+std::string LastLine(const std::string& path) {
+  std::ifstream file(path);
+  std::string last = "it logged nothing";
+  for (std::string line; std::getline(file, line);) last = line;
+  return Printable(last);
+}
+
+absl::Status Start(const std::string& socket, bool again) {
+  const std::string log = fs::path(socket).replace_filename("membrokerd.log");
+  MB_ASSIGN_OR_RETURN(const UniqueFd lifeline, Spawn(socket, log, again));
+  const Instant deadline = SystemClock().Now() + kStartPatience;
+  while (!Listens(socket)) {
+    pollfd exited{lifeline.get(), POLLIN};
+    const bool ended = poll(&exited, 1, kPollMillis) > 0;
+    // It exits too if another daemon has the path: one that somebody started by hand, or one whose
+    // files have just been deleted.
+    if (ended && AwaitDaemon(socket, kRepairTime)) return absl::OkStatus();
+    if (ended || SystemClock().Now() > deadline) {
+      return absl::UnavailableError(absl::StrFormat(
+          "no daemon answers, and your own did not start (%s); see %s", LastLine(log), Quote(log)));
+    }
+  }
+  Warn(absl::StrFormat("%s your own daemon on %s; it exits after %s without a client",
+                       again ? "restarted" : "started", Quote(socket), kIdleTime));
+  return absl::OkStatus();
+}
+
+absl::Status MakePrivateFolder(const std::string& socket) {
+  const std::string folder = fs::path(socket).parent_path();
+  if (mkdir(folder.c_str(), 0700) != 0 && errno != EEXIST) {
+    return ErrnoError(errno, "cannot create the folder " + Quote(folder));
+  }
+  return CheckOwnFolder(socket);
+}
+
+// The user's daemon belongs under /tmp, where it outlasts a logout. The runtime folder is used if
+// a daemon is there already or has died there under its jobs, or if the other cannot be had.
+std::string ChooseOwnSocket() {
+  std::string in_runtime_folder = fs::absolute(OwnSocketPath());
+  if (Listens(in_runtime_folder)) return in_runtime_folder;
+  std::string lasting = LastingSocketPath();
+  if (!HasShutDown(in_runtime_folder) && !Listens(lasting)) return in_runtime_folder;
+  return MakePrivateFolder(lasting).ok() ? lasting : in_runtime_folder;
+}
+
+// Returns the start lock, which keeps the daemon from exiting.
+absl::StatusOr<UniqueFd> EnsureOwnDaemon(const std::string& socket, bool again) {
+  MB_RETURN_IF_ERROR(CheckSocketPath(socket));
+  MB_RETURN_IF_ERROR(MakePrivateFolder(socket));
+  MB_ASSIGN_OR_RETURN(UniqueFd lock, OpenStartLock(socket));
+  MB_RETURN_IF_ERROR(Lock(lock, LOCK_EX));
+  if (!Listens(socket)) MB_RETURN_IF_ERROR(Start(socket, again));
+  return lock;
+}
+
+// A daemon that somebody started by hand has settings that we could not give its successor.
+bool StartedOnDemand(const std::string& socket) {
+  std::string pid;
+  std::ifstream(InstanceLockPath(socket)) >> pid;
+  std::ifstream arguments("/proc/" + pid + "/cmdline");
+  for (std::string argument; !pid.empty() && std::getline(arguments, argument, '\0');) {
+    if (argument == kIdleFlag) return true;
+  }
+  return false;
+}
+
+[[noreturn]] void Attend(const std::string& socket) {
+  for (int failures = 0;;) {
+    if (const absl::StatusOr<UniqueFd> line = ConnectUnix(socket, SOCK_STREAM); line.ok()) {
+      pollfd closed{line->get(), POLLRDHUP};
+      TEMP_FAILURE_RETRY(poll(&closed, 1, -1));
+      failures = 0;
+    }
+    // The last daemon may not have let go of its lock yet.
+    poll(nullptr, 0, kRestartMillis << std::min(failures, kMostDoublings));
+    const absl::Status status = EnsureOwnDaemon(socket, /*again=*/true).status();
+    if (!status.ok() && ++failures == kMostDoublings) Warn(std::string(status.message()));
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<membroker::Client> Join(const std::string& socket, const std::string& domain) {
+  // So that a missing or stopped daemon gets the same error, as soon, as with any other command.
+  const auto admin = AdminClient::Connect(socket);
+  MB_RETURN_IF_ERROR(AsUnreachable(admin.ok() ? (*admin)->Ping() : admin.status()));
+  membroker::Client client;
+  MB_RETURN_IF_ERROR(CatchLibraryErrors([&] {
+    client = membroker::Client::Connect({.socket = socket, .domain = domain});
+    return absl::OkStatus();
+  }));
+  return client;
+}
+
+absl::StatusOr<membroker::Client> JoinOrStart(const std::string& named, const std::string& domain) {
+  if (!named.empty() || !Variable(kSocketVariable).empty() || NodeHasDaemon()) {
+    return Join(ClientSocketPath(named), domain);
+  }
+  const std::string socket = ChooseOwnSocket();
+  const absl::StatusOr<UniqueFd> lock = EnsureOwnDaemon(socket, /*again=*/false);
+  MB_RETURN_IF_ERROR(AsUnreachable(lock.status()));
+  return Join(socket, domain);
+}
+
+void KeepOwnDaemon(const std::string& socket) {
+  const bool own = socket == LastingSocketPath() || socket == fs::absolute(OwnSocketPath());
+  if (own && StartedOnDemand(socket)) {
+    std::thread(Attend, socket).detach();
+  }
+}
+
+}  // namespace mb::cli

@@ -1,0 +1,106 @@
+#include <future>
+#include <thread>
+#include <utility>
+
+#include "absl/strings/str_join.h"
+#include "client/cli/base/commands.h"
+#include "client/cli/base/flags.h"
+#include "client/cli/base/library_errors.h"
+#include "client/cli/base/output.h"
+#include "client/cli/base/programs.h"
+#include "client/cli/run/job.h"
+#include "client/cli/run/own_daemon.h"
+#include "client/cli/run/shim_environment.h"
+#include "client/cli/run/supervisor.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/socket_path.h"
+
+namespace mb::cli {
+namespace {
+
+constexpr std::chrono::seconds kReportTime{2};
+
+absl::Status ReadSize(const char* flag, const Flag& text, std::optional<SizeSpec>& size) {
+  if (text) {
+    MB_ASSIGN_OR_RETURN(size, SizeFlag(flag, *text));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<JobPlan> ReadPlan(const RunFlags& flags) {
+  JobPlan plan{.quiet = flags.quiet || Variable(kQuietVariable) == "1"};
+  MB_RETURN_IF_ERROR(ReadSize("--min", flags.min, plan.min));
+  MB_RETURN_IF_ERROR(ReadSize("--max", flags.max, plan.max));
+  MB_RETURN_IF_ERROR(ReadSize("--peak", flags.peak, plan.peak));
+  MB_ASSIGN_OR_RETURN(plan.wait, TimeFlag("--wait", flags.wait.value_or(kDefaultWait)));
+  if (flags.priority) {
+    MB_ASSIGN_OR_RETURN(plan.priority, IntegerFlag("--priority", *flags.priority));
+  }
+  if (flags.device) {
+    MB_ASSIGN_OR_RETURN(plan.devices, DeviceFlag("--device", *flags.device));
+  }
+  return plan;
+}
+
+// A daemon that has gone or is stopped must neither change how the command ended nor hold that up.
+void Report(const Job& job) {
+  std::packaged_task<std::string()> ask([&job] { return Summary(job); });
+  std::future<std::string> answer = ask.get_future();
+  std::thread(std::move(ask)).detach();  // The process ends without unwinding.
+  if (answer.wait_for(kReportTime) != std::future_status::ready) return;
+  CatchLibraryErrors([&] {
+    if (const std::string summary = answer.get(); !summary.empty()) Warn(summary);
+    return absl::OkStatus();
+  }).IgnoreError();
+}
+
+// Joins the daemon, and waits for one that is away if the command must run under that one: the
+// node's daemon, or the daemon of the job that this `run` is a part of.
+absl::StatusOr<membroker::Client> Enter(const std::string& socket, const std::string& domain,
+                                        const JobPlan& plan) {
+  const std::string enclosing = Variable(kSocketVariable);
+  const absl::StatusOr<Duration> enclosing_wait = ParseDuration(Variable(kWaitVariable));
+  const bool enclosed =
+      !enclosing.empty() && (socket.empty() || socket == enclosing) && enclosing_wait.ok();
+  const Duration wait = enclosed ? *enclosing_wait : plan.wait;
+  bool announced = plan.quiet;
+  for (const Instant began = SystemClock().Now();;) {
+    // Each round chooses anew, since an operator may remove the node's daemon meanwhile.
+    const std::string path = ClientSocketPath(socket);
+    const bool must_wait = enclosed || (path == kSystemSocket && NodeHasDaemon());
+    absl::StatusOr<membroker::Client> client = JoinOrStart(socket, domain);
+    const Duration waited = SystemClock().Now() - began;
+    if (!must_wait || !absl::IsUnavailable(client.status()) || waited >= wait) return client;
+    if (waited >= kReportTime && !std::exchange(announced, true)) {
+      Warn("waiting for the daemon at " + Quote(path) +
+           (path == kSystemSocket ? "; " + AdviceForAbsentDaemon(path) : ""));
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(40));
+  }
+}
+
+}  // namespace
+
+absl::Status RunCommand(const std::string& socket, const RunFlags& flags,
+                        const std::vector<std::string>& command) {
+  MB_ASSIGN_OR_RETURN(const JobPlan plan, ReadPlan(flags));
+  MB_ASSIGN_OR_RETURN(const std::string domain, ChooseDomain(flags.domain, socket));
+  MB_ASSIGN_OR_RETURN(const std::string preload, PreloadWithShim());
+  MB_ASSIGN_OR_RETURN(membroker::Client parent, Enter(socket, domain, plan));
+  return CatchLibraryErrors([&]() -> absl::Status {
+    KeepOwnDaemon(parent.info().socket);
+    MB_ASSIGN_OR_RETURN(const Job job, StartJob(parent, plan));
+    parent = {};
+
+    Variables variables = ShimVariables(preload, job.client.info().socket, job.client.domain(),
+                                        flags.wait.value_or(kDefaultWait));
+    if (plan.quiet) variables[kQuietVariable] = "1";
+    if (plan.devices) variables["CUDA_VISIBLE_DEVICES"] = absl::StrJoin(job.uuids, ",");
+    MB_ASSIGN_OR_RETURN(const int ending, Supervise(command, EnvironmentWith(variables)));
+    if (!plan.quiet) Report(job);
+    EndAs(ending);
+  });
+}
+
+}  // namespace mb::cli

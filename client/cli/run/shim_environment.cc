@@ -1,0 +1,74 @@
+#include "client/cli/run/shim_environment.h"
+
+#include <unistd.h>
+
+#include <cstdlib>
+#include <filesystem>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "client/cli/base/flags.h"
+#include "client/cli/base/programs.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/socket_path.h"
+
+namespace mb::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kShim = "libmembroker_preload.so";
+constexpr const char* kDomainVariable = "MEMBROKER_DOMAIN";
+constexpr const char* kPreloadSeparators = ": ";
+
+absl::StatusOr<std::string> FindShim() {
+  MB_ASSIGN_OR_RETURN(const std::string program, OwnProgram());
+  const fs::path root = fs::path(program).parent_path().parent_path();
+  for (const char* folder : {"lib", MEMBROKER_LIBDIR}) {
+    const std::string shim = root / folder / kShim;
+    if (access(shim.c_str(), R_OK) != 0) continue;
+    if (shim.find_first_of(kPreloadSeparators) == std::string::npos) return shim;
+    return absl::FailedPreconditionError(
+        absl::StrCat("LD_PRELOAD cannot name ", Quote(shim),
+                     "; install membroker under a path without spaces or colons"));
+  }
+  return absl::FailedPreconditionError(absl::StrCat(
+      "cannot find ", Quote((root / "lib" / kShim).string()), "; install it with this program"));
+}
+
+}  // namespace
+
+std::string Variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+absl::StatusOr<std::string> ChooseDomain(const Flag& flag, const std::string& socket) {
+  if (flag) return DomainName(*flag);
+  const std::string enclosing = Variable(kSocketVariable);
+  std::error_code unreadable;
+  const bool elsewhere =
+      !socket.empty() && !enclosing.empty() && !fs::equivalent(socket, enclosing, unreadable);
+  return elsewhere ? "" : Printable(Variable(kDomainVariable));
+}
+
+absl::StatusOr<std::string> PreloadWithShim() {
+  MB_ASSIGN_OR_RETURN(std::string list, FindShim());
+  const std::vector<std::string> others = absl::StrSplit(
+      Variable("LD_PRELOAD"), absl::ByAnyChar(kPreloadSeparators), absl::SkipEmpty());
+  for (const std::string& other : others) {
+    if (fs::path(other).filename() != kShim) absl::StrAppend(&list, ":", other);
+  }
+  return list;
+}
+
+Variables ShimVariables(const std::string& preload, const std::string& socket,
+                        const std::string& domain, const std::string& wait) {
+  return {{"LD_PRELOAD", preload},
+          {kSocketVariable, fs::absolute(socket)},
+          {kDomainVariable, domain},
+          {kWaitVariable, wait}};
+}
+
+}  // namespace mb::cli

@@ -1,0 +1,111 @@
+#include "client/cli/top/snapshot_poller.h"
+
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "client/cli/base/status_util.h"
+#include "common/base/status_macros.h"
+
+namespace mb::cli::top {
+namespace {
+
+constexpr size_t kKeptFailures = 200;
+// How far back a ring is searched for them; other users' records take up some of this.
+constexpr uint64_t kSearchedFailures = 4096;
+constexpr Duration kBetweenRetries = std::chrono::seconds(1);
+
+}  // namespace
+
+absl::StatusOr<Reading> Reader::Read() {
+  // The second attempt finds a daemon that was restarted since the last reading.
+  if (admin_ != nullptr) {
+    if (absl::StatusOr<Reading> reading = ReadConnected(); reading.ok()) return reading;
+    admin_.reset();
+  }
+  next_failure_.clear();
+  failures_.clear();
+  MB_ASSIGN_OR_RETURN(admin_, AdminClient::Connect(socket_));
+  absl::StatusOr<Reading> reading = ReadConnected();
+  if (!reading.ok()) admin_.reset();
+  return reading;
+}
+
+absl::StatusOr<Reading> Reader::ReadConnected() {
+  MB_ASSIGN_OR_RETURN(v1::GetStatusResponse status, admin_->PollStatus());
+  if (!device_.empty()) MB_RETURN_IF_ERROR(KeepOneDevice(device_, status));
+  for (const v1::DeviceStatus& entry : status.devices()) {
+    MB_RETURN_IF_ERROR(ReadFailures(entry.device().index()));
+  }
+  return Reading{std::move(status), failures_, SystemClock().WallNanos()};
+}
+
+absl::Status Reader::ReadFailures(DeviceIndex device) {
+  v1::GetRingBoundsRequest ring;
+  ring.set_device(absl::StrCat(device));
+  MB_ASSIGN_OR_RETURN(const v1::RingBounds bounds, admin_->GetRingBounds(ring));
+  const uint64_t end = bounds.next_sequence();
+  const uint64_t since = std::max({std::exchange(next_failure_[device], end),
+                                   end - std::min(end, kSearchedFailures), uint64_t{1}});
+  if (since >= end) return absl::OkStatus();
+
+  v1::ReadEventsRequest request;
+  request.set_device(ring.device());
+  request.set_since(since);
+  MB_RETURN_IF_ERROR(admin_->ReadEvents(request, [&](const v1::ReadEventsResponse& batch) {
+    for (const v1::Event& event : batch.events()) {
+      if (event.sequence() < end) failures_.push_back(event);
+    }
+    return absl::OkStatus();
+  }));
+  std::sort(failures_.begin(), failures_.end(), [](const v1::Event& a, const v1::Event& b) {
+    return std::pair(a.wall_ns(), a.sequence()) > std::pair(b.wall_ns(), b.sequence());
+  });
+  failures_.resize(std::min(failures_.size(), kKeptFailures));
+  return absl::OkStatus();
+}
+
+Feed::Feed(Reader reader, Duration interval, UniqueFd bell)
+    : bell_(std::move(bell)),
+      thread_([this, own = std::move(reader), interval]() mutable { Work(own, interval); }) {}
+
+Feed::~Feed() {
+  Stop({});
+  thread_.join();
+}
+
+Feed::News Feed::Latest() {
+  eventfd_t rings = 0;
+  eventfd_read(bell(), &rings);
+  const std::lock_guard lock(mutex_);
+  news_.silence = asked_ ? SystemClock().Now() - *asked_ : Duration();
+  return news_;
+}
+
+bool Feed::Stop(Duration patience) {
+  std::unique_lock lock(mutex_);
+  stopping_ = true;
+  changed_.notify_all();
+  return changed_.wait_for(lock, patience, [this] { return !asked_; });
+}
+
+void Feed::Work(Reader& reader, Duration interval) {
+  std::unique_lock lock(mutex_);
+  while (!stopping_) {
+    asked_ = SystemClock().Now();
+    lock.unlock();
+    absl::StatusOr<Reading> reading = reader.Read();
+    lock.lock();
+    asked_.reset();
+    news_.problem = reading.status();
+    if (reading.ok()) news_.reading = std::make_shared<const Reading>(*std::move(reading));
+    eventfd_write(bell(), 1);
+    changed_.notify_all();
+    const Duration pause = news_.problem.ok() ? interval : std::min(interval, kBetweenRetries);
+    changed_.wait_for(lock, pause, [this] { return stopping_; });
+  }
+}
+
+}  // namespace mb::cli::top

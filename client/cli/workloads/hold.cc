@@ -1,0 +1,143 @@
+#include <unistd.h>
+
+#include <optional>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
+#include "client/cli/base/commands.h"
+#include "client/cli/base/flags.h"
+#include "client/cli/base/interrupts.h"
+#include "client/cli/base/library_errors.h"
+#include "client/cli/base/output.h"
+#include "client/cli/pattern/buffer_pattern.h"
+#include "client/cli/rpc/admin_client.h"
+#include "client/cli/rpc/daemon_liveness.h"
+#include "client/cli/rpc/device_selection.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/socket_path.h"
+#include "membroker/interrupt.hpp"
+
+namespace mb::cli {
+namespace {
+
+constexpr std::chrono::seconds kRestartTime{5};
+
+struct Plan {
+  std::string socket;
+  std::string domain;
+  SizeSpec size;
+  std::optional<SizeSpec> peak;
+  std::string device = "0";
+  Duration wait{};
+  Duration duration = Duration::max();
+};
+
+absl::StatusOr<SizeSpec> AmountFlag(const char* flag, const std::string& text,
+                                    decltype(&SizeFlag) read) {
+  MB_ASSIGN_OR_RETURN(const SizeSpec size, read(flag, text));
+  // The number 2^64 - 1 reads as unlimited too, but it is an amount, for the daemon to refuse.
+  if (size == SizeSpec() || absl::StrContains(absl::AsciiStrToLower(text), "unlimited")) {
+    return BadValue(flag, text, "is not an amount above zero; write it like 512MiB or 25%");
+  }
+  return size;
+}
+
+absl::StatusOr<Plan> ReadPlan(const std::string& domain, const std::string& size,
+                              const HoldFlags& flags) {
+  Plan plan;
+  MB_ASSIGN_OR_RETURN(plan.domain, DomainName(domain));
+  MB_ASSIGN_OR_RETURN(plan.size, AmountFlag("--size", size, AllocationSizeFlag));
+  if (flags.peak) {
+    MB_ASSIGN_OR_RETURN(plan.peak, AmountFlag("--peak", *flags.peak, SizeFlag));
+  }
+  if (flags.device) {
+    MB_ASSIGN_OR_RETURN(plan.device, DeviceFlag("--device", *flags.device));
+  }
+  if (flags.wait) {
+    MB_ASSIGN_OR_RETURN(plan.wait, TimeFlag("--wait", *flags.wait));
+  }
+  if (flags.duration) {
+    MB_ASSIGN_OR_RETURN(plan.duration, TimeFlag("--for", *flags.duration));
+  }
+  return plan;
+}
+
+absl::Status CheckAmounts(const Plan& plan, Bytes total) {
+  const Bytes size = plan.size.Resolve(total);
+  if (size.zero()) {
+    return BadValue("--size", plan.size.ToString(),
+                    absl::StrFormat("of %s is less than one segment of %s; ask for more",
+                                    FormatBytes(total), FormatBytes(kSegmentUnit)));
+  }
+  if (plan.peak && plan.peak->Resolve(total) < size) {
+    return BadValue("--peak", plan.peak->ToString(),
+                    absl::StrFormat("is below --size, %s; raise it", FormatBytes(size)));
+  }
+  return absl::OkStatus();
+}
+
+// It waits out a daemon that was killed. One that is shut down ends the waits that it has.
+absl::StatusOr<membroker::Buffer> Acquire(const Plan& plan, const membroker::Client& client,
+                                          Bytes size, int device) {
+  const membroker::InterruptScope scope([&] { return HasShutDown(plan.socket); });
+  try {
+    return client.Allocate(size.count(), {.device = device, .wait = plan.wait});
+  } catch (const membroker::Error& error) {
+    if (error.code() != MEMBROKER_ERROR_CANCELLED) throw;
+    return absl::UnavailableError(
+        absl::StrFormat("the daemon at %s has shut down", Quote(plan.socket)));
+  }
+}
+
+absl::Status Execute(const Plan& plan) {
+  // A static that is older than the first connection does not wait for the daemon as it ends.
+  static std::optional<std::pair<membroker::Client, membroker::Buffer>> abandoned;
+
+  auto client = membroker::Client::Connect({.socket = plan.socket, .domain = plan.domain});
+  MB_ASSIGN_OR_RETURN(const uint32_t index, FindDevice(client, plan.device));
+  const int device = membroker::DaemonDevice(index);
+  const Bytes total(client.GetDevice(device).total_bytes);
+  MB_RETURN_IF_ERROR(CheckAmounts(plan, total));
+  if (plan.peak) {
+    // A peak is declared when a client attaches, and only now is its device known.
+    client = membroker::Client::Connect({.socket = plan.socket,
+                                         .domain = plan.domain,
+                                         .peak = plan.peak->Resolve(total).count(),
+                                         .devices = {device}});
+  }
+
+  const Bytes size = plan.size.Resolve(total);
+  BufferPattern pattern(client, device);
+  MB_ASSIGN_OR_RETURN(membroker::Buffer buffer, Acquire(plan, client, size, device));
+  MB_RETURN_IF_ERROR(NoteInterrupts());
+  MB_RETURN_IF_ERROR(pattern.Fill(buffer));
+  MB_RETURN_IF_ERROR(
+      Print(absl::StrFormat("held %s in %s on device %d (pid %d)\n", FormatBytes(size),
+                            Quote(client.domain()), index, getpid())));
+  AwaitInterrupt(plan.duration);
+  MB_RETURN_IF_ERROR(pattern.Verify(buffer));
+  AwaitDaemon(plan.socket, kRestartTime);
+  if (absl::Status daemon = CheckDaemon(plan.socket); absl::IsUnavailable(daemon)) {
+    abandoned.emplace(std::move(client), std::move(buffer));
+    return daemon;
+  }
+  buffer.Free();
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Hold(const std::string& socket, const std::string& domain, const std::string& size,
+                  const HoldFlags& flags) {
+  MB_ASSIGN_OR_RETURN(Plan plan, ReadPlan(domain, size, flags));
+  // Exiting is all it takes: the daemon drops the requests and charges of a process that has died.
+  MB_RETURN_IF_ERROR(ExitOnInterrupt("membroker: interrupted before the memory was granted\n"));
+  plan.socket = ClientSocketPath(socket);
+  MB_RETURN_IF_ERROR(CheckDaemon(plan.socket));
+  return CatchLibraryErrors([&] { return Execute(plan); });
+}
+
+}  // namespace mb::cli

@@ -1,0 +1,1 @@
+"""The lowest layer: errors, enumerations, plain records, and the conversion of arguments."""

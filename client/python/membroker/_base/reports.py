@@ -1,0 +1,106 @@
+"""What a client can learn about itself. The fields are those of the C structs."""
+
+from dataclasses import dataclass
+
+from membroker._base.enums import Backend, DomainKind, PoolPolicy
+
+
+@dataclass(frozen=True, slots=True)
+class ClientInfo:
+    id: int
+    domain: str
+    domain_id: int
+    generation: int
+    kind: DomainKind
+    device_count: int
+    socket: str
+    daemon_version: str
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceInfo:
+    index: int
+    backend: Backend
+    uuid: str
+    name: str
+    total_bytes: int
+    budget_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    held_bytes: int
+    peak_bytes: int
+    limit_bytes: int
+    free_bytes: int
+    domain_used_bytes: int
+    domain_peak_bytes: int
+    job_waited_ns: int
+
+
+@dataclass(frozen=True, slots=True)
+class PoolReport:
+    policy: PoolPolicy
+    max_cached_bytes: int | None
+    max_cached_buffers: int | None
+    max_size_buckets: int | None
+    reclaim_at_bytes: int | None
+    cached_buffers: int
+    cached_bytes: int
+    cached_size_buckets: int
+    deferred_buffers: int
+    deferred_bytes: int
+    reuse_holds: int
+    peak_cached_buffers: int
+    peak_cached_bytes: int
+    peak_cached_size_buckets: int
+    peak_deferred_buffers: int
+    peak_deferred_bytes: int
+    evicted_buffers: int
+    rejected_buffers: int
+    metadata_failures: int
+    hits: int
+    misses: int
+    allocations: int
+    in_use_bytes: int
+    padding_bytes: int
+    reserved_bytes: int
+    pages: int
+    peak_reserved_bytes: int
+    peak_pages: int
+    peak_live_bytes: int
+    unmapped_pages: int
+    largest_allocation_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class HeapReport:
+    segments: int
+    reserved_bytes: int
+    peak_reserved_bytes: int
+    used_bytes: int
+    peak_used_bytes: int
+    graph_bytes: int
+    quarantined_bytes: int
+    growth_requests: int
+    growths: int
+    releases: int
+    moves: int
+
+
+@dataclass(frozen=True, slots=True)
+class MemberReport:
+    id: int
+    max_bytes: int | None
+    used_bytes: int
+    peak_used_bytes: int
+    refusals: int
+
+
+@dataclass(frozen=True, slots=True)
+class ParkedReport:
+    pending: int
+    pending_bytes: int
+    leaked: int
+    leaked_bytes: int
+    submissions: int

@@ -1,0 +1,1 @@
+"""The implementation of `membroker.torch`. Its modules import PyTorch."""
