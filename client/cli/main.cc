@@ -30,7 +30,7 @@ ExitCode ExitCodeOf(const absl::Status& status) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  mb::cli::NoteInheritedSignals();
+  mb::cli::SaveInheritedSignals();
   mb::ReserveStandardStreams();
   // A closed pipe then unwinds the command, which lets the demo clean up.
   std::signal(SIGPIPE, SIG_IGN);

@@ -56,8 +56,8 @@ absl::StatusOr<bool> CsvReader::ReadRow() {
   row_size_ = 0;
   MB_ASSIGN_OR_RETURN(bool more, ReadLine());
   if (!more) return false;
-  const bool marked = absl::StripLeadingAsciiWhitespace(text_).substr(0, 1) == "#";
-  if (marked && !delimiter_kept_) {
+  const bool starts_with_hash = absl::StripLeadingAsciiWhitespace(text_).substr(0, 1) == "#";
+  if (starts_with_hash && !delimiter_kept_) {
     fields_.emplace_back(absl::StripAsciiWhitespace(text_));
     return true;
   }
@@ -75,7 +75,7 @@ absl::StatusOr<bool> CsvReader::ReadRow() {
       return absl::InternalError(csv_strerror(csv_error(&parser_)));
     }
     if (row_ended_) return true;
-    if (marked) {
+    if (starts_with_hash) {
       csv_fini(&parser_, on_field, on_row, this);
       return true;
     }

@@ -20,9 +20,9 @@
 namespace mb::trace {
 namespace {
 
-constexpr uint64_t kMostRows = 100'000'000;
-constexpr int kMostTitles = 20;
-constexpr const char* kHeaders =
+constexpr uint64_t kMaxRows = 100'000'000;
+constexpr int kMaxTitleRows = 20;
+constexpr const char* kHeaderHint =
     "a trace has the columns op,id,bytes,stream, or RMM's Action,Pointer,Size,Stream";
 
 using Fields = std::vector<std::string>;
@@ -33,11 +33,11 @@ constexpr Names kOwnNames = {"op", "id", "bytes", "stream"};
 constexpr Names kRmmNames = {"Action", "Pointer", "Size", "Stream"};
 
 template <typename... Parts>
-absl::Status Fault(const Parts&... parts) {
+absl::Status BadTrace(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));
 }
 
-std::string Named(absl::string_view text) { return Quote({text.data(), text.size()}); }
+std::string Quoted(absl::string_view text) { return Quote({text.data(), text.size()}); }
 
 // "Stream ID" and "stream_id" both give "streamid".
 std::string LettersOf(const std::string& name) {
@@ -54,9 +54,9 @@ bool IsStreamAlias(const std::string& name) {
 }
 
 // Where a header has the columns of one format.
-class Layout {
+class ColumnLayout {
  public:
-  Layout(const Fields& header, const Names& names) : names_(&names), width_(header.size()) {
+  ColumnLayout(const Fields& header, const Names& names) : names_(&names), width_(header.size()) {
     for (size_t i = 0; i < header.size(); ++i) {
       for (int column = 0; column < kColumns; ++column) {
         if (!absl::EqualsIgnoreCase(header[i], names[column])) continue;
@@ -78,20 +78,22 @@ class Layout {
   }
 
   // How many of the three columns that it needs are there.
-  int64_t Found() const {
+  int64_t RequiredColumnsFound() const {
     return std::count_if(positions_.begin(), positions_.begin() + kStream,
                          [](const auto& position) { return position.has_value(); });
   }
 
   absl::Status Check() const {
-    if (repeated_ != nullptr) return Fault("two columns are called '", repeated_, "'; keep one");
+    if (repeated_ != nullptr) return BadTrace("two columns are called '", repeated_, "'; keep one");
     for (const Column column : {kOp, kId, kBytes}) {
-      if (!positions_[column]) return Fault("the header lacks '", name(column), "'; ", kHeaders);
+      if (!positions_[column])
+        return BadTrace("the header lacks '", name(column), "'; ", kHeaderHint);
     }
     for (const std::string& ignored : ignored_) {
       if (has_stream() || !absl::StrContains(LettersOf(ignored), "stream")) continue;
-      return Fault("no column is called '", name(kStream), "', but one is called ", Named(ignored),
-                   "; rename it to that if it has the streams, and else remove it");
+      return BadTrace("no column is called '", name(kStream), "', but one is called ",
+                      Quoted(ignored),
+                      "; rename it to that if it has the streams, and else remove it");
     }
     return absl::OkStatus();
   }
@@ -147,37 +149,37 @@ std::optional<uint64_t> ParseWholeNumber(absl::string_view text) {
 
 absl::StatusOr<uint64_t> ParseBytes(absl::string_view text) {
   if (const std::optional<uint64_t> bytes = ParseWholeNumber(text)) return *bytes;
-  return Fault("the size ", Named(text),
-               " is not an exact number of bytes below 2^64; write it in plain digits");
+  return BadTrace("the size ", Quoted(text),
+                  " is not an exact number of bytes below 2^64; write it in plain digits");
 }
 
 bool IsAllocation(const std::string& op) { return op == "alloc" || op == "allocate"; }
 
 // Checks rows against the blocks that are live, and turns them into steps.
-class Builder {
+class TraceBuilder {
  public:
-  explicit Builder(Layout layout) : layout_(std::move(layout)) {}
+  explicit TraceBuilder(ColumnLayout layout) : layout_(std::move(layout)) {}
 
   absl::Status Add(const Fields& row, uint64_t line) {
     if (IsComment(row)) return absl::OkStatus();
     if (row.size() > layout_.width()) {
-      return Fault("the row has ", row.size(), " fields, but the header has ", layout_.width());
+      return BadTrace("the row has ", row.size(), " fields, but the header has ", layout_.width());
     }
     const std::string op = absl::AsciiStrToLower(layout_.Get(row, kOp));
     if (op == "allocate failure") return absl::OkStatus();
     const bool frees = op == "free";
     if (!frees && !IsAllocation(op)) {
-      return Fault(layout_.name(kOp), " is ", Named(layout_.Get(row, kOp)), "; write ",
-                   layout_.is_rmm() ? "allocate, free or allocate failure" : "alloc or free");
+      return BadTrace(layout_.name(kOp), " is ", Quoted(layout_.Get(row, kOp)), "; write ",
+                      layout_.is_rmm() ? "allocate, free or allocate failure" : "alloc or free");
     }
     const absl::string_view id = layout_.Get(row, kId);
-    if (id.empty()) return Fault("the row has no ", layout_.name(kId));
+    if (id.empty()) return BadTrace("the row has no ", layout_.name(kId));
     uint64_t bytes = 0;
     if (const absl::string_view size = layout_.Get(row, kBytes); !frees || !size.empty()) {
       MB_ASSIGN_OR_RETURN(bytes, ParseBytes(size));
     }
-    if (trace_.steps.size() >= kMostRows) {
-      return Fault("the trace has more than 100 million rows; cut it short");
+    if (trace_.steps.size() >= kMaxRows) {
+      return BadTrace("the trace has more than 100 million rows; cut it short");
     }
     const absl::string_view stream = layout_.Get(row, kStream);
     return frees ? Free(id, bytes, stream, line) : Allocate(id, bytes, stream, line);
@@ -222,18 +224,18 @@ class Builder {
                         uint64_t line) {
     const auto [entry, added] = live_.try_emplace(Label(id), trace_.steps.size());
     if (!added) {
-      return Fault("block ", Named(id), " is still live from line ", trace_.lines[entry->second],
-                   "; free it first");
+      return BadTrace("block ", Quoted(id), " is still live from line ",
+                      trace_.lines[entry->second], "; free it first");
     }
     live_bytes_ += Bytes(bytes);
-    if (live_bytes_.unlimited()) return Fault("the live blocks add up to 2^64 bytes or more");
+    if (live_bytes_.unlimited()) return BadTrace("the live blocks add up to 2^64 bytes or more");
     trace_.peak_live = std::max(trace_.peak_live, live_bytes_);
     ++trace_.allocations;
     if (idle_slots_.empty()) idle_slots_.push_back(trace_.slots++);
     Append({bytes, idle_slots_.back(), StreamNumber(stream), 0}, line);
     idle_slots_.pop_back();
     // RMM gives every empty block the null pointer, so their frees cannot be told apart.
-    if (IsRmmNull(entry->first)) Retire(live_.extract(entry).mapped(), stream, line);
+    if (IsRmmNull(entry->first)) AppendFree(live_.extract(entry).mapped(), stream, line);
     return absl::OkStatus();
   }
 
@@ -241,18 +243,19 @@ class Builder {
     const std::string label = Label(id);
     if (const auto entry = live_.extract(label)) {
       if (const uint64_t own = trace_.steps[entry.mapped()].bytes; !SizesAgree(own, bytes)) {
-        return Fault("block ", Named(id), " is freed with ", bytes, " bytes, but has ", own,
-                     " from line ", trace_.lines[entry.mapped()],
-                     "; give that size, or leave it empty");
+        return BadTrace("block ", Quoted(id), " is freed with ", bytes, " bytes, but has ", own,
+                        " from line ", trace_.lines[entry.mapped()],
+                        "; give that size, or leave it empty");
       }
-      Retire(entry.mapped(), stream, line);
+      AppendFree(entry.mapped(), stream, line);
     } else if (!IsRmmNull(label)) {
-      return Fault("block ", Named(id), " is not live; it was freed already, or never allocated");
+      return BadTrace("block ", Quoted(id),
+                      " is not live; it was freed already, or never allocated");
     }
     return absl::OkStatus();
   }
 
-  void Retire(size_t allocation, absl::string_view stream, uint64_t line) {
+  void AppendFree(size_t allocation, absl::string_view stream, uint64_t line) {
     Step step = trace_.steps[allocation];
     step.frees = 1;
     if (!stream.empty()) step.stream = StreamNumber(stream);
@@ -277,7 +280,7 @@ class Builder {
     trace_.lines.push_back(line);
   }
 
-  const Layout layout_;
+  const ColumnLayout layout_;
   Trace trace_;
   absl::flat_hash_map<std::string, size_t> live_;  // The step that allocated each block.
   absl::flat_hash_map<std::string, uint32_t> streams_;
@@ -292,20 +295,20 @@ absl::Status CheckVersion(const std::string& comment) {
   // A spreadsheet pads the line with empty fields.
   text = absl::StripAsciiWhitespace(text.substr(0, text.find_first_of(",;")));
   if (text == "1") return absl::OkStatus();
-  return Fault("the trace has version ", Named(text),
-               ", and this membroker reads version 1; update it");
+  return BadTrace("the trace has version ", Quoted(text),
+                  ", and this membroker reads version 1; update it");
 }
 
 // Nothing if the file has no header near its start.
-absl::StatusOr<std::optional<Layout>> ReadHeader(CsvReader& csv) {
-  for (int titles = 0; titles <= kMostTitles;) {
+absl::StatusOr<std::optional<ColumnLayout>> ReadHeader(CsvReader& csv) {
+  for (int titles = 0; titles <= kMaxTitleRows;) {
     MB_ASSIGN_OR_RETURN(const bool more, csv.Next());
     if (!more) break;
     if (csv.fields()[0].starts_with('#')) MB_RETURN_IF_ERROR(CheckVersion(csv.fields()[0]));
-    const Layout own(csv.fields(), kOwnNames);
-    const Layout rmm(csv.fields(), kRmmNames);
-    const Layout& best = rmm.Found() > own.Found() ? rmm : own;
-    if (best.Found() >= 2) {
+    const ColumnLayout own(csv.fields(), kOwnNames);
+    const ColumnLayout rmm(csv.fields(), kRmmNames);
+    const ColumnLayout& best = rmm.RequiredColumnsFound() > own.RequiredColumnsFound() ? rmm : own;
+    if (best.RequiredColumnsFound() >= 2) {
       MB_RETURN_IF_ERROR(best.Check());
       csv.KeepDelimiter();
       return best;
@@ -316,9 +319,9 @@ absl::StatusOr<std::optional<Layout>> ReadHeader(CsvReader& csv) {
 }
 
 absl::StatusOr<std::optional<Trace>> ReadRows(CsvReader& csv) {
-  MB_ASSIGN_OR_RETURN(const std::optional<Layout> layout, ReadHeader(csv));
+  MB_ASSIGN_OR_RETURN(const std::optional<ColumnLayout> layout, ReadHeader(csv));
   if (!layout) return std::nullopt;
-  Builder builder(*layout);
+  TraceBuilder builder(*layout);
   while (true) {
     MB_ASSIGN_OR_RETURN(const bool more, csv.Next());
     if (!more) return std::move(builder).Finish();
@@ -331,11 +334,12 @@ absl::StatusOr<std::optional<Trace>> ReadRows(CsvReader& csv) {
 absl::StatusOr<Trace> Read(const std::string& path) {
   const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "re"),
                                                              std::fclose);
-  if (!file) return Fault(ErrnoError(errno, "cannot open the trace " + Quote(path)).message());
+  if (!file) return BadTrace(ErrnoError(errno, "cannot open the trace " + Quote(path)).message());
   CsvReader csv(file.get());
   absl::StatusOr<std::optional<Trace>> trace = ReadRows(csv);
-  if (!trace.ok()) return Fault(Quote(path), ", line ", csv.line(), ": ", trace.status().message());
-  if (!*trace) return Fault(Quote(path), ", line 1: there is no header; ", kHeaders);
+  if (!trace.ok())
+    return BadTrace(Quote(path), ", line ", csv.line(), ": ", trace.status().message());
+  if (!*trace) return BadTrace(Quote(path), ", line 1: there is no header; ", kHeaderHint);
   return **std::move(trace);
 }
 

@@ -23,20 +23,20 @@ absl::StatusOr<UniqueFd> OpenEmpty(const std::string& path, IfTaken if_taken) {
   const bool replace = if_taken == IfTaken::kReplace;
   if (replace) MB_RETURN_IF_ERROR(CheckReplaceable(path));
   const std::string action = "cannot create the trace " + Quote(path);
-  struct stat facts {};
+  struct stat info {};
   // Another user's trace cannot even be opened.
-  if (!replace && stat(path.c_str(), &facts) == 0 && S_ISREG(facts.st_mode) &&
-      (facts.st_size > 0 || access(path.c_str(), W_OK) != 0 || !CheckReplaceable(path).ok())) {
+  if (!replace && stat(path.c_str(), &info) == 0 && S_ISREG(info.st_mode) &&
+      (info.st_size > 0 || access(path.c_str(), W_OK) != 0 || !CheckReplaceable(path).ok())) {
     return absl::AlreadyExistsError(action);
   }
   UniqueFd file(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666));
-  if (!file || fstat(file.get(), &facts) != 0) return ErrnoError(errno, action);
-  if (S_ISCHR(facts.st_mode)) return file;
+  if (!file || fstat(file.get(), &info) != 0) return ErrnoError(errno, action);
+  if (S_ISCHR(info.st_mode)) return file;
   if (flock(file.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     return absl::AlreadyExistsError(action +
                                     ": another recording is writing it; name another file");
   }
-  if (!S_ISREG(facts.st_mode)) return file;
+  if (!S_ISREG(info.st_mode)) return file;
   if (replace && ftruncate(file.get(), 0) != 0) return ErrnoError(errno, action);
   // Another writer may have come and gone before the lock was taken.
   if (lseek(file.get(), 0, SEEK_END) > 0) return absl::AlreadyExistsError(action);

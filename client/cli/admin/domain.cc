@@ -22,16 +22,16 @@ namespace {
 
 using Settings = v1::DomainSettings;
 
-absl::Status ReadSize(const char* flag, const Flag& text, Settings& settings,
-                      v1::Size* (Settings::*field)()) {
+absl::Status ReadSizeSetting(const char* flag, const Flag& text, Settings& settings,
+                             v1::Size* (Settings::*field)()) {
   if (!text) return absl::OkStatus();
   MB_ASSIGN_OR_RETURN(const SizeSpec size, SizeFlag(flag, *text));
   *(settings.*field)() = ToWire(size);
   return absl::OkStatus();
 }
 
-absl::Status ReadCount(const char* flag, const Flag& text, Settings& settings,
-                       void (Settings::*field)(uint64_t)) {
+absl::Status ReadCountSetting(const char* flag, const Flag& text, Settings& settings,
+                              void (Settings::*field)(uint64_t)) {
   if (!text) return absl::OkStatus();
   MB_ASSIGN_OR_RETURN(const uint64_t count, CountFlag(flag, *text));
   (settings.*field)(count);
@@ -45,8 +45,8 @@ absl::Status ReadDevices(const std::string& text, v1::DeviceList& list) {
 }
 
 absl::Status ReadLimits(const DomainFlags& flags, Settings& settings) {
-  MB_RETURN_IF_ERROR(ReadSize("--min", flags.min, settings, &Settings::mutable_min));
-  MB_RETURN_IF_ERROR(ReadSize("--max", flags.max, settings, &Settings::mutable_max));
+  MB_RETURN_IF_ERROR(ReadSizeSetting("--min", flags.min, settings, &Settings::mutable_min));
+  MB_RETURN_IF_ERROR(ReadSizeSetting("--max", flags.max, settings, &Settings::mutable_max));
   if (flags.priority) {
     MB_ASSIGN_OR_RETURN(const int32_t priority, IntegerFlag("--priority", *flags.priority));
     settings.set_priority(priority);
@@ -65,16 +65,16 @@ absl::Status ReadPool(const DomainFlags& flags, Settings& settings) {
                         ChoiceFlag("--pool", *flags.pool, {"best-fit", "first-fit", "direct"}));
     settings.set_pool(static_cast<v1::PoolPolicy>(policy));
   }
-  MB_RETURN_IF_ERROR(ReadSize("--max-cached-bytes", flags.max_cached_bytes, settings,
-                              &Settings::mutable_max_cached_bytes));
-  MB_RETURN_IF_ERROR(ReadCount("--max-cached-buffers", flags.max_cached_buffers, settings,
-                               &Settings::set_max_cached_buffers));
-  MB_RETURN_IF_ERROR(ReadCount("--max-size-buckets", flags.max_size_buckets, settings,
-                               &Settings::set_max_size_buckets));
-  return ReadSize("--reclaim-at", flags.reclaim_at, settings, &Settings::mutable_reclaim_at);
+  MB_RETURN_IF_ERROR(ReadSizeSetting("--max-cached-bytes", flags.max_cached_bytes, settings,
+                                     &Settings::mutable_max_cached_bytes));
+  MB_RETURN_IF_ERROR(ReadCountSetting("--max-cached-buffers", flags.max_cached_buffers, settings,
+                                      &Settings::set_max_cached_buffers));
+  MB_RETURN_IF_ERROR(ReadCountSetting("--max-size-buckets", flags.max_size_buckets, settings,
+                                      &Settings::set_max_size_buckets));
+  return ReadSizeSetting("--reclaim-at", flags.reclaim_at, settings, &Settings::mutable_reclaim_at);
 }
 
-absl::Status ReadAccounts(const char* flag, const Flag& text, Settings& settings,
+absl::Status ReadNameList(const char* flag, const Flag& text, Settings& settings,
                           v1::AccountList* (Settings::*field)()) {
   if (!text) return absl::OkStatus();
   v1::AccountList& list = *(settings.*field)();
@@ -94,8 +94,8 @@ absl::Status ReadAccess(const DomainFlags& flags, Settings& settings) {
     return absl::InvalidArgumentError("--anyone cannot go with --users or --groups; keep one");
   }
   if (flags.anyone) settings.set_anyone(true);
-  MB_RETURN_IF_ERROR(ReadAccounts("--users", flags.users, settings, &Settings::mutable_users));
-  return ReadAccounts("--groups", flags.groups, settings, &Settings::mutable_groups);
+  MB_RETURN_IF_ERROR(ReadNameList("--users", flags.users, settings, &Settings::mutable_users));
+  return ReadNameList("--groups", flags.groups, settings, &Settings::mutable_groups);
 }
 
 // The daemon may see other accounts than this program does, so an unknown one is no error.
@@ -135,7 +135,7 @@ std::string DomainNotes(const v1::Domain& domain) {
 }
 
 // For a domain that only operators may join, when that may not be what was meant.
-void ExplainClosed(const v1::Domain& domain) {
+void WarnOperatorsOnly(const v1::Domain& domain) {
   const std::string closed = "only operators may join " + Quote(domain.name());
   if (!domain.settings().anyone()) {
     Warn(closed + "; name others with --users or --groups, or open it with --anyone");
@@ -197,7 +197,7 @@ absl::Status SetDomain(const std::string& socket, const std::string& name,
   const bool sets_access = flags.users || flags.groups || flags.anyone;
   if (response.domain().admits() == v1::ADMITS_OPERATORS && name != "users" &&
       (sets_access || flags.max || !response.created().empty())) {
-    ExplainClosed(response.domain());
+    WarnOperatorsOnly(response.domain());
   }
   std::string text;
   for (const std::string& created : response.created()) {

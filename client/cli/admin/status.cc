@@ -19,47 +19,49 @@ namespace {
 constexpr size_t kIndent = 2;
 constexpr auto kRight = Table::kRight;
 
-std::string Size(uint64_t bytes) { return FormatBytes(Bytes(bytes)); }
-std::string Time(uint64_t millis) { return FormatDuration(std::chrono::milliseconds(millis)); }
+std::string SizeText(uint64_t bytes) { return FormatBytes(Bytes(bytes)); }
+std::string TimeText(uint64_t millis) { return FormatDuration(std::chrono::milliseconds(millis)); }
 
 // The program's name without its folder, and as much of its arguments as a line has room for.
 std::string ShortCommand(std::string command) {
-  constexpr size_t kMost = 40;
+  constexpr size_t kMaxLength = 40;
   if (command.empty()) return "-";
-  command = Printable(WithoutFolder(command));
-  if (command.size() <= kMost) return command;
-  size_t end = kMost - 3;
+  command = Printable(WithoutProgramFolder(command));
+  if (command.size() <= kMaxLength) return command;
+  size_t end = kMaxLength - 3;
   while ((static_cast<unsigned char>(command[end]) & 0xc0U) == 0x80) --end;
   return command.substr(0, end) + "...";
 }
 
-std::string Summary(const v1::DeviceStatus& status) {
+std::string DeviceSummary(const v1::DeviceStatus& status) {
   const v1::Device& device = status.device();
   std::string text = absl::StrFormat(
       "Device %d: %s (%s, %s)\n  %s total = %s held + %s cached + %s unmanaged + %s free\n"
       "  budget %s, capacity %s, %s backing, %s\n",
       device.index(), Printable(device.name()), EnumName(device.backend()),
-      Printable(device.uuid()), Size(device.total_bytes()), Size(status.held_bytes()),
-      Size(status.cached_bytes()), Size(status.unmanaged_bytes()), Size(status.free_bytes()),
-      Size(device.budget_bytes()), Size(status.capacity_bytes()), EnumName(device.backing()),
+      Printable(device.uuid()), SizeText(device.total_bytes()), SizeText(status.held_bytes()),
+      SizeText(status.cached_bytes()), SizeText(status.unmanaged_bytes()),
+      SizeText(status.free_bytes()), SizeText(device.budget_bytes()),
+      SizeText(status.capacity_bytes()), EnumName(device.backing()),
       status.unhealthy().empty() ? "healthy" : "UNHEALTHY: " + Printable(status.unhealthy()));
   if (status.shared_bytes() != 0) {
-    absl::StrAppend(&text, "  ", Size(status.shared_bytes()),
+    absl::StrAppend(&text, "  ", SizeText(status.shared_bytes()),
                     " held by shared buffers; see `membroker buffer list`\n");
   }
   if (status.quarantined_bytes() != 0) {
-    absl::StrAppend(&text, "  ", Size(status.quarantined_bytes()), " quarantined\n");
+    absl::StrAppend(&text, "  ", SizeText(status.quarantined_bytes()), " quarantined\n");
   }
   return text;
 }
 
-std::string Notes(const v1::DomainStatus& domain) {
+std::string DomainStatusNotes(const v1::DomainStatus& domain) {
   std::vector<std::string> notes;
-  if (domain.excess_bytes() != 0) notes.push_back(Size(domain.excess_bytes()) + " over its cap");
-  if (domain.shared_bytes() != 0) notes.push_back(Size(domain.shared_bytes()) + " shared");
+  if (domain.excess_bytes() != 0)
+    notes.push_back(SizeText(domain.excess_bytes()) + " over its cap");
+  if (domain.shared_bytes() != 0) notes.push_back(SizeText(domain.shared_bytes()) + " shared");
   if (domain.frozen()) notes.emplace_back("frozen");
   if (domain.job()) notes.emplace_back("job");
-  if (domain.has_peak_bytes()) notes.push_back("peak " + Size(domain.peak_bytes()));
+  if (domain.has_peak_bytes()) notes.push_back("peak " + SizeText(domain.peak_bytes()));
   if (domain.kind() != v1::DOMAIN_KIND_QUERY) notes.push_back(EnumName(domain.kind()));
   if (domain.priority() != 0) notes.push_back(absl::StrCat("priority ", domain.priority()));
   return absl::StrJoin(notes, ", ");
@@ -76,41 +78,41 @@ std::string DomainTree(const v1::DeviceStatus& status) {
               kIndent);
   for (const v1::DomainStatus* domain : InTreeOrder(status)) {
     table.Add({std::string(kIndent * DepthOf(*domain), ' ') + domain->name(),
-               Size(domain->held_bytes()), Size(domain->cached_bytes()),
-               domain->min_bytes() == 0 ? "-" : Size(domain->min_bytes()),
-               domain->has_max_bytes() ? Size(domain->max_bytes()) : "-",
-               Size(domain->free_bytes()), Notes(*domain)});
+               SizeText(domain->held_bytes()), SizeText(domain->cached_bytes()),
+               domain->min_bytes() == 0 ? "-" : SizeText(domain->min_bytes()),
+               domain->has_max_bytes() ? SizeText(domain->max_bytes()) : "-",
+               SizeText(domain->free_bytes()), DomainStatusNotes(*domain)});
   }
   return table.Take();
 }
 
-std::string Clients(const v1::DeviceStatus& status) {
+std::string ClientTable(const v1::DeviceStatus& status) {
   Table table(
       {{"PID", kRight}, {"USER"}, {"DOMAIN"}, {"HELD", kRight}, {"IDLE", kRight}, {"COMMAND"}},
       kIndent);
   for (const v1::ClientStatus& client : status.clients()) {
     table.Add({absl::StrCat(client.pid()), client.user(), client.domain(),
-               Size(client.held_bytes()), Time(client.idle_ms()),
+               SizeText(client.held_bytes()), TimeText(client.idle_ms()),
                (client.detached() ? "(detached) " : "") + ShortCommand(client.command())});
   }
   return table.Take();
 }
 
-std::string Waiters(const v1::DeviceStatus& status) {
+std::string WaiterTable(const v1::DeviceStatus& status) {
   Table table(
       {{"WAITING PID", kRight}, {"DOMAIN"}, {"WANTS", kRight}, {"WAITED", kRight}, {"REASON"}},
       kIndent);
   for (const v1::WaiterStatus& waiter : status.waiters()) {
-    table.Add({absl::StrCat(waiter.pid()), waiter.domain(), Size(waiter.requested_bytes()),
-               Time(waiter.waited_ms()), EnumName(waiter.reason())});
+    table.Add({absl::StrCat(waiter.pid()), waiter.domain(), SizeText(waiter.requested_bytes()),
+               TimeText(waiter.waited_ms()), EnumName(waiter.reason())});
   }
   return table.Take();
 }
 
-std::string Unmanaged(const v1::DeviceStatus& status) {
+std::string UnmanagedTable(const v1::DeviceStatus& status) {
   Table table({{"PID", kRight}, {"UNMANAGED", kRight}}, kIndent);
   for (const v1::UnmanagedUse& use : status.unmanaged()) {
-    table.Add({absl::StrCat(use.pid()), Size(use.bytes())});
+    table.Add({absl::StrCat(use.pid()), SizeText(use.bytes())});
   }
   return table.Take();
 }
@@ -124,11 +126,11 @@ absl::Status ShowStatus(const std::string& socket, bool json) {
 
   std::vector<std::string> sections;
   for (const v1::DeviceStatus& device : status.devices()) {
-    sections.push_back(Summary(device));
+    sections.push_back(DeviceSummary(device));
     sections.push_back(DomainTree(device));
-    if (!device.clients().empty()) sections.push_back(Clients(device));
-    if (!device.waiters().empty()) sections.push_back(Waiters(device));
-    if (!device.unmanaged().empty()) sections.push_back(Unmanaged(device));
+    if (!device.clients().empty()) sections.push_back(ClientTable(device));
+    if (!device.waiters().empty()) sections.push_back(WaiterTable(device));
+    if (!device.unmanaged().empty()) sections.push_back(UnmanagedTable(device));
   }
   return Print(absl::StrJoin(sections, "\n"));
 }

@@ -19,11 +19,11 @@ absl::StatusOr<T> NameTheFlag(const char* flag, absl::StatusOr<T> value) {
 }
 
 template <typename Integer>
-absl::StatusOr<Integer> WholeNumber(const char* flag, const std::string& text, Integer least) {
+absl::StatusOr<Integer> WholeNumber(const char* flag, const std::string& text, Integer min) {
   Integer value = 0;
-  if (absl::SimpleAtoi(text, &value) && value >= least) return value;
+  if (absl::SimpleAtoi(text, &value) && value >= min) return value;
   return BadValue(flag, text,
-                  absl::StrCat("is not valid; give a whole number from ", least, " to ",
+                  absl::StrCat("is not valid; give a whole number from ", min, " to ",
                                std::numeric_limits<Integer>::max()));
 }
 
@@ -49,8 +49,8 @@ absl::StatusOr<Duration> TimeFlag(const char* flag, const std::string& text) {
   return NameTheFlag(flag, ParseDuration(text));
 }
 
-absl::StatusOr<uint64_t> CountFlag(const char* flag, const std::string& text, uint64_t least) {
-  return WholeNumber(flag, text, least);
+absl::StatusOr<uint64_t> CountFlag(const char* flag, const std::string& text, uint64_t min) {
+  return WholeNumber(flag, text, min);
 }
 
 absl::StatusOr<int32_t> IntegerFlag(const char* flag, const std::string& text) {

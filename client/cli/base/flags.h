@@ -18,7 +18,7 @@ absl::StatusOr<SizeSpec> SizeFlag(const char* flag, const std::string& text);
 // How much to allocate. Any number without a unit is bytes.
 absl::StatusOr<SizeSpec> AllocationSizeFlag(const char* flag, const std::string& text);
 absl::StatusOr<Duration> TimeFlag(const char* flag, const std::string& text);
-absl::StatusOr<uint64_t> CountFlag(const char* flag, const std::string& text, uint64_t least = 0);
+absl::StatusOr<uint64_t> CountFlag(const char* flag, const std::string& text, uint64_t min = 0);
 absl::StatusOr<int32_t> IntegerFlag(const char* flag, const std::string& text);
 
 // The position of `text` in `choices`, from 1, which is how the wire API numbers its enums.

@@ -16,23 +16,23 @@
 namespace mb::cli {
 namespace {
 
-std::atomic<int> noted{-1};
-std::atomic<const char*> last_words{nullptr};
+std::atomic<int> interrupt_fd{-1};
+std::atomic<const char*> exit_message{nullptr};
 
 void OnInterrupt(int /*signal*/) {
-  if (const char* line = last_words; line != nullptr) {
-    std::ignore = write(STDERR_FILENO, line, std::strlen(line));
+  if (const char* message = exit_message; message != nullptr) {
+    std::ignore = write(STDERR_FILENO, message, std::strlen(message));
     _exit(1);
   }
   const int error = errno;
-  eventfd_write(noted, 1);
+  eventfd_write(interrupt_fd, 1);
   errno = error;
 }
 
-absl::Status Install(const char* line) {
-  if (noted < 0) noted = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-  if (noted < 0) return ErrnoError(errno, "cannot watch for signals");
-  last_words = line;
+absl::Status InstallHandler(const char* message) {
+  if (interrupt_fd < 0) interrupt_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+  if (interrupt_fd < 0) return ErrnoError(errno, "cannot watch for signals");
+  exit_message = message;
   sigset_t signals;
   sigemptyset(&signals);
   for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
@@ -50,11 +50,11 @@ absl::Status Install(const char* line) {
 
 }  // namespace
 
-absl::Status ExitOnInterrupt(const char* line) { return Install(line); }
+absl::Status ExitOnInterrupt(const char* message) { return InstallHandler(message); }
 
-absl::Status NoteInterrupts() { return Install(nullptr); }
+absl::Status CatchInterrupts() { return InstallHandler(nullptr); }
 
-int InterruptDescriptor() { return noted; }
+int InterruptDescriptor() { return interrupt_fd; }
 
 bool AwaitInterrupt(Duration span) {
   const Instant deadline = After(SystemClock().Now(), span);
@@ -62,7 +62,7 @@ bool AwaitInterrupt(Duration span) {
     const Duration left =
         std::clamp<Duration>(deadline - SystemClock().Now(), {}, std::chrono::hours(1));
     const auto millis = std::chrono::ceil<std::chrono::milliseconds>(left).count();
-    pollfd interrupt{noted, POLLIN};
+    pollfd interrupt{interrupt_fd, POLLIN};
     if (poll(&interrupt, 1, static_cast<int>(millis)) > 0) return true;
   } while (SystemClock().Now() < deadline);
   return false;

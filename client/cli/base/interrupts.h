@@ -8,10 +8,10 @@
 namespace mb::cli {
 
 // From now on an interrupt writes `line`, which must be a literal, and exits with 1.
-absl::Status ExitOnInterrupt(const char* line);
+absl::Status ExitOnInterrupt(const char* message);
 
 // From now on an interrupt is only noted.
-absl::Status NoteInterrupts();
+absl::Status CatchInterrupts();
 
 // Readable for good once an interrupt was noted.
 int InterruptDescriptor();

@@ -9,7 +9,7 @@
 
 namespace mb::cli {
 
-absl::StatusOr<std::string> OwnProgram() {
+absl::StatusOr<std::string> OwnProgramPath() {
   std::error_code error;
   const std::filesystem::path program = std::filesystem::read_symlink("/proc/self/exe", error);
   if (error) return ErrnoError(error.value(), "cannot find this program in /proc");
@@ -33,7 +33,7 @@ std::vector<std::string> EnvironmentWith(const std::map<std::string, std::string
   return entries;
 }
 
-std::vector<char*> ExecList(std::vector<std::string>& words) {
+std::vector<char*> ToExecArray(std::vector<std::string>& words) {
   std::vector<char*> list(words.size() + 1);
   for (size_t i = 0; i < words.size(); ++i) list[i] = words[i].data();
   return list;

@@ -11,7 +11,7 @@
 namespace mb::cli {
 
 // This program's absolute path.
-absl::StatusOr<std::string> OwnProgram();
+absl::StatusOr<std::string> OwnProgramPath();
 
 // The membrokerd beside `program`, else the bare name, to look up on $PATH.
 std::string DaemonBeside(const std::string& program);
@@ -21,6 +21,6 @@ std::vector<std::string> EnvironmentWith(const std::map<std::string, std::string
                                          const std::set<std::string>& unset = {});
 
 // The null-terminated list that exec takes. It points into `words`.
-std::vector<char*> ExecList(std::vector<std::string>& words);
+std::vector<char*> ToExecArray(std::vector<std::string>& words);
 
 }  // namespace mb::cli

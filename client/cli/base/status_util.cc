@@ -25,7 +25,7 @@ size_t DepthOf(const v1::DomainStatus& domain) {
   return std::count(domain.name().begin(), domain.name().end(), '/');
 }
 
-std::string WithoutFolder(const std::string& command) {
+std::string WithoutProgramFolder(const std::string& command) {
   return command.substr(command.rfind('/', command.find(' ')) + 1);
 }
 

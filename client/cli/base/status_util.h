@@ -17,7 +17,7 @@ std::vector<const v1::DomainStatus*> InTreeOrder(const v1::DeviceStatus& status)
 size_t DepthOf(const v1::DomainStatus& domain);
 
 // A command line without its program's folder.
-std::string WithoutFolder(const std::string& command);
+std::string WithoutProgramFolder(const std::string& command);
 
 // Drops every device but the one with this index or UUID. The error lists those there are.
 absl::Status KeepOneDevice(const std::string& name, v1::GetStatusResponse& status);

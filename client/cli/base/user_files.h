@@ -15,7 +15,7 @@ namespace mb::cli {
 class InputFile {
  public:
   // ResourceExhausted if a pipe brings more than `most`, so that an endless one fills no disk.
-  static absl::StatusOr<InputFile> Open(const std::string& path, Bytes most);
+  static absl::StatusOr<InputFile> Open(const std::string& path, Bytes max_size);
 
   Bytes size() const { return size_; }
   // These two fail if the file's size has changed.
@@ -45,15 +45,15 @@ class OutputFile {
   absl::Status Commit();
 
   // Whether a draft has a name, and so would outlive a sudden exit.
-  bool needs_cleanup() const { return named_; }
+  bool needs_cleanup() const { return temp_has_name_; }
 
  private:
-  absl::Status Failure(int error) const;
+  absl::Status WriteError(int error) const;
 
   std::string path_;
   std::string target_;  // `path_` with its links followed. Empty if it is written in place.
-  std::string draft_;
-  bool named_ = false;
+  std::string temp_path_;
+  bool temp_has_name_ = false;
   UniqueFd file_;
 };
 

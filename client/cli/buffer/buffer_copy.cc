@@ -31,51 +31,53 @@ namespace {
 
 using membroker::SharedBuffer;
 
-constexpr Bytes kPiece = MiB(8);
+constexpr Bytes kChunkSize = MiB(8);
 
 // Fills or drains one piece of host memory.
-using Step = absl::FunctionRef<absl::Status(std::span<std::byte>)>;
+using ChunkHandler = absl::FunctionRef<absl::Status(std::span<std::byte>)>;
 
 enum class Direction { kPut, kGet };
 
-absl::Status ForEachPiece(const membroker::SharedInfo& buffer, Step step) {
+absl::Status ForEachChunk(const membroker::SharedInfo& buffer, ChunkHandler handle_chunk) {
   ProgressBar progress(FormatBytes(Bytes(buffer.size_bytes)));
   const std::span all(static_cast<std::byte*>(buffer.data), buffer.size_bytes);
-  for (size_t done = 0; done < all.size(); done += kPiece.count()) {
+  for (size_t done = 0; done < all.size(); done += kChunkSize.count()) {
     progress.Update(static_cast<double>(done) / static_cast<double>(all.size()));
-    MB_RETURN_IF_ERROR(step(all.subspan(done, std::min(kPiece.count(), all.size() - done))));
+    MB_RETURN_IF_ERROR(
+        handle_chunk(all.subspan(done, std::min(kChunkSize.count(), all.size() - done))));
   }
   return absl::OkStatus();
 }
 
 // Passes the whole buffer through `step`, in order.
 absl::Status Transfer(const membroker::Client& client, const membroker::SharedInfo& buffer,
-                      Direction direction, Step step) {
+                      Direction direction, ChunkHandler handle_chunk) {
   if (buffer.size_bytes == 0 || client.GetDevice(buffer.device).backend == MEMBROKER_BACKEND_HOST) {
-    return ForEachPiece(buffer, step);
+    return ForEachChunk(buffer, handle_chunk);
   }
   MB_ASSIGN_OR_RETURN(const Driver* driver, Driver::Load());
   MB_ASSIGN_OR_RETURN(CUcontext context, RetainContext(*driver, buffer.device));
   const ScopedContext scope(*driver, context);
-  std::vector<std::byte> staging(kPiece.count());
-  return ForEachPiece(buffer, [&](std::span<std::byte> piece) {
-    const auto address = reinterpret_cast<CUdeviceptr>(piece.data());
-    const std::span host = std::span(staging).first(piece.size());
+  std::vector<std::byte> staging(kChunkSize.count());
+  return ForEachChunk(buffer, [&](std::span<std::byte> chunk) {
+    const auto address = reinterpret_cast<CUdeviceptr>(chunk.data());
+    const std::span host = std::span(staging).first(chunk.size());
     if (direction == Direction::kPut) {
-      MB_RETURN_IF_ERROR(step(host));
+      MB_RETURN_IF_ERROR(handle_chunk(host));
       return driver->Check(driver->MemcpyHtoD(address, host.data(), host.size()), "cuMemcpyHtoD");
     }
     MB_RETURN_IF_ERROR(
         driver->Check(driver->MemcpyDtoH(host.data(), address, host.size()), "cuMemcpyDtoH"));
-    return step(host);
+    return handle_chunk(host);
   });
 }
 
-absl::StatusOr<Duration> WaitOf(const BufferFlags& flags) {
+absl::StatusOr<Duration> ReadWaitFlag(const BufferFlags& flags) {
   return flags.wait ? TimeFlag("--wait", *flags.wait) : Duration();
 }
 
-std::string HomeOf(const v1::ListSharedResponse& list, const std::string& name, uint32_t owner) {
+std::string HomeDomainOf(const v1::ListSharedResponse& list, const std::string& name,
+                         uint32_t owner) {
   for (const v1::SharedStatus& buffer : list.buffers()) {
     if (buffer.name() == name && buffer.state() != v1::SHARED_STATE_REMOVED &&
         (!buffer.has_owner_uid() || buffer.owner_uid() == owner)) {
@@ -102,7 +104,7 @@ absl::Status PutBuffer(const std::string& socket, const std::string& name, const
   MB_RETURN_IF_ERROR(CheckBufferName(name));
   MB_ASSIGN_OR_RETURN(const std::string domain, flags.domain ? DomainName(*flags.domain) : "");
   MB_ASSIGN_OR_RETURN(const std::string device, DeviceFlag("--device", flags.device.value_or("0")));
-  MB_ASSIGN_OR_RETURN(const Duration wait, WaitOf(flags));
+  MB_ASSIGN_OR_RETURN(const Duration wait, ReadWaitFlag(flags));
   // Exiting is all it takes: the daemon drops the claim and the memory of a process that has died.
   MB_RETURN_IF_ERROR(ExitOnInterrupt("membroker: interrupted\n"));
   MB_RETURN_IF_ERROR(CheckDaemon(socket));
@@ -118,7 +120,7 @@ absl::Status PutBuffer(const std::string& socket, const std::string& name, const
     buffer.Allocate(size, {.tensors = {{.dtype = "uint8", .shape = {size}}}},
                     {.device = membroker::DaemonDevice(index), .wait = wait});
     MB_RETURN_IF_ERROR(Transfer(client, buffer.info(), Direction::kPut,
-                                [&](std::span<std::byte> piece) { return file.Read(piece); }));
+                                [&](std::span<std::byte> chunk) { return file.Read(chunk); }));
     MB_RETURN_IF_ERROR(file.Finish());
     buffer.Seal({.keep = true, .is_public = flags.is_public});
     buffer.Close();
@@ -130,7 +132,7 @@ absl::Status PutBuffer(const std::string& socket, const std::string& name, const
 absl::Status GetBuffer(const std::string& socket, const std::string& name, const std::string& path,
                        const BufferFlags& flags) {
   MB_RETURN_IF_ERROR(CheckBufferName(name));
-  MB_ASSIGN_OR_RETURN(const Duration wait, WaitOf(flags));
+  MB_ASSIGN_OR_RETURN(const Duration wait, ReadWaitFlag(flags));
   MB_RETURN_IF_ERROR(ExitOnInterrupt("membroker: interrupted\n"));
   MB_ASSIGN_OR_RETURN(const uint32_t owner, flags.owner ? FindUserId(*flags.owner) : geteuid());
   std::signal(SIGXFSZ, SIG_IGN);
@@ -138,14 +140,14 @@ absl::Status GetBuffer(const std::string& socket, const std::string& name, const
   MB_ASSIGN_OR_RETURN(const v1::ListSharedResponse list, admin->ListShared());
 
   return CatchLibraryErrors([&]() -> absl::Status {
-    const membroker::Client client = ConnectToRead(socket, HomeOf(list, name, owner));
+    const membroker::Client client = ConnectToRead(socket, HomeDomainOf(list, name, owner));
     const SharedBuffer buffer = SharedBuffer::OpenOf(client, flags.owner.value_or(""), name, wait);
     OutputFile file;
     MB_RETURN_IF_ERROR(file.Open(path));
-    if (file.needs_cleanup()) MB_RETURN_IF_ERROR(NoteInterrupts());
+    if (file.needs_cleanup()) MB_RETURN_IF_ERROR(CatchInterrupts());
     MB_RETURN_IF_ERROR(
-        Transfer(client, buffer.info(), Direction::kGet, [&](std::span<std::byte> piece) {
-          return AwaitInterrupt({}) ? absl::AbortedError("interrupted") : file.Write(piece);
+        Transfer(client, buffer.info(), Direction::kGet, [&](std::span<std::byte> chunk) {
+          return AwaitInterrupt({}) ? absl::AbortedError("interrupted") : file.Write(chunk);
         }));
     return file.Commit();
   });

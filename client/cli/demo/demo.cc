@@ -14,7 +14,7 @@
 namespace mb::cli {
 namespace {
 
-constexpr int kRefused = 3;
+constexpr int kRefusedExitCode = 3;
 
 absl::Status FindGpu() {
   MB_ASSIGN_OR_RETURN(const Driver* driver, Driver::Load());
@@ -24,20 +24,21 @@ absl::Status FindGpu() {
 }
 
 // The scenes, in order. Each tells what is about to happen, does it, and checks the outcome.
-class Story {
+class DemoScript {
  public:
-  explicit Story(std::string backing) : backing_(std::move(backing)) {}
+  explicit DemoScript(std::string backing) : backing_(std::move(backing)) {}
 
-  absl::Status Tell() {
-    for (const auto scene : {&Story::StartDaemon, &Story::SetCaps, &Story::HitCap, &Story::Recover,
-                             &Story::WaitAndKill, &Story::LookBack, &Story::Finish}) {
+  absl::Status Play() {
+    for (const auto scene :
+         {&DemoScript::StartDaemon, &DemoScript::SetCaps, &DemoScript::HitCap, &DemoScript::Recover,
+          &DemoScript::WaitAndKill, &DemoScript::ShowRefusals, &DemoScript::Finish}) {
       MB_RETURN_IF_ERROR((this->*scene)());
     }
     return Print("\nEvery outcome was as it should be. `membroker --help` lists the commands.\n");
   }
 
  private:
-  absl::Status Say(const std::string& text) {
+  absl::Status Narrate(const std::string& text) {
     return Print(absl::StrCat("\n", ++scene_, ". ", text, "\n"));
   }
 
@@ -48,70 +49,72 @@ class Story {
                        : absl::StrCat("There is no GPU: ", gpu.message(),
                                       ".\nStarting a private membrokerd on the host backend, where "
                                       "shared memory stands in for one.\n")));
-    return stage_.Open(gpu.ok(), backing_);
+    return sandbox_.StartDaemon(gpu.ok(), backing_);
   }
 
   absl::Status SetCaps() {
-    MB_RETURN_IF_ERROR(Say("Processes get their memory from a domain, which may have a cap."));
-    MB_RETURN_IF_ERROR(stage_.Run("domain set training --max 128MiB", "128 MiB"));
-    return stage_.Run("domain set serving --max 64MiB", "64 MiB");
+    MB_RETURN_IF_ERROR(Narrate("Processes get their memory from a domain, which may have a cap."));
+    MB_RETURN_IF_ERROR(sandbox_.Run("domain set training --max 128MiB", "128 MiB"));
+    return sandbox_.Run("domain set serving --max 64MiB", "64 MiB");
   }
 
   absl::Status HitCap() {
-    MB_RETURN_IF_ERROR(Say("One trainer takes memory and writes to it. A second hits the cap."));
-    MB_ASSIGN_OR_RETURN(Subprocess trainer, stage_.Start("hold --domain training --size 96MiB"));
+    MB_RETURN_IF_ERROR(
+        Narrate("One trainer takes memory and writes to it. A second hits the cap."));
+    MB_ASSIGN_OR_RETURN(Subprocess trainer, sandbox_.Start("hold --domain training --size 96MiB"));
     MB_RETURN_IF_ERROR(ExpectLine(trainer, "held 96 MiB"));
     first_trainer_.emplace(std::move(trainer));
-    return stage_.Run("hold --domain training --size 64MiB", "training", kRefused);
+    return sandbox_.Run("hold --domain training --size 64MiB", "training", kRefusedExitCode);
   }
 
   absl::Status Recover() {
-    MB_RETURN_IF_ERROR(Say("A server hits its cap too, but its failure callback makes room."));
-    MB_ASSIGN_OR_RETURN(Subprocess server, stage_.Spawn("demo --play-server"));
-    for (const char* part : {"cache", "callback", "granted"}) {
-      MB_RETURN_IF_ERROR(ExpectLine(server, part));
+    MB_RETURN_IF_ERROR(Narrate("A server hits its cap too, but its failure callback makes room."));
+    MB_ASSIGN_OR_RETURN(Subprocess server, sandbox_.Spawn("demo --play-server"));
+    for (const char* expected : {"cache", "callback", "granted"}) {
+      MB_RETURN_IF_ERROR(ExpectLine(server, expected));
     }
     survivors_.push_back(std::move(server));
     return absl::OkStatus();
   }
 
   absl::Status WaitAndKill() {
-    MB_RETURN_IF_ERROR(Say("A request may wait instead of failing."));
+    MB_RETURN_IF_ERROR(Narrate("A request may wait instead of failing."));
     MB_ASSIGN_OR_RETURN(Subprocess waiter,
-                        stage_.Start("hold --domain training --size 64MiB --wait 1m"));
-    MB_RETURN_IF_ERROR(stage_.Await("the request waits", [](const v1::DeviceStatus& device) {
+                        sandbox_.Start("hold --domain training --size 64MiB --wait 1m"));
+    MB_RETURN_IF_ERROR(sandbox_.Await("the request waits", [](const v1::DeviceStatus& device) {
       return device.waiters_size() == 1;
     }));
-    MB_RETURN_IF_ERROR(stage_.Run("status", "WAITING"));
+    MB_RETURN_IF_ERROR(sandbox_.Run("status", "WAITING"));
 
-    MB_RETURN_IF_ERROR(Say("The first trainer is killed. Its memory goes to the one that waits."));
-    MB_RETURN_IF_ERROR(Show(absl::StrCat("$ kill -KILL ", first_trainer_->pid())));
+    MB_RETURN_IF_ERROR(
+        Narrate("The first trainer is killed. Its memory goes to the one that waits."));
+    MB_RETURN_IF_ERROR(PrintIndented(absl::StrCat("$ kill -KILL ", first_trainer_->pid())));
     first_trainer_->Signal(SIGKILL);
-    MB_RETURN_IF_ERROR(ExpectEnd(*first_trainer_, 128 + SIGKILL));
+    MB_RETURN_IF_ERROR(ExpectExit(*first_trainer_, 128 + SIGKILL));
     MB_RETURN_IF_ERROR(ExpectLine(waiter, "held 64 MiB"));
     survivors_.push_back(std::move(waiter));
     return absl::OkStatus();
   }
 
-  absl::Status LookBack() {
-    MB_RETURN_IF_ERROR(Say("Every refusal is on record, even after its processes have gone."));
-    MB_RETURN_IF_ERROR(stage_.Run("events", "retry"));
-    return stage_.Run("why training", "128 MiB");
+  absl::Status ShowRefusals() {
+    MB_RETURN_IF_ERROR(Narrate("Every refusal is on record, even after its processes have gone."));
+    MB_RETURN_IF_ERROR(sandbox_.Run("events", "retry"));
+    return sandbox_.Run("why training", "128 MiB");
   }
 
   absl::Status Finish() {
-    MB_RETURN_IF_ERROR(Say("The survivors verify their memory, free it and exit."));
+    MB_RETURN_IF_ERROR(Narrate("The survivors verify their memory, free it and exit."));
     for (const Subprocess& survivor : survivors_) survivor.Signal(SIGTERM);
-    for (Subprocess& survivor : survivors_) MB_RETURN_IF_ERROR(ExpectEnd(survivor, 0));
-    MB_RETURN_IF_ERROR(stage_.Await("all memory came back", [](const v1::DeviceStatus& device) {
+    for (Subprocess& survivor : survivors_) MB_RETURN_IF_ERROR(ExpectExit(survivor, 0));
+    MB_RETURN_IF_ERROR(sandbox_.Await("all memory came back", [](const v1::DeviceStatus& device) {
       return device.held_bytes() == 0;
     }));
-    return Show("Their data was intact, and nothing is held any more.");
+    return PrintIndented("Their data was intact, and nothing is held any more.");
   }
 
   const std::string backing_;
   // First, so that the clients are gone before their daemon.
-  DemoStage stage_;
+  DemoSandbox sandbox_;
   std::optional<Subprocess> first_trainer_;
   std::vector<Subprocess> survivors_;
   int scene_ = 0;
@@ -124,9 +127,9 @@ absl::Status Demo(const std::string& backing) {
       !absl::EqualsIgnoreCase(backing, "vmm")) {
     return absl::InvalidArgumentError("--backing " + Quote(backing) + ": use auto, ipc or vmm");
   }
-  MB_RETURN_IF_ERROR(NoteInterrupts());
+  MB_RETURN_IF_ERROR(CatchInterrupts());
   std::signal(SIGCHLD, SIG_DFL);  // If the parent ignored it, exit codes would be lost.
-  absl::Status status = Story(backing).Tell();
+  absl::Status status = DemoScript(backing).Play();
   if (status.ok() || absl::IsCancelled(status)) return status;
   // Whatever the cause, it is the demo that failed, not its usage or the user's daemon.
   return absl::InternalError(absl::StrCat("the demo stopped: ", status.message()));

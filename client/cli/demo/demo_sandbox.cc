@@ -20,24 +20,24 @@
 namespace mb::cli {
 namespace {
 
-constexpr std::chrono::seconds kActorPatience{60};
-constexpr std::chrono::milliseconds kPollInterval{10};
+constexpr std::chrono::seconds kStepTimeout{60};
+constexpr std::chrono::milliseconds kDaemonPollInterval{10};
 
-absl::Status Expect(const std::string& output, const std::string& part) {
-  if (absl::StrContains(output, part)) return absl::OkStatus();
-  return absl::InternalError("the output above should have said " + Quote(part));
+absl::Status Expect(const std::string& output, const std::string& expected) {
+  if (absl::StrContains(output, expected)) return absl::OkStatus();
+  return absl::InternalError("the output above should have said " + Quote(expected));
 }
 
 }  // namespace
 
-DemoStage::~DemoStage() {
+DemoSandbox::~DemoSandbox() {
   admin_.reset();
   daemon_.reset();
   std::error_code ignored;
   if (!folder_.empty()) std::filesystem::remove_all(folder_, ignored);
 }
 
-absl::Status DemoStage::MakeFolder() {
+absl::Status DemoSandbox::MakeFolder() {
   constexpr const char* kName = "/membroker-demo-XXXXXX";
   const char* chosen = std::getenv("TMPDIR");
   std::string folder = absl::StrCat(chosen != nullptr && *chosen != '\0' ? chosen : "/tmp", kName);
@@ -49,8 +49,8 @@ absl::Status DemoStage::MakeFolder() {
   return absl::OkStatus();
 }
 
-absl::Status DemoStage::Open(bool gpu, const std::string& backing) {
-  MB_ASSIGN_OR_RETURN(program_, OwnProgram());
+absl::Status DemoSandbox::StartDaemon(bool gpu, const std::string& backing) {
+  MB_ASSIGN_OR_RETURN(program_, OwnProgramPath());
   const std::string server = DaemonBeside(program_);
 
   MB_RETURN_IF_ERROR(MakeFolder());
@@ -64,8 +64,8 @@ absl::Status DemoStage::Open(bool gpu, const std::string& backing) {
   return AwaitDaemon();
 }
 
-absl::Status DemoStage::AwaitDaemon() {
-  const Instant deadline = SystemClock().Now() + kActorPatience;
+absl::Status DemoSandbox::AwaitDaemon() {
+  const Instant deadline = SystemClock().Now() + kStepTimeout;
   for (;;) {
     absl::StatusOr<std::unique_ptr<AdminClient>> admin = AdminClient::Connect(socket());
     absl::Status answer = admin.ok() ? (*admin)->Ping() : admin.status();
@@ -73,46 +73,46 @@ absl::Status DemoStage::AwaitDaemon() {
       admin_ = *std::move(admin);
       return answer;
     }
-    MB_ASSIGN_OR_RETURN(const bool running, daemon_->Collect(kPollInterval));
+    MB_ASSIGN_OR_RETURN(const bool running, daemon_->Collect(kDaemonPollInterval));
     if (!running) break;
     if (SystemClock().Now() > deadline) return answer;
   }
-  MB_ASSIGN_OR_RETURN(const Subprocess::Ending ending, daemon_->Wait());
-  MB_RETURN_IF_ERROR(Show(ending.output));
-  return absl::InternalError(ending.code == 127
+  MB_ASSIGN_OR_RETURN(const Subprocess::ExitResult result, daemon_->Wait());
+  MB_RETURN_IF_ERROR(PrintIndented(result.output));
+  return absl::InternalError(result.code == 127
                                  ? "membrokerd must be beside this program or on $PATH"
                                  : "membrokerd did not start, for the reason above");
 }
 
-absl::StatusOr<Subprocess> DemoStage::Spawn(const std::string& command) const {
+absl::StatusOr<Subprocess> DemoSandbox::Spawn(const std::string& command) const {
   std::vector<std::string> arguments = absl::StrSplit(command, ' ');
   arguments.push_back("--socket=" + socket());
   return Subprocess::Start(program_, std::move(arguments));
 }
 
-absl::StatusOr<Subprocess> DemoStage::Start(const std::string& command) const {
-  MB_RETURN_IF_ERROR(Show("$ membroker " + command + " &"));
+absl::StatusOr<Subprocess> DemoSandbox::Start(const std::string& command) const {
+  MB_RETURN_IF_ERROR(PrintIndented("$ membroker " + command + " &"));
   return Spawn(command);
 }
 
-absl::Status DemoStage::Run(const std::string& command, const std::string& part,
-                            int exit_code) const {
-  MB_RETURN_IF_ERROR(Show("$ membroker " + command));
+absl::Status DemoSandbox::Run(const std::string& command, const std::string& expected,
+                              int exit_code) const {
+  MB_RETURN_IF_ERROR(PrintIndented("$ membroker " + command));
   MB_ASSIGN_OR_RETURN(Subprocess process, Spawn(command));
-  return ExpectEnd(process, exit_code, part);
+  return ExpectExit(process, exit_code, expected);
 }
 
-absl::Status DemoStage::Await(const std::string& outcome, const Condition& condition) {
-  const Instant deadline = SystemClock().Now() + kActorPatience;
+absl::Status DemoSandbox::Await(const std::string& outcome, const Condition& condition) {
+  const Instant deadline = SystemClock().Now() + kStepTimeout;
   while (SystemClock().Now() < deadline) {
     MB_ASSIGN_OR_RETURN(const v1::GetStatusResponse status, admin_->GetStatus());
     if (!status.devices().empty() && condition(status.devices(0))) return absl::OkStatus();
-    MB_RETURN_IF_ERROR(daemon_->Collect(kPollInterval).status());
+    MB_RETURN_IF_ERROR(daemon_->Collect(kDaemonPollInterval).status());
   }
   return absl::InternalError("the daemon never showed that " + outcome);
 }
 
-absl::Status Show(const std::string& output) {
+absl::Status PrintIndented(const std::string& output) {
   if (output.empty()) return absl::OkStatus();
   std::string text;
   for (const absl::string_view line :
@@ -122,19 +122,19 @@ absl::Status Show(const std::string& output) {
   return Print(text);
 }
 
-absl::Status ExpectLine(Subprocess& process, const std::string& part) {
+absl::Status ExpectLine(Subprocess& process, const std::string& expected) {
   MB_ASSIGN_OR_RETURN(const std::string line, process.ReadLine());
-  MB_RETURN_IF_ERROR(Show(line));
-  return Expect(line, part);
+  MB_RETURN_IF_ERROR(PrintIndented(line));
+  return Expect(line, expected);
 }
 
-absl::Status ExpectEnd(Subprocess& process, int exit_code, const std::string& part) {
+absl::Status ExpectExit(Subprocess& process, int exit_code, const std::string& expected) {
   const pid_t pid = process.pid();
-  MB_ASSIGN_OR_RETURN(const Subprocess::Ending ending, process.Wait());
-  MB_RETURN_IF_ERROR(Show(ending.output));
-  if (ending.code == exit_code) return Expect(ending.output, part);
+  MB_ASSIGN_OR_RETURN(const Subprocess::ExitResult result, process.Wait());
+  MB_RETURN_IF_ERROR(PrintIndented(result.output));
+  if (result.code == exit_code) return Expect(result.output, expected);
   return absl::InternalError(
-      absl::StrCat("pid ", pid, " ended with ", ending.code, " instead of ", exit_code));
+      absl::StrCat("pid ", pid, " ended with ", result.code, " instead of ", exit_code));
 }
 
 }  // namespace mb::cli

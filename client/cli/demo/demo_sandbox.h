@@ -13,22 +13,23 @@ namespace mb::cli {
 // Where the demo plays: a private daemon in a temporary folder, and the means to run `membroker`
 // commands against it, show them, and check what they did.
 // Ownership: the daemon and the folder end with this object.
-class DemoStage {
+class DemoSandbox {
  public:
   using Condition = std::function<bool(const v1::DeviceStatus&)>;
 
-  DemoStage() = default;
-  DemoStage(const DemoStage&) = delete;
-  DemoStage& operator=(const DemoStage&) = delete;
-  ~DemoStage();
+  DemoSandbox() = default;
+  DemoSandbox(const DemoSandbox&) = delete;
+  DemoSandbox& operator=(const DemoSandbox&) = delete;
+  ~DemoSandbox();
 
-  absl::Status Open(bool gpu, const std::string& backing);
+  absl::Status StartDaemon(bool gpu, const std::string& backing);
 
   // `command` is the words after "membroker". Spawn does not show it; Start shows it with "&".
   absl::StatusOr<Subprocess> Spawn(const std::string& command) const;
   absl::StatusOr<Subprocess> Start(const std::string& command) const;
   // Shows the command and its output, which must contain `part`, and requires `exit_code`.
-  absl::Status Run(const std::string& command, const std::string& part, int exit_code = 0) const;
+  absl::Status Run(const std::string& command, const std::string& expected,
+                   int exit_code = 0) const;
 
   // Waits until `condition` holds on device 0. `outcome` words it for the error.
   absl::Status Await(const std::string& outcome, const Condition& condition);
@@ -45,12 +46,12 @@ class DemoStage {
 };
 
 // Prints a process's output, indented under the story.
-absl::Status Show(const std::string& output);
+absl::Status PrintIndented(const std::string& output);
 
 // Shows the process's next line, which must contain `part`.
-absl::Status ExpectLine(Subprocess& process, const std::string& part);
+absl::Status ExpectLine(Subprocess& process, const std::string& expected);
 
 // Shows the rest of the process's output, which must contain `part`, and requires `exit_code`.
-absl::Status ExpectEnd(Subprocess& process, int exit_code, const std::string& part = "");
+absl::Status ExpectExit(Subprocess& process, int exit_code, const std::string& expected = "");
 
 }  // namespace mb::cli

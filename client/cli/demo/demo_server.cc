@@ -49,7 +49,7 @@ absl::Status Serve(const std::string& socket) {
 }  // namespace
 
 absl::Status DemoServer(const std::string& socket) {
-  MB_RETURN_IF_ERROR(NoteInterrupts());
+  MB_RETURN_IF_ERROR(CatchInterrupts());
   return CatchLibraryErrors([&] { return Serve(socket); });
 }
 

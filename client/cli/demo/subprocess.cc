@@ -20,11 +20,11 @@
 namespace mb::cli {
 namespace {
 
-constexpr std::chrono::seconds kOutputPatience{60};
+constexpr std::chrono::seconds kOutputTimeout{60};
 
 // Runs between fork and exec, where the parent's other threads may hold any lock.
-[[noreturn]] void BecomeChild(pid_t parent, int output, const char* program, char* const* argv,
-                              const std::string& failure) {
+[[noreturn]] void ExecChild(pid_t parent, int output, const char* program, char* const* argv,
+                            const std::string& failure) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (getppid() != parent) _exit(1);
   setpgid(0, 0);
@@ -40,7 +40,7 @@ constexpr std::chrono::seconds kOutputPatience{60};
 absl::StatusOr<Subprocess> Subprocess::Start(const std::string& program,
                                              std::vector<std::string> arguments) {
   arguments.insert(arguments.begin(), program.substr(program.rfind('/') + 1));
-  const std::vector<char*> argv = ExecList(arguments);
+  const std::vector<char*> argv = ToExecArray(arguments);
   const std::string failure = "cannot run " + Quote(program);
 
   std::array<int, 2> ends{};
@@ -50,7 +50,7 @@ absl::StatusOr<Subprocess> Subprocess::Start(const std::string& program,
   const pid_t parent = getpid();
   const pid_t pid = fork();
   if (pid < 0) return ErrnoError(errno, failure);
-  if (pid == 0) BecomeChild(parent, writer.get(), program.c_str(), argv.data(), failure);
+  if (pid == 0) ExecChild(parent, writer.get(), program.c_str(), argv.data(), failure);
   return Subprocess(pid, std::move(reader));
 }
 
@@ -93,12 +93,12 @@ absl::StatusOr<bool> Subprocess::Collect(Duration span) {
 }
 
 absl::Status Subprocess::CollectUntil(bool line) {
-  const Instant deadline = SystemClock().Now() + kOutputPatience;
+  const Instant deadline = SystemClock().Now() + kOutputTimeout;
   while (output_ && !(line && unread_.find('\n') != std::string::npos)) {
     const Duration left = deadline - SystemClock().Now();
     if (left <= Duration::zero()) {
       return absl::DeadlineExceededError(
-          absl::StrCat("pid ", pid_, " was still silent after ", FormatDuration(kOutputPatience)));
+          absl::StrCat("pid ", pid_, " was still silent after ", FormatDuration(kOutputTimeout)));
     }
     MB_RETURN_IF_ERROR(Collect(left).status());
   }
@@ -113,9 +113,9 @@ absl::StatusOr<std::string> Subprocess::ReadLine() {
   return line;
 }
 
-absl::StatusOr<Subprocess::Ending> Subprocess::Wait() {
+absl::StatusOr<Subprocess::ExitResult> Subprocess::Wait() {
   MB_RETURN_IF_ERROR(CollectUntil(/*line=*/false));
-  return Ending{Reap(), std::exchange(unread_, {})};
+  return ExitResult{Reap(), std::exchange(unread_, {})};
 }
 
 }  // namespace mb::cli

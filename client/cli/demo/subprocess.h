@@ -18,7 +18,7 @@ namespace mb::cli {
 // Threads: the main one.
 class Subprocess {
  public:
-  struct Ending {
+  struct ExitResult {
     int code = 0;        // 128 plus the signal, if one ended it.
     std::string output;  // What no ReadLine() returned.
   };
@@ -37,7 +37,7 @@ class Subprocess {
   absl::StatusOr<bool> Collect(Duration span);
   // With its newline. Empty once the output has ended.
   absl::StatusOr<std::string> ReadLine();
-  absl::StatusOr<Ending> Wait();
+  absl::StatusOr<ExitResult> Wait();
 
  private:
   Subprocess(pid_t pid, UniqueFd output) : pid_(pid), output_(std::move(output)) {}

@@ -27,20 +27,20 @@ namespace mb::cli {
 namespace {
 
 // The checks that involve the daemon. Each may use what those before it have found.
-class Examination {
+class DaemonChecks {
  public:
-  Examination(std::string socket, std::string domain)
+  DaemonChecks(std::string socket, std::string domain)
       : socket_(std::move(socket)), domain_(std::move(domain)) {}
 
   Finding CheckSocket() const {
     if (const absl::Status path = CheckSocketPath(socket_); !path.ok()) {
-      return Finding::Failed(Text(path), "name a shorter path, here and for membrokerd");
+      return Finding::Failed(MessageOf(path), "name a shorter path, here and for membrokerd");
     }
     const absl::Status reached = ConnectUnix(socket_, SOCK_STREAM | SOCK_NONBLOCK).status();
     if (!reached.ok()) return Unreachable(reached);
     if (const absl::Status answer = CheckDaemon(socket_); !answer.ok()) {
       return Finding::Failed(
-          Text(answer),
+          MessageOf(answer),
           "under systemd, see whether it fails to start (`journalctl -u membroker`); if it is "
           "stopped, continue it (`kill -CONT`); else restart it",
           answer.code());
@@ -49,7 +49,7 @@ class Examination {
         ConnectUnix(DescriptorSocketPath(socket_), SOCK_SEQPACKET | SOCK_NONBLOCK).status();
     if (second.ok()) return Finding::Ok("a daemon answers at " + Quote(socket_));
     return Finding::Failed(
-        Text(second),
+        MessageOf(second),
         "give a container the socket's whole folder rather than the file; if the "
         "file was deleted, the daemon's log says why it has not made it again");
   }
@@ -58,7 +58,7 @@ class Examination {
     try {
       client_ = membroker::Client::Connect({.socket = socket_, .domain = domain_});
     } catch (const membroker::Error& error) {
-      barred_.emplace(error);
+      connect_error_.emplace(error);
     }
     if (const auto admin = AdminClient::Connect(socket_); admin.ok()) {
       status_ = (*admin)->GetStatus().value_or(v1::GetStatusResponse());
@@ -66,20 +66,21 @@ class Examination {
     if (client_) {
       return Finding::Ok(absl::StrFormat("uid %d may join %s", geteuid(), Quote(client_.domain())));
     }
-    if (Blames("PID namespace") || Blames("protocol")) return Finding::Skipped("see below");
-    switch (barred_->code()) {
+    if (ConnectErrorMentions("PID namespace") || ConnectErrorMentions("protocol"))
+      return Finding::Skipped("see below");
+    switch (connect_error_->code()) {
       case MEMBROKER_ERROR_NOT_FOUND:
       case MEMBROKER_ERROR_INVALID_ARGUMENT:
         return Finding::Failed(
-            barred_->what(),
+            connect_error_->what(),
             "choose one of `membroker domain list`, or make it with `membroker domain set`");
       case MEMBROKER_ERROR_PERMISSION_DENIED:
-        return Finding::Failed(barred_->what(),
+        return Finding::Failed(connect_error_->what(),
                                "choose another domain with --domain, or ask an operator to add you "
                                "to its users or groups");
       default:
         return Finding::Failed(
-            barred_->what(),
+            connect_error_->what(),
             "see the daemon's log, and in `membroker status` whether some clients could end");
     }
   }
@@ -87,7 +88,7 @@ class Examination {
   Finding CheckVersions() const {
     constexpr const char* kFix =
         "install one release of all three, and restart membrokerd if it was upgraded";
-    if (Blames("protocol")) return Finding::Failed(barred_->what(), kFix);
+    if (ConnectErrorMentions("protocol")) return Finding::Failed(connect_error_->what(), kFix);
     const std::string daemon = client_ ? client_.info().daemon_version : status_.daemon_version();
     const std::string library = membroker_version();
     const std::string detail =
@@ -99,8 +100,8 @@ class Examination {
   }
 
   Finding CheckNamespaces() const {
-    if (Blames("PID namespace")) {
-      return Finding::Failed(barred_->what(),
+    if (ConnectErrorMentions("PID namespace")) {
+      return Finding::Failed(connect_error_->what(),
                              "start its container with --pid=host, or hostPID in Kubernetes");
     }
     if (!client_) return Finding::Skipped("this process has not attached");
@@ -137,10 +138,10 @@ class Examination {
                                          info.uuid, FormatBytes(kSegmentUnit)));
     }
     if (absl::IsResourceExhausted(tried)) {
-      return Finding::Failed(Text(tried), "`membroker why` and `membroker status` show who has it",
-                             tried.code());
+      return Finding::Failed(
+          MessageOf(tried), "`membroker why` and `membroker status` show who has it", tried.code());
     }
-    return Finding::Failed(Text(tried),
+    return Finding::Failed(MessageOf(tried),
                            "see the daemon's log, `nvidia-smi` and `dmesg`; where CUDA IPC is at "
                            "fault, start membrokerd with --backing vmm");
   }
@@ -176,11 +177,11 @@ class Examination {
   }
 
  private:
-  static std::string Text(const absl::Status& status) { return std::string(status.message()); }
+  static std::string MessageOf(const absl::Status& status) { return std::string(status.message()); }
 
-  bool Blames(const char* cause) const {
-    return barred_ && barred_->code() == MEMBROKER_ERROR_FAILED_PRECONDITION &&
-           absl::StrContains(barred_->what(), cause);
+  bool ConnectErrorMentions(const char* cause) const {
+    return connect_error_ && connect_error_->code() == MEMBROKER_ERROR_FAILED_PRECONDITION &&
+           absl::StrContains(connect_error_->what(), cause);
   }
 
   std::string WhyUnhealthy(uint32_t index) const {
@@ -191,7 +192,7 @@ class Examination {
   Finding Unreachable(const absl::Status& error) const {
     if (absl::IsPermissionDenied(error)) {
       return Finding::Failed(
-          Text(error),
+          MessageOf(error),
           absl::StrFormat("ask its owner to let uid %d enter %s and write to the socket", geteuid(),
                           Quote(std::filesystem::path(socket_).parent_path().string())));
     }
@@ -204,14 +205,14 @@ class Examination {
               ? "its daemon has died; see why in the log (`journalctl -u membroker`), and start it"
               : "this is not a socket; name the daemon's own, which ends in .sock";
     }
-    return Finding::Failed(Text(error), fix, absl::StatusCode::kUnavailable);
+    return Finding::Failed(MessageOf(error), fix, absl::StatusCode::kUnavailable);
   }
 
   const std::string socket_;
   const std::string domain_;
   membroker::Client client_;
-  std::optional<membroker::Error> barred_;  // Why there is no client, once that was tried.
-  v1::GetStatusResponse status_;            // Empty if the socket has no Admin service.
+  std::optional<membroker::Error> connect_error_;  // Why there is no client, once that was tried.
+  v1::GetStatusResponse status_;                   // Empty if the socket has no Admin service.
 };
 
 Finding CheckShim() {
@@ -221,7 +222,7 @@ Finding CheckShim() {
                           "`membroker run` and `env` need it; install membroker whole");
 }
 
-absl::Status Examine(Examination& daemon, const Flag& device, Checklist& list) {
+absl::Status RunChecks(DaemonChecks& daemon, const Flag& device, Checklist& list) {
   if (list.Run("socket", [&daemon] { return daemon.CheckSocket(); })) {
     list.Run("permissions", [&daemon] { return daemon.CheckPermissions(); });
     if (list.hung()) return absl::OkStatus();
@@ -268,9 +269,9 @@ absl::Status Doctor(const std::string& socket, const DoctorFlags& flags) {
   if (flags.device) MB_RETURN_IF_ERROR(DeviceFlag("--device", *flags.device).status());
   MB_ASSIGN_OR_RETURN(std::string domain, ChooseDomain(flags.domain, socket));
 
-  Examination daemon(ClientSocketPath(socket), std::move(domain));
+  DaemonChecks daemon(ClientSocketPath(socket), std::move(domain));
   Checklist list(timeout);
-  absl::Status outcome = Examine(daemon, flags.device, list);
+  absl::Status outcome = RunChecks(daemon, flags.device, list);
   if (outcome.ok()) outcome = list.Conclude();
   if (!list.hung()) return outcome;
   // A thread is still in the driver, where destructors and exit handlers would wait for it.

@@ -46,8 +46,8 @@ std::optional<absl::Time> ParseAnyTime(const std::string& text) {
   return time && *time > now ? on(today - 1) : time;
 }
 
-absl::StatusOr<uint64_t> MomentFlag(const char* flag, const std::string& text) {
-  if (const std::optional<uint64_t> moment = ParseMoment(text)) return *moment;
+absl::StatusOr<uint64_t> TimestampFlag(const char* flag, const std::string& text) {
+  if (const std::optional<uint64_t> timestamp = ParseTimestamp(text)) return *timestamp;
   return BadValue(flag, text,
                   "is not a time; give how long ago (10m), a local time (14:30, '2026-03-01 "
                   "14:30:05'), one with its zone (2026-03-01T13:30:05Z) or @SECONDS");
@@ -55,7 +55,7 @@ absl::StatusOr<uint64_t> MomentFlag(const char* flag, const std::string& text) {
 
 }  // namespace
 
-std::optional<uint64_t> ParseMoment(const std::string& text) {
+std::optional<uint64_t> ParseTimestamp(const std::string& text) {
   const std::optional<absl::Time> time = ParseAnyTime(text);
   if (!time) return std::nullopt;
   return std::max<int64_t>(absl::ToUnixNanos(*time), 0);
@@ -71,10 +71,10 @@ absl::StatusOr<EventFilter> EventFilter::Read(const EventsFlags& flags) {
     MB_ASSIGN_OR_RETURN(filter.pid, CountFlag("--pid", *flags.pid, 1));
   }
   if (flags.after) {
-    MB_ASSIGN_OR_RETURN(filter.after_ns, MomentFlag("--after", *flags.after));
+    MB_ASSIGN_OR_RETURN(filter.after_ns, TimestampFlag("--after", *flags.after));
   }
   if (flags.before) {
-    MB_ASSIGN_OR_RETURN(filter.before_ns, MomentFlag("--before", *flags.before));
+    MB_ASSIGN_OR_RETURN(filter.before_ns, TimestampFlag("--before", *flags.before));
   }
   if (flags.after && flags.before && filter.after_ns >= filter.before_ns) {
     return BadValue("--after", *flags.after,
@@ -89,7 +89,7 @@ bool EventFilter::CoversDomain(const std::string& name) const {
 
 bool EventFilter::Matches(const v1::Event& event) const {
   return CoversDomain(event.domain()) && (!pid || *pid == event.pid()) &&
-         event.wall_ns() >= after_ns && (before_ns == kForEver || event.wall_ns() < before_ns);
+         event.wall_ns() >= after_ns && (before_ns == kNoEnd || event.wall_ns() < before_ns);
 }
 
 v1::ReadEventsResponse EventFilter::Apply(const v1::ReadEventsResponse& batch) const {

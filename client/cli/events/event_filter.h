@@ -14,15 +14,15 @@ namespace mb::cli {
 
 // Nanoseconds since the Unix epoch, from `10m` (ago), `14:30` (the latest such local time),
 // `2026-03-01 14:30:05`, RFC 3339 or `@SECONDS`.
-std::optional<uint64_t> ParseMoment(const std::string& text);
+std::optional<uint64_t> ParseTimestamp(const std::string& text);
 
 // Which records `events` shows. A record must meet every condition.
 struct EventFilter {
-  static constexpr uint64_t kForEver = std::numeric_limits<uint64_t>::max();
+  static constexpr uint64_t kNoEnd = std::numeric_limits<uint64_t>::max();
 
   static absl::StatusOr<EventFilter> Read(const EventsFlags& flags);
 
-  bool any() const { return !domain.empty() || pid || after_ns != 0 || before_ns != kForEver; }
+  bool any() const { return !domain.empty() || pid || after_ns != 0 || before_ns != kNoEnd; }
   bool CoversDomain(const std::string& name) const;
   bool Matches(const v1::Event& event) const;
   // `batch` with only the records that match.
@@ -31,7 +31,7 @@ struct EventFilter {
   std::string domain;  // With its children. Empty means any.
   std::optional<uint64_t> pid;
   uint64_t after_ns = 0;  // Wall time, included.
-  uint64_t before_ns = kForEver;
+  uint64_t before_ns = kNoEnd;
 };
 
 }  // namespace mb::cli

@@ -9,10 +9,10 @@
 namespace mb::cli {
 namespace {
 
-constexpr uint64_t kMostHeldBack = 65'536;
+constexpr uint64_t kMaxBufferedRows = 65'536;
 
 // A follower prints its first row before it has seen the widest, so it starts with typical widths.
-std::vector<Table::Column> Columns(RingKind ring, bool follow) {
+std::vector<Table::Column> EventColumns(RingKind ring, bool follow) {
   std::vector<Table::Column> columns = {{"SEQ", Table::kRight, 5},
                                         {"TIME", Table::kLeft, 8},
                                         {"DEV", Table::kRight},
@@ -52,7 +52,7 @@ std::string TimeOf(const Event& event) {
 
 std::string SizeOf(const std::optional<Bytes>& size) { return size ? FormatBytes(*size) : "-"; }
 
-std::string Notes(const Event& event) {
+std::string EventNotes(const Event& event) {
   if (event.actor_pid && event.actor_uid) {
     return absl::StrCat("by pid ", *event.actor_pid, ", uid ", *event.actor_uid);
   }
@@ -65,13 +65,13 @@ std::string Notes(const Event& event) {
   return event.failure ? Name(event.failure->reason) : "";
 }
 
-std::vector<std::string> Row(RingKind ring, const Event& event) {
+std::vector<std::string> EventRow(RingKind ring, const Event& event) {
   std::vector<std::string> row = {
       absl::StrCat(event.sequence), TimeOf(event), absl::StrCat(event.device),
       event.pid ? absl::StrCat(*event.pid) : "-", event.domain.empty() ? "-" : event.domain};
   if (ring != RingKind::kFailures) {
     row.insert(row.end(),
-               {Name(event.kind), SizeOf(event.bytes), SizeOf(event.held), Notes(event)});
+               {Name(event.kind), SizeOf(event.bytes), SizeOf(event.held), EventNotes(event)});
   } else if (const std::optional<FailureInfo>& failure = event.failure) {
     row.insert(row.end(),
                {FormatBytes(failure->requested), Name(failure->source), Name(failure->reason),
@@ -83,7 +83,7 @@ std::vector<std::string> Row(RingKind ring, const Event& event) {
 }  // namespace
 
 EventPrinter::EventPrinter(RingKind ring, bool json, bool follow)
-    : ring_(ring), json_(json), follow_(follow), table_(Columns(ring, follow)) {}
+    : ring_(ring), json_(json), follow_(follow), table_(EventColumns(ring, follow)) {}
 
 absl::Status EventPrinter::Add(const v1::ReadEventsResponse& batch) {
   if (batch.lost() != 0) {
@@ -96,14 +96,14 @@ absl::Status EventPrinter::Add(const v1::ReadEventsResponse& batch) {
     for (const v1::Event& event : batch.events()) lines += ToJson(event);
     return Print(lines);
   }
-  for (const v1::Event& event : batch.events()) table_.Add(Row(ring_, FromWire(event)));
-  held_back_ += batch.events_size();
-  return follow_ || held_back_ >= kMostHeldBack ? Flush() : absl::OkStatus();
+  for (const v1::Event& event : batch.events()) table_.Add(EventRow(ring_, FromWire(event)));
+  buffered_rows_ += batch.events_size();
+  return follow_ || buffered_rows_ >= kMaxBufferedRows ? Flush() : absl::OkStatus();
 }
 
 absl::Status EventPrinter::Flush() {
-  if (held_back_ == 0) return absl::OkStatus();
-  held_back_ = 0;
+  if (buffered_rows_ == 0) return absl::OkStatus();
+  buffered_rows_ = 0;
   return Print(table_.Take());
 }
 

@@ -24,7 +24,7 @@ class EventPrinter {
   bool follow_;
   Table table_;
   uint64_t count_ = 0;
-  uint64_t held_back_ = 0;
+  uint64_t buffered_rows_ = 0;
 };
 
 }  // namespace mb::cli

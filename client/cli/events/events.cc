@@ -54,7 +54,7 @@ absl::StatusOr<Query> ReadQuery(const EventsFlags& flags) {
     MB_ASSIGN_OR_RETURN(query.device, DeviceFlag("--device", *flags.device));
   }
   if (flags.since) {
-    if (!CountFlag("--since", *flags.since).ok() && ParseMoment(*flags.since).has_value()) {
+    if (!CountFlag("--since", *flags.since).ok() && ParseTimestamp(*flags.since).has_value()) {
       return BadValue("--since", *flags.since, "is a time, not a sequence; use --after");
     }
     MB_ASSIGN_OR_RETURN(query.since, CountFlag("--since", *flags.since));

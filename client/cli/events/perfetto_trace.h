@@ -29,30 +29,30 @@ class PerfettoTrace {
  private:
   struct Track {
     std::optional<uint64_t> value;  // The latest within the span, or before it.
-    uint64_t stated_ns = 0;         // When a record last stated a figure.
-    bool shown = false;
-    bool lasting = false;  // A domain that exists now and is no job, so it is shown even if idle.
+    uint64_t updated_ns = 0;        // When a record last stated a figure.
+    bool written = false;
+    bool permanent = false;  // A domain that exists now and is no job, so it is shown even if idle.
   };
   struct Timeline {
     DeviceIndex device = 0;
     uint64_t start_ns = 0;
     uint64_t now_ns = 0;
-    uint64_t next_sequence = 0;  // Zero before the first record.
-    bool from_first = false;     // The ring still has sequence 1, before which nothing was held.
-    bool unbroken = true;        // Every change since `start_ns` has been seen.
+    uint64_t next_sequence = 0;     // Zero before the first record.
+    bool has_first_record = false;  // The ring still has sequence 1, before which nothing was held.
+    bool no_gaps = true;            // Every change since `start_ns` has been seen.
     std::map<std::string, Track> tracks;
   };
 
   Timeline& TimelineOf(DeviceIndex device, uint64_t first_ns);
-  void AddLevels(const v1::Event& event);
-  void AddMark(const v1::Event& event);
+  void AddCounters(const v1::Event& event);
+  void AddInstantEvent(const v1::Event& event);
   // `earlier` is what the track held since the timeline's start, if this is its first figure.
-  void SetLevel(Timeline& line, const std::string& name, uint64_t value,
-                std::optional<uint64_t> earlier);
-  void ShowStart(const Timeline& line, const std::string& name, Track& track);
-  void PutLevel(const Timeline& line, const std::string& name, uint64_t ns, uint64_t value);
+  void SetCounter(Timeline& timeline, const std::string& name, uint64_t value,
+                  std::optional<uint64_t> earlier);
+  void WriteInitialValue(const Timeline& timeline, const std::string& name, Track& track);
+  void WriteCounter(const Timeline& timeline, const std::string& name, uint64_t ns, uint64_t value);
   void NameProcess(uint32_t pid, const std::string& name);
-  void Put(const std::string& object);
+  void WriteObject(const std::string& object);
   absl::Status Flush();
 
   EventFilter filter_;
@@ -61,9 +61,9 @@ class PerfettoTrace {
   std::string text_;
   bool empty_ = true;
   std::map<DeviceIndex, Timeline> timelines_;
-  std::set<uint32_t> named_;
+  std::set<uint32_t> named_pids_;
   uint64_t records_ = 0;
-  uint64_t missing_ = 0;
+  uint64_t missing_records_ = 0;
 };
 
 }  // namespace mb::cli

@@ -14,9 +14,9 @@
 namespace mb::cli {
 namespace {
 
-constexpr int kBatch = 1024;
+constexpr int kRecordsPerBatch = 1024;
 // The writer's stores to a mapped file raise no notification.
-constexpr std::chrono::milliseconds kPollInterval{50};
+constexpr std::chrono::milliseconds kFollowPollInterval{50};
 
 // Zero if there is no such file.
 ino_t InodeOf(const std::string& path) {
@@ -59,7 +59,7 @@ v1::ReadEventsResponse RingFile::ReadBatch(uint64_t& next, bool follow) const {
     batch.set_lost(first - next);
     next = first;
   }
-  for (; next < bounds.next_sequence && batch.events_size() < kBatch; ++next) {
+  for (; next < bounds.next_sequence && batch.events_size() < kRecordsPerBatch; ++next) {
     const RingRead read = ring_.Read(next);
     if (read.state == ReadState::kAvailable) {
       *batch.add_events() = ToWire(read.event);
@@ -86,7 +86,7 @@ absl::Status RingFile::ReadEvents(uint64_t since, bool follow, const AdminClient
     }
     if (next != before) continue;
     if (!follow) break;
-    std::this_thread::sleep_for(kPollInterval);
+    std::this_thread::sleep_for(kFollowPollInterval);
     if (const ino_t inode = InodeOf(path_); inode != 0 && inode != inode_) {
       const uint64_t end = ring_.bounds().next_sequence;
       const std::string uuid = spec().uuid;

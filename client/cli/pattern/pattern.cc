@@ -11,10 +11,10 @@ namespace mb::cli {
 namespace {
 
 constexpr unsigned kThreads = 256;
-constexpr uint64_t kMostBlocks = 1024;
+constexpr uint64_t kMaxBlocks = 1024;
 // Blocks that are not resident together would each spin for the whole time, one after another.
 // So few of them also leave most of the GPU to other streams.
-constexpr uint64_t kMostSpinningBlocks = 16;
+constexpr uint64_t kMaxSpinningBlocks = 16;
 
 }  // namespace
 
@@ -46,7 +46,7 @@ absl::StatusOr<PatternKernels> PatternKernels::Load(const Driver& driver) {
 absl::Status PatternKernels::Launch(CUfunction kernel, CUdeviceptr address, uint64_t words,
                                     uint32_t seed, uint64_t extra, CUstream stream) const {
   const auto blocks = static_cast<unsigned>(std::clamp<uint64_t>(
-      words / kThreads, 1, kernel == spin_fill_ ? kMostSpinningBlocks : kMostBlocks));
+      words / kThreads, 1, kernel == spin_fill_ ? kMaxSpinningBlocks : kMaxBlocks));
   std::array<void*, 4> parameters = {&address, &words, &seed, &extra};
   return driver_->Check(driver_->LaunchKernel(kernel, blocks, 1, 1, kThreads, 1, 1, 0, stream,
                                               parameters.data(), nullptr),
@@ -71,14 +71,14 @@ absl::Status PatternKernels::CountMismatches(CUdeviceptr address, uint64_t words
 absl::StatusOr<uint64_t> PatternKernels::Verify(CUdeviceptr address, uint64_t words, uint32_t seed,
                                                 CUstream stream) const {
   // In pieces, or 16 GiB of wrong words would wrap the counter back to zero.
-  constexpr uint64_t kPiece = uint64_t{1} << 31;
+  constexpr uint64_t kWordsPerLaunch = uint64_t{1} << 31;
   uint64_t wrong = 0;
-  for (uint64_t first = 0; first < words; first += kPiece) {
+  for (uint64_t first = 0; first < words; first += kWordsPerLaunch) {
     // A kernel zeroes the counter, because a copy is not ordered with a non-blocking stream.
     MB_RETURN_IF_ERROR(Fill(counter_, 1, 0, stream));
     MB_RETURN_IF_ERROR(CountMismatches(address + first * sizeof(uint32_t),
-                                       std::min(kPiece, words - first), PatternWord(seed, first),
-                                       counter_, stream));
+                                       std::min(kWordsPerLaunch, words - first),
+                                       PatternWord(seed, first), counter_, stream));
     MB_RETURN_IF_ERROR(driver_->Check(driver_->StreamSynchronize(stream), "cuStreamSynchronize"));
     uint32_t count = 0;
     MB_RETURN_IF_ERROR(

@@ -20,19 +20,19 @@ namespace {
 using std::chrono::milliseconds;
 
 // The daemon answers from memory, so only one that is stopped or stuck takes this long.
-constexpr milliseconds kPatience{5'000};
+constexpr milliseconds kCallTimeout{5'000};
 // An eviction also waits out the grace period, and the driver's clean-up after a kill.
-constexpr milliseconds kEvictionPatience{60'000};
-constexpr milliseconds kQuietTick{200};
+constexpr milliseconds kEvictionTimeout{60'000};
+constexpr milliseconds kEmptyBatchInterval{200};
 
-std::chrono::system_clock::time_point In(milliseconds span) {
+std::chrono::system_clock::time_point DeadlineAfter(milliseconds span) {
   return std::chrono::system_clock::now() + span;
 }
 
 // One streaming call, stepped through a completion queue so that each step can time out.
 class EventStream {
  public:
-  enum class Step { kDone, kEnded, kQuiet };
+  enum class StepResult { kCompleted, kStreamEnded, kTimedOut };
 
   EventStream(v1::Admin::Stub& stub, const v1::ReadEventsRequest& request)
       : reader_(stub.AsyncReadEvents(&context_, request, &queue_, this)) {}
@@ -47,13 +47,13 @@ class EventStream {
   }
 
   // Waits for the one step in flight: the call's start, then each BeginRead().
-  Step Await(milliseconds span) {
+  StepResult Await(milliseconds span) {
     void* tag = nullptr;
     bool done = false;
-    if (queue_.AsyncNext(&tag, &done, In(span)) != grpc::CompletionQueue::GOT_EVENT) {
-      return Step::kQuiet;
+    if (queue_.AsyncNext(&tag, &done, DeadlineAfter(span)) != grpc::CompletionQueue::GOT_EVENT) {
+      return StepResult::kTimedOut;
     }
-    return done ? Step::kDone : Step::kEnded;
+    return done ? StepResult::kCompleted : StepResult::kStreamEnded;
   }
 
   void BeginRead() { reader_->Read(&batch_, this); }
@@ -61,7 +61,7 @@ class EventStream {
 
   grpc::Status Finish() {
     reader_->Finish(&status_, this);
-    if (Await(kPatience) == Step::kQuiet) return {grpc::DEADLINE_EXCEEDED, ""};
+    if (Await(kCallTimeout) == StepResult::kTimedOut) return {grpc::DEADLINE_EXCEEDED, ""};
     return status_;
   }
 
@@ -93,23 +93,23 @@ class GrpcAdminClient final : public AdminClient {
     return Call(&Stub::ListDomains, {});
   }
   absl::StatusOr<v1::SetDomainResponse> SetDomain(const v1::SetDomainRequest& request) override {
-    return Change(&Stub::SetDomain, request);
+    return CallAfterPing(&Stub::SetDomain, request);
   }
   absl::Status RemoveDomain(const v1::RemoveDomainRequest& request) override {
-    return Change(&Stub::RemoveDomain, request).status();
+    return CallAfterPing(&Stub::RemoveDomain, request).status();
   }
   absl::Status FreezeDomain(const v1::FreezeDomainRequest& request) override {
-    return Change(&Stub::FreezeDomain, request).status();
+    return CallAfterPing(&Stub::FreezeDomain, request).status();
   }
   absl::StatusOr<v1::AddListenerResponse> AddListener(
       const v1::AddListenerRequest& request) override {
-    return Change(&Stub::AddListener, request);
+    return CallAfterPing(&Stub::AddListener, request);
   }
   absl::StatusOr<v1::ListListenersResponse> ListListeners() override {
     return Call(&Stub::ListListeners, {});
   }
   absl::Status RemoveListener(const v1::RemoveListenerRequest& request) override {
-    return Change(&Stub::RemoveListener, request).status();
+    return CallAfterPing(&Stub::RemoveListener, request).status();
   }
   absl::StatusOr<v1::RingBounds> GetRingBounds(const v1::GetRingBoundsRequest& request) override {
     return Call(&Stub::GetRingBounds, request);
@@ -121,28 +121,30 @@ class GrpcAdminClient final : public AdminClient {
     return Call(&Stub::Explain, request);
   }
   absl::StatusOr<v1::EvictResponse> Evict(const v1::EvictRequest& request) override {
-    return Change(&Stub::Evict, request, kEvictionPatience);
+    return CallAfterPing(&Stub::Evict, request, kEvictionTimeout);
   }
   absl::StatusOr<v1::ListSharedResponse> ListShared() override {
     return Call(&SharedStub::ListShared, {});
   }
   absl::Status RemoveShared(const v1::RemoveSharedRequest& request) override {
-    return Change(&SharedStub::RemoveShared, request).status();
+    return CallAfterPing(&SharedStub::RemoveShared, request).status();
   }
 
   absl::Status ReadEvents(const v1::ReadEventsRequest& request, const EventSink& sink) override {
-    using Step = EventStream::Step;
+    using StepResult = EventStream::StepResult;
     EventStream stream(std::get<Stub>(stubs_), request);
-    Step step = stream.Await(kPatience);
-    for (bool following = false; step == Step::kDone; following = request.follow()) {
+    StepResult step = stream.Await(kCallTimeout);
+    for (bool following = false; step == StepResult::kCompleted; following = request.follow()) {
       stream.BeginRead();
-      while ((step = stream.Await(following ? kQuietTick : kPatience)) == Step::kQuiet) {
+      while ((step = stream.Await(following ? kEmptyBatchInterval : kCallTimeout)) ==
+             StepResult::kTimedOut) {
         if (!following) break;
         MB_RETURN_IF_ERROR(sink({}));
       }
-      if (step == Step::kDone) MB_RETURN_IF_ERROR(sink(stream.batch()));
+      if (step == StepResult::kCompleted) MB_RETURN_IF_ERROR(sink(stream.batch()));
     }
-    return step == Step::kQuiet ? Silent(kPatience) : Translate(stream.Finish(), kPatience);
+    return step == StepResult::kTimedOut ? NoAnswerError(kCallTimeout)
+                                         : Translate(stream.Finish(), kCallTimeout);
   }
 
  private:
@@ -153,34 +155,35 @@ class GrpcAdminClient final : public AdminClient {
 
   template <typename Service, typename Request, typename Response>
   absl::StatusOr<Response> Call(Method<Service, Request, Response> method, const Request& request,
-                                milliseconds patience = kPatience) {
+                                milliseconds timeout = kCallTimeout) {
     grpc::ClientContext context;
-    context.set_deadline(In(patience));
+    context.set_deadline(DeadlineAfter(timeout));
     Response response;
     auto& stub = std::get<Service>(stubs_);
-    MB_RETURN_IF_ERROR(Translate((stub.*method)(&context, request, &response), patience));
+    MB_RETURN_IF_ERROR(Translate((stub.*method)(&context, request, &response), timeout));
     return response;
   }
 
   // A stopped daemon would find the request in its socket when it resumes, and carry out a change
   // that was reported as failed. So it has to answer a harmless call first.
   template <typename Service, typename Request, typename Response>
-  absl::StatusOr<Response> Change(Method<Service, Request, Response> method, const Request& request,
-                                  milliseconds patience = kPatience) {
+  absl::StatusOr<Response> CallAfterPing(Method<Service, Request, Response> method,
+                                         const Request& request,
+                                         milliseconds timeout = kCallTimeout) {
     MB_RETURN_IF_ERROR(Ping());
-    return Call(method, request, patience);
+    return Call(method, request, timeout);
   }
 
-  absl::Status Silent(milliseconds patience) const {
+  absl::Status NoAnswerError(milliseconds timeout) const {
     return absl::UnavailableError(absl::StrFormat(
         "the daemon at %s gave no answer in %s; see whether membrokerd is stopped or stuck",
-        Quote(path_), FormatDuration(patience)));
+        Quote(path_), FormatDuration(timeout)));
   }
 
-  absl::Status Translate(const grpc::Status& status, milliseconds patience) const {
+  absl::Status Translate(const grpc::Status& status, milliseconds timeout) const {
     switch (status.error_code()) {
       case grpc::DEADLINE_EXCEEDED:
-        return Silent(patience);
+        return NoAnswerError(timeout);
       case grpc::UNAVAILABLE:
       case grpc::CANCELLED:
         return absl::UnavailableError(absl::StrFormat("the daemon at %s has shut down (%s)",

@@ -17,13 +17,13 @@
 namespace mb::cli {
 namespace {
 
-using Words = std::vector<std::string>;
+using DeviceNames = std::vector<std::string>;
 
 // Absent if every GPU is visible.
-std::optional<Words> VisibleEntries() {
+std::optional<DeviceNames> VisibleEntries() {
   const char* list = std::getenv("CUDA_VISIBLE_DEVICES");
   if (list == nullptr) return std::nullopt;
-  return Words(absl::StrSplit(list, ',', absl::SkipEmpty()));
+  return DeviceNames(absl::StrSplit(list, ',', absl::SkipEmpty()));
 }
 
 bool IsOrdinal(const std::string& entry) {
@@ -31,7 +31,7 @@ bool IsOrdinal(const std::string& entry) {
   return absl::SimpleAtoi(entry, &ordinal);
 }
 
-bool IsVisible(const membroker::Client& client, int device, const Words& entries) {
+bool IsVisible(const membroker::Client& client, int device, const DeviceNames& entries) {
   const std::string uuid = client.GetDevice(device).uuid;
   if (std::none_of(entries.begin(), entries.end(), IsOrdinal)) {
     return std::any_of(entries.begin(), entries.end(), [&](const std::string& entry) {
@@ -46,7 +46,7 @@ bool IsVisible(const membroker::Client& client, int device, const Words& entries
 
 Devices VisibleDevices(const membroker::Client& client) {
   Devices devices = UsableDevices(client);
-  if (const std::optional<Words> entries = VisibleEntries()) {
+  if (const std::optional<DeviceNames> entries = VisibleEntries()) {
     std::erase_if(devices, [&](int device) { return !IsVisible(client, device, *entries); });
   }
   return devices;
@@ -92,7 +92,7 @@ absl::StatusOr<uint32_t> FindDevice(const membroker::Client& client, const std::
 }
 
 absl::StatusOr<Devices> ListedDevices(const membroker::Client& client, const std::string& list) {
-  MB_ASSIGN_OR_RETURN(const Words entries, DeviceListFlag("--device", list));
+  MB_ASSIGN_OR_RETURN(const DeviceNames entries, DeviceListFlag("--device", list));
   if (entries.empty()) return ChoosableDevices(client, list);
   Devices devices;
   for (const std::string& entry : entries) {
@@ -115,13 +115,13 @@ Devices UsableDevices(const membroker::Client& client) {
 }
 
 std::optional<int> OnlyVisibleDevice(const membroker::Client& client) {
-  const std::optional<Words> entries = VisibleEntries();
+  const std::optional<DeviceNames> entries = VisibleEntries();
   if (entries && entries->size() > 1 && client.info().device_count > 1) return std::nullopt;
   const Devices devices = VisibleDevices(client);
   return devices.size() == 1 ? std::optional(devices.front()) : std::nullopt;
 }
 
-absl::StatusOr<int> RoomiestDevice(const membroker::Client& client) {
+absl::StatusOr<int> DeviceWithMostRoom(const membroker::Client& client) {
   MB_ASSIGN_OR_RETURN(const Devices devices, ChoosableDevices(client, "auto"));
   if (devices.size() == 1) return devices.front();
   // Under a domain's cap, several devices may have the same room.

@@ -26,6 +26,6 @@ Devices UsableDevices(const membroker::Client& client);
 std::optional<int> OnlyVisibleDevice(const membroker::Client& client);
 
 // The visible device with the most room for the client's domain.
-absl::StatusOr<int> RoomiestDevice(const membroker::Client& client);
+absl::StatusOr<int> DeviceWithMostRoom(const membroker::Client& client);
 
 }  // namespace mb::cli

@@ -23,7 +23,7 @@ absl::Status PrintExports(const std::string& socket, const Flag& domain, const F
   MB_ASSIGN_OR_RETURN(const std::string name, ChooseDomain(domain, socket));
   MB_ASSIGN_OR_RETURN(const std::string preload, PreloadWithShim());
   const std::string path = ClientSocketPath(socket);
-  absl::Status reached = Join(path, name).status();
+  absl::Status reached = ConnectClient(path, name).status();
   // A shell that starts while the daemon is down must still be under it once it is back.
   if (!reached.ok() && !absl::IsUnavailable(reached)) return reached;
 

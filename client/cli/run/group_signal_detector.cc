@@ -17,18 +17,18 @@
 namespace mb::cli {
 namespace {
 
-constexpr int kPatienceMillis = 1000;
+constexpr int kAnswerTimeoutMillis = 1000;
 
 size_t CommandLineSize() {
   std::ifstream file("/proc/self/cmdline");
   return std::string(std::istreambuf_iterator<char>(file), {}).size();
 }
 
-[[noreturn]] void Watch(int line, size_t command_line_size) {
+[[noreturn]] void AnswerQueries(int socket, size_t command_line_size) {
   // Else a kill by name or command line would look like one of the group.
   prctl(PR_SET_NAME, "signal-witness");
   std::memset(program_invocation_name, 0, command_line_size);
-  dup2(line, STDIN_FILENO);
+  dup2(socket, STDIN_FILENO);
   closefrom(STDIN_FILENO + 1);
   int signal = 0;
   while (read(STDIN_FILENO, &signal, sizeof signal) == sizeof signal) {
@@ -44,30 +44,30 @@ size_t CommandLineSize() {
 
 }  // namespace
 
-GroupWitness::GroupWitness() {
+GroupSignalDetector::GroupSignalDetector() {
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) return;
-  line_.Reset(ends[0]);
+  socket_.Reset(ends[0]);
   const UniqueFd far_end(ends[1]);
   const size_t command_line_size = CommandLineSize();
   pid_ = fork();
-  if (pid_ == 0) Watch(far_end.get(), command_line_size);
+  if (pid_ == 0) AnswerQueries(far_end.get(), command_line_size);
 }
 
-GroupWitness::~GroupWitness() {
+GroupSignalDetector::~GroupSignalDetector() {
   if (pid_ < 0) return;
   kill(pid_, SIGKILL);
   TEMP_FAILURE_RETRY(waitpid(pid_, nullptr, 0));
 }
 
 // The kernel signals a group's youngest member first, so the child has the signal by now.
-bool GroupWitness::AlsoGot(int signal) {
-  pollfd answer{line_.get(), POLLIN};
+bool GroupSignalDetector::WasSentToGroup(int signal) {
+  pollfd answer{socket_.get(), POLLIN};
   bool got = false;
-  if (send(line_.get(), &signal, sizeof signal, MSG_NOSIGNAL) < 0 ||
-      TEMP_FAILURE_RETRY(poll(&answer, 1, kPatienceMillis)) <= 0 ||
-      read(line_.get(), &got, sizeof got) != sizeof got) {
-    line_.Reset();  // A late answer must not be taken for that to the next question.
+  if (send(socket_.get(), &signal, sizeof signal, MSG_NOSIGNAL) < 0 ||
+      TEMP_FAILURE_RETRY(poll(&answer, 1, kAnswerTimeoutMillis)) <= 0 ||
+      read(socket_.get(), &got, sizeof got) != sizeof got) {
+    socket_.Reset();  // A late answer must not be taken for that to the next question.
   }
   return got;
 }

@@ -10,19 +10,19 @@ namespace mb::cli {
 // an idle child in the same group, with every signal blocked.
 // Ownership: the child ends with this object, or with this process.
 // Threads: the one that made it, which must have every signal blocked at that time.
-class GroupWitness {
+class GroupSignalDetector {
  public:
-  GroupWitness();
-  GroupWitness(const GroupWitness&) = delete;
-  GroupWitness& operator=(const GroupWitness&) = delete;
-  ~GroupWitness();
+  GroupSignalDetector();
+  GroupSignalDetector(const GroupSignalDetector&) = delete;
+  GroupSignalDetector& operator=(const GroupSignalDetector&) = delete;
+  ~GroupSignalDetector();
 
   // Whether the child got `signal` since it was last asked about it. False if it cannot tell.
-  bool AlsoGot(int signal);
+  bool WasSentToGroup(int signal);
 
  private:
   pid_t pid_ = -1;
-  UniqueFd line_;
+  UniqueFd socket_;
 };
 
 }  // namespace mb::cli

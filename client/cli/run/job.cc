@@ -21,10 +21,10 @@ membroker::Size ToLibrary(const std::optional<SizeSpec>& size) {
   return size->Resolve(Bytes()).count();
 }
 
-class Starter {
+class JobStarter {
  public:
-  Starter(const membroker::Client& parent, const JobPlan& plan)
-      : parent_(parent), plan_(plan), silent_(plan.quiet) {}
+  JobStarter(const membroker::Client& parent, const JobRequest& request)
+      : parent_(parent), request_(request), silent_(request.quiet) {}
 
   // A call that names no wait puts up with only a short absence of the daemon.
   absl::StatusOr<Job> Start() {
@@ -39,25 +39,25 @@ class Starter {
 
  private:
   absl::StatusOr<Job> StartOnce() {
-    if (plan_.devices == "auto") return StartOnRoomiest();
-    if (!plan_.devices) return StartOnVisible();
-    MB_ASSIGN_OR_RETURN(const Devices devices, ListedDevices(parent_, *plan_.devices));
+    if (request_.devices == "auto") return StartWhereMostRoom();
+    if (!request_.devices) return StartOnVisible();
+    MB_ASSIGN_OR_RETURN(const Devices devices, ListedDevices(parent_, *request_.devices));
     return StartOn(devices, deadline_);
   }
 
-  bool has_min() const { return plan_.min.value_or(SizeSpec()) != SizeSpec(); }
+  bool has_min() const { return request_.min.value_or(SizeSpec()) != SizeSpec(); }
 
   Bytes MinOn(int device) const {
-    return plan_.min.value_or(SizeSpec()).Resolve(Bytes(parent_.GetDevice(device).total_bytes));
+    return request_.min.value_or(SizeSpec()).Resolve(Bytes(parent_.GetDevice(device).total_bytes));
   }
 
-  Job Make(const Devices& devices) const {
+  Job CreateJob(const Devices& devices) const {
     Job job;
     if (has_waited_) job.waited_before = SystemClock().Now() - begun_;
-    job.client = parent_.StartJob({.min = ToLibrary(plan_.min),
-                                   .max = ToLibrary(plan_.max),
-                                   .peak = ToLibrary(plan_.peak),
-                                   .priority = plan_.priority,
+    job.client = parent_.StartJob({.min = ToLibrary(request_.min),
+                                   .max = ToLibrary(request_.max),
+                                   .peak = ToLibrary(request_.peak),
+                                   .priority = request_.priority,
                                    .bind_on_use = true},
                                   devices);
     for (const int device : devices) job.uuids.emplace_back(parent_.GetDevice(device).uuid);
@@ -81,7 +81,7 @@ class Starter {
   }
 
   Job StartOnVisible() {
-    Job job = Make({});
+    Job job = CreateJob({});
     if (!has_min()) return job;
     if (const std::optional<int> only = OnlyVisibleDevice(parent_)) {
       Bind(job, *only, deadline_);
@@ -98,9 +98,9 @@ class Starter {
     return job;
   }
 
-  absl::StatusOr<Job> StartOnRoomiest() {
+  absl::StatusOr<Job> StartWhereMostRoom() {
     for (;;) {
-      MB_ASSIGN_OR_RETURN(const int device, RoomiestDevice(parent_));
+      MB_ASSIGN_OR_RETURN(const int device, DeviceWithMostRoom(parent_));
       if (has_waited_ || MinOn(device).count() > parent_.GetUsage(device).free_bytes) {
         return StartOn({device}, deadline_);
       }
@@ -116,7 +116,7 @@ class Starter {
   // So jobs that want the same devices never hold each other up.
   Job StartOn(const Devices& devices, Instant deadline) {
     for (int awaited = devices.front();; has_waited_ = true) {
-      Job job = Make(devices);
+      Job job = CreateJob(devices);
       Bind(job, awaited, deadline);
       try {
         for (const int device : devices) Bind(job, awaited = device, Instant());
@@ -128,20 +128,20 @@ class Starter {
   }
 
   const membroker::Client& parent_;
-  const JobPlan& plan_;
+  const JobRequest& request_;
   const Instant begun_ = SystemClock().Now();
-  const Instant deadline_ = After(begun_, plan_.wait);
+  const Instant deadline_ = After(begun_, request_.wait);
   bool silent_;
   bool has_waited_ = false;
 };
 
 }  // namespace
 
-absl::StatusOr<Job> StartJob(const membroker::Client& parent, const JobPlan& plan) {
-  return Starter(parent, plan).Start();
+absl::StatusOr<Job> StartJob(const membroker::Client& parent, const JobRequest& request) {
+  return JobStarter(parent, request).Start();
 }
 
-std::string Summary(const Job& job) {
+std::string JobSummary(const Job& job) {
   std::vector<std::string> peaks;
   Duration waited{};
   for (uint32_t index = 0; index < job.client.info().device_count; ++index) {

@@ -12,7 +12,7 @@
 // The job behind `membroker run`. These functions also throw what the library does.
 namespace mb::cli {
 
-struct JobPlan {
+struct JobRequest {
   std::optional<SizeSpec> min;
   std::optional<SizeSpec> max;
   std::optional<SizeSpec> peak;
@@ -29,9 +29,9 @@ struct Job {
 };
 
 // Makes a job under `parent`. If its devices are known, this waits until its min is on all of them.
-absl::StatusOr<Job> StartJob(const membroker::Client& parent, const JobPlan& plan);
+absl::StatusOr<Job> StartJob(const membroker::Client& parent, const JobRequest& request);
 
 // The job's peak and its time spent waiting. Empty if it has had no memory.
-std::string Summary(const Job& job);
+std::string JobSummary(const Job& job);
 
 }  // namespace mb::cli

@@ -39,13 +39,13 @@ namespace fs = std::filesystem;
 constexpr const char* kIdleFlag = "--exit-when-idle";
 constexpr const char* kIdleTime = "30s";
 // A driver that is not in persistence mode takes seconds for each GPU.
-constexpr std::chrono::seconds kStartPatience{120};
+constexpr std::chrono::seconds kStartTimeout{120};
 // A running daemon makes its files again within this time, if they have been deleted.
 constexpr std::chrono::seconds kRepairTime{2};
 constexpr int kPollMillis = 5;
 constexpr int kRestartMillis = 50;
-constexpr int kMostDoublings = 7;
-constexpr int kLifeline = 3;
+constexpr int kMaxBackoffDoublings = 7;
+constexpr int kExitPipeFd = 3;
 
 absl::Status AsUnreachable(const absl::Status& status) {
   if (status.ok() || absl::IsInvalidArgument(status)) return status;
@@ -57,7 +57,7 @@ bool Listens(const std::string& socket) {
 }
 
 absl::Status Lock(const UniqueFd& file, int kind) {
-  const Instant deadline = SystemClock().Now() + kStartPatience;
+  const Instant deadline = SystemClock().Now() + kStartTimeout;
   while (flock(file.get(), kind | LOCK_NB) != 0) {
     if (errno != EWOULDBLOCK || SystemClock().Now() > deadline) {
       return ErrnoError(errno, "another process holds the lock for starting a daemon");
@@ -69,16 +69,16 @@ absl::Status Lock(const UniqueFd& file, int kind) {
 
 // Runs between fork and exec. The daemon keeps nothing of the caller's: no parent, terminal,
 // folder, descriptor or blocked signal.
-[[noreturn]] void BecomeDaemon(int log, int lifeline, char* const* argv, char* const* envp) {
+[[noreturn]] void ExecDaemon(int log, int exit_pipe, char* const* argv, char* const* envp) {
   setsid();
   if (fork() != 0) _exit(0);
   std::ignore = chdir("/");
   dup2(open("/dev/null", O_RDONLY), STDIN_FILENO);
   dup2(log, STDOUT_FILENO);
   dup2(log, STDERR_FILENO);
-  dup2(lifeline, kLifeline);
-  fcntl(kLifeline, F_SETFD, 0);
-  closefrom(kLifeline + 1);
+  dup2(exit_pipe, kExitPipeFd);
+  fcntl(kExitPipeFd, F_SETFD, 0);
+  closefrom(kExitPipeFd + 1);
   sigset_t none;
   sigemptyset(&none);
   sigprocmask(SIG_SETMASK, &none, nullptr);
@@ -89,8 +89,9 @@ absl::Status Lock(const UniqueFd& file, int kind) {
 }
 
 // Returns a pipe that hangs up when the daemon has exited.
-absl::StatusOr<UniqueFd> Spawn(const std::string& socket, const std::string& log_path, bool again) {
-  MB_ASSIGN_OR_RETURN(const std::string program, OwnProgram());
+absl::StatusOr<UniqueFd> SpawnDaemon(const std::string& socket, const std::string& log_path,
+                                     bool restarting) {
+  MB_ASSIGN_OR_RETURN(const std::string program, OwnProgramPath());
   std::vector<std::string> arguments = {DaemonBeside(program), "--socket", socket, kIdleFlag,
                                         kIdleTime};
   std::vector<std::string> environment = EnvironmentWith(
@@ -101,12 +102,13 @@ absl::StatusOr<UniqueFd> Spawn(const std::string& socket, const std::string& log
     std::erase_if(environment,
                   [](const std::string& entry) { return entry.starts_with("XDG_RUNTIME_DIR="); });
   }
-  const std::vector<char*> argv = ExecList(arguments);
-  const std::vector<char*> envp = ExecList(environment);
+  const std::vector<char*> argv = ToExecArray(arguments);
+  const std::vector<char*> envp = ToExecArray(environment);
 
   // The log of a daemon that has died under its jobs is worth keeping.
   const UniqueFd log(open(log_path.c_str(),
-                          O_WRONLY | O_CREAT | (again ? 0 : O_TRUNC) | O_APPEND | O_CLOEXEC, 0600));
+                          O_WRONLY | O_CREAT | (restarting ? 0 : O_TRUNC) | O_APPEND | O_CLOEXEC,
+                          0600));
   if (!log) return ErrnoError(errno, "cannot write to " + Quote(log_path));
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) return ErrnoError(errno, "cannot make a pipe");
@@ -114,7 +116,7 @@ absl::StatusOr<UniqueFd> Spawn(const std::string& socket, const std::string& log
   const UniqueFd writer(ends[1]);
   const pid_t pid = fork();
   if (pid < 0) return ErrnoError(errno, "cannot start a process");
-  if (pid == 0) BecomeDaemon(log.get(), writer.get(), argv.data(), envp.data());
+  if (pid == 0) ExecDaemon(log.get(), writer.get(), argv.data(), envp.data());
   TEMP_FAILURE_RETRY(waitpid(pid, nullptr, 0));
   return reader;
 }
@@ -126,12 +128,12 @@ std::string LastLine(const std::string& path) {
   return Printable(last);
 }
 
-absl::Status Start(const std::string& socket, bool again) {
+absl::Status StartAndAwaitDaemon(const std::string& socket, bool restarting) {
   const std::string log = fs::path(socket).replace_filename("membrokerd.log");
-  MB_ASSIGN_OR_RETURN(const UniqueFd lifeline, Spawn(socket, log, again));
-  const Instant deadline = SystemClock().Now() + kStartPatience;
+  MB_ASSIGN_OR_RETURN(const UniqueFd exit_pipe, SpawnDaemon(socket, log, restarting));
+  const Instant deadline = SystemClock().Now() + kStartTimeout;
   while (!Listens(socket)) {
-    pollfd exited{lifeline.get(), POLLIN};
+    pollfd exited{exit_pipe.get(), POLLIN};
     const bool ended = poll(&exited, 1, kPollMillis) > 0;
     // It exits too if another daemon has the path: one that somebody started by hand, or one whose
     // files have just been deleted.
@@ -142,7 +144,7 @@ absl::Status Start(const std::string& socket, bool again) {
     }
   }
   Warn(absl::StrFormat("%s your own daemon on %s; it exits after %s without a client",
-                       again ? "restarted" : "started", Quote(socket), kIdleTime));
+                       restarting ? "restarted" : "started", Quote(socket), kIdleTime));
   return absl::OkStatus();
 }
 
@@ -165,12 +167,12 @@ std::string ChooseOwnSocket() {
 }
 
 // Returns the start lock, which keeps the daemon from exiting.
-absl::StatusOr<UniqueFd> EnsureOwnDaemon(const std::string& socket, bool again) {
+absl::StatusOr<UniqueFd> EnsureOwnDaemon(const std::string& socket, bool restarting) {
   MB_RETURN_IF_ERROR(CheckSocketPath(socket));
   MB_RETURN_IF_ERROR(MakePrivateFolder(socket));
   MB_ASSIGN_OR_RETURN(UniqueFd lock, OpenStartLock(socket));
   MB_RETURN_IF_ERROR(Lock(lock, LOCK_EX));
-  if (!Listens(socket)) MB_RETURN_IF_ERROR(Start(socket, again));
+  if (!Listens(socket)) MB_RETURN_IF_ERROR(StartAndAwaitDaemon(socket, restarting));
   return lock;
 }
 
@@ -185,23 +187,25 @@ bool StartedOnDemand(const std::string& socket) {
   return false;
 }
 
-[[noreturn]] void Attend(const std::string& socket) {
+[[noreturn]] void RestartDaemonForever(const std::string& socket) {
   for (int failures = 0;;) {
-    if (const absl::StatusOr<UniqueFd> line = ConnectUnix(socket, SOCK_STREAM); line.ok()) {
-      pollfd closed{line->get(), POLLRDHUP};
+    if (const absl::StatusOr<UniqueFd> connection = ConnectUnix(socket, SOCK_STREAM);
+        connection.ok()) {
+      pollfd closed{connection->get(), POLLRDHUP};
       TEMP_FAILURE_RETRY(poll(&closed, 1, -1));
       failures = 0;
     }
     // The last daemon may not have let go of its lock yet.
-    poll(nullptr, 0, kRestartMillis << std::min(failures, kMostDoublings));
-    const absl::Status status = EnsureOwnDaemon(socket, /*again=*/true).status();
-    if (!status.ok() && ++failures == kMostDoublings) Warn(std::string(status.message()));
+    poll(nullptr, 0, kRestartMillis << std::min(failures, kMaxBackoffDoublings));
+    const absl::Status status = EnsureOwnDaemon(socket, /*restarting=*/true).status();
+    if (!status.ok() && ++failures == kMaxBackoffDoublings) Warn(std::string(status.message()));
   }
 }
 
 }  // namespace
 
-absl::StatusOr<membroker::Client> Join(const std::string& socket, const std::string& domain) {
+absl::StatusOr<membroker::Client> ConnectClient(const std::string& socket,
+                                                const std::string& domain) {
   // So that a missing or stopped daemon gets the same error, as soon, as with any other command.
   const auto admin = AdminClient::Connect(socket);
   MB_RETURN_IF_ERROR(AsUnreachable(admin.ok() ? (*admin)->Ping() : admin.status()));
@@ -213,20 +217,21 @@ absl::StatusOr<membroker::Client> Join(const std::string& socket, const std::str
   return client;
 }
 
-absl::StatusOr<membroker::Client> JoinOrStart(const std::string& named, const std::string& domain) {
-  if (!named.empty() || !Variable(kSocketVariable).empty() || NodeHasDaemon()) {
-    return Join(ClientSocketPath(named), domain);
+absl::StatusOr<membroker::Client> ConnectOrStartDaemon(const std::string& named,
+                                                       const std::string& domain) {
+  if (!named.empty() || !GetEnv(kSocketVariable).empty() || NodeHasDaemon()) {
+    return ConnectClient(ClientSocketPath(named), domain);
   }
   const std::string socket = ChooseOwnSocket();
-  const absl::StatusOr<UniqueFd> lock = EnsureOwnDaemon(socket, /*again=*/false);
+  const absl::StatusOr<UniqueFd> lock = EnsureOwnDaemon(socket, /*restarting=*/false);
   MB_RETURN_IF_ERROR(AsUnreachable(lock.status()));
-  return Join(socket, domain);
+  return ConnectClient(socket, domain);
 }
 
-void KeepOwnDaemon(const std::string& socket) {
+void KeepOwnDaemonRunning(const std::string& socket) {
   const bool own = socket == LastingSocketPath() || socket == fs::absolute(OwnSocketPath());
   if (own && StartedOnDemand(socket)) {
-    std::thread(Attend, socket).detach();
+    std::thread(RestartDaemonForever, socket).detach();
   }
 }
 

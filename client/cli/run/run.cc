@@ -21,31 +21,31 @@ namespace {
 
 constexpr std::chrono::seconds kReportTime{2};
 
-absl::Status ReadSize(const char* flag, const Flag& text, std::optional<SizeSpec>& size) {
+absl::Status ReadOptionalSize(const char* flag, const Flag& text, std::optional<SizeSpec>& size) {
   if (text) {
     MB_ASSIGN_OR_RETURN(size, SizeFlag(flag, *text));
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<JobPlan> ReadPlan(const RunFlags& flags) {
-  JobPlan plan{.quiet = flags.quiet || Variable(kQuietVariable) == "1"};
-  MB_RETURN_IF_ERROR(ReadSize("--min", flags.min, plan.min));
-  MB_RETURN_IF_ERROR(ReadSize("--max", flags.max, plan.max));
-  MB_RETURN_IF_ERROR(ReadSize("--peak", flags.peak, plan.peak));
-  MB_ASSIGN_OR_RETURN(plan.wait, TimeFlag("--wait", flags.wait.value_or(kDefaultWait)));
+absl::StatusOr<JobRequest> ReadJobRequest(const RunFlags& flags) {
+  JobRequest request{.quiet = flags.quiet || GetEnv(kQuietVariable) == "1"};
+  MB_RETURN_IF_ERROR(ReadOptionalSize("--min", flags.min, request.min));
+  MB_RETURN_IF_ERROR(ReadOptionalSize("--max", flags.max, request.max));
+  MB_RETURN_IF_ERROR(ReadOptionalSize("--peak", flags.peak, request.peak));
+  MB_ASSIGN_OR_RETURN(request.wait, TimeFlag("--wait", flags.wait.value_or(kDefaultWait)));
   if (flags.priority) {
-    MB_ASSIGN_OR_RETURN(plan.priority, IntegerFlag("--priority", *flags.priority));
+    MB_ASSIGN_OR_RETURN(request.priority, IntegerFlag("--priority", *flags.priority));
   }
   if (flags.device) {
-    MB_ASSIGN_OR_RETURN(plan.devices, DeviceFlag("--device", *flags.device));
+    MB_ASSIGN_OR_RETURN(request.devices, DeviceFlag("--device", *flags.device));
   }
-  return plan;
+  return request;
 }
 
 // A daemon that has gone or is stopped must neither change how the command ended nor hold that up.
-void Report(const Job& job) {
-  std::packaged_task<std::string()> ask([&job] { return Summary(job); });
+void PrintJobSummary(const Job& job) {
+  std::packaged_task<std::string()> ask([&job] { return JobSummary(job); });
   std::future<std::string> answer = ask.get_future();
   std::thread(std::move(ask)).detach();  // The process ends without unwinding.
   if (answer.wait_for(kReportTime) != std::future_status::ready) return;
@@ -57,19 +57,20 @@ void Report(const Job& job) {
 
 // Joins the daemon, and waits for one that is away if the command must run under that one: the
 // node's daemon, or the daemon of the job that this `run` is a part of.
-absl::StatusOr<membroker::Client> Enter(const std::string& socket, const std::string& domain,
-                                        const JobPlan& plan) {
-  const std::string enclosing = Variable(kSocketVariable);
-  const absl::StatusOr<Duration> enclosing_wait = ParseDuration(Variable(kWaitVariable));
+absl::StatusOr<membroker::Client> ConnectOrWaitForDaemon(const std::string& socket,
+                                                         const std::string& domain,
+                                                         const JobRequest& request) {
+  const std::string enclosing = GetEnv(kSocketVariable);
+  const absl::StatusOr<Duration> enclosing_wait = ParseDuration(GetEnv(kWaitVariable));
   const bool enclosed =
       !enclosing.empty() && (socket.empty() || socket == enclosing) && enclosing_wait.ok();
-  const Duration wait = enclosed ? *enclosing_wait : plan.wait;
-  bool announced = plan.quiet;
+  const Duration wait = enclosed ? *enclosing_wait : request.wait;
+  bool announced = request.quiet;
   for (const Instant began = SystemClock().Now();;) {
     // Each round chooses anew, since an operator may remove the node's daemon meanwhile.
     const std::string path = ClientSocketPath(socket);
     const bool must_wait = enclosed || (path == kSystemSocket && NodeHasDaemon());
-    absl::StatusOr<membroker::Client> client = JoinOrStart(socket, domain);
+    absl::StatusOr<membroker::Client> client = ConnectOrStartDaemon(socket, domain);
     const Duration waited = SystemClock().Now() - began;
     if (!must_wait || !absl::IsUnavailable(client.status()) || waited >= wait) return client;
     if (waited >= kReportTime && !std::exchange(announced, true)) {
@@ -84,22 +85,22 @@ absl::StatusOr<membroker::Client> Enter(const std::string& socket, const std::st
 
 absl::Status RunCommand(const std::string& socket, const RunFlags& flags,
                         const std::vector<std::string>& command) {
-  MB_ASSIGN_OR_RETURN(const JobPlan plan, ReadPlan(flags));
+  MB_ASSIGN_OR_RETURN(const JobRequest request, ReadJobRequest(flags));
   MB_ASSIGN_OR_RETURN(const std::string domain, ChooseDomain(flags.domain, socket));
   MB_ASSIGN_OR_RETURN(const std::string preload, PreloadWithShim());
-  MB_ASSIGN_OR_RETURN(membroker::Client parent, Enter(socket, domain, plan));
+  MB_ASSIGN_OR_RETURN(membroker::Client parent, ConnectOrWaitForDaemon(socket, domain, request));
   return CatchLibraryErrors([&]() -> absl::Status {
-    KeepOwnDaemon(parent.info().socket);
-    MB_ASSIGN_OR_RETURN(const Job job, StartJob(parent, plan));
+    KeepOwnDaemonRunning(parent.info().socket);
+    MB_ASSIGN_OR_RETURN(const Job job, StartJob(parent, request));
     parent = {};
 
-    Variables variables = ShimVariables(preload, job.client.info().socket, job.client.domain(),
-                                        flags.wait.value_or(kDefaultWait));
-    if (plan.quiet) variables[kQuietVariable] = "1";
-    if (plan.devices) variables["CUDA_VISIBLE_DEVICES"] = absl::StrJoin(job.uuids, ",");
-    MB_ASSIGN_OR_RETURN(const int ending, Supervise(command, EnvironmentWith(variables)));
-    if (!plan.quiet) Report(job);
-    EndAs(ending);
+    EnvVariables variables = ShimVariables(preload, job.client.info().socket, job.client.domain(),
+                                           flags.wait.value_or(kDefaultWait));
+    if (request.quiet) variables[kQuietVariable] = "1";
+    if (request.devices) variables["CUDA_VISIBLE_DEVICES"] = absl::StrJoin(job.uuids, ",");
+    MB_ASSIGN_OR_RETURN(const int wait_status, Supervise(command, EnvironmentWith(variables)));
+    if (!request.quiet) PrintJobSummary(job);
+    ExitLike(wait_status);
   });
 }
 

@@ -23,7 +23,7 @@ constexpr const char* kDomainVariable = "MEMBROKER_DOMAIN";
 constexpr const char* kPreloadSeparators = ": ";
 
 absl::StatusOr<std::string> FindShim() {
-  MB_ASSIGN_OR_RETURN(const std::string program, OwnProgram());
+  MB_ASSIGN_OR_RETURN(const std::string program, OwnProgramPath());
   const fs::path root = fs::path(program).parent_path().parent_path();
   for (const char* folder : {"lib", MEMBROKER_LIBDIR}) {
     const std::string shim = root / folder / kShim;
@@ -39,32 +39,32 @@ absl::StatusOr<std::string> FindShim() {
 
 }  // namespace
 
-std::string Variable(const char* name) {
+std::string GetEnv(const char* name) {
   const char* value = std::getenv(name);
   return value == nullptr ? "" : value;
 }
 
 absl::StatusOr<std::string> ChooseDomain(const Flag& flag, const std::string& socket) {
   if (flag) return DomainName(*flag);
-  const std::string enclosing = Variable(kSocketVariable);
+  const std::string enclosing = GetEnv(kSocketVariable);
   std::error_code unreadable;
   const bool elsewhere =
       !socket.empty() && !enclosing.empty() && !fs::equivalent(socket, enclosing, unreadable);
-  return elsewhere ? "" : Printable(Variable(kDomainVariable));
+  return elsewhere ? "" : Printable(GetEnv(kDomainVariable));
 }
 
 absl::StatusOr<std::string> PreloadWithShim() {
   MB_ASSIGN_OR_RETURN(std::string list, FindShim());
-  const std::vector<std::string> others = absl::StrSplit(
-      Variable("LD_PRELOAD"), absl::ByAnyChar(kPreloadSeparators), absl::SkipEmpty());
+  const std::vector<std::string> others =
+      absl::StrSplit(GetEnv("LD_PRELOAD"), absl::ByAnyChar(kPreloadSeparators), absl::SkipEmpty());
   for (const std::string& other : others) {
     if (fs::path(other).filename() != kShim) absl::StrAppend(&list, ":", other);
   }
   return list;
 }
 
-Variables ShimVariables(const std::string& preload, const std::string& socket,
-                        const std::string& domain, const std::string& wait) {
+EnvVariables ShimVariables(const std::string& preload, const std::string& socket,
+                           const std::string& domain, const std::string& wait) {
   return {{"LD_PRELOAD", preload},
           {kSocketVariable, fs::absolute(socket)},
           {kDomainVariable, domain},

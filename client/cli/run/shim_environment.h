@@ -13,10 +13,10 @@ inline constexpr const char* kDefaultWait = "5m";
 inline constexpr const char* kWaitVariable = "MEMBROKER_WAIT";
 inline constexpr const char* kQuietVariable = "MEMBROKER_QUIET";
 
-using Variables = std::map<std::string, std::string>;
+using EnvVariables = std::map<std::string, std::string>;
 
 // Empty if it is not set.
-std::string Variable(const char* name);
+std::string GetEnv(const char* name);
 
 // `flag`, else the job or domain that this process is under at `socket`, else empty for the
 // default.
@@ -25,7 +25,7 @@ absl::StatusOr<std::string> ChooseDomain(const Flag& flag, const std::string& so
 // This process's LD_PRELOAD with the shim first, and only there.
 absl::StatusOr<std::string> PreloadWithShim();
 
-Variables ShimVariables(const std::string& preload, const std::string& socket,
-                        const std::string& domain, const std::string& wait);
+EnvVariables ShimVariables(const std::string& preload, const std::string& socket,
+                           const std::string& domain, const std::string& wait);
 
 }  // namespace mb::cli

@@ -51,7 +51,7 @@ void OnSignal(int signal, siginfo_t* about, void* /*context*/) {
   errno = error;
 }
 
-void Catch(int signal) {
+void CatchSignal(int signal) {
   struct sigaction action {};
   action.sa_sigaction = OnSignal;
   action.sa_flags = SA_SIGINFO | SA_RESTART;
@@ -70,7 +70,7 @@ void RestoreSignals() {
 }
 
 // Runs between fork and exec, where the parent's other threads may hold any lock.
-[[noreturn]] void BecomeCommand(char* const* argv, char* const* envp, int failure) {
+[[noreturn]] void ExecCommand(char* const* argv, char* const* envp, int failure) {
   RestoreSignals();
   sigprocmask(SIG_SETMASK, &inherited_blocked, nullptr);
   execvpe(argv[0], argv, envp);
@@ -80,7 +80,7 @@ void RestoreSignals() {
 }
 
 // Else the other end of a pipe would not notice when the command closes its own.
-void LetGoOfInputAndOutput() {
+void RedirectStdinAndStdoutToNull() {
   const UniqueFd null(open("/dev/null", O_RDWR | O_CLOEXEC));
   if (null.get() < 0) return;
   for (const int stream : {STDIN_FILENO, STDOUT_FILENO}) dup2(null.get(), stream);
@@ -90,7 +90,7 @@ void LetGoOfInputAndOutput() {
 void StopSelf(int signal) {
   std::signal(signal, SIG_DFL);
   raise(signal);
-  Catch(signal);
+  CatchSignal(signal);
 }
 
 // Zero after an error. It waits in poll, since ThreadSanitizer runs no handler during a read.
@@ -101,7 +101,8 @@ int NextSignal(int signals) {
   return TEMP_FAILURE_RETRY(read(signals, &signal, sizeof signal)) > 0 ? signal : 0;
 }
 
-absl::StatusOr<int> Relay(pid_t child, int signals, GroupWitness& witness) {
+absl::StatusOr<int> ForwardSignalsUntilExit(pid_t child, int signals,
+                                            GroupSignalDetector& detector) {
   bool stopped = false;
   // Only a stop that was meant for this process too is mirrored. Whoever stops the command alone
   // would continue it alone.
@@ -110,7 +111,8 @@ absl::StatusOr<int> Relay(pid_t child, int signals, GroupWitness& witness) {
   // The first round looks for a command that has ended already.
   for (int signal = SIGCHLD; signal != 0; signal = NextSignal(signals)) {
     // A signal to the group, such as the terminal's, has reached the command already.
-    bool pass = signal != SIGCHLD && !(witness.AlsoGot(signal) && getpgid(child) == getpgrp());
+    bool pass =
+        signal != SIGCHLD && !(detector.WasSentToGroup(signal) && getpgid(child) == getpgrp());
     if (signal == SIGTSTP || signal == SIGTTIN || signal == SIGTTOU) {
       stop_signal = signal;
       passed_stop |= pass;
@@ -133,7 +135,7 @@ absl::StatusOr<int> Relay(pid_t child, int signals, GroupWitness& witness) {
 
 }  // namespace
 
-void NoteInheritedSignals() {
+void SaveInheritedSignals() {
   pthread_sigmask(SIG_SETMASK, nullptr, &inherited_blocked);
   sigemptyset(&inherited_ignored);
   for (int signal = 1; signal < NSIG; ++signal) {
@@ -146,8 +148,8 @@ void NoteInheritedSignals() {
 
 absl::StatusOr<int> Supervise(std::vector<std::string> command,
                               std::vector<std::string> environment) {
-  const std::vector<char*> argv = ExecList(command);
-  const std::vector<char*> envp = ExecList(environment);
+  const std::vector<char*> argv = ToExecArray(command);
+  const std::vector<char*> envp = ToExecArray(environment);
   MB_ASSIGN_OR_RETURN(Pipe signals, MakePipe());
   MB_ASSIGN_OR_RETURN(Pipe failure, MakePipe());
   fcntl(signals.writer.get(), F_SETFL, O_NONBLOCK);
@@ -157,18 +159,18 @@ absl::StatusOr<int> Supervise(std::vector<std::string> command,
   sigfillset(&all);
   pthread_sigmask(SIG_BLOCK, &all, nullptr);
   for (int signal = 1; signal < NSIG; ++signal) {
-    if (!IsFault(signal)) Catch(signal);
+    if (!IsFault(signal)) CatchSignal(signal);
   }
   const pid_t child = fork();
   if (child < 0) return ErrnoError(errno, "cannot start " + Quote(command.front()));
-  if (child == 0) BecomeCommand(argv.data(), envp.data(), failure.writer.get());
+  if (child == 0) ExecCommand(argv.data(), envp.data(), failure.writer.get());
   failure.writer.Reset();
-  LetGoOfInputAndOutput();
+  RedirectStdinAndStdoutToNull();
   // After the command, so that a signal which the witness has seen never missed the command.
-  GroupWitness witness;
+  GroupSignalDetector detector;
   pthread_sigmask(SIG_UNBLOCK, &all, nullptr);
 
-  absl::StatusOr<int> status = Relay(child, signals.reader.get(), witness);
+  absl::StatusOr<int> status = ForwardSignalsUntilExit(child, signals.reader.get(), detector);
   RestoreSignals();
   std::signal(SIGPIPE, SIG_IGN);
   if (int error = 0; status.ok() && read(failure.reader.get(), &error, sizeof error) > 0) {
@@ -177,7 +179,7 @@ absl::StatusOr<int> Supervise(std::vector<std::string> command,
   return status;
 }
 
-void EndAs(int wait_status) {
+void ExitLike(int wait_status) {
   if (WIFEXITED(wait_status)) _exit(WEXITSTATUS(wait_status));
   const int signal = WTERMSIG(wait_status);
   prctl(PR_SET_DUMPABLE, 0);  // The command's core file is the one to keep.

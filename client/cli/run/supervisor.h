@@ -10,7 +10,7 @@
 namespace mb::cli {
 
 // Notes which signals this process was started with blocked or ignored. Call it first of all.
-void NoteInheritedSignals();
+void SaveInheritedSignals();
 
 // Starts `command` with those signals and `environment`, and returns its wait status. Meanwhile it
 // passes signals on, and stops when the command does for job control. A command that cannot be run
@@ -19,6 +19,6 @@ absl::StatusOr<int> Supervise(std::vector<std::string> command,
                               std::vector<std::string> environment);
 
 // Exits with the same code, or dies of the same signal.
-[[noreturn]] void EndAs(int wait_status);
+[[noreturn]] void ExitLike(int wait_status);
 
 }  // namespace mb::cli

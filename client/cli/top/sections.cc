@@ -41,8 +41,8 @@ Cell SizeCell(uint64_t bytes, Style style = Style::kPlain) {
 Cell TextCell(const std::string& text) { return {text.empty() ? "-" : text}; }
 Cell PidCell(uint32_t pid) { return TextCell(pid == 0 ? "" : absl::StrCat(pid)); }
 
-Column Number(const char* title, int rank = 0, size_t least = 5) {
-  return {title, least, /*right=*/true, rank};
+Column NumberColumn(const char* title, int drop_priority = 0, size_t min_width = 5) {
+  return {title, min_width, /*right_aligned=*/true, drop_priority};
 }
 
 Row DomainRow(const v1::DomainStatus& domain, uint64_t budget, bool waits) {
@@ -52,10 +52,10 @@ Row DomainRow(const v1::DomainStatus& domain, uint64_t budget, bool waits) {
   if (waits) notes.emplace_back("waits");
   const std::string& name = domain.name();
   return {{std::string(2 * DepthOf(domain), ' ') + name.substr(name.rfind('/') + 1)},
-          {.bar = Bar{.whole = domain.has_max_bytes() ? domain.max_bytes() : budget,
+          {.bar = Bar{.total_bytes = domain.has_max_bytes() ? domain.max_bytes() : budget,
                       .held = domain.held_bytes(),
                       .cached = domain.cached_bytes(),
-                      .mark = domain.min_bytes()}},
+                      .guarantee = domain.min_bytes()}},
           SizeCell(domain.held_bytes()),
           SizeCell(domain.cached_bytes()),
           TextCell(domain.min_bytes() == 0 ? "" : BriefSize(domain.min_bytes())),
@@ -65,10 +65,10 @@ Row DomainRow(const v1::DomainStatus& domain, uint64_t budget, bool waits) {
 
 }  // namespace
 
-Section Devices(const Reading& reading, size_t chosen) {
-  const size_t size = reading.status.devices_size();
-  const auto row = [&reading, chosen](size_t index) -> Row {
-    const v1::DeviceStatus& status = reading.status.devices(static_cast<int>(index));
+Section DeviceSection(const Snapshot& snapshot, size_t chosen) {
+  const size_t size = snapshot.status.devices_size();
+  const auto row = [&snapshot, chosen](size_t index) -> Row {
+    const v1::DeviceStatus& status = snapshot.status.devices(static_cast<int>(index));
     const uint64_t total = status.device().total_bytes();
     const bool healthy = status.unhealthy().empty();
     return {
@@ -87,19 +87,19 @@ Section Devices(const Reading& reading, size_t chosen) {
               std::min(chosen - std::min(chosen, count / 2), size - count));
     return rows;
   };
-  return {.columns = {Number("DEV", 0, 3),
+  return {.columns = {NumberColumn("DEV", 0, 3),
                       {"MEMORY", 10},
-                      Number("#HELD"),
-                      Number("+CACHED", 3),
-                      Number("xUNMANAGED", 2),
-                      Number(".FREE", 1),
-                      Number("TOTAL", 4)},
+                      NumberColumn("#HELD"),
+                      NumberColumn("+CACHED", 3),
+                      NumberColumn("xUNMANAGED", 2),
+                      NumberColumn(".FREE", 1),
+                      NumberColumn("TOTAL", 4)},
           .size = size,
           .row = row,
-          .choose = around_chosen};
+          .pick_rows = around_chosen};
 }
 
-Section Domains(const v1::DeviceStatus& device) {
+Section DomainSection(const v1::DeviceStatus& device) {
   const std::vector<const v1::DomainStatus*> tree = InTreeOrder(device);
   std::set<std::string> waiting;
   for (const v1::WaiterStatus& waiter : device.waiters()) waiting.insert(waiter.domain());
@@ -122,17 +122,17 @@ Section Domains(const v1::DeviceStatus& device) {
   return {.key = 'd',
           .columns = {{absl::StrCat("DOMAIN ON DEV ", device.device().index()), 12},
                       {"OF LIMIT", 10, false, 2},
-                      Number("HELD"),
-                      Number("CACHED", 5),
-                      Number("MIN", 3),
-                      Number("MAX", 1),
+                      NumberColumn("HELD"),
+                      NumberColumn("CACHED", 5),
+                      NumberColumn("MIN", 3),
+                      NumberColumn("MAX", 1),
                       {"NOTES", 6, false, 4}},
           .size = tree.size(),
           .row = row,
-          .choose = largest};
+          .pick_rows = largest};
 }
 
-Section Clients(const v1::DeviceStatus& device) {
+Section ClientSection(const v1::DeviceStatus& device) {
   std::vector<const v1::ClientStatus*> clients;
   for (const v1::ClientStatus& client : device.clients()) clients.push_back(&client);
   std::sort(clients.begin(), clients.end(), [](const auto* a, const auto* b) {
@@ -145,22 +145,23 @@ Section Clients(const v1::DeviceStatus& device) {
             TextCell(client.domain()),
             SizeCell(client.held_bytes()),
             {BriefTime(client.idle_ms())},
-            TextCell((client.detached() ? "(detached) " : "") + WithoutFolder(client.command()))};
+            TextCell((client.detached() ? "(detached) " : "") +
+                     WithoutProgramFolder(client.command()))};
   };
   return {.key = 'c',
-          .columns = {Number("CLIENT", 0, 7),
+          .columns = {NumberColumn("CLIENT", 0, 7),
                       {"USER", 6, false, 3},
                       {"DOMAIN", 8, false, 1},
-                      Number("HELD"),
-                      Number("IDLE", 4, 6),
+                      NumberColumn("HELD"),
+                      NumberColumn("IDLE", 4, 6),
                       {"COMMAND", 12, false, 2}},
           .size = clients.size(),
           .row = row};
 }
 
-Section Waiters(const Reading& reading) {
+Section WaiterSection(const Snapshot& snapshot) {
   std::vector<std::pair<DeviceIndex, const v1::WaiterStatus*>> waiters;
-  for (const v1::DeviceStatus& device : reading.status.devices()) {
+  for (const v1::DeviceStatus& device : snapshot.status.devices()) {
     for (const v1::WaiterStatus& waiter : device.waiters()) {
       waiters.emplace_back(device.device().index(), &waiter);
     }
@@ -172,20 +173,20 @@ Section Waiters(const Reading& reading) {
             {BriefTime(waiter.waited_ms())}, {EnumName(waiter.reason())}};
   };
   return {.key = 'w',
-          .columns = {Number("WAITING", 0, 7),
-                      Number("DEV", 4, 3),
+          .columns = {NumberColumn("WAITING", 0, 7),
+                      NumberColumn("DEV", 4, 3),
                       {"DOMAIN", 8, false, 1},
-                      Number("WANTS"),
-                      Number("FOR", 2, 6),
+                      NumberColumn("WANTS"),
+                      NumberColumn("FOR", 2, 6),
                       {"REASON", 12, false, 3}},
           .size = waiters.size(),
           .row = row};
 }
 
-Section Failures(const Reading& reading) {
-  const auto row = [&reading](size_t index) -> Row {
-    const v1::Event& event = reading.failures[index];
-    const uint64_t age_ns = reading.wall_ns - std::min(reading.wall_ns, event.wall_ns());
+Section FailureSection(const Snapshot& snapshot) {
+  const auto row = [&snapshot](size_t index) -> Row {
+    const v1::Event& event = snapshot.failures[index];
+    const uint64_t age_ns = snapshot.wall_ns - std::min(snapshot.wall_ns, event.wall_ns());
     return {PidCell(event.pid()),
             {absl::StrCat(event.device())},
             TextCell(event.domain()),
@@ -195,14 +196,14 @@ Section Failures(const Reading& reading) {
             {EnumName(event.failure().source())}};
   };
   return {.key = 'f',
-          .columns = {Number("REFUSED", 0, 7),
-                      Number("DEV", 4, 3),
+          .columns = {NumberColumn("REFUSED", 0, 7),
+                      NumberColumn("DEV", 4, 3),
                       {"DOMAIN", 8, false, 1},
-                      Number("ASKED"),
-                      Number("AGO", 2, 6),
+                      NumberColumn("ASKED"),
+                      NumberColumn("AGO", 2, 6),
                       {"REASON", 12, false, 3},
                       {"SOURCE", 17, false, 5}},
-          .size = reading.failures.size(),
+          .size = snapshot.failures.size(),
           .row = row};
 }
 

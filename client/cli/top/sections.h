@@ -17,15 +17,15 @@ struct Section {
   // Rows are made on demand, since a screen shows few of what may be very many.
   std::function<Row(size_t index)> row;
   // The rows to show, in order, if there is room for only `count`. By default, the first.
-  std::function<std::vector<size_t>(size_t count)> choose;
+  std::function<std::vector<size_t>(size_t count)> pick_rows;
 };
 
 // `chosen` is the place in the reading of the device to mark, or past its end for none.
-Section Devices(const Reading& reading, size_t chosen);
-Section Domains(const v1::DeviceStatus& device);
-Section Clients(const v1::DeviceStatus& device);
+Section DeviceSection(const Snapshot& snapshot, size_t chosen);
+Section DomainSection(const v1::DeviceStatus& device);
+Section ClientSection(const v1::DeviceStatus& device);
 // These two are of every device, so that trouble is never out of sight.
-Section Waiters(const Reading& reading);
-Section Failures(const Reading& reading);
+Section WaiterSection(const Snapshot& snapshot);
+Section FailureSection(const Snapshot& snapshot);
 
 }  // namespace mb::cli::top

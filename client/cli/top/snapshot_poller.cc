@@ -19,30 +19,30 @@ constexpr Duration kBetweenRetries = std::chrono::seconds(1);
 
 }  // namespace
 
-absl::StatusOr<Reading> Reader::Read() {
+absl::StatusOr<Snapshot> SnapshotReader::Read() {
   // The second attempt finds a daemon that was restarted since the last reading.
   if (admin_ != nullptr) {
-    if (absl::StatusOr<Reading> reading = ReadConnected(); reading.ok()) return reading;
+    if (absl::StatusOr<Snapshot> snapshot = ReadConnected(); snapshot.ok()) return snapshot;
     admin_.reset();
   }
   next_failure_.clear();
   failures_.clear();
   MB_ASSIGN_OR_RETURN(admin_, AdminClient::Connect(socket_));
-  absl::StatusOr<Reading> reading = ReadConnected();
-  if (!reading.ok()) admin_.reset();
-  return reading;
+  absl::StatusOr<Snapshot> snapshot = ReadConnected();
+  if (!snapshot.ok()) admin_.reset();
+  return snapshot;
 }
 
-absl::StatusOr<Reading> Reader::ReadConnected() {
+absl::StatusOr<Snapshot> SnapshotReader::ReadConnected() {
   MB_ASSIGN_OR_RETURN(v1::GetStatusResponse status, admin_->PollStatus());
   if (!device_.empty()) MB_RETURN_IF_ERROR(KeepOneDevice(device_, status));
   for (const v1::DeviceStatus& entry : status.devices()) {
     MB_RETURN_IF_ERROR(ReadFailures(entry.device().index()));
   }
-  return Reading{std::move(status), failures_, SystemClock().WallNanos()};
+  return Snapshot{std::move(status), failures_, SystemClock().WallNanos()};
 }
 
-absl::Status Reader::ReadFailures(DeviceIndex device) {
+absl::Status SnapshotReader::ReadFailures(DeviceIndex device) {
   v1::GetRingBoundsRequest ring;
   ring.set_device(absl::StrCat(device));
   MB_ASSIGN_OR_RETURN(const v1::RingBounds bounds, admin_->GetRingBounds(ring));
@@ -67,43 +67,43 @@ absl::Status Reader::ReadFailures(DeviceIndex device) {
   return absl::OkStatus();
 }
 
-Feed::Feed(Reader reader, Duration interval, UniqueFd bell)
-    : bell_(std::move(bell)),
-      thread_([this, own = std::move(reader), interval]() mutable { Work(own, interval); }) {}
+SnapshotPoller::SnapshotPoller(SnapshotReader reader, Duration interval, UniqueFd ready_fd)
+    : ready_fd_(std::move(ready_fd)),
+      thread_([this, own = std::move(reader), interval]() mutable { PollLoop(own, interval); }) {}
 
-Feed::~Feed() {
+SnapshotPoller::~SnapshotPoller() {
   Stop({});
   thread_.join();
 }
 
-Feed::News Feed::Latest() {
-  eventfd_t rings = 0;
-  eventfd_read(bell(), &rings);
+SnapshotPoller::State SnapshotPoller::Latest() {
+  eventfd_t count = 0;
+  eventfd_read(ready_fd(), &count);
   const std::lock_guard lock(mutex_);
-  news_.silence = asked_ ? SystemClock().Now() - *asked_ : Duration();
-  return news_;
+  state_.unanswered_for = read_started_ ? SystemClock().Now() - *read_started_ : Duration();
+  return state_;
 }
 
-bool Feed::Stop(Duration patience) {
+bool SnapshotPoller::Stop(Duration timeout) {
   std::unique_lock lock(mutex_);
   stopping_ = true;
   changed_.notify_all();
-  return changed_.wait_for(lock, patience, [this] { return !asked_; });
+  return changed_.wait_for(lock, timeout, [this] { return !read_started_; });
 }
 
-void Feed::Work(Reader& reader, Duration interval) {
+void SnapshotPoller::PollLoop(SnapshotReader& reader, Duration interval) {
   std::unique_lock lock(mutex_);
   while (!stopping_) {
-    asked_ = SystemClock().Now();
+    read_started_ = SystemClock().Now();
     lock.unlock();
-    absl::StatusOr<Reading> reading = reader.Read();
+    absl::StatusOr<Snapshot> snapshot = reader.Read();
     lock.lock();
-    asked_.reset();
-    news_.problem = reading.status();
-    if (reading.ok()) news_.reading = std::make_shared<const Reading>(*std::move(reading));
-    eventfd_write(bell(), 1);
+    read_started_.reset();
+    state_.error = snapshot.status();
+    if (snapshot.ok()) state_.snapshot = std::make_shared<const Snapshot>(*std::move(snapshot));
+    eventfd_write(ready_fd(), 1);
     changed_.notify_all();
-    const Duration pause = news_.problem.ok() ? interval : std::min(interval, kBetweenRetries);
+    const Duration pause = state_.error.ok() ? interval : std::min(interval, kBetweenRetries);
     changed_.wait_for(lock, pause, [this] { return stopping_; });
   }
 }

@@ -15,23 +15,23 @@
 namespace mb::cli::top {
 
 // What the daemon said at one time.
-struct Reading {
+struct Snapshot {
   v1::GetStatusResponse status;
   std::vector<v1::Event> failures;  // The latest that the caller may see, newest first.
   uint64_t wall_ns = 0;
 };
 
 // Takes readings, and connects anew after a failure. Threads: one at a time.
-class Reader {
+class SnapshotReader {
  public:
   // `device` is an index or a UUID, or empty for all.
-  Reader(std::string socket, std::string device)
+  SnapshotReader(std::string socket, std::string device)
       : socket_(std::move(socket)), device_(std::move(device)) {}
 
-  absl::StatusOr<Reading> Read();
+  absl::StatusOr<Snapshot> Read();
 
  private:
-  absl::StatusOr<Reading> ReadConnected();
+  absl::StatusOr<Snapshot> ReadConnected();
   absl::Status ReadFailures(DeviceIndex device);
 
   std::string socket_;
@@ -42,32 +42,32 @@ class Reader {
 };
 
 // Runs a Reader on a thread of its own, so that a daemon that does not answer delays no key.
-class Feed {
+class SnapshotPoller {
  public:
-  struct News {
-    std::shared_ptr<const Reading> reading;  // The last good one; null before the first.
-    absl::Status problem;                    // Of the last attempt.
-    Duration silence{};                      // How long the attempt under way has taken.
+  struct State {
+    std::shared_ptr<const Snapshot> snapshot;  // The last good one; null before the first.
+    absl::Status error;                        // Of the last attempt.
+    Duration unanswered_for{};                 // How long the attempt under way has taken.
   };
 
   // `bell` is an eventfd, which is rung after each attempt.
-  Feed(Reader reader, Duration interval, UniqueFd bell);
+  SnapshotPoller(SnapshotReader reader, Duration interval, UniqueFd ready_fd);
   // Waits for the attempt under way, if there is one.
-  ~Feed();
+  ~SnapshotPoller();
 
-  int bell() const { return bell_.get(); }
-  News Latest();
+  int ready_fd() const { return ready_fd_.get(); }
+  State Latest();
   // Whether the thread has ended within `patience`.
-  bool Stop(Duration patience);
+  bool Stop(Duration timeout);
 
  private:
-  void Work(Reader& reader, Duration interval);
+  void PollLoop(SnapshotReader& reader, Duration interval);
 
-  UniqueFd bell_;
+  UniqueFd ready_fd_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  News news_;
-  std::optional<Instant> asked_;
+  State state_;
+  std::optional<Instant> read_started_;
   bool stopping_ = false;
   std::thread thread_;
 };

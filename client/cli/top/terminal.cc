@@ -21,10 +21,10 @@ namespace {
 
 // The alternate screen, no cursor and no wrapping; and the reverse.
 constexpr std::string_view kTakeScreen = "\x1b[?1049h\x1b[?25l\x1b[?7l";
-constexpr std::string_view kReturnScreen = "\x1b[m\x1b[?7h\x1b[?25h\x1b[?1049l";
+constexpr std::string_view kRestoreScreen = "\x1b[m\x1b[?7h\x1b[?25h\x1b[?1049l";
 
 // Global, because a signal handler needs them.
-termios found_modes;
+termios original_modes;
 std::atomic<bool> screen_taken{false};
 
 // A terminal that does not control this process has no background.
@@ -34,31 +34,31 @@ bool InForeground() {
 }
 
 // Safe in a signal handler.
-void ReturnScreen() {
+void RestoreScreen() {
   if (!screen_taken.exchange(false)) return;
-  std::ignore = write(STDOUT_FILENO, kReturnScreen.data(), kReturnScreen.size());
-  if (InForeground()) tcsetattr(STDOUT_FILENO, TCSANOW, &found_modes);
+  std::ignore = write(STDOUT_FILENO, kRestoreScreen.data(), kRestoreScreen.size());
+  if (InForeground()) tcsetattr(STDOUT_FILENO, TCSANOW, &original_modes);
 }
 
-void ReturnScreenAndDie(int signal) {
-  ReturnScreen();
+void RestoreScreenAndDie(int signal) {
+  RestoreScreen();
   std::ignore = raise(signal);  // The default action is back in place.
 }
 
 // Takes one key off the front of `input`; nothing for a sequence that means nothing here.
-std::optional<Key> TakeKey(std::string_view& input) {
+std::optional<KeyCode> TakeKey(std::string_view& input) {
   const bool sequence = input.starts_with("\x1b[") || input.starts_with("\x1bO");
   size_t length = sequence ? 2 : 0;
   while (sequence && length + 1 < input.size() && input[length] < '@') ++length;
   const std::string_view bytes = input.substr(0, length + 1);
   input.remove_prefix(bytes.size());
-  if (!sequence) return static_cast<Key>(static_cast<unsigned char>(bytes.front()));
-  for (const auto& [end, key] : {std::pair{"A", Key::kUp},
-                                 {"B", Key::kDown},
-                                 {"C", Key::kRight},
-                                 {"D", Key::kLeft},
-                                 {"5~", Key::kPageUp},
-                                 {"6~", Key::kPageDown}}) {
+  if (!sequence) return static_cast<KeyCode>(static_cast<unsigned char>(bytes.front()));
+  for (const auto& [end, key] : {std::pair{"A", KeyCode::kUp},
+                                 {"B", KeyCode::kDown},
+                                 {"C", KeyCode::kRight},
+                                 {"D", KeyCode::kLeft},
+                                 {"5~", KeyCode::kPageUp},
+                                 {"6~", KeyCode::kPageDown}}) {
     if (bytes.substr(2) == end) return key;
   }
   return std::nullopt;
@@ -66,17 +66,17 @@ std::optional<Key> TakeKey(std::string_view& input) {
 
 }  // namespace
 
-bool IsScreen() {
+bool StdoutIsTerminal() {
   const char* kind = std::getenv("TERM");
   return isatty(STDOUT_FILENO) == 1 && (kind == nullptr || std::string_view(kind) != "dumb");
 }
 
-ScreenSize SizeOfScreen() {
-  winsize told{};
-  ioctl(STDOUT_FILENO, TIOCGWINSZ, &told);
+ScreenSize TerminalSize() {
+  winsize reported{};
+  ioctl(STDOUT_FILENO, TIOCGWINSZ, &reported);
   ScreenSize size;
-  if (told.ws_col != 0) size.columns = told.ws_col;
-  if (told.ws_row != 0) size.rows = told.ws_row;
+  if (reported.ws_col != 0) size.columns = reported.ws_col;
+  if (reported.ws_row != 0) size.rows = reported.ws_row;
   return size;
 }
 
@@ -86,7 +86,7 @@ Terminal::Terminal() : has_keys_(isatty(STDIN_FILENO) == 1) {
     struct sigaction action {};
     sigaction(signal, nullptr, &action);
     if (action.sa_handler != SIG_DFL) continue;
-    action.sa_handler = ReturnScreenAndDie;
+    action.sa_handler = RestoreScreenAndDie;
     action.sa_flags = SA_RESETHAND;
     sigaction(signal, &action, nullptr);
   }
@@ -94,17 +94,17 @@ Terminal::Terminal() : has_keys_(isatty(STDIN_FILENO) == 1) {
 
 absl::Status Terminal::Show(const std::vector<std::string>& lines) {
   if (!InForeground()) {
-    Forget();
+    Invalidate();
     return absl::OkStatus();
   }
   std::string text;
   if (shown_.size() != lines.size()) {
     if (!screen_taken) {
-      tcgetattr(STDOUT_FILENO, &found_modes);
+      tcgetattr(STDOUT_FILENO, &original_modes);
       screen_taken = true;
       text = kTakeScreen;
     }
-    termios modes = found_modes;
+    termios modes = original_modes;
     modes.c_lflag &= ~static_cast<tcflag_t>(ICANON | ECHO);
     modes.c_cc[VMIN] = 1;
     modes.c_cc[VTIME] = 0;
@@ -119,23 +119,23 @@ absl::Status Terminal::Show(const std::vector<std::string>& lines) {
   return Print(text);
 }
 
-void Terminal::Leave() {
-  ReturnScreen();
-  Forget();
+void Terminal::Restore() {
+  RestoreScreen();
+  Invalidate();
 }
 
 int Terminal::input() const { return has_keys_ && !shown_.empty() ? STDIN_FILENO : -1; }
 
-std::vector<Key> Terminal::ReadKeys() {
+std::vector<KeyCode> Terminal::ReadKeys() {
   std::array<char, 1024> bytes{};
   const ssize_t count = read(STDIN_FILENO, bytes.data(), bytes.size());
-  std::vector<Key> keys;
+  std::vector<KeyCode> keys;
   if (count <= 0) {
     if (count == 0 || (errno != EINTR && errno != EAGAIN && InForeground())) has_keys_ = false;
     return keys;
   }
   for (std::string_view input(bytes.data(), count); !input.empty();) {
-    if (const std::optional<Key> key = TakeKey(input)) keys.push_back(*key);
+    if (const std::optional<KeyCode> key = TakeKey(input)) keys.push_back(*key);
   }
   return keys;
 }

@@ -15,7 +15,7 @@ struct ScreenSize {
 };
 
 // A key that has a character has its value.
-enum class Key {
+enum class KeyCode {
   kTab = '\t',
   kEscape = 0x1b,
   kUp = 0x100,
@@ -27,9 +27,9 @@ enum class Key {
 };
 
 // Whether standard output is a terminal that can be drawn on.
-bool IsScreen();
+bool StdoutIsTerminal();
 // That terminal's size, with 80 by 24 for what it does not tell.
-ScreenSize SizeOfScreen();
+ScreenSize TerminalSize();
 
 // Takes over the terminal of standard output, and gives it back as it was: when destroyed, and on
 // any signal that ends the process, but for SIGKILL.
@@ -39,19 +39,19 @@ class Terminal {
   Terminal();
   Terminal(const Terminal&) = delete;
   Terminal& operator=(const Terminal&) = delete;
-  ~Terminal() { Leave(); }
+  ~Terminal() { Restore(); }
 
   // Writes the lines that have changed, taking the terminal first if need be. A job in the
   // background leaves it alone.
   absl::Status Show(const std::vector<std::string>& lines);
   // Until the next Show().
-  void Leave();
+  void Restore();
   // Someone else may have changed the screen or the modes, so the next Show() sets all anew.
-  void Forget() { shown_.clear(); }
+  void Invalidate() { shown_.clear(); }
 
   // What to poll for keys, or -1.
   int input() const;
-  std::vector<Key> ReadKeys();
+  std::vector<KeyCode> ReadKeys();
 
  private:
   std::vector<std::string> shown_;

@@ -59,24 +59,24 @@ Glyph Clip(const std::string& text, size_t most) {
 }
 
 // Any part above zero gets a character if there is room, so a full bar means that nothing is free.
-void AddBar(Line& line, const Bar& bar, size_t width) {
+void AddBar(FixedWidthLine& line, const Bar& bar, size_t width) {
   const size_t inner = width - 2;
   const uint64_t used = bar.held + bar.cached + bar.unmanaged;
-  const uint64_t whole = std::max({bar.whole, used, uint64_t{1}});
+  const uint64_t total_bytes = std::max({bar.total_bytes, used, uint64_t{1}});
   const auto cells_for = [&](uint64_t size) {
-    const double share = static_cast<double>(size) / static_cast<double>(whole);
+    const double share = static_cast<double>(size) / static_cast<double>(total_bytes);
     return std::max<size_t>(std::lround(share * static_cast<double>(inner)), size != 0 ? 1 : 0);
   };
   std::array cells = {cells_for(bar.held), cells_for(bar.cached), cells_for(bar.unmanaged),
-                      cells_for(whole - used)};
+                      cells_for(total_bytes - used)};
   for (size_t sum = 0; (sum = std::accumulate(cells.begin(), cells.end(), size_t{0})) != inner;) {
     size_t& largest = *std::max_element(cells.begin(), cells.end());
     sum < inner ? ++largest : --largest;
   }
   std::string free(cells[3], '.');
-  if (bar.mark > used && !free.empty()) {
+  if (bar.guarantee > used && !free.empty()) {
     const size_t taken = inner - free.size();
-    free[std::clamp(cells_for(bar.mark), taken + 1, inner) - taken - 1] = '|';
+    free[std::clamp(cells_for(bar.guarantee), taken + 1, inner) - taken - 1] = '|';
   }
   line.Add("[")
       .Add(std::string(cells[0], '#'), Style::kHeld)
@@ -96,16 +96,17 @@ std::vector<size_t> ChooseWidths(const std::vector<Column>& columns, const std::
     for (const Row& row : rows) widest = std::max(widest, WidthOf(GlyphsOf(row[i].text)));
     wanted.push_back(widest);
     // A number is never cut.
-    widths.push_back(std::max(columns[i].least, columns[i].right ? widest : 1));
+    widths.push_back(std::max(columns[i].min_width, columns[i].right_aligned ? widest : 1));
   }
   const auto needed = [&] {
     size_t sum = 0;
     for (const size_t each : widths) sum += each == 0 ? 0 : each + kGap;
     return sum - kGap;
   };
-  for (int rank = static_cast<int>(columns.size()); rank > 0 && needed() > width; --rank) {
+  for (int drop_priority = static_cast<int>(columns.size()); drop_priority > 0 && needed() > width;
+       --drop_priority) {
     for (size_t i = 0; i < columns.size(); ++i) {
-      if (columns[i].rank == rank) widths[i] = 0;
+      if (columns[i].drop_priority == drop_priority) widths[i] = 0;
     }
   }
   const auto widen = [&](const auto& wants) {
@@ -125,7 +126,7 @@ std::vector<size_t> ChooseWidths(const std::vector<Column>& columns, const std::
 
 }  // namespace
 
-Line& Line::Add(const std::string& text, Style style) {
+FixedWidthLine& FixedWidthLine::Add(const std::string& text, Style style) {
   static constexpr std::array kCodes = {"", "7", "2", "1;31", "32", "36", "33"};
   const Glyph kept = Clip(text, room_);
   room_ -= kept.width;
@@ -138,27 +139,28 @@ Line& Line::Add(const std::string& text, Style style) {
   return *this;
 }
 
-Line& Line::AddPadded(const std::string& text, size_t width, bool right, Style style) {
+FixedWidthLine& FixedWidthLine::AddPadded(const std::string& text, size_t width, bool right_aligned,
+                                          Style style) {
   width = std::min(width, room_);
   const Glyph kept = Clip(text, width);
   const std::string padding(width - kept.width, ' ');
-  return Add(right ? padding + kept.text : kept.text + padding, style);
+  return Add(right_aligned ? padding + kept.text : kept.text + padding, style);
 }
 
-std::string Line::Finish(Style fill) { return Add(std::string(room_, ' '), fill).text_; }
+std::string FixedWidthLine::Finish(Style fill) { return Add(std::string(room_, ' '), fill).text_; }
 
 std::vector<std::string> Tabulate(const std::vector<Column>& columns, const std::vector<Row>& rows,
                                   size_t width, bool colour) {
   const std::vector<size_t> widths = ChooseWidths(columns, rows, width);
   const auto draw = [&](const Row& row, Style fill) {
-    Line line(width, colour);
+    FixedWidthLine line(width, colour);
     for (size_t i = 0; i < columns.size(); ++i) {
       if (widths[i] == 0) continue;
       if (line.room() < width) line.AddPadded("", kGap, false, fill);
       if (row[i].bar) {
         AddBar(line, *row[i].bar, widths[i]);
       } else {
-        line.AddPadded(row[i].text, widths[i], columns[i].right, row[i].style);
+        line.AddPadded(row[i].text, widths[i], columns[i].right_aligned, row[i].style);
       }
     }
     return line.Finish(fill);

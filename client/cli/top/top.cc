@@ -26,8 +26,8 @@ namespace {
 constexpr Duration kShortestInterval = std::chrono::milliseconds(100);
 constexpr Duration kLongestInterval = std::chrono::hours(24);
 // A silent daemon and a return to the foreground raise no event, so they are looked for.
-constexpr int kLookAroundMs = 500;
-constexpr Duration kPatienceAtExit = std::chrono::milliseconds(200);
+constexpr int kRecheckMs = 500;
+constexpr Duration kExitTimeout = std::chrono::milliseconds(200);
 
 sigset_t SetOf(std::initializer_list<int> signals) {
   sigset_t set;
@@ -45,29 +45,31 @@ void Suspend() {
 }
 
 // Returns when the user quits, or if the first reading fails.
-absl::Status ShowUntilQuit(Feed& feed, int signals, View& view) {
+absl::Status ShowUntilQuit(SnapshotPoller& poller, int signals, View& view) {
   Terminal terminal;
   for (;;) {
-    const Feed::News news = feed.Latest();
-    if (news.reading != nullptr) {
-      MB_RETURN_IF_ERROR(terminal.Show(view.Draw(news, SizeOfScreen())));
-    } else if (!news.problem.ok()) {
-      return news.problem;
+    const SnapshotPoller::State state = poller.Latest();
+    if (state.snapshot != nullptr) {
+      MB_RETURN_IF_ERROR(terminal.Show(view.Draw(state, TerminalSize())));
+    } else if (!state.error.ok()) {
+      return state.error;
     }
-    std::array<pollfd, 4> ready = {
-        {{STDOUT_FILENO, 0}, {terminal.input(), POLLIN}, {signals, POLLIN}, {feed.bell(), POLLIN}}};
-    poll(ready.data(), ready.size(), kLookAroundMs);
+    std::array<pollfd, 4> ready = {{{STDOUT_FILENO, 0},
+                                    {terminal.input(), POLLIN},
+                                    {signals, POLLIN},
+                                    {poller.ready_fd(), POLLIN}}};
+    poll(ready.data(), ready.size(), kRecheckMs);
     if (ready[0].revents != 0) return absl::OkStatus();  // The terminal has gone.
-    for (const Key key : ready[1].revents != 0 ? terminal.ReadKeys() : std::vector<Key>()) {
-      if (key == Key{'q'} || key == Key{'Q'}) return absl::OkStatus();
-      if (key == Key{'\f'}) terminal.Forget();
-      view.Press(key);
+    for (const KeyCode key : ready[1].revents != 0 ? terminal.ReadKeys() : std::vector<KeyCode>()) {
+      if (key == KeyCode{'q'} || key == KeyCode{'Q'}) return absl::OkStatus();
+      if (key == KeyCode{'\f'}) terminal.Invalidate();
+      view.HandleKey(key);
     }
     for (signalfd_siginfo got{}; read(signals, &got, sizeof got) == sizeof got;) {
       if (got.ssi_signo == SIGWINCH || got.ssi_signo == SIGCONT) {
-        terminal.Forget();
+        terminal.Invalidate();
       } else if (got.ssi_signo == SIGTSTP) {
-        terminal.Leave();
+        terminal.Restore();
         Suspend();
       } else {
         return absl::OkStatus();
@@ -76,20 +78,20 @@ absl::Status ShowUntilQuit(Feed& feed, int signals, View& view) {
   }
 }
 
-absl::Status ShowLive(Reader reader, Duration interval, View view) {
+absl::Status ShowLive(SnapshotReader reader, Duration interval, View view) {
   // Before any thread starts, so that all of them block these.
   const sigset_t watched = SetOf({SIGINT, SIGTERM, SIGHUP, SIGWINCH, SIGTSTP, SIGCONT});
   const sigset_t background = SetOf({SIGTTIN, SIGTTOU});
   pthread_sigmask(SIG_BLOCK, &watched, nullptr);
   pthread_sigmask(SIG_BLOCK, &background, nullptr);
   const UniqueFd signals(signalfd(-1, &watched, SFD_NONBLOCK | SFD_CLOEXEC));
-  UniqueFd bell(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC));
-  if (!signals || !bell) return ErrnoError(errno, "cannot watch for signals");
+  UniqueFd ready_fd(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC));
+  if (!signals || !ready_fd) return ErrnoError(errno, "cannot watch for signals");
 
-  Feed feed(std::move(reader), interval, std::move(bell));
-  absl::Status status = ShowUntilQuit(feed, signals.get(), view);
+  SnapshotPoller poller(std::move(reader), interval, std::move(ready_fd));
+  absl::Status status = ShowUntilQuit(poller, signals.get(), view);
   // A call to a stopped daemon lasts seconds, and its thread must not outlive main's statics.
-  if (status.ok() && !feed.Stop(kPatienceAtExit)) std::_Exit(EXIT_SUCCESS);
+  if (status.ok() && !poller.Stop(kExitTimeout)) std::_Exit(EXIT_SUCCESS);
   return status;
 }
 
@@ -110,12 +112,13 @@ absl::Status Top(const std::string& socket, const TopFlags& flags) {
   }
   std::ignore = std::setlocale(LC_CTYPE, "");
   const char* no_colour = std::getenv("NO_COLOR");
-  const top::View view(top::IsScreen() && (no_colour == nullptr || *no_colour == '\0'));
+  const top::View view(top::StdoutIsTerminal() && (no_colour == nullptr || *no_colour == '\0'));
   // Chosen once, so that a restart cannot lead to another daemon's socket.
-  top::Reader reader(ClientSocketPath(socket), device);
-  if (top::IsScreen() && !flags.once) return top::ShowLive(std::move(reader), interval, view);
-  MB_ASSIGN_OR_RETURN(const top::Reading reading, reader.Read());
-  return Print(view.DrawWhole(reading, top::SizeOfScreen().columns));
+  top::SnapshotReader reader(ClientSocketPath(socket), device);
+  if (top::StdoutIsTerminal() && !flags.once)
+    return top::ShowLive(std::move(reader), interval, view);
+  MB_ASSIGN_OR_RETURN(const top::Snapshot snapshot, reader.Read());
+  return Print(view.DrawAll(snapshot, top::TerminalSize().columns));
 }
 
 }  // namespace mb::cli

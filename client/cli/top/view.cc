@@ -17,8 +17,8 @@ namespace {
 using Lines = std::vector<std::string>;
 
 constexpr size_t kLatestFailures = 5;
-constexpr size_t kMostAlarms = 2;
-constexpr size_t kLeastRowsForHelp = 12;
+constexpr size_t kMaxAlarms = 2;
+constexpr size_t kMinRowsForHelp = 12;
 constexpr Duration kNotableSilence = std::chrono::seconds(2);
 
 void Append(Lines& lines, const Lines& more) {
@@ -44,12 +44,12 @@ Lines DrawRows(const Section& section, const std::vector<size_t>& indexes, size_
 Lines DrawWithin(const Section& section, size_t height, size_t width, bool colour) {
   const bool counts = height > 2 && height - 1 < section.size;
   const size_t shown = height - (counts ? 2 : 1);
-  Lines lines =
-      DrawRows(section, section.choose ? section.choose(shown) : Range(0, shown), width, colour);
+  Lines lines = DrawRows(section, section.pick_rows ? section.pick_rows(shown) : Range(0, shown),
+                         width, colour);
   if (!counts) return lines;
   const std::string hint = section.key == 0 ? "left or right" : std::string(1, section.key);
   const std::string more = absl::StrFormat("... %d more; press %s", section.size - shown, hint);
-  lines.push_back(Line(width, colour).Add(more, Style::kDim).Finish());
+  lines.push_back(FixedWidthLine(width, colour).Add(more, Style::kDim).Finish());
   return lines;
 }
 
@@ -88,24 +88,24 @@ std::string ClockTime(uint64_t wall_ns) {
 
 }  // namespace
 
-void View::Press(Key key) {
+void View::HandleKey(KeyCode key) {
   switch (key) {
-    case Key::kLeft:
+    case KeyCode::kLeft:
       device_ = (device_ + devices_ - 1) % devices_;
       break;
-    case Key::kRight:
-    case Key::kTab:
+    case KeyCode::kRight:
+    case KeyCode::kTab:
       device_ = (device_ + 1) % devices_;
       break;
-    case Key::kUp:
-    case Key::kPageUp:
-      scroll_ -= std::min(scroll_, key == Key::kUp ? 1 : page_);
+    case KeyCode::kUp:
+    case KeyCode::kPageUp:
+      scroll_ -= std::min(scroll_, key == KeyCode::kUp ? 1 : page_);
       break;
-    case Key::kDown:
-    case Key::kPageDown:
-      scroll_ += key == Key::kDown ? 1 : page_;
+    case KeyCode::kDown:
+    case KeyCode::kPageDown:
+      scroll_ += key == KeyCode::kDown ? 1 : page_;
       break;
-    case Key::kEscape:
+    case KeyCode::kEscape:
       zoom_ = 0;
       break;
     default:
@@ -116,50 +116,50 @@ void View::Press(Key key) {
   }
 }
 
-Lines View::Head(const Feed::News& news, size_t width) const {
-  const Reading& reading = *news.reading;
+Lines View::DrawHeader(const SnapshotPoller::State& state, size_t width) const {
+  const Snapshot& snapshot = *state.snapshot;
   Lines lines;
   const auto alarm = [&](const std::string& text) {
-    lines.push_back(Line(width, colour_).Add(text, Style::kAlarm).Finish());
+    lines.push_back(FixedWidthLine(width, colour_).Add(text, Style::kAlarm).Finish());
   };
-  const std::string time = ClockTime(reading.wall_ns);
-  if (!news.problem.ok() || news.silence >= kNotableSilence) {
+  const std::string time = ClockTime(snapshot.wall_ns);
+  if (!state.error.ok() || state.unanswered_for >= kNotableSilence) {
     alarm("NO ANSWER from the daemon; still trying. These figures are from " + time + ".");
-    if (!news.problem.ok()) alarm(std::string(news.problem.message()));
+    if (!state.error.ok()) alarm(std::string(state.error.message()));
     return lines;
   }
   size_t waiters = 0;
   std::vector<uint64_t> clients;
-  for (const v1::DeviceStatus& device : reading.status.devices()) {
+  for (const v1::DeviceStatus& device : snapshot.status.devices()) {
     waiters += device.waiters_size();
     for (const v1::ClientStatus& client : device.clients()) clients.push_back(client.id());
-    if (device.unhealthy().empty() || lines.size() == kMostAlarms) continue;
+    if (device.unhealthy().empty() || lines.size() == kMaxAlarms) continue;
     alarm(absl::StrCat("device ", device.device().index(), " is UNHEALTHY: ", device.unhealthy()));
   }
   std::sort(clients.begin(), clients.end());
   clients.erase(std::unique(clients.begin(), clients.end()), clients.end());
-  Line title(width, colour_);
-  title.Add(absl::StrFormat("membroker %s: %s, %s, %d waiting", reading.status.daemon_version(),
-                            Plural(reading.status.devices_size(), "device"),
+  FixedWidthLine title(width, colour_);
+  title.Add(absl::StrFormat("membroker %s: %s, %s, %d waiting", snapshot.status.daemon_version(),
+                            Plural(snapshot.status.devices_size(), "device"),
                             Plural(clients.size(), "client"), waiters));
   if (title.room() > time.size()) title.AddPadded(time, title.room(), true, Style::kPlain);
   lines.insert(lines.begin(), title.Finish());
   return lines;
 }
 
-Lines View::Draw(const Feed::News& news, ScreenSize size) {
-  const Reading& reading = *news.reading;
-  const auto& all = reading.status.devices();
+Lines View::Draw(const SnapshotPoller::State& state, ScreenSize size) {
+  const Snapshot& snapshot = *state.snapshot;
+  const auto& all = snapshot.status.devices();
   devices_ = std::max(all.size(), 1);
   device_ = std::min(device_, devices_ - 1);
   const v1::DeviceStatus& device =
       all.empty() ? v1::DeviceStatus::default_instance() : all[static_cast<int>(device_)];
-  const std::vector<Section> sections = {Devices(reading, all.size() > 1 ? device_ : 1),
-                                         Domains(device), Clients(device), Waiters(reading),
-                                         Failures(reading)};
+  const std::vector<Section> sections = {DeviceSection(snapshot, all.size() > 1 ? device_ : 1),
+                                         DomainSection(device), ClientSection(device),
+                                         WaiterSection(snapshot), FailureSection(snapshot)};
 
-  Lines lines = Head(news, size.columns);
-  const bool helps = size.rows >= kLeastRowsForHelp || (zoom_ != 0 && size.rows > 3);
+  Lines lines = DrawHeader(state, size.columns);
+  const bool helps = size.rows >= kMinRowsForHelp || (zoom_ != 0 && size.rows > 3);
   const size_t body_end = size.rows - (helps ? 1 : 0);
   const size_t room = body_end - std::min(body_end, lines.size());
   std::string help = absl::StrCat("q quit  ", all.size() > 1 ? "left/right device  " : "",
@@ -180,12 +180,12 @@ Lines View::Draw(const Feed::News& news, ScreenSize size) {
     }
   }
   lines.resize(body_end, std::string(size.columns, ' '));
-  if (helps) lines.push_back(Line(size.columns, colour_).Add(help, Style::kDim).Finish());
+  if (helps) lines.push_back(FixedWidthLine(size.columns, colour_).Add(help, Style::kDim).Finish());
   return lines;
 }
 
-std::string View::DrawWhole(const Reading& reading, size_t width) const {
-  Lines lines = Head({.reading = std::make_shared<const Reading>(reading)}, width);
+std::string View::DrawAll(const Snapshot& snapshot, size_t width) const {
+  Lines lines = DrawHeader({.snapshot = std::make_shared<const Snapshot>(snapshot)}, width);
   const auto add = [&](const Section& section) {
     if (section.size == 0) return;
     lines.emplace_back();
@@ -193,13 +193,13 @@ std::string View::DrawWhole(const Reading& reading, size_t width) const {
         section.key == 'f' ? std::min(section.size, kLatestFailures) : section.size;
     Append(lines, DrawRows(section, Range(0, count), width, colour_));
   };
-  add(Devices(reading, reading.status.devices_size()));
-  for (const v1::DeviceStatus& device : reading.status.devices()) {
-    add(Domains(device));
-    add(Clients(device));
+  add(DeviceSection(snapshot, snapshot.status.devices_size()));
+  for (const v1::DeviceStatus& device : snapshot.status.devices()) {
+    add(DomainSection(device));
+    add(ClientSection(device));
   }
-  add(Waiters(reading));
-  add(Failures(reading));
+  add(WaiterSection(snapshot));
+  add(FailureSection(snapshot));
   std::string text;
   for (const std::string& line : lines) {
     absl::StrAppend(&text, absl::StripTrailingAsciiWhitespace(line), "\n");

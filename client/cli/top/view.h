@@ -13,14 +13,14 @@ class View {
  public:
   explicit View(bool colour) : colour_(colour) {}
 
-  void Press(Key key);
+  void HandleKey(KeyCode key);
   // Exactly `size.rows` lines of `size.columns`. `news` must have a reading.
-  std::vector<std::string> Draw(const Feed::News& news, ScreenSize size);
+  std::vector<std::string> Draw(const SnapshotPoller::State& state, ScreenSize size);
   // Every row of every device, with a newline after each line.
-  std::string DrawWhole(const Reading& reading, size_t width) const;
+  std::string DrawAll(const Snapshot& snapshot, size_t width) const;
 
  private:
-  std::vector<std::string> Head(const Feed::News& news, size_t width) const;
+  std::vector<std::string> DrawHeader(const SnapshotPoller::State& state, size_t width) const;
 
   bool colour_;
   size_t device_ = 0;  // Its place in the reading.

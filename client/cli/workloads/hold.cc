@@ -25,7 +25,7 @@ namespace {
 
 constexpr std::chrono::seconds kRestartTime{5};
 
-struct Plan {
+struct HoldOptions {
   std::string socket;
   std::string domain;
   SizeSpec size;
@@ -45,82 +45,84 @@ absl::StatusOr<SizeSpec> AmountFlag(const char* flag, const std::string& text,
   return size;
 }
 
-absl::StatusOr<Plan> ReadPlan(const std::string& domain, const std::string& size,
-                              const HoldFlags& flags) {
-  Plan plan;
-  MB_ASSIGN_OR_RETURN(plan.domain, DomainName(domain));
-  MB_ASSIGN_OR_RETURN(plan.size, AmountFlag("--size", size, AllocationSizeFlag));
+absl::StatusOr<HoldOptions> ReadHoldOptions(const std::string& domain, const std::string& size,
+                                            const HoldFlags& flags) {
+  HoldOptions options;
+  MB_ASSIGN_OR_RETURN(options.domain, DomainName(domain));
+  MB_ASSIGN_OR_RETURN(options.size, AmountFlag("--size", size, AllocationSizeFlag));
   if (flags.peak) {
-    MB_ASSIGN_OR_RETURN(plan.peak, AmountFlag("--peak", *flags.peak, SizeFlag));
+    MB_ASSIGN_OR_RETURN(options.peak, AmountFlag("--peak", *flags.peak, SizeFlag));
   }
   if (flags.device) {
-    MB_ASSIGN_OR_RETURN(plan.device, DeviceFlag("--device", *flags.device));
+    MB_ASSIGN_OR_RETURN(options.device, DeviceFlag("--device", *flags.device));
   }
   if (flags.wait) {
-    MB_ASSIGN_OR_RETURN(plan.wait, TimeFlag("--wait", *flags.wait));
+    MB_ASSIGN_OR_RETURN(options.wait, TimeFlag("--wait", *flags.wait));
   }
   if (flags.duration) {
-    MB_ASSIGN_OR_RETURN(plan.duration, TimeFlag("--for", *flags.duration));
+    MB_ASSIGN_OR_RETURN(options.duration, TimeFlag("--for", *flags.duration));
   }
-  return plan;
+  return options;
 }
 
-absl::Status CheckAmounts(const Plan& plan, Bytes total) {
-  const Bytes size = plan.size.Resolve(total);
+absl::Status CheckAmounts(const HoldOptions& options, Bytes total) {
+  const Bytes size = options.size.Resolve(total);
   if (size.zero()) {
-    return BadValue("--size", plan.size.ToString(),
+    return BadValue("--size", options.size.ToString(),
                     absl::StrFormat("of %s is less than one segment of %s; ask for more",
                                     FormatBytes(total), FormatBytes(kSegmentUnit)));
   }
-  if (plan.peak && plan.peak->Resolve(total) < size) {
-    return BadValue("--peak", plan.peak->ToString(),
+  if (options.peak && options.peak->Resolve(total) < size) {
+    return BadValue("--peak", options.peak->ToString(),
                     absl::StrFormat("is below --size, %s; raise it", FormatBytes(size)));
   }
   return absl::OkStatus();
 }
 
 // It waits out a daemon that was killed. One that is shut down ends the waits that it has.
-absl::StatusOr<membroker::Buffer> Acquire(const Plan& plan, const membroker::Client& client,
-                                          Bytes size, int device) {
-  const membroker::InterruptScope scope([&] { return HasShutDown(plan.socket); });
+absl::StatusOr<membroker::Buffer> AllocateUnlessShutDown(const HoldOptions& options,
+                                                         const membroker::Client& client,
+                                                         Bytes size, int device) {
+  const membroker::InterruptScope scope([&] { return HasShutDown(options.socket); });
   try {
-    return client.Allocate(size.count(), {.device = device, .wait = plan.wait});
+    return client.Allocate(size.count(), {.device = device, .wait = options.wait});
   } catch (const membroker::Error& error) {
     if (error.code() != MEMBROKER_ERROR_CANCELLED) throw;
     return absl::UnavailableError(
-        absl::StrFormat("the daemon at %s has shut down", Quote(plan.socket)));
+        absl::StrFormat("the daemon at %s has shut down", Quote(options.socket)));
   }
 }
 
-absl::Status Execute(const Plan& plan) {
+absl::Status HoldMemory(const HoldOptions& options) {
   // A static that is older than the first connection does not wait for the daemon as it ends.
   static std::optional<std::pair<membroker::Client, membroker::Buffer>> abandoned;
 
-  auto client = membroker::Client::Connect({.socket = plan.socket, .domain = plan.domain});
-  MB_ASSIGN_OR_RETURN(const uint32_t index, FindDevice(client, plan.device));
+  auto client = membroker::Client::Connect({.socket = options.socket, .domain = options.domain});
+  MB_ASSIGN_OR_RETURN(const uint32_t index, FindDevice(client, options.device));
   const int device = membroker::DaemonDevice(index);
   const Bytes total(client.GetDevice(device).total_bytes);
-  MB_RETURN_IF_ERROR(CheckAmounts(plan, total));
-  if (plan.peak) {
+  MB_RETURN_IF_ERROR(CheckAmounts(options, total));
+  if (options.peak) {
     // A peak is declared when a client attaches, and only now is its device known.
-    client = membroker::Client::Connect({.socket = plan.socket,
-                                         .domain = plan.domain,
-                                         .peak = plan.peak->Resolve(total).count(),
+    client = membroker::Client::Connect({.socket = options.socket,
+                                         .domain = options.domain,
+                                         .peak = options.peak->Resolve(total).count(),
                                          .devices = {device}});
   }
 
-  const Bytes size = plan.size.Resolve(total);
+  const Bytes size = options.size.Resolve(total);
   BufferPattern pattern(client, device);
-  MB_ASSIGN_OR_RETURN(membroker::Buffer buffer, Acquire(plan, client, size, device));
-  MB_RETURN_IF_ERROR(NoteInterrupts());
+  MB_ASSIGN_OR_RETURN(membroker::Buffer buffer,
+                      AllocateUnlessShutDown(options, client, size, device));
+  MB_RETURN_IF_ERROR(CatchInterrupts());
   MB_RETURN_IF_ERROR(pattern.Fill(buffer));
   MB_RETURN_IF_ERROR(
       Print(absl::StrFormat("held %s in %s on device %d (pid %d)\n", FormatBytes(size),
                             Quote(client.domain()), index, getpid())));
-  AwaitInterrupt(plan.duration);
+  AwaitInterrupt(options.duration);
   MB_RETURN_IF_ERROR(pattern.Verify(buffer));
-  AwaitDaemon(plan.socket, kRestartTime);
-  if (absl::Status daemon = CheckDaemon(plan.socket); absl::IsUnavailable(daemon)) {
+  AwaitDaemon(options.socket, kRestartTime);
+  if (absl::Status daemon = CheckDaemon(options.socket); absl::IsUnavailable(daemon)) {
     abandoned.emplace(std::move(client), std::move(buffer));
     return daemon;
   }
@@ -132,12 +134,12 @@ absl::Status Execute(const Plan& plan) {
 
 absl::Status Hold(const std::string& socket, const std::string& domain, const std::string& size,
                   const HoldFlags& flags) {
-  MB_ASSIGN_OR_RETURN(Plan plan, ReadPlan(domain, size, flags));
+  MB_ASSIGN_OR_RETURN(HoldOptions options, ReadHoldOptions(domain, size, flags));
   // Exiting is all it takes: the daemon drops the requests and charges of a process that has died.
   MB_RETURN_IF_ERROR(ExitOnInterrupt("membroker: interrupted before the memory was granted\n"));
-  plan.socket = ClientSocketPath(socket);
-  MB_RETURN_IF_ERROR(CheckDaemon(plan.socket));
-  return CatchLibraryErrors([&] { return Execute(plan); });
+  options.socket = ClientSocketPath(socket);
+  MB_RETURN_IF_ERROR(CheckDaemon(options.socket));
+  return CatchLibraryErrors([&] { return HoldMemory(options); });
 }
 
 }  // namespace mb::cli

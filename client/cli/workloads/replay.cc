@@ -24,11 +24,11 @@
 namespace mb::cli {
 namespace {
 
-constexpr uint32_t kMostStreams = 1024;
+constexpr uint32_t kMaxStreams = 1024;
 // Steps between looks at the clock: enough for a look to cost a pair under 0.1 ns.
-constexpr size_t kBatch = 1024;
+constexpr size_t kStepsPerBatch = 1024;
 
-struct Plan {
+struct ReplayOptions {
   std::string socket;
   std::string path;
   trace::Trace trace;
@@ -37,7 +37,7 @@ struct Plan {
   uint64_t repeats = 1;
 };
 
-struct Figures {
+struct ReplayResult {
   Bytes peak_held;
   // Of the last repeat.
   uint64_t rpcs = 0;
@@ -71,100 +71,101 @@ void WarnOfIgnoredColumns(const std::string& path, const trace::Trace& trace) {
       trace.has_stream_column ? "" : "; none is called 'stream', so all rows are on one stream"));
 }
 
-absl::StatusOr<Plan> ReadPlan(const std::string& path, const ReplayFlags& flags) {
-  Plan plan{.path = path};
+absl::StatusOr<ReplayOptions> ReadReplayOptions(const std::string& path, const ReplayFlags& flags) {
+  ReplayOptions options{.path = path};
   if (flags.domain) {
-    MB_ASSIGN_OR_RETURN(plan.domain, DomainName(*flags.domain));
+    MB_ASSIGN_OR_RETURN(options.domain, DomainName(*flags.domain));
   }
   if (flags.device) {
-    MB_ASSIGN_OR_RETURN(plan.device, DeviceFlag("--device", *flags.device));
+    MB_ASSIGN_OR_RETURN(options.device, DeviceFlag("--device", *flags.device));
   }
   if (flags.repeat) {
-    MB_ASSIGN_OR_RETURN(plan.repeats, CountFlag("--repeat", *flags.repeat, 1));
+    MB_ASSIGN_OR_RETURN(options.repeats, CountFlag("--repeat", *flags.repeat, 1));
   }
-  MB_ASSIGN_OR_RETURN(plan.trace, trace::Read(path));
-  if (plan.trace.streams > kMostStreams) {
+  MB_ASSIGN_OR_RETURN(options.trace, trace::Read(path));
+  if (options.trace.streams > kMaxStreams) {
     return absl::InvalidArgumentError(
         absl::StrFormat("%s has %d streams; merge some, to leave at most %d", Quote(path),
-                        plan.trace.streams, kMostStreams));
+                        options.trace.streams, kMaxStreams));
   }
-  WarnOfIgnoredColumns(path, plan.trace);
-  return plan;
+  WarnOfIgnoredColumns(path, options.trace);
+  return options;
 }
 
 // Returns the time spent in the heap.
-absl::StatusOr<Duration> ReplayOnce(const Plan& plan, uint64_t repeat, AttachedHeap& heap,
-                                    ProgressBar& progress) {
-  const std::span<const trace::Step> steps = plan.trace.steps;
-  std::vector<void*> blocks(plan.trace.slots);
+absl::StatusOr<Duration> ReplayOnce(const ReplayOptions& options, uint64_t repeat,
+                                    AttachedHeap& heap, ProgressBar& progress) {
+  const std::span<const trace::Step> steps = options.trace.steps;
+  std::vector<void*> blocks(options.trace.slots);
   const trace::Step* next = nullptr;
   Duration taken{};
   try {
     for (size_t done = 0; done < steps.size();) {
-      const auto batch = steps.subspan(done, std::min(kBatch, steps.size() - done));
+      const auto batch = steps.subspan(done, std::min(kStepsPerBatch, steps.size() - done));
       const Instant start = SystemClock().Now();
       trace::Replay(batch, blocks.data(), heap, next);
       taken += SystemClock().Now() - start;
       done += batch.size();
       const double part = static_cast<double>(done) / static_cast<double>(steps.size());
-      progress.Update((static_cast<double>(repeat) + part) / static_cast<double>(plan.repeats));
+      progress.Update((static_cast<double>(repeat) + part) / static_cast<double>(options.repeats));
     }
   } catch (const membroker::Error& error) {
-    const size_t step = std::min<size_t>(next - steps.data(), plan.trace.lines.size() - 1);
-    return absl::Status(
-        StatusCodeOf(error.code()),
-        absl::StrFormat("%s, line %d: %s", Quote(plan.path), plan.trace.lines[step], error.what()));
+    const size_t step = std::min<size_t>(next - steps.data(), options.trace.lines.size() - 1);
+    return absl::Status(StatusCodeOf(error.code()),
+                        absl::StrFormat("%s, line %d: %s", Quote(options.path),
+                                        options.trace.lines[step], error.what()));
   }
   return taken;
 }
 
-absl::StatusOr<Figures> Measure(const Plan& plan) {
-  const auto client = membroker::Client::Connect({.socket = plan.socket, .domain = plan.domain});
+absl::StatusOr<ReplayResult> Measure(const ReplayOptions& options) {
+  const auto client =
+      membroker::Client::Connect({.socket = options.socket, .domain = options.domain});
   int device = 0;
-  if (plan.device) {
-    MB_ASSIGN_OR_RETURN(const uint32_t index, FindDevice(client, *plan.device));
+  if (options.device) {
+    MB_ASSIGN_OR_RETURN(const uint32_t index, FindDevice(client, *options.device));
     device = membroker::DaemonDevice(index);
   }
-  MB_ASSIGN_OR_RETURN(auto streams, CreateStreams(client, device, plan.trace.streams));
+  MB_ASSIGN_OR_RETURN(auto streams, CreateStreams(client, device, options.trace.streams));
   AttachedHeap heap(client, device, std::move(streams));
 
-  Figures figures;
+  ReplayResult result;
   ProgressBar progress("replaying");
-  for (uint64_t repeat = 0; repeat < plan.repeats && plan.trace.allocations > 0; ++repeat) {
+  for (uint64_t repeat = 0; repeat < options.repeats && options.trace.allocations > 0; ++repeat) {
     const uint64_t rpcs = membroker::RpcCount();
-    MB_ASSIGN_OR_RETURN(const Duration taken, ReplayOnce(plan, repeat, heap, progress));
+    MB_ASSIGN_OR_RETURN(const Duration taken, ReplayOnce(options, repeat, heap, progress));
     // Memory that goes back in the background counts against the repeat that sent it.
     membroker::Parked(client).Drain();
-    figures.rpcs = membroker::RpcCount() - rpcs;
-    figures.ns_per_pair =
-        static_cast<double>(taken.count()) / static_cast<double>(plan.trace.allocations);
+    result.rpcs = membroker::RpcCount() - rpcs;
+    result.ns_per_pair =
+        static_cast<double>(taken.count()) / static_cast<double>(options.trace.allocations);
   }
-  figures.peak_held = Bytes(client.GetUsage(device).peak_bytes);
-  return figures;
+  result.peak_held = Bytes(client.GetUsage(device).peak_bytes);
+  return result;
 }
 
-std::string Json(const Plan& plan, const Figures& figures) {
+std::string ReplayJson(const ReplayOptions& options, const ReplayResult& result) {
   return absl::StrFormat(
       R"({"allocations": %d, "streams": %d, "repeats": %d, "peak_live_bytes": %d, )"
       R"("peak_held_bytes": %d, "rpcs": %d, "ns_per_pair": %.2f})"
       "\n",
-      plan.trace.allocations, plan.trace.streams, plan.repeats, plan.trace.peak_live.count(),
-      figures.peak_held.count(), figures.rpcs, figures.ns_per_pair);
+      options.trace.allocations, options.trace.streams, options.repeats,
+      options.trace.peak_live.count(), result.peak_held.count(), result.rpcs, result.ns_per_pair);
 }
 
-std::string Text(const Plan& plan, const Figures& figures) {
-  const trace::Trace& trace = plan.trace;
+std::string ReplayText(const ReplayOptions& options, const ReplayResult& result) {
+  const trace::Trace& trace = options.trace;
   const std::string ratio =
       trace.peak_live.zero()
           ? ""
-          : absl::StrFormat(", %.3f times live", static_cast<double>(figures.peak_held.count()) /
+          : absl::StrFormat(", %.3f times live", static_cast<double>(result.peak_held.count()) /
                                                      static_cast<double>(trace.peak_live.count()));
   return absl::StrFormat(
       "replayed     %s on %s, %s\npeak live    %s\npeak held    %s%s\n"
       "last repeat  %.1f ns a pair, %s\n",
       Plural(trace.allocations, "allocation"), Plural(trace.streams, "stream"),
-      Plural(plan.repeats, "time"), FormatBytes(trace.peak_live), FormatBytes(figures.peak_held),
-      ratio, figures.ns_per_pair, Plural(figures.rpcs, "RPC"));
+      Plural(options.repeats, "time"), FormatBytes(trace.peak_live), FormatBytes(result.peak_held),
+      ratio, result.ns_per_pair, Plural(result.rpcs, "RPC"));
 }
 
 }  // namespace
@@ -173,12 +174,12 @@ absl::Status Replay(const std::string& socket, const std::string& path, const Re
   // Exiting is all it takes: the daemon drops the charges of a process that has died.
   MB_RETURN_IF_ERROR(ExitOnInterrupt(ProgressBar::Possible() ? "\r\x1b[Kmembroker: interrupted\n"
                                                              : "membroker: interrupted\n"));
-  MB_ASSIGN_OR_RETURN(Plan plan, ReadPlan(path, flags));
-  plan.socket = ClientSocketPath(socket);
-  MB_RETURN_IF_ERROR(CheckDaemon(plan.socket));
+  MB_ASSIGN_OR_RETURN(ReplayOptions options, ReadReplayOptions(path, flags));
+  options.socket = ClientSocketPath(socket);
+  MB_RETURN_IF_ERROR(CheckDaemon(options.socket));
   return CatchLibraryErrors([&]() -> absl::Status {
-    MB_ASSIGN_OR_RETURN(const Figures figures, Measure(plan));
-    return Print(flags.json ? Json(plan, figures) : Text(plan, figures));
+    MB_ASSIGN_OR_RETURN(const ReplayResult result, Measure(options));
+    return Print(flags.json ? ReplayJson(options, result) : ReplayText(options, result));
   });
 }
 

@@ -17,7 +17,7 @@ def _action(answer: object) -> Action:
     raise TypeError(f"the failure callback returned {answer!r}; return an Action, a bool or None")
 
 
-class Installed:
+class InstalledCallback:
     """A callback as its client holds it.
 
     The library gets only weak references, so that a callback which refers to its client does not
@@ -31,7 +31,7 @@ class Installed:
         self._client = weakref.ref(client)
         self._callback = callback
 
-    def _caller(self) -> Callable[[object], object]:
+    def _weak_caller(self) -> Callable[[object], object]:
         weak = weakref.ref(self)
 
         def call(argument: object) -> object:
@@ -42,9 +42,9 @@ class Installed:
         return call
 
     def for_failure(self) -> Callable[[dict[str, Any]], int]:
-        call = self._caller()
+        call = self._weak_caller()
         return lambda struct: _action(call(read_failure(struct))).number
 
     def for_pressure(self) -> Callable[[dict[str, Any]], object]:
-        call = self._caller()
+        call = self._weak_caller()
         return lambda struct: call(Pressure(**struct))

@@ -22,10 +22,10 @@ from membroker._base.events import Event, RingBounds, RingRead, read_event
 from membroker._base.layout import Layout, Shape
 from membroker._base.owner import Owner
 from membroker._base.reports import ClientInfo, DeviceInfo, ParkedReport, PoolReport, Usage
-from membroker._callbacks import FailureCallback, Installed, PressureCallback
+from membroker._callbacks import FailureCallback, InstalledCallback, PressureCallback
 from membroker._memory import shared_buffer
 from membroker._memory.buffer import Buffer, Reservation
-from membroker._memory.client_device import Site
+from membroker._memory.client_device import ClientDevice
 from membroker._memory.heap import Heap
 from membroker._memory.shared_buffer import SharedBuffer, SharedEntry
 from membroker._memory.submission import Submission, payload
@@ -110,7 +110,7 @@ class Client(Owner):
         self.info = dataclass_reader.read(ClientInfo, _native.client_get_info(handle))
         self.failure_generation = 0
         self._devices: dict[int, DeviceInfo] = {}
-        self._installed: dict[object, Installed | None] = {}
+        self._installed: dict[object, InstalledCallback | None] = {}
 
     def __repr__(self) -> str:
         return f"<membroker.Client of {self.info.domain!r}{', closed' if self.closed else ''}>"
@@ -156,21 +156,32 @@ class Client(Owner):
         self, size: Size, *, device: int | str = 0, wait: Wait = 0, lazy: bool = False
     ) -> Buffer:
         """One segment. A lazy buffer has no memory, and is not charged, until it is resolved."""
-        site = Site(self, device)
-        options = {"device": site.device, "wait_ns": nanoseconds(wait), "flags": _LAZY * bool(lazy)}
-        return Buffer(_native.buffer_allocate(self._handle, site.bytes(size), options), site)
+        client_device = ClientDevice(self, device)
+        options = {
+            "device": client_device.device,
+            "wait_ns": nanoseconds(wait),
+            "flags": _LAZY * bool(lazy),
+        }
+        return Buffer(
+            _native.buffer_allocate(self._handle, client_device.bytes(size), options), client_device
+        )
 
     def reserve(self, size: Size, *, device: int | str = 0, wait: Wait = 0) -> Reservation:
         """A charge without memory. A size of 0 makes one to grow later."""
-        site = Site(self, device)
-        count, options = site.bytes(size), {"device": site.device, "wait_ns": nanoseconds(wait)}
+        client_device = ClientDevice(self, device)
+        count, options = (
+            client_device.bytes(size),
+            {"device": client_device.device, "wait_ns": nanoseconds(wait)},
+        )
         if count == 0:
-            return Reservation(_native.reservation_create_empty(self._handle, site.device), site)
-        return Reservation(_native.reservation_create(self._handle, count, options), site)
+            return Reservation(
+                _native.reservation_create_empty(self._handle, client_device.device), client_device
+            )
+        return Reservation(_native.reservation_create(self._handle, count, options), client_device)
 
     def heap(self, device: int | str = 0) -> Heap:
-        site = Site(self, device)
-        return Heap(_native.heap_create(self._handle, site.device), site)
+        client_device = ClientDevice(self, device)
+        return Heap(_native.heap_create(self._handle, client_device.device), client_device)
 
     def create_shared(
         self,
@@ -267,7 +278,7 @@ class Client(Owner):
         It answers with an Action, or True to retry. One that raises is reported and latched off.
         """
         function: FailureCallback | None = callback
-        installed = None if function is None else Installed(self, function)
+        installed = None if function is None else InstalledCallback(self, function)
         ask = None if installed is None else installed.for_failure()
         generation = _native.client_on_failure(self._handle, ask)
         self._installed["failure"], self.failure_generation = installed, generation
@@ -286,7 +297,7 @@ class Client(Owner):
     def _install_pressure(
         self, install: Callable[[_native.Handle, Any], None], callback: PressureCallback | None
     ) -> None:
-        installed = None if callback is None else Installed(self, callback)
+        installed = None if callback is None else InstalledCallback(self, callback)
         install(self._handle, installed and installed.for_pressure())
         self._installed[install] = installed
 

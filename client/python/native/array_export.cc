@@ -8,7 +8,7 @@ namespace mb::python {
 namespace {
 
 // DLPack's ABI, declared here because Debian 12's dlpack.h has no versioned tensor.
-struct Tensor {
+struct DlpackTensor {
   void* data;
   int32_t device_type;
   int32_t device_id;
@@ -23,7 +23,7 @@ struct Tensor {
 
 struct LegacyTensor {
   static constexpr const char* kCapsule = "dltensor";
-  Tensor tensor;
+  DlpackTensor tensor;
   void* context;
   void (*deleter)(LegacyTensor*);
 };
@@ -36,7 +36,7 @@ struct VersionedTensor {
   void* context;
   void (*deleter)(VersionedTensor*);
   uint64_t flags;
-  Tensor tensor;
+  DlpackTensor tensor;
 };
 
 // All that one capsule stands for. Its consumer may delete it in any thread, at any time.
@@ -44,7 +44,7 @@ template <typename Managed>
 struct Export {
   static void Delete(Managed* managed) {
     const std::unique_ptr<Export> self(static_cast<Export*>(managed->context));
-    DropFromAnywhere(self->owner.release());
+    DecRefOnAnyThread(self->owner.release());
   }
 
   // A consumer renames the capsule, and so takes it over.
@@ -54,34 +54,34 @@ struct Export {
   }
 
   Managed managed{};
-  Arena extents;
+  ArgumentStorage extents;
   Ref owner;
 };
 
 // Takes the owner, address, device type and id, type code, bits and lanes, shape and strides, and
 // for a versioned capsule its minor version and whether it is read-only.
 template <typename Managed>
-Ref MakeCapsule(Frame& frame) {
+Ref MakeCapsule(CallContext& context) {
   auto made = std::make_unique<Export<Managed>>();
-  made->owner = Share(frame.Next());
+  made->owner = NewRef(context.Next());
   Managed& managed = made->managed;
   managed.context = made.get();
   managed.deleter = Export<Managed>::Delete;
-  Tensor& tensor = managed.tensor;
-  tensor.data = Parameter<void*>(frame).Argument();
-  tensor.device_type = ReadInteger<int32_t>(frame.Next());
-  tensor.device_id = ReadInteger<int32_t>(frame.Next());
-  tensor.type_code = ReadInteger<uint8_t>(frame.Next());
-  tensor.type_bits = ReadInteger<uint8_t>(frame.Next());
-  tensor.type_lanes = ReadInteger<uint16_t>(frame.Next());
-  const std::span<int64_t> shape = ReadList<int64_t>(frame.Next(), made->extents);
+  DlpackTensor& tensor = managed.tensor;
+  tensor.data = Parameter<void*>(context).Argument();
+  tensor.device_type = ReadInteger<int32_t>(context.Next());
+  tensor.device_id = ReadInteger<int32_t>(context.Next());
+  tensor.type_code = ReadInteger<uint8_t>(context.Next());
+  tensor.type_bits = ReadInteger<uint8_t>(context.Next());
+  tensor.type_lanes = ReadInteger<uint16_t>(context.Next());
+  const std::span<int64_t> shape = ReadList<int64_t>(context.Next(), made->extents);
   tensor.rank = static_cast<int32_t>(shape.size());
   tensor.shape = shape.data();
-  tensor.strides = ReadList<int64_t>(frame.Next(), made->extents).data();
+  tensor.strides = ReadList<int64_t>(context.Next(), made->extents).data();
   if constexpr (std::is_same_v<Managed, VersionedTensor>) {
     managed.major = 1;
-    managed.minor = ReadInteger<uint32_t>(frame.Next());
-    managed.flags = ReadInteger<int32_t>(frame.Next()) != 0 ? Managed::kReadOnly : 0;
+    managed.minor = ReadInteger<uint32_t>(context.Next());
+    managed.flags = ReadInteger<int32_t>(context.Next()) != 0 ? Managed::kReadOnly : 0;
   }
   Ref capsule = Own(PyCapsule_New(&managed, Managed::kCapsule, Export<Managed>::DeleteUnused));
   std::ignore = made.release();
@@ -106,14 +106,14 @@ Ref OnDevice(int ordinal, const Act& act) {
     driver->PrimaryCtxRelease(device);
     return status;
   }));
-  return Share(Py_None);
+  return NewRef(Py_None);
 }
 
 // Takes a device and two streams, and makes the second wait for the work now in the first.
-Ref OrderStreams(Frame& frame) {
-  const int device = ReadInteger<int>(frame.Next());
-  auto* first = static_cast<CUstream>(Parameter<void*>(frame).Argument());
-  auto* second = static_cast<CUstream>(Parameter<void*>(frame).Argument());
+Ref OrderStreams(CallContext& context) {
+  const int device = ReadInteger<int>(context.Next());
+  auto* first = static_cast<CUstream>(Parameter<void*>(context).Argument());
+  auto* second = static_cast<CUstream>(Parameter<void*>(context).Argument());
   return OnDevice(device, [=](const Driver& driver) -> absl::Status {
     CUevent event = nullptr;
     MB_RETURN_IF_ERROR(
@@ -127,8 +127,8 @@ Ref OrderStreams(Frame& frame) {
   });
 }
 
-Ref Synchronize(Frame& frame) {
-  return OnDevice(ReadInteger<int>(frame.Next()), [](const Driver& driver) {
+Ref Synchronize(CallContext& context) {
+  return OnDevice(ReadInteger<int>(context.Next()), [](const Driver& driver) {
     return driver.Check(driver.CtxSynchronize(), "cuCtxSynchronize");
   });
 }
@@ -172,7 +172,7 @@ void ReleaseBuffer(PyObject* /*self*/, Py_buffer* /*view*/) {}
 
 }  // namespace
 
-std::vector<PyMethodDef> ExchangeFunctions() {
+std::vector<PyMethodDef> ArrayExportFunctions() {
   return {Define<MakeCapsule<LegacyTensor>>("legacy_capsule"),
           Define<MakeCapsule<VersionedTensor>>("versioned_capsule"),
           Define<OrderStreams>("order_streams"), Define<Synchronize>("synchronize")};

@@ -10,48 +10,48 @@ namespace mb::python {
 
 // A type of handle: the word for it, and how one ends.
 template <typename Opaque>
-struct Kind;
+struct HandleTraits;
 
 template <typename Opaque, typename Result>
-membroker_status EndBy(Result (*end)(Opaque*), Opaque* handle) {
+membroker_status DestroyWith(Result (*destroy)(Opaque*), Opaque* handle) {
   if constexpr (std::is_void_v<Result>) {
-    end(handle);
+    destroy(handle);
     return MEMBROKER_OK;
   } else {
-    return end(handle);
+    return destroy(handle);
   }
 }
 
-#define MB_KIND(type, word, end)               \
+#define MB_HANDLE_TRAITS(type, kind, destroy)  \
   template <>                                  \
-  struct Kind<type> {                          \
-    static constexpr const char* kWord = word; \
-    static constexpr auto kEnd = end;          \
+  struct HandleTraits<type> {                  \
+    static constexpr const char* kKind = kind; \
+    static constexpr auto kDestroy = destroy;  \
   }
-MB_KIND(membroker_buffer, "buffer", membroker_buffer_free);
-MB_KIND(membroker_client, "client", membroker_client_close);
-MB_KIND(membroker_heap, "heap", membroker_heap_destroy);
-MB_KIND(membroker_hold, "hold", membroker_hold_end);
-MB_KIND(membroker_member, "member", membroker_member_detach);
-MB_KIND(membroker_reservation, "reservation", membroker_reservation_release);
-MB_KIND(membroker_shared, "shared buffer", membroker_shared_close);
-MB_KIND(membroker_shared_listing, "listing", membroker_shared_listing_free);
-MB_KIND(membroker_submission, "submission", membroker_submission_destroy);
-MB_KIND(membroker_subscription, "subscription", membroker_subscription_close);
-#undef MB_KIND
+MB_HANDLE_TRAITS(membroker_buffer, "buffer", membroker_buffer_free);
+MB_HANDLE_TRAITS(membroker_client, "client", membroker_client_close);
+MB_HANDLE_TRAITS(membroker_heap, "heap", membroker_heap_destroy);
+MB_HANDLE_TRAITS(membroker_hold, "hold", membroker_hold_end);
+MB_HANDLE_TRAITS(membroker_member, "member", membroker_member_detach);
+MB_HANDLE_TRAITS(membroker_reservation, "reservation", membroker_reservation_release);
+MB_HANDLE_TRAITS(membroker_shared, "shared buffer", membroker_shared_close);
+MB_HANDLE_TRAITS(membroker_shared_listing, "listing", membroker_shared_listing_free);
+MB_HANDLE_TRAITS(membroker_submission, "submission", membroker_submission_destroy);
+MB_HANDLE_TRAITS(membroker_subscription, "subscription", membroker_subscription_close);
+#undef MB_HANDLE_TRAITS
 
 template <typename Type>
 concept Opaque = requires {
-  Kind<Type>::kWord;
+  HandleTraits<Type>::kKind;
 };
 
 // As a parameter: any object, with a reference that the function takes over. Null for None.
-struct Given {
+struct TransferredRef {
   PyObject* object;
 };
 
 // What the parameters of one call share.
-struct Frame {
+struct CallContext {
   PyObject* Next() {
     if (next == end) Raise(PyExc_TypeError, "too few arguments");
     return *next++;
@@ -59,33 +59,34 @@ struct Frame {
 
   PyObject* const* next;
   PyObject* const* end;
-  Call call;
-  Arena arena;
+  LibraryCall call;
+  ArgumentStorage storage;
 };
 
 // Each Parameter is made with the GIL, gives its argument without it, and then adds its result.
 template <typename Value>
 struct Parameter {
-  explicit Parameter(Frame& frame) : value(FromPython<Value>(frame.Next(), frame.arena)) {}
+  explicit Parameter(CallContext& context)
+      : value(FromPython<Value>(context.Next(), context.storage)) {}
   Value Argument() { return value; }
   void AddResult(std::vector<Ref>& /*results*/) {}
   Value value;
 };
 
 template <>
-struct Parameter<Given> {
-  explicit Parameter(Frame& frame) {
-    if (PyObject* given = frame.Next(); given != Py_None) object = Share(given);
+struct Parameter<TransferredRef> {
+  explicit Parameter(CallContext& context) {
+    if (PyObject* given = context.Next(); given != Py_None) object = NewRef(given);
   }
-  Given Argument() { return {object.release()}; }
+  TransferredRef Argument() { return {object.release()}; }
   void AddResult(std::vector<Ref>& /*results*/) {}
   Ref object;
 };
 
 template <Opaque Type>
 struct Parameter<Type*> {
-  explicit Parameter(Frame& frame)
-      : handle(static_cast<Type*>(frame.call.Use(frame.Next(), Kind<Type>::kWord))) {}
+  explicit Parameter(CallContext& context)
+      : handle(static_cast<Type*>(context.call.Use(context.Next(), HandleTraits<Type>::kKind))) {}
   Type* Argument() { return handle; }
   void AddResult(std::vector<Ref>& /*results*/) {}
   Type* handle;
@@ -96,22 +97,22 @@ concept Output = !Opaque<Value> && !std::is_const_v<Value> && !std::is_void_v<Va
 
 template <Output Value>
 struct Parameter<Value*> {
-  explicit Parameter(Frame& /*frame*/) {}
+  explicit Parameter(CallContext& /*context*/) {}
   Value* Argument() { return &value; }
   void AddResult(std::vector<Ref>& results) {
     if constexpr (Opaque<std::remove_pointer_t<Value>>) {
-      using Made = Kind<std::remove_pointer_t<Value>>;
-      const auto end = [handle = value] { return EndBy(Made::kEnd, handle); };
-      results.push_back(NewHandle(std::make_shared<Resource>(Made::kWord, value, end)));
+      using Traits = HandleTraits<std::remove_pointer_t<Value>>;
+      const auto destroy = [handle = value] { return DestroyWith(Traits::kDestroy, handle); };
+      results.push_back(NewHandle(std::make_shared<NativeObject>(Traits::kKind, value, destroy)));
     } else {
       results.push_back(ToPython(value));
     }
   }
-  Value value = Blank<Value>();
+  Value value = Zeroed<Value>();
 };
 
 inline Ref Pack(std::vector<Ref> results) {
-  if (results.empty()) return Share(Py_None);
+  if (results.empty()) return NewRef(Py_None);
   if (results.size() == 1) return std::move(results[0]);
   Ref tuple = Own(PyTuple_New(std::ssize(results)));
   for (Py_ssize_t i = 0; i < std::ssize(results); ++i) {
@@ -123,9 +124,9 @@ inline Ref Pack(std::vector<Ref> results) {
 // Calls `function` with the arguments that are left in `frame`. `adopt` makes the result, and runs
 // before an interruption is raised, so that what the call made is ended again.
 template <typename... Types, typename Adopt>
-Ref Invoke(membroker_status (*function)(Types...), Frame& frame, const Adopt& adopt) {
-  std::tuple<Parameter<Types>...> parameters{Parameter<Types>(frame)...};
-  if (frame.next != frame.end) Raise(PyExc_TypeError, "too many arguments");
+Ref Invoke(membroker_status (*function)(Types...), CallContext& context, const Adopt& adopt) {
+  std::tuple<Parameter<Types>...> parameters{Parameter<Types>(context)...};
+  if (context.next != context.end) Raise(PyExc_TypeError, "too many arguments");
   const membroker_status code = WithoutGil([&] {
     return std::apply([&](auto&... each) { return function(each.Argument()...); }, parameters);
   });
@@ -135,17 +136,17 @@ Ref Invoke(membroker_status (*function)(Types...), Frame& frame, const Adopt& ad
     std::apply([&](auto&... each) { (each.AddResult(results), ...); }, parameters);
     result = adopt(std::move(results));
   }
-  frame.call.Finish(code);
+  context.call.Finish(code);
   return result;
 }
 
 // A Python function that runs `kBody`, which takes a Frame and returns a Ref.
-template <Ref (*kBody)(Frame&)>
+template <Ref (*kBody)(CallContext&)>
 PyMethodDef Define(const char* name) {
   const auto function = +[](PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
-    return Serve([&] {
-      Frame frame{arguments, arguments + count};
-      return kBody(frame);
+    return CalledFromPython([&] {
+      CallContext context{arguments, arguments + count};
+      return kBody(context);
     });
   };
   return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)),
@@ -153,19 +154,19 @@ PyMethodDef Define(const char* name) {
 }
 
 template <auto kFunction>
-Ref Plain(Frame& frame) {
-  return Invoke(kFunction, frame, Pack);
+Ref InvokePlain(CallContext& context) {
+  return Invoke(kFunction, context, Pack);
 }
 
 template <auto kFunction>
 PyMethodDef Bind(const char* name) {
-  return Define<Plain<kFunction>>(name);
+  return Define<InvokePlain<kFunction>>(name);
 }
 
 // The module's functions, by the file that has them.
-std::vector<PyMethodDef> LibraryFunctions();
+std::vector<PyMethodDef> CApiFunctions();
 std::vector<PyMethodDef> CallbackFunctions();
-std::vector<PyMethodDef> ExchangeFunctions();
+std::vector<PyMethodDef> ArrayExportFunctions();
 
 // The base of the classes that lend their bytes by the buffer protocol.
 Ref MakeBytesType();

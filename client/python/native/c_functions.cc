@@ -7,17 +7,17 @@
 namespace mb::python {
 namespace {
 
-Ref DescribeWait(Frame& frame) {
-  auto* client = Parameter<membroker_client*>(frame).Argument();
+Ref DescribeWait(CallContext& context) {
+  auto* client = Parameter<membroker_client*>(context).Argument();
   std::array<char, 2048> line{};
-  frame.call.Finish(
+  context.call.Finish(
       WithoutGil([&] { return membroker_client_describe_wait(client, line.data(), line.size()); }));
   return ToPython(line.data());
 }
 
-Ref RpcCount(Frame& /*frame*/) { return ToPython(membroker_rpc_count()); }
+Ref RpcCount(CallContext& /*context*/) { return ToPython(membroker_rpc_count()); }
 
-Resource::Ender FreeOn(const Resource& heap, void* block, void* stream) {
+NativeObject::Destroyer FreeOn(const NativeObject& heap, void* block, void* stream) {
   return [own = static_cast<membroker_heap*>(heap.pointer()), block, stream] {
     return membroker_heap_free_on(own, block, stream);
   };
@@ -26,44 +26,46 @@ Resource::Ender FreeOn(const Resource& heap, void* block, void* stream) {
 // Takes a heap and the stream to free on, and then the arguments of `kAllocate`. Returns a Handle
 // of the block, which keeps the heap alive.
 template <auto kAllocate>
-Ref AllocateBlock(Frame& frame) {
-  const std::shared_ptr<Resource> heap = Use(frame.Next(), Kind<membroker_heap>::kWord);
-  void* stream = Parameter<void*>(frame).Argument();
-  return Invoke(kAllocate, frame, [&](const std::vector<Ref>& results) {
+Ref AllocateBlock(CallContext& context) {
+  const std::shared_ptr<NativeObject> heap =
+      Use(context.Next(), HandleTraits<membroker_heap>::kKind);
+  void* stream = Parameter<void*>(context).Argument();
+  return Invoke(kAllocate, context, [&](const std::vector<Ref>& results) {
     void* block = PyLong_AsVoidPtr(results[0].get());
     return NewHandle(
-        std::make_shared<Resource>("block", block, FreeOn(*heap, block, stream), heap));
+        std::make_shared<NativeObject>("block", block, FreeOn(*heap, block, stream), heap));
   });
 }
 
 // Takes a block, and the stream on which it will be freed instead.
-Ref MoveBlock(Frame& frame) {
-  const std::shared_ptr<Resource> block = Use(frame.Next(), "block");
-  block->EndWith(FreeOn(block->parent(), block->pointer(), Parameter<void*>(frame).Argument()));
-  return Share(Py_None);
+Ref MoveBlock(CallContext& context) {
+  const std::shared_ptr<NativeObject> block = Use(context.Next(), "block");
+  block->SetDestroyer(
+      FreeOn(block->parent(), block->pointer(), Parameter<void*>(context).Argument()));
+  return NewRef(Py_None);
 }
 
 // Takes a buffer and a stream. Closes the Handle, whose reference lasts until the stream's work has
 // finished.
-Ref FreeAfter(Frame& frame) {
-  PyObject* handle = frame.Next();
-  std::shared_ptr<Resource> buffer = Use(handle, Kind<membroker_buffer>::kWord);
-  void* stream = Parameter<void*>(frame).Argument();
+Ref FreeAfter(CallContext& context) {
+  PyObject* handle = context.Next();
+  std::shared_ptr<NativeObject> buffer = Use(handle, HandleTraits<membroker_buffer>::kKind);
+  void* stream = Parameter<void*>(context).Argument();
   auto* own = static_cast<membroker_buffer*>(buffer->pointer());
-  buffer->EndWith([own, stream] { return membroker_buffer_free_after(own, stream); });
+  buffer->SetDestroyer([own, stream] { return membroker_buffer_free_after(own, stream); });
   buffer.reset();
   return Own(PyObject_CallMethod(handle, "close", nullptr));
 }
 
 // Takes the client first, so that closing it ends the wait, as it does for any other allocation.
-Ref AllocateShared(Frame& frame) {
-  frame.call.Use(frame.Next(), Kind<membroker_client>::kWord);
-  return Plain<membroker_shared_allocate>(frame);
+Ref AllocateShared(CallContext& context) {
+  context.call.Use(context.Next(), HandleTraits<membroker_client>::kKind);
+  return InvokePlain<membroker_shared_allocate>(context);
 }
 
 }  // namespace
 
-std::vector<PyMethodDef> LibraryFunctions() {
+std::vector<PyMethodDef> CApiFunctions() {
 #define MB_BIND(name) Bind<membroker_##name>(#name)
   return {MB_BIND(connect),
           Define<RpcCount>("rpc_count"),

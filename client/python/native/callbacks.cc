@@ -8,7 +8,7 @@ namespace {
 // Null, with an exception set, if `callable` raised.
 template <typename Struct>
 Ref CallWith(void* callable, const Struct& argument) {
-  return Ref(Serve([&] {
+  return Ref(CalledFromPython([&] {
     return Own(PyObject_CallFunctionObjArgs(static_cast<PyObject*>(callable),
                                             ToPython(argument).get(), nullptr));
   }));
@@ -23,7 +23,7 @@ membroker_action AskOnFailure(const membroker_failure_info* failure, void* calla
       PyErr_WriteUnraisable(static_cast<PyObject*>(callable));
       action = MEMBROKER_ACTION_CALLBACK_PANICKED;
     } else {
-      Call::Interrupt();  // Ctrl-C and sys.exit are no fault of the callback's.
+      LibraryCall::Interrupt();  // Ctrl-C and sys.exit are no fault of the callback's.
     }
   });
   return action;
@@ -35,32 +35,34 @@ void AskOnPressure(const membroker_pressure* pressure, void* callable) {
   });
 }
 
-membroker_release_fn ReleaseOf(Given given) {
-  return given.object == nullptr ? nullptr : DropFromAnywhere;
+membroker_release_fn ReleaseOf(TransferredRef given) {
+  return given.object == nullptr ? nullptr : DecRefOnAnyThread;
 }
 
-membroker_status OnFailure(membroker_client* client, Given callable, uint64_t* generation) {
+membroker_status OnFailure(membroker_client* client, TransferredRef callable,
+                           uint64_t* generation) {
   return membroker_client_on_failure(client, callable.object == nullptr ? nullptr : AskOnFailure,
                                      callable.object, ReleaseOf(callable), generation);
 }
 
 template <auto kInstall>
-membroker_status OnPressure(membroker_client* client, Given callable) {
+membroker_status OnPressure(membroker_client* client, TransferredRef callable) {
   return kInstall(client, callable.object == nullptr ? nullptr : AskOnPressure, callable.object,
                   ReleaseOf(callable));
 }
 
 // Dropping an object takes the GIL, and may run any code.
-membroker_payload PayloadOf(Given given) {
-  return {.release = DropFromAnywhere, .user = given.object, .blocks = 1};
+membroker_payload PayloadOf(TransferredRef given) {
+  return {.release = DecRefOnAnyThread, .user = given.object, .blocks = 1};
 }
 
-membroker_status ParkAfter(membroker_client* client, int device, void* stream, Given object) {
+membroker_status ParkAfter(membroker_client* client, int device, void* stream,
+                           TransferredRef object) {
   return membroker_park_after(client, device, stream, PayloadOf(object));
 }
 
 template <auto kKeep>
-membroker_status Submit(membroker_submission* submission, Given object) {
+membroker_status Submit(membroker_submission* submission, TransferredRef object) {
   return kKeep(submission, PayloadOf(object));
 }
 

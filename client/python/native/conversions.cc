@@ -2,15 +2,15 @@
 
 namespace mb::python {
 
-std::span<const char> Arena::Bytes(PyObject* bytes) {
+std::span<const char> ArgumentStorage::Bytes(PyObject* bytes) {
   char* first = nullptr;
   Py_ssize_t size = 0;
-  if (PyBytes_AsStringAndSize(bytes, &first, &size) != 0) throw Raised();
-  objects_.push_back(Share(bytes));
+  if (PyBytes_AsStringAndSize(bytes, &first, &size) != 0) throw PythonError();
+  objects_.push_back(NewRef(bytes));
   return {first, static_cast<size_t>(size)};
 }
 
-const char* Arena::Text(PyObject* text) {
+const char* ArgumentStorage::Text(PyObject* text) {
   if (PyUnicode_Check(text) == 0) Raise(PyExc_TypeError, "%R is not a string", text);
   const Ref encoded = Own(PyUnicode_AsEncodedString(text, "utf-8", "surrogateescape"));
   const std::span<const char> bytes = Bytes(encoded.get());

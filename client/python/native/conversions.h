@@ -37,14 +37,14 @@ concept Record = !std::is_null_pointer_v<decltype(kFields<Struct>)>;
 
 // Zeroed, with its struct_size set if it has one.
 template <typename Value>
-Value Blank() {
+Value Zeroed() {
   Value value{};
   if constexpr (requires { value.struct_size; }) value.struct_size = sizeof value;
   return value;
 }
 
 // Owns what converted values point to.
-class Arena {
+class ArgumentStorage {
  public:
   template <typename Element>
   std::span<Element> Array(size_t count) {
@@ -61,30 +61,32 @@ class Arena {
 };
 
 template <typename Value>
-Value FromPython(PyObject* object, Arena& arena);
+Value FromPython(PyObject* object, ArgumentStorage& storage);
 
 template <typename Element>
-std::span<Element> ReadList(PyObject* sequence, Arena& arena) {
+std::span<Element> ReadList(PyObject* sequence, ArgumentStorage& storage) {
   const Ref items = Own(PySequence_Tuple(sequence));
-  const std::span<Element> array = arena.Array<Element>(PyTuple_Size(items.get()));
+  const std::span<Element> array = storage.Array<Element>(PyTuple_Size(items.get()));
   for (Py_ssize_t i = 0; i < std::ssize(array); ++i) {
-    array[i] = FromPython<Element>(PyTuple_GetItem(items.get(), i), arena);
+    array[i] = FromPython<Element>(PyTuple_GetItem(items.get(), i), storage);
   }
   return array;
 }
 
 template <typename Struct, typename Member>
-void Read(const Field<Struct, Member>& field, PyObject* item, Struct& into, Arena& arena) {
-  into.*field.member = FromPython<Member>(item, arena);
+void Read(const Field<Struct, Member>& field, PyObject* item, Struct& into,
+          ArgumentStorage& storage) {
+  into.*field.member = FromPython<Member>(item, storage);
 }
 
 template <typename Struct, typename Element>
-void Read(const ListField<Struct, Element>& field, PyObject* item, Struct& into, Arena& arena) {
+void Read(const ListField<Struct, Element>& field, PyObject* item, Struct& into,
+          ArgumentStorage& storage) {
   const auto list = [&] {
     if constexpr (std::is_void_v<Element>) {
-      return arena.Bytes(item);
+      return storage.Bytes(item);
     } else {
-      return ReadList<Element>(item, arena);
+      return ReadList<Element>(item, storage);
     }
   }();
   into.*field.first = list.data();
@@ -93,12 +95,12 @@ void Read(const ListField<Struct, Element>& field, PyObject* item, Struct& into,
 
 // A key that is absent or None leaves its field zero.
 template <Record Struct>
-Struct ReadRecord(PyObject* dict, Arena& arena) {
+Struct ReadRecord(PyObject* dict, ArgumentStorage& storage) {
   if (PyDict_Check(dict) == 0) Raise(PyExc_TypeError, "%R is not a dict", dict);
-  auto record = Blank<Struct>();
+  auto record = Zeroed<Struct>();
   const auto read = [&](const auto& field) {
     PyObject* item = PyDict_GetItemString(dict, field.name);
-    if (item != nullptr && item != Py_None) Read(field, item, record, arena);
+    if (item != nullptr && item != Py_None) Read(field, item, record, storage);
   };
   std::apply([&](const auto&... fields) { (read(fields), ...); }, kFields<Struct>);
   return record;
@@ -123,22 +125,22 @@ Integer ReadInteger(PyObject* object) {
 
 // None is a null pointer.
 template <typename Value>
-Value FromPython(PyObject* object, Arena& arena) {
+Value FromPython(PyObject* object, ArgumentStorage& storage) {
   using Target = std::remove_const_t<std::remove_pointer_t<Value>>;
   if constexpr (std::is_integral_v<Value>) {
     return ReadInteger<Value>(object);
   } else if constexpr (Record<Value>) {
-    return ReadRecord<Value>(object, arena);
+    return ReadRecord<Value>(object, storage);
   } else if (object == Py_None) {
     return nullptr;
   } else if constexpr (std::is_void_v<Target>) {
     return reinterpret_cast<void*>(ReadInteger<uintptr_t>(object));
   } else if constexpr (std::is_same_v<Target, char>) {
-    return arena.Text(object);
+    return storage.Text(object);
   } else if constexpr (Record<Target>) {
-    return &(arena.Array<Target>(1)[0] = ReadRecord<Target>(object, arena));
+    return &(storage.Array<Target>(1)[0] = ReadRecord<Target>(object, storage));
   } else {
-    return ReadList<Target>(object, arena).data();
+    return ReadList<Target>(object, storage).data();
   }
 }
 
@@ -171,7 +173,7 @@ Ref ToPython(const Value& value) {
     Ref dict = Own(PyDict_New());
     const auto write = [&](const auto& field) {
       if (PyDict_SetItemString(dict.get(), field.name, Write(field, value).get()) != 0) {
-        throw Raised();
+        throw PythonError();
       }
     };
     std::apply([&](const auto&... fields) { (write(fields), ...); }, kFields<Value>);

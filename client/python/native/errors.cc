@@ -11,12 +11,12 @@ namespace {
 constexpr membroker_status kClosed = -1;
 
 [[noreturn]] void RaiseCode(membroker_status code, const std::string& message,
-                            const Ref& failure = Share(Py_None)) {
+                            const Ref& failure = NewRef(Py_None)) {
   const Ref module = Own(PyImport_ImportModule("membroker._base.errors"));
   const Ref error = Own(PyObject_CallMethod(module.get(), "from_code", "iOO", code,
                                             ToPython(message.c_str()).get(), failure.get()));
   PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error.get())), error.get());
-  throw Raised();
+  throw PythonError();
 }
 
 }  // namespace
@@ -25,7 +25,7 @@ void Check(membroker_status code) {
   if (code == MEMBROKER_OK) return;
   // Both are read before Python runs, because a finalizer may call the library.
   const std::string message = membroker_last_error();
-  auto failure = Blank<membroker_failure_info>();
+  auto failure = Zeroed<membroker_failure_info>();
   if (membroker_last_failure(&failure) == MEMBROKER_OK) RaiseCode(code, message, ToPython(failure));
   RaiseCode(code, message);
 }
@@ -37,12 +37,12 @@ void Check(const absl::Status& status) {
       std::string(status.message()));
 }
 
-void RaiseClosed(const char* what) {
-  RaiseCode(kClosed, std::string("the ") + what + " is closed, and cannot be used any more");
+void RaiseClosed(const char* kind) {
+  RaiseCode(kClosed, std::string("the ") + kind + " is closed, and cannot be used any more");
 }
 
-void RaiseInherited(const char* what) {
-  RaiseCode(MEMBROKER_ERROR_FORKED, std::string("a forked child cannot use its parent's ") + what +
+void RaiseInherited(const char* kind) {
+  RaiseCode(MEMBROKER_ERROR_FORKED, std::string("a forked child cannot use its parent's ") + kind +
                                         "; start the child with the method 'spawn'");
 }
 

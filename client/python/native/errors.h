@@ -12,7 +12,7 @@ void Check(membroker_status code);
 void Check(const absl::Status& status);
 
 // `what` is a word such as "buffer".
-[[noreturn]] void RaiseClosed(const char* what);
-[[noreturn]] void RaiseInherited(const char* what);
+[[noreturn]] void RaiseClosed(const char* kind);
+[[noreturn]] void RaiseInherited(const char* kind);
 
 }  // namespace mb::python

@@ -9,8 +9,8 @@ namespace {
 
 struct Handle {
   PyObject base;
-  const char* what;
-  std::shared_ptr<Resource> resource;  // Null once it is closed.
+  const char* kind;
+  std::shared_ptr<NativeObject> native;  // Null once it is closed.
 };
 
 PyTypeObject* handle_type = nullptr;
@@ -18,45 +18,46 @@ PyTypeObject* handle_type = nullptr;
 Handle& Cast(PyObject* object) { return *reinterpret_cast<Handle*>(object); }
 
 void Deallocate(PyObject* self) {
-  const std::shared_ptr<Resource> last = std::move(Cast(self).resource);
-  std::destroy_at(&Cast(self).resource);
+  const std::shared_ptr<NativeObject> last = std::move(Cast(self).native);
+  std::destroy_at(&Cast(self).native);
   PyObject_Free(self);
   Py_DecRef(reinterpret_cast<PyObject*>(handle_type));
 }
 
 PyObject* Close(PyObject* self, PyObject* /*no arguments*/) {
-  return Serve([self] {
-    const std::shared_ptr<Resource> resource = std::move(Cast(self).resource);
-    if (resource.use_count() == 1) Check(resource->End());
-    return Share(Py_None);
+  return CalledFromPython([self] {
+    const std::shared_ptr<NativeObject> native = std::move(Cast(self).native);
+    if (native.use_count() == 1) Check(native->Destroy());
+    return NewRef(Py_None);
   });
 }
 
 PyObject* Pin(PyObject* self, PyObject* /*no arguments*/) {
-  return Serve([self] { return NewHandle(Use(self, Cast(self).what)); });
+  return CalledFromPython([self] { return NewHandle(Use(self, Cast(self).kind)); });
 }
 
 PyObject* Keep(PyObject* self, PyObject* object) {
-  return Serve([=] {
-    Use(self, Cast(self).what)->Keep(Share(object));
-    return Share(Py_None);
+  return CalledFromPython([=] {
+    Use(self, Cast(self).kind)->Keep(NewRef(object));
+    return NewRef(Py_None);
   });
 }
 
 PyObject* Address(PyObject* self, void* /*closure*/) {
-  return Serve([self] { return Own(PyLong_FromVoidPtr(Use(self, Cast(self).what)->pointer())); });
+  return CalledFromPython(
+      [self] { return Own(PyLong_FromVoidPtr(Use(self, Cast(self).kind)->pointer())); });
 }
 
 PyObject* Closed(PyObject* self, void* /*closure*/) {
-  return PyBool_FromLong(Cast(self).resource ? 0 : 1);
+  return PyBool_FromLong(Cast(self).native ? 0 : 1);
 }
 
 }  // namespace
 
-membroker_status Resource::End() {
-  const Ender end = std::exchange(end_, nullptr);
-  if (!end || inherited() || Py_IsInitialized() == 0) return MEMBROKER_OK;
-  return WithoutGil(end);
+membroker_status NativeObject::Destroy() {
+  const Destroyer destroy = std::exchange(destroy_, nullptr);
+  if (!destroy || inherited() || Py_IsInitialized() == 0) return MEMBROKER_OK;
+  return WithoutGil(destroy);
 }
 
 Ref MakeHandleType() {
@@ -72,29 +73,29 @@ Ref MakeHandleType() {
   static PyType_Spec spec = {"membroker._native.Handle", sizeof(Handle), 0,
                              Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
   Ref type = Own(PyType_FromSpec(&spec));
-  handle_type = reinterpret_cast<PyTypeObject*>(Share(type.get()).release());
+  handle_type = reinterpret_cast<PyTypeObject*>(NewRef(type.get()).release());
   return type;
 }
 
-Ref NewHandle(std::shared_ptr<Resource> resource) {
+Ref NewHandle(std::shared_ptr<NativeObject> native) {
   Ref handle = Own(PyType_GenericAlloc(handle_type, 0));
-  Cast(handle.get()).what = resource->what();
-  std::construct_at(&Cast(handle.get()).resource, std::move(resource));
+  Cast(handle.get()).kind = native->kind();
+  std::construct_at(&Cast(handle.get()).native, std::move(native));
   return handle;
 }
 
-std::shared_ptr<Resource> Use(PyObject* handle, const char* what) {
-  if (Py_TYPE(handle) != handle_type || std::strcmp(Cast(handle).what, what) != 0) {
-    Raise(PyExc_TypeError, "%R is not a %s", handle, what);
+std::shared_ptr<NativeObject> Use(PyObject* handle, const char* kind) {
+  if (Py_TYPE(handle) != handle_type || std::strcmp(Cast(handle).kind, kind) != 0) {
+    Raise(PyExc_TypeError, "%R is not a %s", handle, kind);
   }
-  const std::shared_ptr<Resource>& resource = Cast(handle).resource;
-  if (!resource) RaiseClosed(what);
-  if (resource->inherited()) RaiseInherited(what);
-  return resource;
+  const std::shared_ptr<NativeObject>& native = Cast(handle).native;
+  if (!native) RaiseClosed(kind);
+  if (native->inherited()) RaiseInherited(kind);
+  return native;
 }
 
 const char* ClosedKind(PyObject* handle) {
-  return Cast(handle).resource ? nullptr : Cast(handle).what;
+  return Cast(handle).native ? nullptr : Cast(handle).kind;
 }
 
 }  // namespace mb::python

@@ -11,45 +11,46 @@
 // calls that are under way, and the last of them ends it. Everything here needs the GIL.
 namespace mb::python {
 
-class Resource {
+class NativeObject {
  public:
-  using Ender = std::function<membroker_status()>;
+  using Destroyer = std::function<membroker_status()>;
 
   // `what` is a word such as "buffer", and tells the kinds apart. `end` runs without the GIL.
   // `parent` outlives it.
-  Resource(const char* what, void* pointer, Ender end, std::shared_ptr<Resource> parent = nullptr)
-      : what_(what), pointer_(pointer), parent_(std::move(parent)), end_(std::move(end)) {}
-  Resource(const Resource&) = delete;
-  Resource& operator=(const Resource&) = delete;
-  ~Resource() { End(); }
+  NativeObject(const char* kind, void* pointer, Destroyer destroy,
+               std::shared_ptr<NativeObject> parent = nullptr)
+      : kind_(kind), pointer_(pointer), parent_(std::move(parent)), destroy_(std::move(destroy)) {}
+  NativeObject(const NativeObject&) = delete;
+  NativeObject& operator=(const NativeObject&) = delete;
+  ~NativeObject() { Destroy(); }
 
-  const char* what() const { return what_; }
+  const char* kind() const { return kind_; }
   void* pointer() const { return pointer_; }
-  const Resource& parent() const { return *parent_; }
-  bool inherited() const { return forks_ != Forks(); }
+  const NativeObject& parent() const { return *parent_; }
+  bool inherited() const { return fork_count_ != ForkCount(); }
 
   // Keeps `object` alive until the resource has ended.
   void Keep(Ref object) { kept_ = std::move(object); }
   // Acts once. It does nothing while Python exits: the process's death gives everything back.
-  membroker_status End();
-  void EndWith(Ender end) { end_ = std::move(end); }
+  membroker_status Destroy();
+  void SetDestroyer(Destroyer destroy) { destroy_ = std::move(destroy); }
 
  private:
-  const char* const what_;
+  const char* const kind_;
   void* const pointer_;
-  const std::shared_ptr<Resource> parent_;
-  const unsigned forks_ = Forks();
-  Ender end_;
+  const std::shared_ptr<NativeObject> parent_;
+  const unsigned fork_count_ = ForkCount();
+  Destroyer destroy_;
   Ref kept_;
 };
 
 // Makes the type. Call it once.
 Ref MakeHandleType();
 
-Ref NewHandle(std::shared_ptr<Resource> resource);
+Ref NewHandle(std::shared_ptr<NativeObject> native);
 
 // The resource of `handle`. Raises unless that is an open Handle of the kind `what`.
-std::shared_ptr<Resource> Use(PyObject* handle, const char* what);
+std::shared_ptr<NativeObject> Use(PyObject* handle, const char* kind);
 
 // Null while `handle`, which Use has accepted, is open; then the word for its kind.
 const char* ClosedKind(PyObject* handle);

@@ -54,7 +54,7 @@ void BeginExit() {
   });
 }
 
-void DropFromAnywhere(void* object) {
+void DecRefOnAnyThread(void* object) {
   WithGil([object] {
     SavedError passing = SavedError::Take();
     Py_DecRef(static_cast<PyObject*>(object));
@@ -62,6 +62,6 @@ void DropFromAnywhere(void* object) {
   });
 }
 
-unsigned Forks() { return forks; }
+unsigned ForkCount() { return forks; }
 
 }  // namespace mb::python

@@ -11,13 +11,13 @@
 namespace mb::python {
 
 // Thrown once a Python exception has been set.
-struct Raised {};
+struct PythonError {};
 
 // Python ends a thread that wants the GIL during its exit by unwinding it, which aborts the process
 // at the first frame that cannot throw. This leaves such a thread asleep instead.
 // There is no exception object, which UBSan would take for a null reference.
 template <typename Body>
-__attribute__((no_sanitize("undefined"))) void SleepIfEnded(const Body& body) noexcept {
+__attribute__((no_sanitize("undefined"))) void HangIfThreadIsKilled(const Body& body) noexcept {
   try {
     body();
   } catch (const abi::__forced_unwind&) {
@@ -37,7 +37,8 @@ class Ref {
     return *this;
   }
   ~Ref() {
-    if (object_ != nullptr && Py_IsInitialized() != 0) SleepIfEnded([this] { Py_DecRef(object_); });
+    if (object_ != nullptr && Py_IsInitialized() != 0)
+      HangIfThreadIsKilled([this] { Py_DecRef(object_); });
   }
 
   explicit operator bool() const { return object_ != nullptr; }
@@ -50,16 +51,16 @@ class Ref {
 
 // Takes over the result of a call of Python's that returns null on an error.
 inline Ref Own(PyObject* result) {
-  if (result == nullptr) throw Raised();
+  if (result == nullptr) throw PythonError();
   return Ref(result);
 }
 
-inline Ref Share(PyObject* object) { return Ref(Py_NewRef(object)); }
+inline Ref NewRef(PyObject* object) { return Ref(Py_NewRef(object)); }
 
 template <typename... Arguments>
 [[noreturn]] void Raise(PyObject* type, const char* format, Arguments... arguments) {
   PyErr_Format(type, format, arguments...);
-  throw Raised();
+  throw PythonError();
 }
 
 // An exception that was taken out of its thread, to be raised later.
@@ -77,10 +78,10 @@ class SavedError {
 
 // Runs `body`, which returns a Ref, as a function that Python calls.
 template <typename Body>
-PyObject* Serve(const Body& body) {
+PyObject* CalledFromPython(const Body& body) {
   try {
     return body().release();
-  } catch (const Raised&) {
+  } catch (const PythonError&) {
     return nullptr;
   } catch (const std::bad_alloc&) {
     return PyErr_NoMemory();
@@ -92,7 +93,7 @@ template <typename Body>
 auto WithoutGil(const Body& body) {
   PyThreadState* const thread = PyEval_SaveThread();
   auto result = body();
-  SleepIfEnded([thread] { PyEval_RestoreThread(thread); });
+  HangIfThreadIsKilled([thread] { PyEval_RestoreThread(thread); });
   return result;
 }
 
@@ -102,7 +103,7 @@ bool EnterPython(PyGILState_STATE& state);
 // Runs `body` with the GIL, unless Python has begun to exit. `body` must not throw.
 template <typename Body>
 void WithGil(const Body& body) noexcept {
-  SleepIfEnded([&] {
+  HangIfThreadIsKilled([&] {
     PyGILState_STATE state{};
     if (!EnterPython(state)) return;
     body();
@@ -114,9 +115,9 @@ void WithGil(const Body& body) noexcept {
 void BeginExit();
 
 // Drops a reference to `object`, in any thread and at any time.
-void DropFromAnywhere(void* object);
+void DecRefOnAnyThread(void* object);
 
 // How many forks lie between the first process that loaded this module and the present one.
-unsigned Forks();
+unsigned ForkCount();
 
 }  // namespace mb::python

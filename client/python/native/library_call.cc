@@ -3,42 +3,42 @@
 namespace mb::python {
 namespace {
 
-thread_local Call* innermost = nullptr;
+thread_local LibraryCall* innermost = nullptr;
 
 }  // namespace
 
-Call::Call()
+LibraryCall::LibraryCall()
     : outer_(std::exchange(innermost, this)),
       outer_check_(membroker_set_interrupt_check({Interrupted, this})) {}
 
-Call::~Call() {
+LibraryCall::~LibraryCall() {
   membroker_set_interrupt_check(outer_check_);
   innermost = outer_;
 }
 
-void* Call::Use(PyObject* handle, const char* what) {
-  used_.push_back({handle, python::Use(handle, what)});
-  return used_.back().resource->pointer();
+void* LibraryCall::Use(PyObject* handle, const char* kind) {
+  used_.push_back({handle, python::Use(handle, kind)});
+  return used_.back().native->pointer();
 }
 
-void Call::Interrupt() {
+void LibraryCall::Interrupt() {
   SavedError error = SavedError::Take();
   if (innermost != nullptr && !innermost->interruption_) {
     innermost->interruption_ = std::move(error);
   }
 }
 
-void Call::Finish(membroker_status code) {
+void LibraryCall::Finish(membroker_status code) {
   if (interruption_) {
     interruption_.Restore();
-    throw Raised();
+    throw PythonError();
   }
   if (code == MEMBROKER_ERROR_CANCELLED && ClosedKind() != nullptr) RaiseClosed(ClosedKind());
   Check(code);
 }
 
-int32_t Call::Interrupted(void* call) {
-  const Call& self = *static_cast<Call*>(call);
+int32_t LibraryCall::Interrupted(void* call) {
+  const LibraryCall& self = *static_cast<LibraryCall*>(call);
   bool interrupted = false;
   WithGil([&] {
     if (!self.interruption_ && PyErr_CheckSignals() != 0) Interrupt();
@@ -47,7 +47,7 @@ int32_t Call::Interrupted(void* call) {
   return interrupted ? 1 : 0;
 }
 
-const char* Call::ClosedKind() const {
+const char* LibraryCall::ClosedKind() const {
   for (const Used& used : used_) {
     if (const char* kind = python::ClosedKind(used.handle)) return kind;
   }

@@ -11,15 +11,15 @@ namespace mb::python {
 // One call of the library from Python. Its waits end when a signal handler raises, as Ctrl-C's
 // does, or when another thread closes a handle that it uses. It lives on the stack of a thread that
 // has the GIL.
-class Call {
+class LibraryCall {
  public:
-  Call();
-  Call(const Call&) = delete;
-  Call& operator=(const Call&) = delete;
-  ~Call();
+  LibraryCall();
+  LibraryCall(const LibraryCall&) = delete;
+  LibraryCall& operator=(const LibraryCall&) = delete;
+  ~LibraryCall();
 
   // The pointer of `handle`, which stays valid for as long as this lasts.
-  void* Use(PyObject* handle, const char* what);
+  void* Use(PyObject* handle, const char* kind);
 
   // Has the innermost call of this thread fail with the exception that is set.
   static void Interrupt();
@@ -30,13 +30,13 @@ class Call {
  private:
   struct Used {
     PyObject* handle;
-    std::shared_ptr<Resource> resource;
+    std::shared_ptr<NativeObject> native;
   };
 
   static int32_t Interrupted(void* call);
   const char* ClosedKind() const;
 
-  Call* const outer_;
+  LibraryCall* const outer_;
   const membroker_interrupt_check outer_check_;
   std::vector<Used> used_;
   SavedError interruption_;

@@ -6,34 +6,34 @@
 namespace mb::python {
 namespace {
 
-SizeSpec ReadSize(Frame& frame) {
-  const absl::StatusOr<SizeSpec> size = ParseSize(frame.arena.Text(frame.Next()));
+SizeSpec ReadSize(CallContext& context) {
+  const absl::StatusOr<SizeSpec> size = ParseSize(context.storage.Text(context.Next()));
   Check(size.status());
   return *size;
 }
 
-Ref ParseLimit(Frame& frame) {
-  const SizeSpec size = ReadSize(frame);
+Ref ParseLimit(CallContext& context) {
+  const SizeSpec size = ReadSize(context);
   return ToPython(size.is_share()
                       ? membroker_size{MEMBROKER_SIZE_MILLIONTHS, size.millionths()}
                       : membroker_size{MEMBROKER_SIZE_BYTES, size.Resolve(Bytes()).count()});
 }
 
 // Takes the text and the device's total.
-Ref ParseBytes(Frame& frame) {
-  const SizeSpec size = ReadSize(frame);
-  return ToPython(size.Resolve(Bytes(ReadInteger<uint64_t>(frame.Next()))).count());
+Ref ParseBytes(CallContext& context) {
+  const SizeSpec size = ReadSize(context);
+  return ToPython(size.Resolve(Bytes(ReadInteger<uint64_t>(context.Next()))).count());
 }
 
-Ref ParseNanoseconds(Frame& frame) {
-  const absl::StatusOr<Duration> span = ParseDuration(frame.arena.Text(frame.Next()));
+Ref ParseNanoseconds(CallContext& context) {
+  const absl::StatusOr<Duration> span = ParseDuration(context.storage.Text(context.Next()));
   Check(span.status());
   return ToPython(span->count());
 }
 
-Ref Exit(Frame& /*frame*/) {
+Ref Exit(CallContext& /*context*/) {
   BeginExit();
-  return Share(Py_None);
+  return NewRef(Py_None);
 }
 
 // Never destroyed, because the module's functions point into it.
@@ -42,7 +42,7 @@ PyMethodDef* Functions() {
   if (!all->empty()) return all->data();
   *all = {Define<ParseLimit>("parse_limit"), Define<ParseBytes>("parse_bytes"),
           Define<ParseNanoseconds>("parse_nanoseconds"), Define<Exit>("begin_exit")};
-  for (const auto& more : {LibraryFunctions(), CallbackFunctions(), ExchangeFunctions()}) {
+  for (const auto& more : {CApiFunctions(), CallbackFunctions(), ArrayExportFunctions()}) {
     all->insert(all->end(), more.begin(), more.end());
   }
   all->emplace_back();
@@ -54,7 +54,7 @@ Ref MakeModule() {
                                    Functions()};
   Ref module = Own(PyModule_Create(&definition));
   const auto add = [&](const char* name, const Ref& value) {
-    if (PyModule_AddObjectRef(module.get(), name, value.get()) != 0) throw Raised();
+    if (PyModule_AddObjectRef(module.get(), name, value.get()) != 0) throw PythonError();
   };
   add("Handle", MakeHandleType());
   add("Bytes", MakeBytesType());
@@ -65,4 +65,4 @@ Ref MakeModule() {
 }  // namespace
 }  // namespace mb::python
 
-PyMODINIT_FUNC PyInit__native() { return mb::python::Serve(mb::python::MakeModule); }
+PyMODINIT_FUNC PyInit__native() { return mb::python::CalledFromPython(mb::python::MakeModule); }

@@ -7,7 +7,7 @@ import typing
 from typing import Any, TypeVar
 
 from membroker._base.arguments import UNLIMITED
-from membroker._base.enums import Named
+from membroker._base.enums import NumberedEnum
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ def _convert(kind: Any, value: Any) -> Any:
         return tuple(_convert(typing.get_args(kind)[0], item) for item in value)
     if dataclasses.is_dataclass(kind):
         return read(typing.cast(type[Any], kind), value)
-    if issubclass(kind, Named) and isinstance(value, int):
+    if issubclass(kind, NumberedEnum) and isinstance(value, int):
         return kind.from_number(value)
     return kind(value)
 

@@ -4,7 +4,7 @@ import enum
 from typing import Self
 
 
-class Named(enum.StrEnum):
+class NumberedEnum(enum.StrEnum):
     """Lists its members in the order of their numbers in the C API, from 1."""
 
     @classmethod
@@ -30,29 +30,29 @@ class Named(enum.StrEnum):
         return members.index(self) + 1 if self in members else int(self[len("unknown(") : -1])
 
 
-class Backend(Named):
+class Backend(NumberedEnum):
     CUDA = enum.auto()
     HOST = enum.auto()
 
 
-class DomainKind(Named):
+class DomainKind(NumberedEnum):
     QUERY = enum.auto()
     CACHE = enum.auto()
 
 
-class PoolPolicy(Named):
+class PoolPolicy(NumberedEnum):
     BEST_FIT = "best-fit"
     FIRST_FIT = "first-fit"
     DIRECT = enum.auto()
 
 
-class Source(Named):
+class Source(NumberedEnum):
     PHYSICAL = enum.auto()
     RESERVATION_LIMIT = enum.auto()
     ALLOCATION_LIMIT = enum.auto()
 
 
-class Reason(Named):
+class Reason(NumberedEnum):
     NEVER_FITS = enum.auto()
     NO_ROOM = enum.auto()
     QUEUED = enum.auto()
@@ -63,14 +63,14 @@ class Reason(Named):
     MEMBER_LIMIT = enum.auto()
 
 
-class Action(Named):
+class Action(NumberedEnum):
     DECLINE = enum.auto()
     RETRY = enum.auto()
     TRIM_AND_RETRY = enum.auto()
     CALLBACK_PANICKED = enum.auto()
 
 
-class EventKind(Named):
+class EventKind(NumberedEnum):
     FAILURE = enum.auto()
     GRANT = enum.auto()
     FREE = enum.auto()
@@ -88,19 +88,19 @@ class EventKind(Named):
     BUFFER_EVICTION = enum.auto()
 
 
-class Ring(Named):
+class Ring(NumberedEnum):
     FAILURES = enum.auto()
     ACTIVITY = enum.auto()
 
 
-class ReadState(Named):
+class ReadState(NumberedEnum):
     AVAILABLE = enum.auto()
     PENDING = enum.auto()
     OVERWRITTEN = enum.auto()
     NOT_YET_RECORDED = enum.auto()
 
 
-class SharedState(Named):
+class SharedState(NumberedEnum):
     CLAIMED = enum.auto()
     FILLING = enum.auto()
     SEALED = enum.auto()

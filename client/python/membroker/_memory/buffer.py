@@ -6,23 +6,23 @@ from membroker import _native
 from membroker._base.arguments import Size, Stream, Wait, nanoseconds, stream_handle
 from membroker._base.errors import StateError
 from membroker._base.owner import Owner
-from membroker._memory.client_device import Site
+from membroker._memory.client_device import ClientDevice
 from membroker._memory.view import Memory, Region
 
 
-class _Place:
+class _DeviceSlot:
     """Where a buffer is. Its references have one in common, so that binding tells them all."""
 
-    def __init__(self, site: Site | None) -> None:
-        self.site = site
+    def __init__(self, client_device: ClientDevice | None) -> None:
+        self.client_device = client_device
 
 
 class Buffer(Memory):
     """One reference to a segment. The last one to end waits for the device's work, and frees it."""
 
-    def __init__(self, handle: _native.Handle, site: Site | None) -> None:
+    def __init__(self, handle: _native.Handle, client_device: ClientDevice | None) -> None:
         super().__init__(handle)
-        self._place = _Place(site)
+        self._slot = _DeviceSlot(client_device)
 
     @classmethod
     def placeholder(cls) -> Self:
@@ -64,7 +64,7 @@ class Buffer(Memory):
     def share(self) -> Self:
         """Another reference to the same memory."""
         other = type(self)(_native.buffer_retain(self._handle), None)
-        other._place = self._place
+        other._slot = self._slot
         return other
 
     def bind(self, reserved: "Buffer") -> None:
@@ -72,7 +72,7 @@ class Buffer(Memory):
         if not isinstance(reserved, Buffer):
             raise TypeError(f"{reserved!r} is not a Buffer")
         _native.buffer_bind(self._handle, reserved._handle)
-        self._place.site, reserved._place.site = reserved._place.site, None
+        self._slot.client_device, reserved._slot.client_device = reserved._slot.client_device, None
 
     def free_after(self, stream: Stream) -> None:
         """Closes the buffer without blocking. Its memory lasts until the stream's work is done."""
@@ -80,11 +80,11 @@ class Buffer(Memory):
 
     def _region(self) -> Region:
         pin = _native.buffer_retain(self._handle)
-        info, site = _native.buffer_get_info(pin), self._place.site
-        if site is None or not info["data"]:
+        info, client_device = _native.buffer_get_info(pin), self._slot.client_device
+        if client_device is None or not info["data"]:
             pin.close()
             raise StateError("the buffer has no memory yet; resolve or bind it first")
-        return Region(pin, info["data"], info["size_bytes"], site.gpu)
+        return Region(pin, info["data"], info["size_bytes"], client_device.gpu)
 
     def __repr__(self) -> str:
         return f"<membroker.Buffer {'closed' if self.closed else f'of {self.size} bytes'}>"
@@ -93,9 +93,9 @@ class Buffer(Memory):
 class Reservation(Owner):
     """A charge for memory that the program gets from the driver itself. Closing it ends that."""
 
-    def __init__(self, handle: _native.Handle, site: Site) -> None:
+    def __init__(self, handle: _native.Handle, client_device: ClientDevice) -> None:
         super().__init__(handle)
-        self._site = site
+        self._client_device = client_device
 
     @property
     def id(self) -> int:
@@ -106,24 +106,26 @@ class Reservation(Owner):
         return int(_native.reservation_get_info(self._handle)["size_bytes"])
 
     def grow(self, by: Size, *, wait: Wait = 0) -> None:
-        _native.reservation_grow(self._handle, self._site.bytes(by), nanoseconds(wait))
+        _native.reservation_grow(self._handle, self._client_device.bytes(by), nanoseconds(wait))
 
     def grow_ahead(self, by: Size, *, preferred: Size, slack: Size = 0, wait: Wait = 0) -> int:
         """Grows by at least `by`, and up to `preferred` if there is room. Returns by how much."""
         options = {
             "wait_ns": nanoseconds(wait),
-            "preferred_bytes": self._site.bytes(preferred),
-            "slack_bytes": self._site.bytes(slack),
+            "preferred_bytes": self._client_device.bytes(preferred),
+            "slack_bytes": self._client_device.bytes(slack),
         }
-        return _native.reservation_grow_ahead(self._handle, self._site.bytes(by), options)
+        return _native.reservation_grow_ahead(self._handle, self._client_device.bytes(by), options)
 
     def shrink(self, by: Size, *, slack: Size | None = None) -> None:
         """`slack` declares how much of the rest the program has not allocated."""
-        count = self._site.bytes(by)
+        count = self._client_device.bytes(by)
         if slack is None:
             _native.reservation_shrink(self._handle, count)
         else:
-            _native.reservation_shrink_to_slack(self._handle, count, self._site.bytes(slack))
+            _native.reservation_shrink_to_slack(
+                self._handle, count, self._client_device.bytes(slack)
+            )
 
     def set_slack(self, slack: Size) -> None:
         self.shrink(0, slack=slack)

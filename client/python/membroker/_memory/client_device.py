@@ -16,7 +16,7 @@ def daemon_device(index: int) -> int:
     return _BY_DAEMON_INDEX + index
 
 
-class Site:
+class ClientDevice:
     """One device of one client. It keeps the client, and so its callbacks, from being collected."""
 
     def __init__(self, client: "Client", device: int | str) -> None:

@@ -18,7 +18,7 @@ from membroker._base.arguments import (
 )
 from membroker._base.owner import Owner
 from membroker._base.reports import HeapReport, MemberReport
-from membroker._memory.client_device import Site
+from membroker._memory.client_device import ClientDevice
 from membroker._memory.view import Memory, Producer, Region
 
 
@@ -33,11 +33,13 @@ class Block(Memory):
     It is reused in its stream's order once it and all its views are gone.
     """
 
-    def __init__(self, handle: _native.Handle, site: Site, size: int, stream: Stream) -> None:
+    def __init__(
+        self, handle: _native.Handle, client_device: ClientDevice, size: int, stream: Stream
+    ) -> None:
         super().__init__(handle)
         if stream is not None:
             handle.keep(stream)
-        self._site = site
+        self._client_device = client_device
         self.size = size
         self.stream = stream
 
@@ -53,7 +55,7 @@ class Block(Memory):
         self.close()
 
     def _region(self) -> Region:
-        return Region(self._handle.pin(), self.ptr, self.size, self._site.gpu)
+        return Region(self._handle.pin(), self.ptr, self.size, self._client_device.gpu)
 
     def _producer(self, stream: Stream) -> Producer:
         return Producer(self.stream if stream is None else stream, stream_handle(self.stream))
@@ -65,13 +67,13 @@ class Block(Memory):
 class Heap(Owner):
     """A stream-ordered allocator. Once it is closed, its memory goes back with its last block."""
 
-    def __init__(self, handle: _native.Handle, site: Site) -> None:
+    def __init__(self, handle: _native.Handle, client_device: ClientDevice) -> None:
         super().__init__(handle)
-        self._site = site
+        self._client_device = client_device
 
     def allocate(self, size: Size, stream: Stream = None, *, wait: Wait = 0) -> Block:
         """A block for `stream`, counted against the oldest member that is attached to it."""
-        return self._carve(_native.heap_allocate, self._handle, size, stream, wait)
+        return self._allocate_block(_native.heap_allocate, self._handle, size, stream, wait)
 
     def attach(self, stream: Stream, *, max: Size | None = None, name: str = "") -> "Member":
         """A limit on `stream`. While it lasts, allocating and freeing there need no fence."""
@@ -86,7 +88,7 @@ class Heap(Owner):
 
     def trim(self, size: Size = "unlimited") -> int:
         """Gives idle segments back until `size` has gone, and returns how many bytes did."""
-        return _native.heap_trim(self._handle, self._site.bytes(size))
+        return _native.heap_trim(self._handle, self._client_device.bytes(size))
 
     def report(self) -> HeapReport:
         return dataclass_reader.read(HeapReport, _native.heap_get_report(self._handle))
@@ -101,7 +103,7 @@ class Heap(Owner):
             if not self.closed:
                 _native.heap_stop_recording(self._handle)
 
-    def _carve(
+    def _allocate_block(
         self,
         allocate: Callable[[_native.Handle, int, _native.Handle, int, int, int], _native.Handle],
         source: _native.Handle,
@@ -109,9 +111,9 @@ class Heap(Owner):
         stream: Stream,
         wait: Wait,
     ) -> Block:
-        count, on = self._site.bytes(size), stream_handle(stream)
+        count, on = self._client_device.bytes(size), stream_handle(stream)
         handle = allocate(self._handle, _free_on(on), source, count, on, nanoseconds(wait))
-        return Block(handle, self._site, count, stream)
+        return Block(handle, self._client_device, count, stream)
 
 
 class _Limit(Owner):
@@ -127,7 +129,9 @@ class _Limit(Owner):
 
 class Scope(_Limit):
     def allocate(self, size: Size, stream: Stream = None, *, wait: Wait = 0) -> Block:
-        return self._heap._carve(_native.member_allocate_on, self._handle, size, stream, wait)
+        return self._heap._allocate_block(
+            _native.member_allocate_on, self._handle, size, stream, wait
+        )
 
 
 class Member(_Limit):
@@ -136,7 +140,9 @@ class Member(_Limit):
         self.stream = stream
 
     def allocate(self, size: Size, *, wait: Wait = 0) -> Block:
-        return self._heap._carve(_native.member_allocate_on, self._handle, size, self.stream, wait)
+        return self._heap._allocate_block(
+            _native.member_allocate_on, self._handle, size, self.stream, wait
+        )
 
     def begin_capture(self) -> None:
         """Optional, before the stream begins or joins a capture: lets it use free blocks."""

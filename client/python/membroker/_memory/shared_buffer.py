@@ -11,8 +11,8 @@ from membroker._base.arguments import Size, Stream, Wait, nanoseconds, stream_ha
 from membroker._base.enums import SharedState
 from membroker._base.errors import InvalidArgumentError, NotFoundError, StateError
 from membroker._base.layout import Layout, Shape
-from membroker._memory.client_device import Site
-from membroker._memory.view import Access, Memory, Region, View
+from membroker._memory.client_device import ClientDevice
+from membroker._memory.view import Memory, Region, View, WriteProtection
 
 if TYPE_CHECKING:
     from membroker._client import Client
@@ -86,15 +86,15 @@ class SharedBuffer(Memory):
         super().__init__(_native.shared_open(client._handle, name, options))
         self._client = client
         self._seal_defaults = {_KEEP: keep, _PUBLIC: public, _EVICTABLE: evictable}
-        self._access = Access()
+        self._protection = WriteProtection()
         self._refresh()
 
     def _refresh(self) -> None:
         self._info: dict[str, Any] = _native.shared_get_info(self._handle)
-        self._access.readonly = self.state == SharedState.SEALED
+        self._protection.readonly = self.state == SharedState.SEALED
         vars(self).pop("tensors", None)
-        if self.state != SharedState.CLAIMED and "_site" not in vars(self):
-            self._site = Site(self._client, self._info["device"])
+        if self.state != SharedState.CLAIMED and "_client_device" not in vars(self):
+            self._client_device = ClientDevice(self._client, self._info["device"])
 
     @property
     def name(self) -> str:
@@ -168,8 +168,8 @@ class SharedBuffer(Memory):
         table = _table(dtype, shape, tensors)
         if size is None and not table:
             raise InvalidArgumentError("give a size, a dtype and a shape, or a table of tensors")
-        site = Site(self._client, device)
-        count = site.bytes(max(t.end for t in table.values()) if size is None else size)
+        client_device = ClientDevice(self._client, device)
+        count = client_device.bytes(max(t.end for t in table.values()) if size is None else size)
         metadata = {
             "tensors": [
                 {
@@ -183,7 +183,7 @@ class SharedBuffer(Memory):
             ],
             "user_data": memoryview(user_data).tobytes(),
         }
-        options = {"device": site.device, "wait_ns": nanoseconds(wait)}
+        options = {"device": client_device.device, "wait_ns": nanoseconds(wait)}
         _native.shared_allocate(self._client._handle, self._handle, count, metadata, options)
         self._refresh()
 
@@ -220,10 +220,12 @@ class SharedBuffer(Memory):
                 f"the shared buffer {self.name!r} has no memory yet; allocate it first"
             )
         pin, info = _native.shared_get_buffer(self._handle), self._info
-        return Region(pin, info["data"], info["size_bytes"], self._site.gpu, self._access)
+        return Region(
+            pin, info["data"], info["size_bytes"], self._client_device.gpu, self._protection
+        )
 
-    def _whole(self, region: Region) -> Layout:
-        return self.tensors[""] if list(self.tensors) == [""] else super()._whole(region)
+    def _default_layout(self, region: Region) -> Layout:
+        return self.tensors[""] if list(self.tensors) == [""] else super()._default_layout(region)
 
     def __repr__(self) -> str:
         state = "closed" if self.closed else self.state

@@ -27,7 +27,7 @@ _FORMATS = {
 
 
 @dataclass(slots=True)
-class Access:
+class WriteProtection:
     """A buffer's regions have one in common, so that sealing it tells them all."""
 
     readonly: bool = False
@@ -41,10 +41,10 @@ class Region:
     address: int
     size: int
     gpu: int | None
-    access: Access = field(default_factory=Access)
+    protection: WriteProtection = field(default_factory=WriteProtection)
 
 
-class Loan(NamedTuple):
+class BufferExport(NamedTuple):
     """What a Py_buffer is filled from, and keeps alive. native/array_export.cc reads it."""
 
     region: Region
@@ -63,7 +63,7 @@ class Producer(NamedTuple):
     reused_on: int | None = None  # For a heap's block, the stream in whose order it is reused.
 
 
-class _ForeignUse:
+class _OtherStreamGuard:
     """Keeps a block from being reused while another stream may still be working on it."""
 
     def __init__(self, region: Region, gpu: int) -> None:
@@ -95,7 +95,7 @@ class View:
             )
         self._region = region
         self._producer = producer
-        self._foreign_use: _ForeignUse | None = None
+        self._other_stream_guard: _OtherStreamGuard | None = None
         self.layout = layout
 
     @property
@@ -108,7 +108,7 @@ class View:
 
     @property
     def readonly(self) -> bool:
-        return self._region.access.readonly
+        return self._region.protection.readonly
 
     @property
     def ptr(self) -> int:
@@ -156,7 +156,7 @@ class View:
             _native.order_streams(gpu, producer, consumer)
         if self._producer.reused_on in (None, consumer):
             return self
-        return _ForeignUse(self._region, gpu)
+        return _OtherStreamGuard(self._region, gpu)
 
     def _capsule(self, owner: object, versioned: bool) -> Any:
         kind = DATA_TYPES[self.dtype]
@@ -194,8 +194,8 @@ class View:
             if consumer is not None and consumer != interface["stream"]:
                 _native.order_streams(gpu, interface["stream"], consumer)
             # The interface does not say on which stream its consumer works.
-            if self._producer.reused_on is not None and self._foreign_use is None:
-                self._foreign_use = _ForeignUse(self._region, gpu)
+            if self._producer.reused_on is not None and self._other_stream_guard is None:
+                self._other_stream_guard = _OtherStreamGuard(self._region, gpu)
         return interface
 
     @property
@@ -228,7 +228,7 @@ class Memory(Owner, _native.Bytes, abc.ABC):
     @abc.abstractmethod
     def _region(self) -> Region: ...
 
-    def _whole(self, region: Region) -> Layout:
+    def _default_layout(self, region: Region) -> Layout:
         return Layout("uint8", region.size)
 
     def _producer(self, stream: Stream) -> Producer | None:
@@ -253,7 +253,7 @@ class Memory(Owner, _native.Bytes, abc.ABC):
         """
         region = self._region()
         if dtype is None and shape is None and offset == 0 and strides is None:
-            return self._view(region, self._whole(region), stream)
+            return self._view(region, self._default_layout(region), stream)
         name = dtype_name("uint8" if dtype is None else dtype)
         if shape is None:
             shape, rest = divmod(max(region.size - int(offset), 0), DATA_TYPES[name].size)
@@ -284,13 +284,13 @@ class Memory(Owner, _native.Bytes, abc.ABC):
     def __jax_array__(self) -> Any:
         return self.view().__jax_array__()
 
-    def _lend(self, keeps_self: bool, typed: bool) -> Loan:
+    def _lend(self, keeps_self: bool, typed: bool) -> BufferExport:
         """For the buffer protocol. A consumer that takes no type gets all the bytes."""
         region = self._region()
         if region.gpu is not None:
             region.pin.close()
             raise BufferError("this is GPU memory, which has no buffer protocol; use DLPack")
-        layout = self._whole(region) if typed else Layout("uint8", region.size)
+        layout = self._default_layout(region) if typed else Layout("uint8", region.size)
         code, item = _FORMATS.get(DATA_TYPES[layout.dtype].typestr or ""), layout.itemsize
         if code is None or layout.strides != row_major(layout.shape):
             region.pin.close()
@@ -301,11 +301,11 @@ class Memory(Owner, _native.Bytes, abc.ABC):
         if keeps_self:
             self._lent = region
         extents = array.array("l", [*layout.shape, *(step * item for step in layout.strides)])
-        return Loan(
+        return BufferExport(
             region=region,
             address=region.address + layout.offset,
             size=math.prod(layout.shape) * item,
-            readonly=region.access.readonly,
+            readonly=region.protection.readonly,
             format=code,
             itemsize=item,
             rank=len(layout.shape),

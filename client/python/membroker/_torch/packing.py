@@ -60,7 +60,7 @@ def _bytes_of(tensor: torch.Tensor, skip: int, count: int) -> torch.Tensor:
     return raw.set_(tensor.untyped_storage(), start, (count,), (1,))
 
 
-def plan(given: Mapping[str, torch.Tensor]) -> tuple[dict[str, Layout], list[Copy], int]:
+def pack(given: Mapping[str, torch.Tensor]) -> tuple[dict[str, Layout], list[Copy], int]:
     """The table, what to copy and the buffer's size. Tensors that share memory go on sharing it."""
     tensors = {name: _plain(name, tensor) for name, tensor in given.items()}
     offsets = dict.fromkeys(tensors, 0)
@@ -70,7 +70,7 @@ def plan(given: Mapping[str, torch.Tensor]) -> tuple[dict[str, Layout], list[Cop
         extents = (_extent(n, t) for n, t in tensors.items() if t.device == device and t.numel())
         for start, end, members in _overlapping(extents):
             size += -size % _ALIGNMENT
-            views = {(m.start, *_form(tensors[m.name])) for m in members}
+            views = {(m.start, *_dtype_and_geometry(tensors[m.name])) for m in members}
             first = tensors[members[0].name]
             if len(views) > 1:
                 size += start % _LARGEST_ELEMENT  # Each member stays aligned to its elements.
@@ -93,11 +93,11 @@ def plan(given: Mapping[str, torch.Tensor]) -> tuple[dict[str, Layout], list[Cop
     return table, copies, size
 
 
-def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
+def _dtype_and_geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
     return dtype_name(tensor.dtype), tuple(tensor.shape), tensor.stride()
 
 
-def rebuild(table: Mapping[str, Layout], whole: torch.Tensor) -> dict[str, torch.Tensor]:
+def unpack(table: Mapping[str, Layout], whole: torch.Tensor) -> dict[str, torch.Tensor]:
     """The tensors of `table` in the bytes `whole`. Names with equal layouts get the same tensor.
 
     Only those that overlap have a storage in common, so that saving one does not save them all.

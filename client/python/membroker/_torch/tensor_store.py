@@ -15,7 +15,7 @@ from membroker._base.errors import InvalidArgumentError, StateError
 from membroker._client import Client, connect
 from membroker._memory.client_device import daemon_device
 from membroker._memory.shared_buffer import SharedBuffer
-from membroker._torch.packing import plan, rebuild
+from membroker._torch.packing import pack, unpack
 
 Device: TypeAlias = int | str | torch.device | None
 
@@ -123,7 +123,7 @@ def open_or_fill(
             return _read(opened)
 
 
-def _whole(shared: SharedBuffer) -> torch.Tensor:
+def _as_byte_tensor(shared: SharedBuffer) -> torch.Tensor:
     """PyTorch has no read-only tensors, so every version of it may have a legacy capsule."""
     view = shared.view("uint8")
     _mapped[id(view)] = range(view.ptr, view.ptr + shared.size)
@@ -132,10 +132,10 @@ def _whole(shared: SharedBuffer) -> torch.Tensor:
 
 
 def _write(shared: SharedBuffer, contents: Contents, device: int, wait: Wait) -> None:
-    table, copies, size = plan(contents.tensors)
+    table, copies, size = pack(contents.tensors)
     description = json.dumps(contents.description, separators=(",", ":")).encode()
     shared.allocate(size, tensors=table, user_data=description, device=device, wait=wait)
-    whole = _whole(shared)
+    whole = _as_byte_tensor(shared)
     for source, offset in copies:
         whole[offset : offset + len(source)].copy_(source)
 
@@ -151,5 +151,5 @@ def _read(shared: SharedBuffer) -> Stored:
         )
     if version not in (None, STATE_DICT_FORMAT, MODEL_FORMAT):
         raise StateError(f"a newer membroker made the shared buffer {shared.name!r}; update this")
-    whole = _whole(shared)
-    return Stored(shared.name, version, rebuild(shared.tensors, whole), description, whole.device)
+    whole = _as_byte_tensor(shared)
+    return Stored(shared.name, version, unpack(shared.tensors, whole), description, whole.device)
