@@ -182,11 +182,6 @@ absl::Status SetDomain(const std::string& socket, const std::string& name,
   MB_RETURN_IF_ERROR(ReadAccess(flags, settings));
 
   MB_ASSIGN_OR_RETURN(const auto admin, AdminClient::Connect(socket));
-  if (flags.users || flags.groups) {
-    // A daemon without listeners would ignore the lists, and leave the domain open to all.
-    absl::Status known = admin->ListListeners().status();
-    if (absl::IsUnimplemented(known)) return known;
-  }
   WarnOfUnknown("user", settings.users(), getpwnam);
   WarnOfUnknown("group", settings.groups(), getgrnam);
   MB_ASSIGN_OR_RETURN(const v1::SetDomainResponse response, admin->SetDomain(request));

@@ -72,8 +72,6 @@ void PerfettoTrace::AddCounters(const v1::Event& event) {
   };
   const std::string& domain = event.domain();
   set(domain, event.held_bytes());
-  // An older daemon's record leaves its domain's ancestors untold.
-  if (event.enclosing_held_bytes().empty()) timeline.no_gaps = false;
   size_t end = 0;
   for (const uint64_t held : event.enclosing_held_bytes()) {
     set(end == 0 ? kWholeDevice : domain.substr(0, end), held);
