@@ -21,11 +21,11 @@ from membroker._base.errors import InvalidArgumentError
 from membroker._base.events import Event, RingBounds, RingRead, read_event
 from membroker._base.layout import Layout, Shape
 from membroker._base.owner import Owner
-from membroker._base.reports import ClientInfo, DeviceInfo, ParkedReport, PoolReport, Usage
+from membroker._base.reports import ClientInfo, ParkedReport, PoolReport, Usage
 from membroker._callbacks import FailureCallback, InstalledCallback, PressureCallback
 from membroker._memory import shared_buffer
 from membroker._memory.buffer import Buffer, Reservation
-from membroker._memory.client_device import ClientDevice
+from membroker._memory.client_device import ClientBase, ClientDevice
 from membroker._memory.heap import Heap
 from membroker._memory.shared_buffer import SharedBuffer, SharedEntry
 from membroker._memory.submission import Submission, payload
@@ -99,7 +99,7 @@ def _is_enclosing(socket: str | None) -> bool:
     return not (socket and enclosing) or os.path.realpath(socket) == os.path.realpath(enclosing)
 
 
-class Client(Owner):
+class Client(ClientBase):
     """One attachment to a domain. A `device` is this process's CUDA ordinal, or a UUID.
 
     Closing it removes its callbacks. It detaches once everything made from it is gone too.
@@ -109,7 +109,6 @@ class Client(Owner):
         super().__init__(handle)
         self.info = dataclass_reader.read(ClientInfo, _native.client_get_info(handle))
         self.failure_generation = 0
-        self._devices: dict[int, DeviceInfo] = {}
         self._installed: dict[object, InstalledCallback | None] = {}
 
     def __repr__(self) -> str:
@@ -138,19 +137,6 @@ class Client(Owner):
     def bind_device(self, device: int | str = 0, *, wait: Wait = 0) -> None:
         """For a job that binds on use: waits until its `min` fits there."""
         _native.client_bind_device(self._handle, self._ordinal(device), nanoseconds(wait))
-
-    def find_device(self, uuid: str) -> int:
-        return _native.client_find_device(self._handle, uuid)
-
-    def device_info(self, device: int | str = 0) -> DeviceInfo:
-        ordinal = self._ordinal(device)
-        if self.closed or ordinal not in self._devices:
-            fields = _native.client_get_device(self._handle, ordinal)
-            self._devices[ordinal] = dataclass_reader.read(DeviceInfo, fields)
-        return self._devices[ordinal]
-
-    def _ordinal(self, device: int | str) -> int:
-        return self.find_device(device) if isinstance(device, str) else device
 
     def allocate(
         self, size: Size, *, device: int | str = 0, wait: Wait = 0, lazy: bool = False

@@ -4,18 +4,15 @@ import types
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from membroker import _native
 from membroker._base.arguments import Size, Stream, Wait, nanoseconds, stream_handle
 from membroker._base.enums import SharedState
 from membroker._base.errors import InvalidArgumentError, NotFoundError, StateError
 from membroker._base.layout import Layout, Shape
-from membroker._memory.client_device import ClientDevice
+from membroker._memory.client_device import ClientBase, ClientDevice
 from membroker._memory.view import Memory, Region, View, WriteProtection
-
-if TYPE_CHECKING:
-    from membroker._client import Client
 
 # The modes and flags of membroker/shared.h.
 OPEN, CREATE, GET_OR_CREATE = range(3)
@@ -72,7 +69,7 @@ class SharedBuffer(Memory):
 
     def __init__(
         self,
-        client: "Client",
+        client: ClientBase,
         name: str,
         mode: int,
         wait: Wait,
