@@ -9,6 +9,8 @@ from help_text import Argument, Command
 
 
 class Kind(Enum):
+    """What the shell offers for an argument's value."""
+
     NOTHING = auto()
     WORDS = auto()
     FILES = auto()
@@ -32,7 +34,7 @@ def kind_of(command: Command, argument: Argument) -> Kind:
 
 @dataclass
 class Names:
-    """What a script's functions are called."""
+    """Gives the names of a script's shell functions: `names["at"]` is "_membroker_at"."""
 
     program: Command
 
@@ -41,7 +43,7 @@ class Names:
 
 
 def valued_options(program: Command) -> list[str]:
-    """Each as "COMMAND:OPTION"."""
+    """The options that take a value, each as "COMMAND:OPTION"."""
     return [
         f"{command.name}:{name}"
         for command in program.walk()

@@ -6,8 +6,10 @@
 
 namespace mb {
 
-// Whether a DirectRequest may carry a request with this full name. These are the calls that an
-// allocation or a handover waits for, and each is safe to repeat.
+// A direct call is a request that goes as one packet over the daemon's descriptor socket, which is
+// faster than gRPC (see docs/wire-api.md). Returns whether the protobuf message with the full name
+// `type` may be sent that way. These are the calls that an allocation or a handover of memory waits
+// for, and each is safe to repeat.
 inline bool IsDirectType(std::string_view type) {
   static constexpr std::array<std::string_view, 6> kTypes = {
       "membroker.v1.AllocateRequest", "membroker.v1.ReserveRequest",

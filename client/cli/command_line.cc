@@ -20,7 +20,8 @@
 namespace mb::cli {
 namespace {
 
-// Values stay text here, so that each command's own checks word the errors.
+// Adds an option that takes a value. The value is stored as text, so that the command itself parses
+// it and words any error.
 CLI::Option* AddValue(CLI::App* command, const char* name, const char* type, Flag& value,
                       const char* about) {
   const auto take = [name, &value](const CLI::results_t& given) {
@@ -77,7 +78,8 @@ class CommandLine {
 
   std::string socket() const { return socket_.value_or(""); }
 
-  // What follows the "--" of `run` is not ours to parse. Returns how many arguments are.
+  // Moves the words after the "--" of `run` to `command_`, since they belong to the user's program.
+  // Returns the number of arguments that are left for CLI11 to parse.
   int SplitOffCommand(int argc, const char* const* argv) {
     const std::vector<std::string> words(argv, argv + argc);
     const auto dashes = std::find(words.begin(), words.end(), "--");

@@ -1,6 +1,7 @@
 #pragma once
 
-// The text below each command's options in --help.
+// The notes and examples that --help prints below each command's options. The man pages are made
+// from them too.
 namespace mb::cli::help {
 
 inline constexpr const char* kProgram = R"(Examples:

@@ -1,3 +1,5 @@
+// The entry point of the `membroker` program. It turns a command's status into the exit code.
+
 #include <csignal>
 #include <string>
 
@@ -32,7 +34,8 @@ ExitCode ExitCodeOf(const absl::Status& status) {
 int main(int argc, char** argv) {
   mb::cli::SaveInheritedSignals();
   mb::ReserveStandardStreams();
-  // A closed pipe then unwinds the command, which lets the demo clean up.
+  // A write to a closed pipe then returns an error instead of killing the process, so the command
+  // unwinds and the demo can clean up.
   std::signal(SIGPIPE, SIG_IGN);
   const absl::Status status = mb::cli::RunCommandLine(argc, argv);
   const ExitCode code = ExitCodeOf(status);

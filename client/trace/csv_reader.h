@@ -11,8 +11,10 @@
 
 namespace mb::trace {
 
-// The rows of a CSV file, with their line numbers. It holds one row at a time.
-// Ownership: borrows the file. Threads: one at a time.
+// Reads a CSV file one row at a time, with libcsv, and keeps track of line numbers for error
+// messages.
+// Ownership: borrows the file.
+// Threads: one at a time.
 class CsvReader {
  public:
   explicit CsvReader(std::FILE* file);
@@ -20,18 +22,19 @@ class CsvReader {
   CsvReader& operator=(const CsvReader&) = delete;
   ~CsvReader();
 
-  // Moves to the next row that has any text; false at the end. An error is about line().
+  // Moves to the next row that has any text. Returns false at the end of the file. After an error,
+  // line() tells where it is.
   absl::StatusOr<bool> Next();
 
   // Until this call, each row is split at whichever of comma, semicolon and tab it has most of.
   // From then on, all are split as the present row was.
   void KeepDelimiter() { delimiter_kept_ = true; }
 
-  // Without the spaces around them, and without empty ones at the end. A line that starts with
-  // '#' may be a comment, so it ends its row even within quotes. Before KeepDelimiter it is one
-  // field.
+  // The present row's fields, without the spaces around them, and without empty fields at the end.
+  // A line that starts with '#' may be a comment, so its row ends with the line even if a quote is
+  // open. Before KeepDelimiter(), such a line is a single field.
   const std::vector<std::string>& fields() const { return fields_; }
-  // Where the row starts, from 1.
+  // The line on which the present row starts, counted from 1.
   uint64_t line() const { return row_line_; }
 
  private:

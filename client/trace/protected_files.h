@@ -6,10 +6,10 @@
 
 namespace mb::trace {
 
-// Refuses a path as the place for a trace or other output if it leads to a file that a daemon
-// needs: a socket, a ring, a journal, stored domains, a plugin's leases, a log or a lock. It goes
-// by the file itself, so links and other spellings of the path make no difference. Accepts a
-// missing file.
+// Keeps a trace or other output from overwriting a file that a daemon needs: a socket, a ring, a
+// journal, stored domains, the device plugin's leases, a log or a lock. Returns InvalidArgument if
+// `path` leads to one. It examines the file itself, so links and other spellings of the path make
+// no difference. A missing file is OK.
 absl::Status CheckReplaceable(const std::string& path);
 
 }  // namespace mb::trace

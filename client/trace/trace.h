@@ -10,14 +10,15 @@
 
 namespace mb::trace {
 
-// A trace, ready to replay with an array of `slots` pointers. docs/traces.md has the formats.
-// Invariant: every block is freed once. Those that the file leaves live are freed by further steps
+// A recorded sequence of allocations and frees, ready for Replay() in step.h. docs/traces.md
+// describes the file formats.
+// Invariant: every block is freed once. Blocks that the file leaves live are freed by extra steps
 // at the end, on their own streams, newest first.
 struct Trace {
   std::vector<Step> steps;
-  std::vector<uint64_t> lines;  // The file's line for each step but those further ones.
-  uint32_t slots = 0;
-  uint32_t streams = 0;  // Numbered from 0, as they appear.
+  std::vector<uint64_t> lines;  // The file's line for each step, except the extra frees.
+  uint32_t slots = 0;           // The most blocks that are live at once.
+  uint32_t streams = 0;         // Numbered from 0, as they appear.
   uint64_t allocations = 0;
   Bytes peak_live;
   bool has_stream_column = false;

@@ -11,18 +11,20 @@
 
 namespace mb::trace {
 
-// What to do if the file has contents already.
+// What Writer::Create does if the trace file has contents already.
 enum class IfTaken {
   kReplace,    // Unless CheckReplaceable refuses, or another writer has it open.
   kAddNumber,  // Write to the first free name of "PATH.2", "PATH.3" and so on.
 };
 
-// Writes a trace in membroker's format. It numbers blocks from 1 and streams from 0, as they
-// appear. Threads: one at a time. Tell it of an allocation after it was made, and of a free before
-// another thread can be given the address.
+// Records allocations and frees in a CSV file that `membroker replay` can read. It numbers blocks
+// from 1 and streams from 0, in the order in which they appear.
+// Threads: one at a time. Call Allocated() after the allocation, and Freed() before another thread
+// can be given the same address.
 class Writer {
  public:
-  // Writes the header. The file is locked against other writers, of any process, until the end.
+  // Creates the file and writes its header. The file stays locked against other writers, of any
+  // process, until the Writer is destroyed.
   static absl::StatusOr<std::unique_ptr<Writer>> Create(const std::string& path,
                                                         IfTaken if_taken = IfTaken::kReplace);
 
@@ -30,7 +32,7 @@ class Writer {
   ~Writer();
 
   void Allocated(const void* block, uint64_t bytes, const void* stream);
-  // Ignores a block that it was not told of, so a recording may start at any time.
+  // Ignores a block that Allocated() has not seen, so a recording may start at any time.
   void Freed(const void* block, const void* stream);
   // The same, on the stream that the block was allocated for.
   void Freed(const void* block);

@@ -7,14 +7,17 @@
 
 namespace mb {
 
-// How a segment's memory is made and shared. The numbers equal those of the wire API.
+// How the daemon allocates a segment and shares it with a client: by a CUDA IPC handle (kIpc), or
+// by CUDA's virtual memory management and a file descriptor (kVmm). See docs/backings.md. The
+// numbers equal those of the wire API.
 enum class Backing : uint32_t { kIpc = 1, kVmm };
 
 // Which backing the library asks for: always the same one, or with kAuto, vmm for heaps and shared
 // buffers and ipc for plain buffers. The numbers equal those of the wire API's Backing.
 enum class BackingPolicy : uint32_t { kIpc = 1, kVmm, kAuto };
 
-// Why an ipc segment cannot be opened, where the driver would say CUDA_ERROR_INVALID_CONTEXT.
+// The error for a client that has the same `pid` as the daemon, each in its own PID namespace. The
+// driver would refuse to open an ipc segment there, with only CUDA_ERROR_INVALID_CONTEXT.
 inline absl::Status EqualPids(int64_t pid) {
   return absl::FailedPreconditionError(
       "this process and the daemon both have the pid " + std::to_string(pid) +

@@ -46,15 +46,16 @@ constexpr Bytes KiB(uint64_t n) { return Bytes(n) * (uint64_t{1} << 10); }
 constexpr Bytes MiB(uint64_t n) { return Bytes(n) * (uint64_t{1} << 20); }
 constexpr Bytes GiB(uint64_t n) { return Bytes(n) * (uint64_t{1} << 30); }
 
-// Every segment is a multiple of this. The driver packs smaller allocations into one page, and
-// exporting one would expose its neighbours.
+// The size of every segment, a device allocation that the daemon hands out, is a multiple of this.
+// The driver packs smaller allocations into one page, and exporting one would expose its
+// neighbours.
 inline constexpr Bytes kSegmentUnit = MiB(2);
 
 constexpr Bytes RoundDown(Bytes size, Bytes unit) {
   return Bytes(size.count() - size.count() % unit.count());
 }
 
-// Unlimited if the next multiple does not fit in 64 bits.
+// Returns Unlimited() if the next multiple of `unit` does not fit in 64 bits.
 constexpr Bytes RoundUp(Bytes size, Bytes unit) {
   const Bytes down = RoundDown(size, unit);
   return down == size ? size : down + unit;

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 
+// The types for monotonic time, and a Clock that tests can replace.
 namespace mb {
 
 using Duration = std::chrono::nanoseconds;

@@ -5,6 +5,7 @@
 
 #include "absl/status/statusor.h"
 
+// Parses the lists of devices that people write in options and in the configuration.
 namespace mb {
 
 // Whether `text` is the word `all`, in any letter case.

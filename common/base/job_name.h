@@ -4,7 +4,8 @@
 
 namespace mb {
 
-// Whether a domain's full name ends as a job's does, like "vision/job-12".
+// Whether a domain's full name has the form that the daemon gives to jobs, its temporary child
+// domains: it ends in "/job-" and a number, like "vision/job-12".
 inline bool IsNamedAsJob(std::string_view name) {
   const size_t end = name.find_last_not_of("0123456789") + 1;
   return end < name.size() && name.substr(0, end).ends_with("/job-");

@@ -5,6 +5,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 
+// Macros that return from the calling function if an absl::Status or absl::StatusOr is an error.
 #define MB_RETURN_IF_ERROR(expression)                                            \
   do {                                                                            \
     if (absl::Status mb_status = (expression); !mb_status.ok()) return mb_status; \

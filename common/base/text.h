@@ -5,6 +5,7 @@
 
 #include "absl/status/status.h"
 
+// Helpers for putting untrusted text and errno values into messages.
 namespace mb {
 
 // `text` as valid UTF-8 on one line. Control characters, which could drive a terminal or forge a

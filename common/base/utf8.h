@@ -3,14 +3,15 @@
 #include <cstddef>
 #include <string_view>
 
+// Decoding and validating UTF-8.
 namespace mb {
 
 struct Character {
   char32_t code = 0;
-  size_t length = 0;  // Zero for bytes that are not UTF-8.
+  size_t length = 0;  // In bytes. Zero if the bytes are not valid UTF-8.
 };
 
-// `text` must not be empty.
+// Decodes the first character of `text`, which must not be empty.
 Character FirstCharacter(std::string_view text);
 
 bool IsUtf8(std::string_view text);

@@ -110,7 +110,8 @@ class ScopedContext {
     if (pushed_ == CUDA_SUCCESS) driver_.CtxPopCurrent(&popped);
   }
 
-  // After an error another context may be current, and a call would act on that one.
+  // Whether the context could be made current. If not, another context may be current, and a driver
+  // call would act on that one.
   absl::Status status() const { return driver_.Check(pushed_, "cuCtxPushCurrent"); }
 
  private:
@@ -118,7 +119,8 @@ class ScopedContext {
   CUresult pushed_;
 };
 
-// Allows this thread the calls that a graph capture elsewhere in the process would forbid.
+// Until the end of the scope, lets this thread make the driver calls that a CUDA graph capture
+// elsewhere in the process would forbid.
 class ScopedRelaxedCapture {
  public:
   explicit ScopedRelaxedCapture(const Driver& driver)

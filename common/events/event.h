@@ -8,6 +8,8 @@
 #include "common/base/bytes.h"
 #include "common/base/ids.h"
 
+// The records that the daemon keeps of what happened on a device. Each device has two rings of them
+// (see event_ring.h): one for refused requests, and one for all other activity.
 namespace mb {
 
 // The numbers of these enums are stored in ring files and equal those of the wire API. A value
@@ -23,7 +25,7 @@ enum class EventKind : uint32_t {
   kReclaim,  // Idle segments of the daemon's pool went back to the driver.
   kDeath,
   kAsk,     // A client was asked to give memory back.
-  kAnswer,  // What it gave; no bytes if it stayed silent.
+  kAnswer,  // What that client gave back. `bytes` is absent if it did not answer.
   kEviction,
   kQuarantine,
   kBufferSeal,  // These are about the shared buffer whose id is `charge`.
@@ -88,6 +90,7 @@ struct PoolUsage {
   bool operator==(const PoolUsage&) const = default;
 };
 
+// Why a request was refused. proto/membroker/v1/events.proto documents the fields.
 struct FailureInfo {
   DeviceIndex device = 0;
   FailureSource source = FailureSource::kPhysical;
@@ -111,7 +114,7 @@ struct Event {
   std::optional<uint64_t> monotonic_ns;
   std::optional<uint64_t> wall_ns;
 
-  // Whom it happened to.
+  // The process, client and domain that the record is about.
   std::optional<uint32_t> pid;
   std::optional<uint32_t> uid;
   std::optional<ClientId> client;
@@ -120,7 +123,7 @@ struct Event {
 
   // Activity records.
   std::optional<Bytes> bytes;
-  std::optional<Bytes> held;  // By the domain on this device, afterwards.
+  std::optional<Bytes> held;  // What the domain holds on this device after the event.
   std::optional<ChargeId> charge;
   std::optional<uint32_t> actor_pid;  // Who evicted the process, or removed the buffer.
   std::optional<uint32_t> actor_uid;
@@ -130,7 +133,8 @@ struct Event {
   std::optional<FailureAction> action;
   std::optional<uint64_t> callback_generation;
 
-  // Activity records with `held`: the same for the device, then for each ancestor from the top.
+  // In activity records with `held`: what the whole device holds, and then what each ancestor of
+  // the domain holds, from the top.
   std::vector<Bytes> enclosing_held;
   std::optional<uint64_t> waited_ns;  // In the queue, before this grant or failure.
   std::optional<uint64_t> grant_ns;   // From its admission to this grant.

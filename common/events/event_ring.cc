@@ -256,7 +256,8 @@ RingBounds EventRing::bounds() const {
   if (mapping_) {
     CheckMapping();
   } else {
-    // The kernel need not copy a word at once, so a reading counts only between its neighbours.
+    // The kernel need not copy a word atomically, so the header is read three times. The middle
+    // value of next_sequence is trusted only if it lies between the other two.
     std::array<Header, 3> read{};
     const auto next = [&read](size_t index) { return read[index].next_sequence; };
     for (int tries = 0; tries < kMostHeaderReads; ++tries) {

@@ -11,6 +11,8 @@
 #include "common/os/guarded_mapping.h"
 #include "common/os/unique_fd.h"
 
+// Writes and reads event rings: files of a fixed size that keep a device's latest Event records.
+// Each record has a sequence number, by which it is read. ring_format.h has the file's layout.
 namespace mb {
 
 struct RingBounds {
@@ -33,6 +35,7 @@ struct RingRead {
   Event event;  // Meaningful only if available.
 };
 
+// Which ring a file holds, and how many records fit in it.
 struct RingSpec {
   RingKind kind = RingKind::kFailures;
   DeviceIndex device = 0;
@@ -43,17 +46,18 @@ struct RingSpec {
 // "failures-0.ring".
 std::string RingFileName(RingKind kind, DeviceIndex device);
 
-// One device's most recent events of one kind, in a file that outlives its writer. The writer maps
-// it and readers do not, so neither dies if it is cut short.
+// One device's most recent events of one kind, in a file that outlives its writer. Neither side
+// crashes if the file is truncated: the writer uses a GuardedMapping, and readers do not map it.
 // Threads: one for each object; one writer and any number of readers, without locks.
 // Invariant: sequences start at 1 and only rise, so a gap reveals lost events.
 class EventRing {
  public:
   static constexpr uint64_t kMaxCapacity = uint64_t{1} << 22;
 
-  // Opens `path` as its only writer. The sequences of an earlier ring of the same device go on,
-  // with as many of its records as fit. Any other file there is renamed to `path.old-N`. Without
-  // room for a new file, the earlier ring goes on as it is.
+  // Opens `path` as its only writer. If an earlier ring of the same device is there, the new ring
+  // continues its sequences, and keeps as many of its records as fit. Any other file there is
+  // renamed to `path.old-N`. If the disk has no room for a new file, the earlier ring is used as it
+  // is.
   static absl::StatusOr<EventRing> Create(const std::string& path, const RingSpec& spec);
 
   // Opens a ring for reading, whether or not its writer lives.
@@ -68,10 +72,10 @@ class EventRing {
   // Why Create() set a file aside, and under what name. Empty if it did not.
   const std::string& displaced() const { return displaced_; }
 
-  // Whether it has found its file cut short or overwritten. The records that were missing then
-  // read as overwritten, and a writer goes on in memory.
+  // Whether this object has found its file truncated or overwritten. The missing records then read
+  // as kOverwritten, and a writer goes on in memory only.
   bool cut_short() const { return cut_short_; }
-  // Gives such a writer a new file.
+  // Creates a new file for a writer that is cut_short().
   absl::Status Rebuild(const std::string& path);
 
  private:
@@ -81,12 +85,12 @@ class EventRing {
   void ContinueFrom(const EventRing& earlier);
   // Makes a reader the writer of its file, which must be this user's. Returns whether it could.
   bool TakeOver(const std::string& path);
-  // The writer's.
+  // Only the writer may call these three.
   ring_format::Header& header() const;
   ring_format::Slot& SlotOf(uint64_t sequence) const;
   void CheckMapping() const;
 
-  // These take the mapping if there is one, and else read the file.
+  // Fetch copies from the mapping if there is one, and else reads the file.
   bool Fetch(void* target, size_t size, size_t offset) const;
   size_t OffsetOf(uint64_t sequence) const;
 
@@ -94,7 +98,8 @@ class EventRing {
   std::unique_ptr<GuardedMapping> mapping_;  // Null for a reader.
   RingSpec spec_;
   std::string displaced_;
-  // As a reader last read them, or as the writer keeps them whatever becomes of the file.
+  // Copies of the header's fields. A reader has the values that it last read. The writer's stay
+  // right whatever happens to the file.
   mutable uint64_t next_sequence_ = 1;
   mutable uint64_t lost_before_ = 0;
   mutable bool cut_short_ = false;

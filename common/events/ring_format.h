@@ -39,7 +39,8 @@ struct Slot {
 
 static_assert(sizeof(Header) == 256 && sizeof(Slot) == 392);
 
-// Neither touches `sequence` or `device`, which the slot and the header hold.
+// Convert between an Event and a slot's payload. They leave out `sequence`, which the slot holds,
+// and `device`, which the header holds.
 Payload Encode(const Event& event);
 Event Decode(const Payload& payload);
 

@@ -8,9 +8,10 @@
 
 namespace mb {
 
-// A shared, writable mapping of a file that outlives the file being cut short. The access that
-// would have raised SIGBUS finds private zeros instead, as does every later one.
-// The first one installs a handler for that signal, so this is for programs, not for libraries.
+// A shared, writable mapping of a file that is safe to use even if someone truncates the file. The
+// access that would have raised SIGBUS finds private zeroed memory instead, as does every later
+// one. The first GuardedMapping installs a SIGBUS handler, so this class is for programs, not for
+// libraries.
 // Threads: any.
 class GuardedMapping {
  public:
@@ -23,7 +24,7 @@ class GuardedMapping {
   void* data() const { return data_; }
   // Whether it no longer maps the file.
   bool detached() const { return detached_; }
-  // Puts private zeros in the file's place. It is safe in a signal handler.
+  // Replaces the mapping by private zeroed memory. It is safe in a signal handler.
   bool Detach();
 
   bool Holds(const void* address) const;

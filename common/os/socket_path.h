@@ -5,24 +5,26 @@
 #include "absl/status/statusor.h"
 #include "common/os/unique_fd.h"
 
+// Where the daemon's socket is, and the files beside it. A node has either one daemon for all
+// users, at kSystemSocket, or daemons that users run for themselves.
 namespace mb {
 
 inline constexpr const char* kSystemSocket = "/run/membroker/broker.sock";
 inline constexpr const char* kSocketVariable = "MEMBROKER_SOCKET";
 
-// The socket of a daemon that the user starts by hand or through systemd: under $XDG_RUNTIME_DIR,
-// else LastingSocketPath().
+// The socket of a daemon that the user starts by hand or through systemd. It is under
+// $XDG_RUNTIME_DIR, or is LastingSocketPath() if there is no such folder.
 std::string OwnSocketPath();
 
-// The socket in the user's folder under /tmp, which a logout leaves alone. `run` starts a daemon
-// there.
+// The socket in the user's folder under /tmp, which survives a logout. `membroker run` starts the
+// user's own daemon there.
 std::string LastingSocketPath();
 
 // Whether a daemon listens on `socket`, even one that bars this user.
 bool DaemonAnswers(const std::string& socket);
 
-// Whether a daemon has served `socket`. One that was killed leaves its socket, and one that shut
-// down its lock file.
+// Whether a daemon has ever served `socket`, going by the files that it left. A killed daemon
+// leaves the socket file, and one that shut down leaves its lock file.
 bool HasBeenServed(const std::string& socket);
 
 // Whether this node has a daemon for all of its users, even if that is down at the moment: one has
@@ -41,17 +43,19 @@ std::string ClientSocketPath(const std::string& named);
 // system's socket if this user may create it, else the user's own.
 std::string DaemonSocketPath(const std::string& named);
 
-// Refuses a socket whose folder another user owns or may write to, and so could serve.
+// Fails if another user owns the socket's folder or may write to it, since that user could then
+// pose as the daemon.
 absl::Status CheckOwnFolder(const std::string& socket);
 
-// The file that is locked, by flock, while a daemon for `socket` starts or exits on demand.
+// Opens the file that is locked, by flock, while an on-demand daemon for `socket` starts or exits.
 absl::StatusOr<UniqueFd> OpenStartLock(const std::string& socket);
 
 // The file that a daemon locks, by fcntl, for as long as it runs. It stays when the daemon has
 // gone.
 std::string InstanceLockPath(const std::string& socket);
 
-// The second socket, beside `socket`, which passes descriptors.
+// The daemon's second socket, beside `socket`. It passes file descriptors, and carries direct
+// calls.
 std::string DescriptorSocketPath(const std::string& socket);
 
 // Refuses a path that a Unix socket address cannot hold.

@@ -1,3 +1,5 @@
+// `membroker domain set`, `list`, `rm`, `freeze` and `thaw`.
+
 #include <grp.h>
 #include <pwd.h>
 
@@ -98,7 +100,8 @@ absl::Status ReadAccess(const DomainFlags& flags, Settings& settings) {
   return ReadNameList("--groups", flags.groups, settings, &Settings::mutable_groups);
 }
 
-// The daemon may see other accounts than this program does, so an unknown one is no error.
+// Warns of each user or group in `list` that `find` does not know. It is no error, because the
+// daemon may see a different user database than this program does.
 template <typename Find>
 void WarnOfUnknown(const char* kind, const v1::AccountList& list, Find find) {
   for (const std::string& name : list.names()) {
@@ -107,7 +110,7 @@ void WarnOfUnknown(const char* kind, const v1::AccountList& list, Find find) {
   }
 }
 
-// Groups have an @ before them.
+// The cell of the column WHO MAY JOIN. A group's name has an @ before it.
 std::string WhoMayJoin(const v1::Domain& domain) {
   if (domain.admits() == v1::ADMITS_AS_PARENT) return "as parent";
   if (domain.admits() != v1::ADMITS_LISTED) return EnumName(domain.admits());
@@ -134,7 +137,7 @@ std::string DomainNotes(const v1::Domain& domain) {
   return absl::StrJoin(notes, "; ");
 }
 
-// For a domain that only operators may join, when that may not be what was meant.
+// Warns that only operators may join `domain`, which the user may not have intended.
 void WarnOperatorsOnly(const v1::Domain& domain) {
   const std::string closed = "only operators may join " + Quote(domain.name());
   if (!domain.settings().anyone()) {

@@ -1,3 +1,6 @@
+// `membroker listener add`, `list` and `rm`. A listener is a socket that serves only one domain,
+// for containers.
+
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"

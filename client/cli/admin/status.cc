@@ -1,3 +1,5 @@
+// `membroker status`: prints each device with its domains, clients and waiters.
+
 #include <chrono>
 #include <vector>
 

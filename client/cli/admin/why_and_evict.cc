@@ -1,3 +1,5 @@
+// `membroker why` and `membroker evict`. Both take a pid or a domain as their subject.
+
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
@@ -51,7 +53,8 @@ absl::Status Why(const std::string& socket, const Flag& subject) {
   MB_ASSIGN_OR_RETURN(const auto admin, AdminClient::Connect(socket));
   const absl::StatusOr<v1::ExplainResponse> explanation = admin->Explain(request);
   if (absl::IsNotFound(explanation.status())) {
-    // Only now, because a job's refusal outlives the job.
+    // This check comes after Explain, because a job's refusal is on record even when the job's
+    // domain no longer exists.
     if (request.subject().has_domain()) {
       MB_RETURN_IF_ERROR(CheckDomainExists(*admin, request.subject().domain()));
     }

@@ -6,10 +6,12 @@
 
 #include "absl/status/status.h"
 
-// The commands of the `membroker` program. Each takes its arguments as they were typed, checks all
-// of them before it changes anything, and prints its own results. `socket` is --socket, or empty.
+// The entry points of the `membroker` program's commands; each is defined in its command's folder.
+// A command takes its arguments as they were typed, checks all of them before it changes anything,
+// and prints its own results. `socket` is the value of --socket, or empty for the default socket.
 namespace mb::cli {
 
+// The text of an option's value, or nothing if the option was not given.
 using Flag = std::optional<std::string>;
 
 absl::Status ShowStatus(const std::string& socket, bool json);
@@ -86,9 +88,11 @@ struct RunFlags {
   bool quiet = false;
 };
 
-// Returns only if the command was not started. Otherwise the process ends as the command did.
+// `membroker run`. Returns only if `command` was not started. Otherwise this process ends with the
+// command's exit code or signal.
 absl::Status RunCommand(const std::string& socket, const RunFlags& flags,
                         const std::vector<std::string>& command);
+// `membroker env`.
 absl::Status PrintExports(const std::string& socket, const Flag& domain, const Flag& wait);
 
 struct EventsFlags {
@@ -114,7 +118,8 @@ absl::Status Why(const std::string& socket, const Flag& subject);
 absl::Status Evict(const std::string& socket, const std::string& subject);
 
 absl::Status Demo(const std::string& backing);
-// The one client of the demo that `hold` cannot play: it has a failure callback.
+// The hidden `demo --play-server`: a client with a failure callback, which `hold` cannot play. The
+// demo starts it as a child process.
 absl::Status DemoServer(const std::string& socket);
 
 }  // namespace mb::cli

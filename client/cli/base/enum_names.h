@@ -7,8 +7,9 @@
 
 namespace mb::cli {
 
-// A value of a wire enum as people see it: FAILURE_REASON_NO_ROOM is "no_room", and a value from a
-// newer daemon is "unknown(n)". Pool policies keep the configuration's spelling, "best-fit".
+// The name under which tables and JSON show a value of a protobuf enum: FAILURE_REASON_NO_ROOM is
+// "no_room", and a value from a newer daemon is "unknown(n)". Pool policies keep the
+// configuration's spelling, "best-fit".
 std::string EnumName(const google::protobuf::EnumDescriptor& type, int number);
 
 template <typename Enum>

@@ -7,10 +7,12 @@
 #include "absl/status/statusor.h"
 #include "common/base/size_spec.h"
 
-// Readers of command-line values. Each error is InvalidArgument, and names `flag`, the value and
-// what would be accepted.
+// Parsers for the values of command-line options. `flag` is the option's name, such as "--max", and
+// `text` is its value. Each error is InvalidArgument, and names the option, the value and what
+// would be accepted.
 namespace mb::cli {
 
+// The error "FLAG 'TEXT' PROBLEM".
 absl::Status BadValue(const char* flag, const std::string& text, const std::string& problem);
 
 // A limit, such as --max. A small number without a unit is refused.
@@ -25,13 +27,14 @@ absl::StatusOr<int32_t> IntegerFlag(const char* flag, const std::string& text);
 absl::StatusOr<int> ChoiceFlag(const char* flag, const std::string& text,
                                const std::vector<std::string>& choices);
 
-// An index or a UUID. Whether the device exists is for the daemon to say.
+// A device's index or UUID. This checks only the form; the daemon says whether the device exists.
 absl::StatusOr<std::string> DeviceFlag(const char* flag, const std::string& text);
 
-// Several of those, with commas between. It is empty for `all`.
+// A comma-separated list of device indexes or UUIDs. The word `all` gives an empty list.
 absl::StatusOr<std::vector<std::string>> DeviceListFlag(const char* flag, const std::string& text);
 
-// Fit to send to the daemon, which knows the rules for names and says what is wrong with one.
+// Refuses an empty domain name, and escapes unprintable characters so that the name can be sent.
+// The daemon checks the other rules for names.
 absl::StatusOr<std::string> DomainName(const std::string& text);
 
 }  // namespace mb::cli

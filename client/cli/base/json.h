@@ -6,7 +6,8 @@
 #include "membroker/v1/shared.pb.h"
 #include "proto/convert.h"
 
-// What --json prints. Each result ends with a newline.
+// Formats the daemon's responses as the JSON that --json prints. Each result of ToJson ends with a
+// newline.
 namespace mb::cli {
 
 std::string ToJson(const v1::GetStatusResponse& status);
@@ -14,7 +15,7 @@ std::string ToJson(const v1::ListDomainsResponse& list);
 std::string ToJson(const v1::ListListenersResponse& list);
 std::string ToJson(const v1::ListSharedResponse& list);
 
-// These take one line each.
+// These three print their object on a single line.
 std::string ToJson(const v1::Event& event);
 std::string ToJson(const v1::ReadEventResponse& read);
 std::string ToJson(const v1::RingBounds& bounds);

@@ -3,8 +3,10 @@
 #include "absl/status/status.h"
 #include "membroker/base.hpp"
 
+// Turns the exceptions of the public client library into the absl::Status that commands return.
 namespace mb::cli {
 
+// Keeps apart only the errors that have an exit code of their own (see main.cc).
 constexpr absl::StatusCode StatusCodeOf(membroker_status code) {
   switch (code) {
     case MEMBROKER_ERROR_INVALID_ARGUMENT:
@@ -20,7 +22,7 @@ constexpr absl::StatusCode StatusCodeOf(membroker_status code) {
   }
 }
 
-// Runs `body`, which uses the public library, and returns its status or what it threw.
+// Runs `body`, and returns its status. If it throws a membroker::Error, returns that as a status.
 template <typename Body>
 absl::Status CatchLibraryErrors(Body body) {
   try {

@@ -5,9 +5,11 @@
 
 #include "absl/status/status.h"
 
+// Writing to standard output and standard error, and laying out text tables.
 namespace mb::cli {
 
-// Writes to standard output, unbuffered. Cancelled if its reader has gone, which is no failure.
+// Writes to standard output, unbuffered. Returns Cancelled if the reader of a pipe has gone, as
+// with `| head`. The program then exits with 0.
 absl::Status Print(const std::string& text);
 
 // Cancelled if standard output is a pipe whose reader has gone.
@@ -19,22 +21,23 @@ void Warn(const std::string& message);
 // "1 client", "2 clients".
 std::string Plural(uint64_t count, const std::string& noun);
 
-// Aligned columns. Every cell is made printable, so it may hold anybody's text.
+// A text table with aligned columns. Control characters in a cell are escaped, so a cell may hold
+// untrusted text.
 class Table {
  public:
   enum Align { kLeft, kRight };
   struct Column {
     std::string title;
     Align align = kLeft;
-    size_t width = 0;  // The least; it grows to fit.
+    size_t width = 0;  // The minimum. The column grows to fit its cells.
   };
 
   explicit Table(std::vector<Column> columns, size_t indent = 0);
 
-  // One cell a column.
+  // Adds a row, which has one cell for each column.
   void Add(std::vector<std::string> row);
 
-  // The rows added since the last call, under the titles if this is the first.
+  // Returns the text of the rows added since the last call. The first call includes the titles.
   std::string Take();
 
  private:

@@ -7,20 +7,22 @@
 
 #include "absl/status/statusor.h"
 
-// What it takes to start another program.
+// Helpers for starting another program: finding it, and building the arguments of exec.
 namespace mb::cli {
 
 // This program's absolute path.
 absl::StatusOr<std::string> OwnProgramPath();
 
-// The membrokerd beside `program`, else the bare name, to look up on $PATH.
+// The path of the membrokerd in the same folder as `program`. If there is none, the bare name
+// "membrokerd", which exec looks up on $PATH.
 std::string DaemonBeside(const std::string& program);
 
-// This process's environment as NAME=VALUE, with `set` and without `unset`.
+// This process's environment as NAME=VALUE entries, with the variables of `set` added or replaced
+// and those of `unset` removed.
 std::vector<std::string> EnvironmentWith(const std::map<std::string, std::string>& set,
                                          const std::set<std::string>& unset = {});
 
-// The null-terminated list that exec takes. It points into `words`.
+// `words` as the null-terminated array that exec takes. The pointers point into `words`.
 std::vector<char*> ToExecArray(std::vector<std::string>& words);
 
 }  // namespace mb::cli

@@ -6,8 +6,9 @@
 
 namespace mb::cli {
 
-// A line on standard error, if that is a terminal, which appears once the work has taken half a
-// second and is erased at the end of the scope. Threads: one at a time.
+// A one-line progress bar on standard error, drawn only if that is a terminal. The bar appears once
+// the work has taken half a second, and the destructor erases it.
+// Threads: one at a time.
 class ProgressBar {
  public:
   // Whether there is a terminal to draw on.

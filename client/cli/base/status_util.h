@@ -7,19 +7,22 @@
 #include "membroker/v1/admin.pb.h"
 #include "proto/convert.h"
 
-// What the commands that show a daemon's status share.
+// Helpers for the commands that show the daemon's GetStatus response: `status`, `top` and `events
+// --trace`.
 namespace mb::cli {
 
-// Each domain before its children. The pointers are into `status`.
+// The device's domains, sorted so that each is followed by its descendants. The pointers point into
+// `status`.
 std::vector<const v1::DomainStatus*> InTreeOrder(const v1::DeviceStatus& status);
 
-// Its number of ancestors.
+// The number of ancestors that `domain` has.
 size_t DepthOf(const v1::DomainStatus& domain);
 
-// A command line without its program's folder.
+// "/usr/bin/python a.py" gives "python a.py".
 std::string WithoutProgramFolder(const std::string& command);
 
-// Drops every device but the one with this index or UUID. The error lists those there are.
+// Removes from `status` every device but the one whose index or UUID is `name`. Returns
+// InvalidArgument if there is no such device.
 absl::Status KeepOneDevice(const std::string& name, v1::GetStatusResponse& status);
 
 }  // namespace mb::cli

@@ -8,18 +8,21 @@
 #include "common/base/bytes.h"
 #include "common/os/unique_fd.h"
 
-// The files that `buffer put` reads and `buffer get` writes. "-" is standard input or output.
+// Reading and writing the files that a user names on the command line, as in `buffer put`, `buffer
+// get` and `events --trace`. The path "-" means standard input or output.
 namespace mb::cli {
 
 // A file whose size is known before it is read. A pipe is first copied to a temporary file.
 class InputFile {
  public:
-  // ResourceExhausted if a pipe brings more than `most`, so that an endless one fills no disk.
+  // Returns ResourceExhausted if a pipe delivers more than `max_size`, so that an endless pipe
+  // cannot fill the disk.
   static absl::StatusOr<InputFile> Open(const std::string& path, Bytes max_size);
 
   Bytes size() const { return size_; }
-  // These two fail if the file's size has changed.
+  // Fills `all` with the next bytes. Fails if the file has shrunk since Open().
   absl::Status Read(std::span<std::byte> all);
+  // Call it after the last Read(). Fails if the file has grown since Open().
   absl::Status Finish();
 
  private:
@@ -30,8 +33,8 @@ class InputFile {
   Bytes size_;
 };
 
-// A file that appears whole at Commit, or not at all; until then, whatever had its name stays. A
-// device or a pipe is written in place.
+// A file that is replaced atomically: the data goes to a temporary file, which Commit() renames.
+// Until then, any existing file of that name is untouched. A device or a pipe is written in place.
 class OutputFile {
  public:
   OutputFile() = default;
@@ -39,12 +42,13 @@ class OutputFile {
   OutputFile& operator=(const OutputFile&) = delete;
   ~OutputFile();
 
-  // Refuses a daemon's own files, which include any ring that the command may be reading.
+  // Refuses to overwrite a daemon's own files, such as a ring file that the command is reading.
   absl::Status Open(const std::string& path);
   absl::Status Write(std::span<const std::byte> all);
   absl::Status Commit();
 
-  // Whether a draft has a name, and so would outlive a sudden exit.
+  // Whether the temporary file has a name, and so would be left behind if the process exited
+  // without running the destructor.
   bool needs_cleanup() const { return temp_has_name_; }
 
  private:

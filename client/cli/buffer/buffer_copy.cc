@@ -1,4 +1,4 @@
-// `buffer put` and `buffer get`.
+// `membroker buffer put` and `get`, which copy between a file and a shared buffer.
 
 #include <unistd.h>
 
@@ -33,7 +33,7 @@ using membroker::SharedBuffer;
 
 constexpr Bytes kChunkSize = MiB(8);
 
-// Fills or drains one piece of host memory.
+// Fills or consumes one chunk of host memory.
 using ChunkHandler = absl::FunctionRef<absl::Status(std::span<std::byte>)>;
 
 enum class Direction { kPut, kGet };
@@ -49,7 +49,8 @@ absl::Status ForEachChunk(const membroker::SharedInfo& buffer, ChunkHandler hand
   return absl::OkStatus();
 }
 
-// Passes the whole buffer through `step`, in order.
+// Calls `handle_chunk` for each chunk of the buffer, in order. GPU memory is staged through host
+// memory.
 absl::Status Transfer(const membroker::Client& client, const membroker::SharedInfo& buffer,
                       Direction direction, ChunkHandler handle_chunk) {
   if (buffer.size_bytes == 0 || client.GetDevice(buffer.device).backend == MEMBROKER_BACKEND_HOST) {
@@ -87,7 +88,8 @@ std::string HomeDomainOf(const v1::ListSharedResponse& list, const std::string& 
   return "";
 }
 
-// A client of any domain can read, but the user may be admitted only to the buffer's home.
+// A client of any domain can read a buffer, so this tries the user's default domain first. If the
+// user may not join that, it joins `home`, the buffer's own domain.
 membroker::Client ConnectToRead(const std::string& socket, const std::string& home) {
   try {
     return membroker::Client::Connect({.socket = ClientSocketPath(socket)});
@@ -105,7 +107,7 @@ absl::Status PutBuffer(const std::string& socket, const std::string& name, const
   MB_ASSIGN_OR_RETURN(const std::string domain, flags.domain ? DomainName(*flags.domain) : "");
   MB_ASSIGN_OR_RETURN(const std::string device, DeviceFlag("--device", flags.device.value_or("0")));
   MB_ASSIGN_OR_RETURN(const Duration wait, ReadWaitFlag(flags));
-  // Exiting is all it takes: the daemon drops the claim and the memory of a process that has died.
+  // An interrupt needs no clean-up: the daemon drops the claim and the memory of a dead process.
   MB_RETURN_IF_ERROR(ExitOnInterrupt("membroker: interrupted\n"));
   MB_RETURN_IF_ERROR(CheckDaemon(socket));
 

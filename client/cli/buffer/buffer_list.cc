@@ -1,4 +1,4 @@
-// `buffer list` and `buffer rm`.
+// `membroker buffer list` and `rm`.
 
 #include <chrono>
 #include <vector>

@@ -1,3 +1,5 @@
+// `membroker demo`: a scripted tour that runs real commands against a private daemon.
+
 #include <csignal>
 #include <vector>
 
@@ -23,7 +25,8 @@ absl::Status FindGpu() {
   return count > 0 ? absl::OkStatus() : absl::NotFoundError("the NVIDIA driver lists none");
 }
 
-// The scenes, in order. Each tells what is about to happen, does it, and checks the outcome.
+// The demo's scenes, in order. Each prints what is about to happen, does it, and checks the
+// outcome.
 class DemoScript {
  public:
   explicit DemoScript(std::string backing) : backing_(std::move(backing)) {}
@@ -113,7 +116,7 @@ class DemoScript {
   }
 
   const std::string backing_;
-  // First, so that the clients are gone before their daemon.
+  // Declared before the clients, so that they are destroyed before their daemon.
   DemoSandbox sandbox_;
   std::optional<Subprocess> first_trainer_;
   std::vector<Subprocess> survivors_;

@@ -10,9 +10,9 @@
 
 namespace mb::cli {
 
-// Where the demo plays: a private daemon in a temporary folder, and the means to run `membroker`
-// commands against it, show them, and check what they did.
-// Ownership: the daemon and the folder end with this object.
+// A private daemon in a temporary folder, for `membroker demo`. It runs `membroker` commands
+// against that daemon, prints them as a shell session would, and checks their results.
+// Ownership: the destructor kills the daemon and removes the folder.
 class DemoSandbox {
  public:
   using Condition = std::function<bool(const v1::DeviceStatus&)>;
@@ -22,16 +22,20 @@ class DemoSandbox {
   DemoSandbox& operator=(const DemoSandbox&) = delete;
   ~DemoSandbox();
 
+  // Starts the daemon, on the host backend unless `gpu`, and waits until it answers.
   absl::Status StartDaemon(bool gpu, const std::string& backing);
 
-  // `command` is the words after "membroker". Spawn does not show it; Start shows it with "&".
+  // These two start `command`, the words after "membroker", in the background. Start() also prints
+  // the command line; Spawn() does not.
   absl::StatusOr<Subprocess> Spawn(const std::string& command) const;
   absl::StatusOr<Subprocess> Start(const std::string& command) const;
-  // Shows the command and its output, which must contain `part`, and requires `exit_code`.
+  // Runs `command` to its end, and prints it and its output. Fails unless it exits with `exit_code`
+  // and the output contains `expected`.
   absl::Status Run(const std::string& command, const std::string& expected,
                    int exit_code = 0) const;
 
-  // Waits until `condition` holds on device 0. `outcome` words it for the error.
+  // Waits until `condition` holds on device 0. `outcome` describes the condition in the error for a
+  // timeout.
   absl::Status Await(const std::string& outcome, const Condition& condition);
 
  private:
@@ -45,13 +49,14 @@ class DemoSandbox {
   std::unique_ptr<AdminClient> admin_;
 };
 
-// Prints a process's output, indented under the story.
+// Prints a process's output, indented to set it off from the demo's narration.
 absl::Status PrintIndented(const std::string& output);
 
-// Shows the process's next line, which must contain `part`.
+// Prints the process's next line, and fails unless that contains `expected`.
 absl::Status ExpectLine(Subprocess& process, const std::string& expected);
 
-// Shows the rest of the process's output, which must contain `part`, and requires `exit_code`.
+// Waits for the process to exit, and prints the rest of its output. Fails unless it exits with
+// `exit_code` and that output contains `expected`.
 absl::Status ExpectExit(Subprocess& process, int exit_code, const std::string& expected = "");
 
 }  // namespace mb::cli

@@ -1,3 +1,5 @@
+// The demo's "server": a client that hits its cap, and makes room in its failure callback.
+
 #include "absl/strings/str_format.h"
 #include "client/cli/base/commands.h"
 #include "client/cli/base/interrupts.h"

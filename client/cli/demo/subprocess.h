@@ -12,15 +12,16 @@
 
 namespace mb::cli {
 
-// A child process whose output and errors arrive here on one pipe. It has a process group of its
-// own, so Ctrl-C reaches only the parent. Waits fail if an interrupt is noted, or after a minute.
-// Ownership: the child is killed and reaped with this object, and killed if the parent dies.
+// A child process whose standard output and standard error are read through one pipe. It has a
+// process group of its own, so Ctrl-C reaches only the parent. The methods that wait fail on an
+// interrupt (see base/interrupts.h), or after a minute.
+// Ownership: the destructor kills and reaps the child. The child is also killed if the parent dies.
 // Threads: the main one.
 class Subprocess {
  public:
   struct ExitResult {
     int code = 0;        // 128 plus the signal, if one ended it.
-    std::string output;  // What no ReadLine() returned.
+    std::string output;  // The output that ReadLine() has not returned.
   };
 
   // `program` is a path, or a name on $PATH. One that cannot be run ends with 127.
@@ -35,8 +36,9 @@ class Subprocess {
 
   // Collects output for up to `span`. False once the output has ended.
   absl::StatusOr<bool> Collect(Duration span);
-  // With its newline. Empty once the output has ended.
+  // The next line of output, with its newline. Empty once the output has ended.
   absl::StatusOr<std::string> ReadLine();
+  // Waits for the output to end, and reaps the child.
   absl::StatusOr<ExitResult> Wait();
 
  private:

@@ -35,7 +35,7 @@ void Checklist::Add(const std::string& name, const Finding& finding) {
       absl::StrFormat("%-4s  %-11s  %s\n", kVerdicts.at(static_cast<size_t>(finding.verdict)), name,
                       Printable(finding.detail));
   if (!finding.fix.empty()) text += absl::StrFormat("%19sfix: %s\n", "", Printable(finding.fix));
-  // The exit code must still tell, even if nobody reads on.
+  // The checks go on if standard output is closed, so that the exit code is still right.
   Print(text).IgnoreError();
   if (finding.verdict == Finding::Verdict::kWarning) ++warnings_;
   if (finding.verdict == Finding::Verdict::kFailed && failures_++ == 0) {

@@ -8,7 +8,7 @@
 
 namespace mb::cli {
 
-// What one check found.
+// The result of one check of `membroker doctor`.
 struct Finding {
   enum class Verdict { kOk, kSkipped, kWarning, kFailed };
 
@@ -28,19 +28,21 @@ struct Finding {
   absl::StatusCode code = absl::StatusCode::kOk;  // Of a failure; it decides the exit code.
 };
 
-// Runs checks one after another, and prints each finding as it comes.
-// Threads: one. Each check runs on a thread of its own, which is left behind if it hangs. So what a
-// check uses must last as long as the process, and after a hang nobody may touch what it writes.
+// Runs the checks of `membroker doctor` one after another, and prints each finding as it comes.
+// Threads: one. Each check runs on a thread of its own, which is abandoned if the check exceeds the
+// timeout. So whatever a check uses must last as long as the process, and after a hang nobody may
+// touch what that check writes.
 class Checklist {
  public:
   explicit Checklist(Duration timeout) : timeout_(timeout) {}
 
-  // Returns whether the check ended without failing.
+  // Runs `check` and prints its finding. Returns false if the check failed or hung.
   bool Run(const std::string& name, std::function<Finding()> check);
+  // Prints and counts a finding that the caller has made itself.
   void Add(const std::string& name, const Finding& finding);
 
   bool hung() const { return hung_; }
-  // An error with the code of the first failure, if there was one.
+  // If any check failed, returns an error with the code of the first. Otherwise prints the verdict.
   absl::Status Conclude() const;
 
  private:

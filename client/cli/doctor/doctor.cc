@@ -146,7 +146,7 @@ class DaemonChecks {
                            "fault, start membrokerd with --backing vmm");
   }
 
-  // Those that the domain may use and this process can see, unless --device names one.
+  // The device that --device names, or else those that the domain may use and this process can see.
   absl::StatusOr<std::vector<uint32_t>> ChooseDevices(const Flag& named) const {
     std::vector<uint32_t> chosen;
     MB_RETURN_IF_ERROR(CatchLibraryErrors([&]() -> absl::Status {
@@ -211,7 +211,7 @@ class DaemonChecks {
   const std::string socket_;
   const std::string domain_;
   membroker::Client client_;
-  std::optional<membroker::Error> connect_error_;  // Why there is no client, once that was tried.
+  std::optional<membroker::Error> connect_error_;  // Set if CheckPermissions could not attach.
   v1::GetStatusResponse status_;                   // Empty if the socket has no Admin service.
 };
 

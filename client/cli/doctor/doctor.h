@@ -13,7 +13,8 @@ struct DoctorFlags {
   Flag timeout;
 };
 
-// Checks all that stands between this process and brokered memory, and prints a fix for each fault.
+// `membroker doctor`: checks everything that this process needs to get memory from the daemon, from
+// the socket to a test allocation, and prints a fix for each fault.
 absl::Status Doctor(const std::string& socket, const DoctorFlags& flags);
 
 }  // namespace mb::cli

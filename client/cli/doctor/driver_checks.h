@@ -2,7 +2,8 @@
 
 #include "client/cli/doctor/checklist.h"
 
-// The doctor's checks of NVIDIA's libraries. Either may hang.
+// The checks of `membroker doctor` that load the CUDA driver and NVML and see whether they work.
+// Either may hang on a broken driver, so call them through Checklist::Run.
 namespace mb::cli {
 
 Finding CheckDriver();

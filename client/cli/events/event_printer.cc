@@ -11,7 +11,8 @@ namespace {
 
 constexpr uint64_t kMaxBufferedRows = 65'536;
 
-// A follower prints its first row before it has seen the widest, so it starts with typical widths.
+// With `follow`, the first row is printed before the widest is known, so the columns start with
+// typical widths.
 std::vector<Table::Column> EventColumns(RingKind ring, bool follow) {
   std::vector<Table::Column> columns = {{"SEQ", Table::kRight, 5},
                                         {"TIME", Table::kLeft, 8},

@@ -6,16 +6,19 @@
 
 namespace mb::cli {
 
-// Prints one ring's records as a table or as JSON lines, and what was lost on standard error.
+// Prints the records of one event ring for `membroker events`, as a table or as JSON lines. It
+// warns on standard error of records that were overwritten before they were read.
 class EventPrinter {
  public:
-  // With `follow`, every batch is printed as it comes; a table otherwise waits to size its columns.
+  // With `follow`, every batch is printed as it comes. Without it, a table's rows are buffered, so
+  // that the columns can be sized to fit them.
   EventPrinter(RingKind ring, bool json, bool follow);
 
   absl::Status Add(const v1::ReadEventsResponse& batch);
-  // Prints what Add() held back.
+  // Prints the rows that Add() has buffered.
   absl::Status Flush();
 
+  // The number of records added so far.
   uint64_t count() const { return count_; }
 
  private:

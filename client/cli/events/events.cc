@@ -1,3 +1,6 @@
+// `membroker events`: reads records from the daemon or from a ring file, and prints them or writes
+// them as a Perfetto trace.
+
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -93,7 +96,7 @@ absl::Status PrintRecord(RingKind ring, const v1::ReadEventResponse& read, bool 
   return printer.Flush();
 }
 
-// `read` takes an AdminClient::EventSink.
+// Calls `read` with an AdminClient::EventSink that prints the records which match `filter`.
 template <typename Read>
 absl::Status PrintRecords(RingKind ring, const EventFilter& filter, const EventsFlags& flags,
                           Read read) {

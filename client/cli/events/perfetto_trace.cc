@@ -18,13 +18,14 @@ namespace {
 // No domain's name has a space.
 constexpr const char* kWholeDevice = "all domains";
 
-// The format hangs counters on processes, so each device poses as one, above Linux's highest pid.
+// The format attaches counters to processes, so each device gets a fake pid above Linux's highest.
 uint32_t PidOfDevice(DeviceIndex device) { return 5'000'000 + device; }
 
-// Whole ones, since a reader's doubles have no room for a fraction beside the time since 1970.
+// Whole microseconds, since a reader's doubles have no room for a fraction beside the time since
+// 1970.
 uint64_t Micros(uint64_t ns) { return ns / 1000; }
 
-// What a level that the record puts at `after` held just before it.
+// The bytes that were held just before `event`, given that `after` were held just after it.
 uint64_t HeldBefore(const v1::Event& event, uint64_t after) {
   if (event.kind() == v1::EVENT_KIND_GRANT) return (Bytes(after) - Bytes(event.bytes())).count();
   const bool fell = event.kind() == v1::EVENT_KIND_FREE || event.kind() == v1::EVENT_KIND_DEATH;

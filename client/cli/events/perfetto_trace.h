@@ -10,29 +10,35 @@
 
 namespace mb::cli {
 
-// Writes records in the Trace Event Format, the JSON that Perfetto opens: for each device a counter
-// track of each domain's held bytes, and for each process its records and waits. A track takes the
-// figures that the records state, never a running sum, so it does not need the ring's beginning.
+// Writes event records in the Trace Event Format, the JSON that Perfetto opens. Each device gets a
+// counter track of held bytes for each domain, and each process gets its records and waits. A
+// counter takes the totals that the records state and is never a running sum, so it is right even
+// if the ring's oldest records were overwritten.
 class PerfettoTrace {
  public:
   explicit PerfettoTrace(EventFilter filter) : filter_(std::move(filter)) {}
 
   // "-" is standard output. A file appears only at Finish().
   absl::Status Open(const std::string& path);
-  // Takes each ring's records in order, unfiltered: those before the span give its first figures.
+  // Pass each ring's records in order and unfiltered: those before the filter's time range give the
+  // counters their initial values.
   absl::Status Add(const v1::ReadEventsResponse& batch);
-  // Adds the domains that no record tells of. Call it after the device's activity records, with a
-  // status from before they were read: at `taken_ns`, and when the ring was at most at `next`.
+  // Adds counters for the domains that no record mentions. Call it after adding the device's
+  // activity records, with a `status` that was taken before they were read. `taken_ns` is its wall
+  // time, and the ring's next sequence was then at most `next`.
   void AddStatus(const v1::DeviceStatus& status, uint64_t taken_ns, uint64_t next);
+  // Ends the counters, commits the file and prints a summary.
   absl::Status Finish();
 
  private:
+  // The counter of one domain, or of a whole device.
   struct Track {
-    std::optional<uint64_t> value;  // The latest within the span, or before it.
-    uint64_t updated_ns = 0;        // When a record last stated a figure.
+    std::optional<uint64_t> value;  // The latest before the end of the filter's time range.
+    uint64_t updated_ns = 0;        // When a record last gave a value.
     bool written = false;
-    bool permanent = false;  // A domain that exists now and is no job, so it is shown even if idle.
+    bool permanent = false;  // The domain exists now and is no job, so it is shown even if idle.
   };
+  // The counters of one device, and how far its records have been read.
   struct Timeline {
     DeviceIndex device = 0;
     uint64_t start_ns = 0;
@@ -46,7 +52,8 @@ class PerfettoTrace {
   Timeline& TimelineOf(DeviceIndex device, uint64_t first_ns);
   void AddCounters(const v1::Event& event);
   void AddInstantEvent(const v1::Event& event);
-  // `earlier` is what the track held since the timeline's start, if this is its first figure.
+  // Sets the track `name` to `value`. If that is the track's first value, `earlier` is what it held
+  // from the timeline's start until now, where known.
   void SetCounter(Timeline& timeline, const std::string& name, uint64_t value,
                   std::optional<uint64_t> earlier);
   void WriteInitialValue(const Timeline& timeline, const std::string& name, Track& track);

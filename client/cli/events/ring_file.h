@@ -9,7 +9,8 @@
 
 namespace mb::cli {
 
-// Answers from a ring's file what the Admin service would answer from the ring, with no daemon.
+// Reads an event ring's file without a daemon, for `membroker events --file`. It returns the same
+// messages as the Admin service, so that the same code prints both.
 class RingFile {
  public:
   static absl::StatusOr<RingFile> Open(const std::string& path);
@@ -18,8 +19,9 @@ class RingFile {
   v1::RingBounds Bounds() const;
   v1::ReadEventResponse Read(uint64_t sequence) const;
 
-  // Gives `sink` the records from `since` on, or from the oldest if that is zero. Following goes on
-  // into the file of a restarted daemon, and ends only when `sink` fails.
+  // Gives `sink` the records from the sequence `since` on, or from the oldest if `since` is zero.
+  // With `follow`, it then waits for new records, also in the new file of a restarted daemon, until
+  // `sink` returns an error.
   absl::Status ReadEvents(uint64_t since, bool follow, const AdminClient::EventSink& sink);
 
  private:

@@ -8,15 +8,18 @@
 
 namespace mb::cli {
 
-// A device's primary context, kept for the life of the process.
+// Retains the primary CUDA context of the device `ordinal`. It is never released.
 absl::StatusOr<CUcontext> RetainContext(const Driver& driver, int ordinal);
 
-// Writes and checks the pattern in buffers of one device, on either backend. Host memory is only
-// sampled past its first 64 MiB, so that a pretend GPU may be larger than the machine's memory.
-// Ownership: keeps the device's primary context for the life of the process. Threads: one.
+// Writes and checks the test pattern of pattern.h in the buffers of one device, on the cuda or the
+// host backend. Past the first 64 MiB of a host buffer only samples are touched, so that a
+// simulated GPU may be larger than the machine's memory.
+// Ownership: keeps the device's primary context for the life of the process.
+// Threads: one.
 class BufferPattern {
  public:
-  // Makes the context now if it can, since a grant may leave no room for one.
+  // Tries to create the CUDA context at once, because the GPU may have no room for one after the
+  // caller has allocated its buffer.
   BufferPattern(const membroker::Client& client, int device);
 
   absl::Status Fill(const membroker::Buffer& buffer);

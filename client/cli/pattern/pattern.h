@@ -7,8 +7,8 @@
 #include "common/base/clock.h"
 #include "common/cuda/driver.h"
 
-// A pattern of 32-bit words that shows whether memory kept its contents, written and checked by the
-// CPU or by kernels.
+// A test pattern of 32-bit words, which shows whether memory has kept its contents. The CPU or GPU
+// kernels write and check it. `hold`, `doctor`, the demo and the tests use it.
 namespace mb::cli {
 
 constexpr uint32_t PatternWord(uint32_t seed, uint64_t index) {
@@ -17,13 +17,14 @@ constexpr uint32_t PatternWord(uint32_t seed, uint64_t index) {
 
 void FillPattern(std::span<uint32_t> words, uint32_t seed);
 
-// The number of wrong words.
+// Returns the number of words that differ from the pattern.
 uint64_t VerifyPattern(std::span<const uint32_t> words, uint32_t seed);
 
-// The pattern's kernels in one context, which must be current for every call.
-// Ownership: the module and a small counter in device memory last as long as the context, so a
-// copy is as good as the original.
-// Threads: any, but only one Verify() at a time, since they share the counter.
+// The GPU kernels that write and check the pattern, loaded into one CUDA context. That context must
+// be current for every call.
+// Ownership: the module and a small counter in device memory last as long as the context, so this
+// object may be copied freely.
+// Threads: any, but only one Verify() at a time, since all calls share the counter.
 class PatternKernels {
  public:
   static absl::StatusOr<PatternKernels> Load(const Driver& driver);

@@ -164,8 +164,9 @@ class GrpcAdminClient final : public AdminClient {
     return response;
   }
 
-  // A stopped daemon would find the request in its socket when it resumes, and carry out a change
-  // that was reported as failed. So it has to answer a harmless call first.
+  // For calls that change something. A stopped daemon would find the request in its socket when it
+  // resumes, and carry out a change that was reported as failed. So the daemon has to answer a
+  // harmless ping first.
   template <typename Service, typename Request, typename Response>
   absl::StatusOr<Response> CallAfterPing(Method<Service, Request, Response> method,
                                          const Request& request,

@@ -11,23 +11,25 @@
 
 namespace mb::cli {
 
-// One connection for the calls that need no client, which the .proto files document. A daemon that
-// has gone, or stays silent for some seconds, gives Unavailable. Threads: one at a time.
+// A gRPC connection to the daemon, for the calls that need no attached client: the Admin service,
+// and listing and removing shared buffers. admin.proto and shared.proto document the calls. A call
+// returns Unavailable if the daemon has gone, or does not answer for some seconds.
+// Threads: one at a time.
 class AdminClient {
  public:
-  // Returning an error ends the stream with it.
+  // Receives each batch of ReadEvents. If it returns an error, ReadEvents stops and returns that.
   using EventSink = std::function<absl::Status(const v1::ReadEventsResponse&)>;
 
-  // `socket` is --socket, or empty for the usual choice.
+  // `socket` is the value of --socket, or empty for the default socket.
   static absl::StatusOr<std::unique_ptr<AdminClient>> Connect(const std::string& socket);
 
   virtual ~AdminClient() = default;
 
-  // OK if the daemon gives any answer at all, as even a socket without the Admin service does.
+  // OK if the daemon gives any answer at all, even the error of a socket without the Admin service.
   virtual absl::Status Ping() = 0;
 
   virtual absl::StatusOr<v1::GetStatusResponse> GetStatus() = 0;
-  // The same without waking any client for a report.
+  // Like GetStatus, but the daemon does not wake its clients to ask for their reports.
   virtual absl::StatusOr<v1::GetStatusResponse> PollStatus() = 0;
   virtual absl::StatusOr<v1::ListDomainsResponse> ListDomains() = 0;
   virtual absl::StatusOr<v1::SetDomainResponse> SetDomain(const v1::SetDomainRequest& request) = 0;
@@ -47,8 +49,8 @@ class AdminClient {
   virtual absl::Status RemoveShared(const v1::RemoveSharedRequest& request) = 0;
 };
 
-// For a command that uses the library, so that a missing or stopped daemon gets the same error, as
-// soon, as with any other.
+// Connects and pings. A command that uses the client library calls this first, so that it reports a
+// missing or stopped daemon as quickly as other commands do, and in the same words.
 absl::Status CheckDaemon(const std::string& socket);
 
 }  // namespace mb::cli

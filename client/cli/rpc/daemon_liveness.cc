@@ -19,8 +19,8 @@ bool AwaitDaemon(const std::string& socket, Duration span) {
   return true;
 }
 
-// A daemon that is killed leaves its socket. Its successor removes that, but holds the lock by
-// then.
+// A killed daemon leaves its socket file behind. The next daemon removes that file, but only once
+// it holds the instance lock. So no socket and no lock means a clean shutdown.
 bool HasShutDown(const std::string& socket) {
   if (access(socket.c_str(), F_OK) == 0) return false;
   const UniqueFd lock(open(InstanceLockPath(socket).c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));

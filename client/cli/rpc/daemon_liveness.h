@@ -4,10 +4,11 @@
 
 #include "common/base/clock.h"
 
-// What the commands that outlast a daemon can tell of it from outside.
+// Tells from the socket and the lock file whether a daemon is up, was killed or was shut down.
+// `hold` and `run` use this, since they go on across a restart of the daemon.
 namespace mb::cli {
 
-// Whether a daemon listens on `socket`, or does within `span`.
+// Waits up to `span` for a daemon to listen on `socket`, and returns whether one does.
 bool AwaitDaemon(const std::string& socket, Duration span);
 
 // Whether the last daemon on `socket` was shut down rather than killed, and no other is starting.

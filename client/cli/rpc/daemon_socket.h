@@ -7,8 +7,8 @@
 
 namespace mb::cli {
 
-// A non-blocking connection to the daemon at `path`. The error names the cause and the remedy, and
-// is Unavailable if the cause is that no daemon is there.
+// Opens a non-blocking connection to the daemon's Unix socket at `path`. An error's message names
+// the cause and the remedy. Its code is Unavailable if no daemon listens there.
 absl::StatusOr<UniqueFd> ConnectToDaemon(const std::string& path);
 
 }  // namespace mb::cli

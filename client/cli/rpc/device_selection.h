@@ -7,22 +7,25 @@
 #include "absl/status/statusor.h"
 #include "membroker/client.hpp"
 
-// Finds devices in the daemon's list, and names them as membroker::DaemonDevice does. CUDA is only
-// initialised to resolve the ordinals in a CUDA_VISIBLE_DEVICES, and only if the daemon has several
-// devices. These functions also throw what the library does.
+// Resolves --device and CUDA_VISIBLE_DEVICES to devices of the daemon. A device is *visible* if
+// CUDA_VISIBLE_DEVICES does not hide it. CUDA is initialised only to resolve ordinals in that
+// variable, and only if the daemon has several devices. Besides returning errors, these functions
+// may throw membroker::Error.
 namespace mb::cli {
 
+// Each element is a membroker::DaemonDevice(index), not a CUDA ordinal.
 using Devices = std::vector<int>;
 
-// `text` is --device: an index from `membroker status`, or a UUID.
+// The daemon's index of the device that `text` names: an index from `membroker status`, or a UUID.
 absl::StatusOr<uint32_t> FindDevice(const membroker::Client& client, const std::string& text);
-// Several of those, with commas between. `all` is every visible device that the domain may use.
+// The devices of a comma-separated list of indexes or UUIDs. The word `all` gives every visible
+// device that the client's domain may use.
 absl::StatusOr<Devices> ListedDevices(const membroker::Client& client, const std::string& list);
 
-// Those that the client's domain may use.
+// The devices that the client's domain may use, whether visible or not.
 Devices UsableDevices(const membroker::Client& client);
 
-// The device that a program started from here would use, if it has no choice.
+// The device that a program started from this process must use, if only one is visible and usable.
 std::optional<int> OnlyVisibleDevice(const membroker::Client& client);
 
 // The visible device with the most room for the client's domain.

@@ -1,3 +1,5 @@
+// `membroker env`: prints the shell exports that put every later command under the broker.
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "client/cli/base/commands.h"
@@ -24,7 +26,8 @@ absl::Status PrintExports(const std::string& socket, const Flag& domain, const F
   MB_ASSIGN_OR_RETURN(const std::string preload, PreloadWithShim());
   const std::string path = ClientSocketPath(socket);
   absl::Status reached = ConnectClient(path, name).status();
-  // A shell that starts while the daemon is down must still be under it once it is back.
+  // The exports are printed even if the daemon is down, so that the shell is under the broker once
+  // the daemon is back.
   if (!reached.ok() && !absl::IsUnavailable(reached)) return reached;
 
   std::string exports;

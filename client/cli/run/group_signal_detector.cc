@@ -25,7 +25,8 @@ size_t CommandLineSize() {
 }
 
 [[noreturn]] void AnswerQueries(int socket, size_t command_line_size) {
-  // Else a kill by name or command line would look like one of the group.
+  // The child hides its name and command line. Otherwise `pkill membroker` would signal it too,
+  // which would look like a signal to the group.
   prctl(PR_SET_NAME, "signal-witness");
   std::memset(program_invocation_name, 0, command_line_size);
   dup2(socket, STDIN_FILENO);

@@ -6,8 +6,10 @@
 
 namespace mb::cli {
 
-// Tells a signal to this process from one to its whole group, which the kernel reports alike. It is
-// an idle child in the same group, with every signal blocked.
+// Tells whether a signal was sent to this process alone or to its whole process group; the kernel
+// reports both alike. `membroker run` forwards only the first kind, since its command has got the
+// second already. The detector forks an idle child in the same group, with every signal blocked,
+// and asks it whether the signal is pending there too.
 // Ownership: the child ends with this object, or with this process.
 // Threads: the one that made it, which must have every signal blocked at that time.
 class GroupSignalDetector {
@@ -17,7 +19,8 @@ class GroupSignalDetector {
   GroupSignalDetector& operator=(const GroupSignalDetector&) = delete;
   ~GroupSignalDetector();
 
-  // Whether the child got `signal` since it was last asked about it. False if it cannot tell.
+  // Whether the child has got `signal` since the last call for that signal. False if the child does
+  // not answer.
   bool WasSentToGroup(int signal);
 
  private:

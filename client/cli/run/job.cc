@@ -21,12 +21,14 @@ membroker::Size ToLibrary(const std::optional<SizeSpec>& size) {
   return size->Resolve(Bytes()).count();
 }
 
+// The state of one call of StartJob, which may take several attempts.
 class JobStarter {
  public:
   JobStarter(const membroker::Client& parent, const JobRequest& request)
       : parent_(parent), request_(request), silent_(request.quiet) {}
 
-  // A call that names no wait puts up with only a short absence of the daemon.
+  // Retries until the deadline while the daemon is down. A library call that takes no wait
+  // tolerates only a short outage by itself.
   absl::StatusOr<Job> Start() {
     while (true) {
       try {
@@ -69,7 +71,7 @@ class JobStarter {
                             [&] { job.client.BindDevice(device, deadline - SystemClock().Now()); });
     if (!silent_ && bound.wait_for(kNoticeableWait) == std::future_status::timeout) {
       std::string wait;
-      // The daemon may be away, which the wait itself puts up with.
+      // DescribeWait fails while the daemon is down. That is no error, since BindDevice waits on.
       CatchLibraryErrors([&] {
         wait = job.client.DescribeWait();
         return absl::OkStatus();
@@ -112,8 +114,9 @@ class JobStarter {
     }
   }
 
-  // It waits for one device at a time, holding no other, and then takes the rest if they are free.
-  // So jobs that want the same devices never hold each other up.
+  // Waits for one device while holding no other, and then takes the rest only if they are free at
+  // once. If one is not, it drops the job and waits for that one. So jobs that want the same
+  // devices cannot deadlock.
   Job StartOn(const Devices& devices, Instant deadline) {
     for (int awaited = devices.front();; has_waited_ = true) {
       Job job = CreateJob(devices);

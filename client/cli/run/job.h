@@ -9,29 +9,33 @@
 #include "common/base/size_spec.h"
 #include "membroker/client.hpp"
 
-// The job behind `membroker run`. These functions also throw what the library does.
+// Creates the job, a temporary child domain, in which `membroker run` runs its command. Besides
+// returning errors, these functions may throw membroker::Error.
 namespace mb::cli {
 
+// The parsed options of `membroker run`.
 struct JobRequest {
   std::optional<SizeSpec> min;
   std::optional<SizeSpec> max;
   std::optional<SizeSpec> peak;
   std::optional<int32_t> priority;
-  std::optional<std::string> devices;  // --device.
+  std::optional<std::string> devices;  // The text of --device.
   Duration wait{};
   bool quiet = false;
 };
 
+// A started job. It lasts at least as long as `client`.
 struct Job {
   membroker::Client client;
-  std::vector<std::string> uuids;  // What --device chose, in its order.
-  Duration waited_before{};        // Under earlier jobs that could not have all their devices.
+  std::vector<std::string> uuids;  // The devices that --device chose, in its order.
+  Duration waited_before{};        // In earlier attempts, which could not get all the devices.
 };
 
-// Makes a job under `parent`. If its devices are known, this waits until its min is on all of them.
+// Creates a job under the domain of `parent`. If the job's devices are known already, this waits
+// until its guarantee (`min`) fits on all of them.
 absl::StatusOr<Job> StartJob(const membroker::Client& parent, const JobRequest& request);
 
-// The job's peak and its time spent waiting. Empty if it has had no memory.
+// One line with the job's peak memory and the time that it waited. Empty if it never held memory.
 std::string JobSummary(const Job& job);
 
 }  // namespace mb::cli

@@ -135,8 +135,8 @@ absl::Status StartAndAwaitDaemon(const std::string& socket, bool restarting) {
   while (!Listens(socket)) {
     pollfd exited{exit_pipe.get(), POLLIN};
     const bool ended = poll(&exited, 1, kPollMillis) > 0;
-    // It exits too if another daemon has the path: one that somebody started by hand, or one whose
-    // files have just been deleted.
+    // The new daemon also exits if another one owns the socket's path: one that somebody started by
+    // hand, or one whose files were just deleted and will be made again.
     if (ended && AwaitDaemon(socket, kRepairTime)) return absl::OkStatus();
     if (ended || SystemClock().Now() > deadline) {
       return absl::UnavailableError(absl::StrFormat(
@@ -176,7 +176,8 @@ absl::StatusOr<UniqueFd> EnsureOwnDaemon(const std::string& socket, bool restart
   return lock;
 }
 
-// A daemon that somebody started by hand has settings that we could not give its successor.
+// Whether a `run` started the daemon at `socket`. One that was started by hand is not restarted,
+// because its settings are unknown here.
 bool StartedOnDemand(const std::string& socket) {
   std::string pid;
   std::ifstream(InstanceLockPath(socket)) >> pid;

@@ -5,20 +5,24 @@
 #include "absl/status/statusor.h"
 #include "membroker/client.hpp"
 
+// Connects `run` and `env` to a daemon. On a node that has none, `run` starts the user's *own
+// daemon*: a membrokerd under that user, which exits when it has been idle for a while.
 namespace mb::cli {
 
-// A client of `domain` at `socket`. Unavailable if the daemon cannot be reached, for any cause.
+// Attaches to `domain` at `socket`. Returns Unavailable if the daemon cannot be reached, for any
+// cause.
 absl::StatusOr<membroker::Client> ConnectClient(const std::string& socket,
                                                 const std::string& domain);
 
-// The same for the socket that `named` (--socket, or empty) leads to. If none is named, the
-// node has no daemon and none of the user's answers, it starts the user's own and says so.
-// Processes that do that at once share one.
+// Like ConnectClient, where `named` is the value of --socket, or empty. If neither `named` nor
+// $MEMBROKER_SOCKET gives a socket and the node has no daemon, this uses the user's own daemon. If
+// that is not running, this starts it and says so. Processes that do so at the same time start only
+// one.
 absl::StatusOr<membroker::Client> ConnectOrStartDaemon(const std::string& named,
                                                        const std::string& domain);
 
-// If `socket` is that of a daemon which a `run` has started, a thread starts another whenever it
-// has gone, for as long as this process lasts.
+// If some `run` has started the daemon at `socket`, starts a thread that restarts that daemon
+// whenever it ends, for as long as this process lives. Otherwise it does nothing.
 void KeepOwnDaemonRunning(const std::string& socket);
 
 }  // namespace mb::cli

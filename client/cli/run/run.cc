@@ -1,3 +1,5 @@
+// `membroker run`: starts a job on the daemon, and runs a command in it with the shim preloaded.
+
 #include <future>
 #include <thread>
 #include <utility>
@@ -43,7 +45,8 @@ absl::StatusOr<JobRequest> ReadJobRequest(const RunFlags& flags) {
   return request;
 }
 
-// A daemon that has gone or is stopped must neither change how the command ended nor hold that up.
+// Prints the job's peak and waiting time. It asks on another thread and ignores errors, because a
+// daemon that has gone or is stopped must neither delay the exit nor change the exit code.
 void PrintJobSummary(const Job& job) {
   std::packaged_task<std::string()> ask([&job] { return JobSummary(job); });
   std::future<std::string> answer = ask.get_future();
@@ -55,8 +58,9 @@ void PrintJobSummary(const Job& job) {
   }).IgnoreError();
 }
 
-// Joins the daemon, and waits for one that is away if the command must run under that one: the
-// node's daemon, or the daemon of the job that this `run` is a part of.
+// Connects to the daemon, and starts the user's own if need be. If the command must run under a
+// particular daemon and that one is down, this waits for it. That applies to the node's daemon, and
+// to the daemon of an enclosing `run`.
 absl::StatusOr<membroker::Client> ConnectOrWaitForDaemon(const std::string& socket,
                                                          const std::string& domain,
                                                          const JobRequest& request) {

@@ -6,7 +6,8 @@
 #include "absl/status/statusor.h"
 #include "client/cli/base/commands.h"
 
-// The environment variables that put a program under the broker.
+// The environment variables that put a program under the broker: LD_PRELOAD with the shim
+// (libmembroker_preload.so), and the MEMBROKER_* variables that tell it what to do.
 namespace mb::cli {
 
 inline constexpr const char* kDefaultWait = "5m";
@@ -15,16 +16,18 @@ inline constexpr const char* kQuietVariable = "MEMBROKER_QUIET";
 
 using EnvVariables = std::map<std::string, std::string>;
 
-// Empty if it is not set.
+// The value of an environment variable. Empty if it is not set.
 std::string GetEnv(const char* name);
 
-// `flag`, else the job or domain that this process is under at `socket`, else empty for the
-// default.
+// The domain to join: `flag` if it was given, else $MEMBROKER_DOMAIN unless `socket` names another
+// daemon than $MEMBROKER_SOCKET does. Empty means the user's default domain.
 absl::StatusOr<std::string> ChooseDomain(const Flag& flag, const std::string& socket);
 
-// This process's LD_PRELOAD with the shim first, and only there.
+// The value of LD_PRELOAD for a child: the shim's path, and then this process's other entries.
+// Fails if the shim is not installed with this program.
 absl::StatusOr<std::string> PreloadWithShim();
 
+// All the variables to set. `preload` comes from PreloadWithShim().
 EnvVariables ShimVariables(const std::string& preload, const std::string& socket,
                            const std::string& domain, const std::string& wait);
 

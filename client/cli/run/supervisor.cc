@@ -79,7 +79,8 @@ void RestoreSignals() {
   _exit(error == ENOENT ? kNotFound : kCannotRun);
 }
 
-// Else the other end of a pipe would not notice when the command closes its own.
+// If this process kept them open, the other end of a pipe would not notice when the command closes
+// its copy.
 void RedirectStdinAndStdoutToNull() {
   const UniqueFd null(open("/dev/null", O_RDWR | O_CLOEXEC));
   if (null.get() < 0) return;
@@ -166,7 +167,8 @@ absl::StatusOr<int> Supervise(std::vector<std::string> command,
   if (child == 0) ExecCommand(argv.data(), envp.data(), failure.writer.get());
   failure.writer.Reset();
   RedirectStdinAndStdoutToNull();
-  // After the command, so that a signal which the witness has seen never missed the command.
+  // Forked after the command, so that any group signal which the detector gets has reached the
+  // command too.
   GroupSignalDetector detector;
   pthread_sigmask(SIG_UNBLOCK, &all, nullptr);
 

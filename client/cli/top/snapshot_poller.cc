@@ -20,7 +20,7 @@ constexpr Duration kBetweenRetries = std::chrono::seconds(1);
 }  // namespace
 
 absl::StatusOr<Snapshot> SnapshotReader::Read() {
-  // The second attempt finds a daemon that was restarted since the last reading.
+  // The second attempt finds a daemon that was restarted since the last snapshot.
   if (admin_ != nullptr) {
     if (absl::StatusOr<Snapshot> snapshot = ReadConnected(); snapshot.ok()) return snapshot;
     admin_.reset();

@@ -12,16 +12,18 @@
 #include "client/cli/rpc/admin_client.h"
 #include "common/os/unique_fd.h"
 
+// Fetches the data that `membroker top` shows.
 namespace mb::cli::top {
 
-// What the daemon said at one time.
+// The daemon's status and its latest failure records, at one time.
 struct Snapshot {
   v1::GetStatusResponse status;
   std::vector<v1::Event> failures;  // The latest that the caller may see, newest first.
   uint64_t wall_ns = 0;
 };
 
-// Takes readings, and connects anew after a failure. Threads: one at a time.
+// Takes snapshots through the Admin service, and reconnects after an error.
+// Threads: one at a time.
 class SnapshotReader {
  public:
   // `device` is an index or a UUID, or empty for all.
@@ -41,23 +43,25 @@ class SnapshotReader {
   std::vector<v1::Event> failures_;
 };
 
-// Runs a Reader on a thread of its own, so that a daemon that does not answer delays no key.
+// Runs a SnapshotReader at an interval on a thread of its own, so that the screen answers keys even
+// while the daemon does not answer.
 class SnapshotPoller {
  public:
   struct State {
     std::shared_ptr<const Snapshot> snapshot;  // The last good one; null before the first.
-    absl::Status error;                        // Of the last attempt.
+    absl::Status error;                        // The last attempt's result.
     Duration unanswered_for{};                 // How long the attempt under way has taken.
   };
 
-  // `bell` is an eventfd, which is rung after each attempt.
+  // `ready_fd` is an eventfd, which becomes readable after each attempt.
   SnapshotPoller(SnapshotReader reader, Duration interval, UniqueFd ready_fd);
   // Waits for the attempt under way, if there is one.
   ~SnapshotPoller();
 
   int ready_fd() const { return ready_fd_.get(); }
+  // Returns the present state, and resets ready_fd().
   State Latest();
-  // Whether the thread has ended within `patience`.
+  // Tells the thread to stop. Returns false if it is still waiting for the daemon after `timeout`.
   bool Stop(Duration timeout);
 
  private:

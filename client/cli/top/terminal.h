@@ -7,6 +7,7 @@
 
 #include "absl/status/status.h"
 
+// Full-screen output and keyboard input for `membroker top`, with ANSI escape codes.
 namespace mb::cli::top {
 
 struct ScreenSize {
@@ -14,7 +15,7 @@ struct ScreenSize {
   size_t rows = 24;
 };
 
-// A key that has a character has its value.
+// A pressed key. The code of a key that types a character is that character, as in KeyCode{'q'}.
 enum class KeyCode {
   kTab = '\t',
   kEscape = 0x1b,
@@ -28,11 +29,11 @@ enum class KeyCode {
 
 // Whether standard output is a terminal that can be drawn on.
 bool StdoutIsTerminal();
-// That terminal's size, with 80 by 24 for what it does not tell.
+// The size of standard output's terminal. It defaults to 80 by 24.
 ScreenSize TerminalSize();
 
-// Takes over the terminal of standard output, and gives it back as it was: when destroyed, and on
-// any signal that ends the process, but for SIGKILL.
+// Switches standard output's terminal to the alternate screen and to unbuffered keys. The terminal
+// is restored by the destructor, and on any signal but SIGKILL that ends the process.
 // Threads: one. There may be only one Terminal, and SIGTTOU and SIGTTIN must be blocked.
 class Terminal {
  public:
@@ -41,15 +42,16 @@ class Terminal {
   Terminal& operator=(const Terminal&) = delete;
   ~Terminal() { Restore(); }
 
-  // Writes the lines that have changed, taking the terminal first if need be. A job in the
-  // background leaves it alone.
+  // Draws the lines that have changed, first taking over the terminal if need be. It does nothing
+  // while the process is a background job.
   absl::Status Show(const std::vector<std::string>& lines);
-  // Until the next Show().
+  // Puts the terminal back as it was, until the next Show().
   void Restore();
-  // Someone else may have changed the screen or the modes, so the next Show() sets all anew.
+  // Makes the next Show() set the modes and redraw every line. Call it if another process may have
+  // changed the terminal.
   void Invalidate() { shown_.clear(); }
 
-  // What to poll for keys, or -1.
+  // The descriptor to poll for keys, or -1 if keys cannot be read now.
   int input() const;
   std::vector<KeyCode> ReadKeys();
 

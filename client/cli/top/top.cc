@@ -1,3 +1,5 @@
+// `membroker top`: the loop that redraws the screen on each new snapshot, key or signal.
+
 #include <poll.h>
 #include <sys/eventfd.h>
 #include <sys/signalfd.h>
@@ -25,7 +27,8 @@ namespace {
 
 constexpr Duration kShortestInterval = std::chrono::milliseconds(100);
 constexpr Duration kLongestInterval = std::chrono::hours(24);
-// A silent daemon and a return to the foreground raise no event, so they are looked for.
+// No descriptor signals a daemon that stops answering, or a return to the foreground. So the loop
+// also wakes this often.
 constexpr int kRecheckMs = 500;
 constexpr Duration kExitTimeout = std::chrono::milliseconds(200);
 
@@ -44,7 +47,7 @@ void Suspend() {
   pthread_sigmask(SIG_BLOCK, &stop, nullptr);
 }
 
-// Returns when the user quits, or if the first reading fails.
+// Returns when the user quits, or if the first snapshot cannot be taken.
 absl::Status ShowUntilQuit(SnapshotPoller& poller, int signals, View& view) {
   Terminal terminal;
   for (;;) {

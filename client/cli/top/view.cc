@@ -39,8 +39,8 @@ Lines DrawRows(const Section& section, const std::vector<size_t>& indexes, size_
   return Tabulate(section.columns, rows, width, colour);
 }
 
-// Its titles and rows in `height` lines, at least 2. If rows are left out and there is room, the
-// last line counts them.
+// Draws the section's titles and rows in `height` lines, at least 2. If rows are left out and there
+// is room, the last line counts them.
 Lines DrawWithin(const Section& section, size_t height, size_t width, bool colour) {
   const bool counts = height > 2 && height - 1 < section.size;
   const size_t shown = height - (counts ? 2 : 1);
@@ -53,7 +53,8 @@ Lines DrawWithin(const Section& section, size_t height, size_t width, bool colou
   return lines;
 }
 
-// Shares `room` out a line at a time, so that short sections are whole and long ones even.
+// Gives the sections the `room` lines in turns, so that short sections are complete and long ones
+// get equal shares.
 Lines DrawOverview(const std::vector<Section>& sections, size_t room, size_t width, bool colour) {
   std::vector<size_t> heights(sections.size());
   for (bool grew = true; grew;) {

@@ -1,3 +1,6 @@
+// `membroker hold`: allocates one buffer, fills it with a test pattern, keeps it for a while, and
+// verifies it.
+
 #include <unistd.h>
 
 #include <optional>
@@ -79,7 +82,8 @@ absl::Status CheckAmounts(const HoldOptions& options, Bytes total) {
   return absl::OkStatus();
 }
 
-// It waits out a daemon that was killed. One that is shut down ends the waits that it has.
+// If the daemon is killed, the allocation waits for the next one. If the daemon is shut down, the
+// allocation fails with Unavailable.
 absl::StatusOr<membroker::Buffer> AllocateUnlessShutDown(const HoldOptions& options,
                                                          const membroker::Client& client,
                                                          Bytes size, int device) {
@@ -94,7 +98,8 @@ absl::StatusOr<membroker::Buffer> AllocateUnlessShutDown(const HoldOptions& opti
 }
 
 absl::Status HoldMemory(const HoldOptions& options) {
-  // A static that is older than the first connection does not wait for the daemon as it ends.
+  // Holds the client and the buffer if the daemon does not answer at the end. Because this static
+  // is constructed before the first connection, destroying it at exit does not wait for the daemon.
   static std::optional<std::pair<membroker::Client, membroker::Buffer>> abandoned;
 
   auto client = membroker::Client::Connect({.socket = options.socket, .domain = options.domain});
@@ -135,7 +140,7 @@ absl::Status HoldMemory(const HoldOptions& options) {
 absl::Status Hold(const std::string& socket, const std::string& domain, const std::string& size,
                   const HoldFlags& flags) {
   MB_ASSIGN_OR_RETURN(HoldOptions options, ReadHoldOptions(domain, size, flags));
-  // Exiting is all it takes: the daemon drops the requests and charges of a process that has died.
+  // An interrupt needs no clean-up: the daemon drops the requests and charges of a dead process.
   MB_RETURN_IF_ERROR(ExitOnInterrupt("membroker: interrupted before the memory was granted\n"));
   options.socket = ClientSocketPath(socket);
   MB_RETURN_IF_ERROR(CheckDaemon(options.socket));

@@ -25,7 +25,7 @@ namespace mb::cli {
 namespace {
 
 constexpr uint32_t kMaxStreams = 1024;
-// Steps between looks at the clock: enough for a look to cost a pair under 0.1 ns.
+// Steps between readings of the clock: enough that those add under 0.1 ns to an allocate/free pair.
 constexpr size_t kStepsPerBatch = 1024;
 
 struct ReplayOptions {
@@ -171,7 +171,7 @@ std::string ReplayText(const ReplayOptions& options, const ReplayResult& result)
 }  // namespace
 
 absl::Status Replay(const std::string& socket, const std::string& path, const ReplayFlags& flags) {
-  // Exiting is all it takes: the daemon drops the charges of a process that has died.
+  // An interrupt needs no clean-up: the daemon drops the charges of a dead process.
   MB_RETURN_IF_ERROR(ExitOnInterrupt(ProgressBar::Possible() ? "\r\x1b[Kmembroker: interrupted\n"
                                                              : "membroker: interrupted\n"));
   MB_ASSIGN_OR_RETURN(ReplayOptions options, ReadReplayOptions(path, flags));

@@ -1,3 +1,5 @@
+"""Adapts a program's failure and pressure callbacks to what the extension module calls."""
+
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -18,11 +20,11 @@ def _action(answer: object) -> Action:
 
 
 class InstalledCallback:
-    """A callback as its client holds it.
+    """A callback that is installed on a client. The client holds the only strong reference.
 
     The library gets only weak references, so that a callback which refers to its client does not
-    keep that from being collected. While it runs it holds the client, so that no collection ever
-    has to wait for it.
+    keep the client from being collected. A running callback holds the client, so no collection
+    ever has to wait for the callback.
     """
 
     def __init__(self, client: object, callback: Callable[[Any], object]) -> None:

@@ -1,4 +1,4 @@
-"""Clients and jobs, from which everything else is made."""
+"""`connect` and `Client`, from which buffers, heaps and everything else are made."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -155,10 +155,8 @@ class Client(ClientBase):
     def reserve(self, size: Size, *, device: int | str = 0, wait: Wait = 0) -> Reservation:
         """A charge without memory. A size of 0 makes one to grow later."""
         client_device = ClientDevice(self, device)
-        count, options = (
-            client_device.bytes(size),
-            {"device": client_device.device, "wait_ns": nanoseconds(wait)},
-        )
+        count = client_device.bytes(size)
+        options = {"device": client_device.device, "wait_ns": nanoseconds(wait)}
         if count == 0:
             return Reservation(
                 _native.reservation_create_empty(self._handle, client_device.device), client_device

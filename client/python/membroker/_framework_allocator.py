@@ -1,4 +1,4 @@
-"""What the allocators of CuPy and Numba have in common."""
+"""The allocator behind `membroker.cupy` and `membroker.numba`."""
 
 import gc
 

@@ -1,3 +1,5 @@
+"""Following failure records as the daemon writes them: the result of `Client.watch_failures`."""
+
 from typing import Self
 
 from membroker import _native

@@ -1,4 +1,5 @@
-// Lending memory to other libraries: DLPack capsules, the buffer protocol, and stream order.
+// Exports memory to array libraries without a copy: DLPack capsules, the buffer protocol, and
+// making the consumer's stream wait for the producer's.
 
 #include "client/python/native/binding.h"
 #include "common/base/status_macros.h"
@@ -133,7 +134,7 @@ Ref Synchronize(CallContext& context) {
   });
 }
 
-// The view refers to the Loan that `_lend` makes, and so outlasts the closing of `self`.
+// The view refers to the BufferExport that `_lend` makes, and so outlasts the closing of `self`.
 int GetBuffer(PyObject* self, Py_buffer* view, int flags) {
   view->obj = nullptr;
   const auto asks = [flags](int all) { return (flags & all) == all; };

@@ -3,12 +3,13 @@
 #include "client/python/native/library_call.h"
 #include "client/python/native/struct_fields.h"
 
-// Makes a Python function of a C one, from the types of its parameters. Values, pointers to const
-// and handles become its arguments. What the other pointers receive becomes its result: None, one
-// value or a tuple. An error code becomes an exception.
+// Templates that wrap a C function as a Python function, going by the types of its parameters.
+// Values, pointers to const and handles become the Python arguments. The other pointers are
+// outputs, and become the result: None, one value or a tuple. An error code becomes an exception.
 namespace mb::python {
 
-// A type of handle: the word for it, and how one ends.
+// For each opaque handle type of the C API: `kKind`, its name in messages, and `kDestroy`, the
+// function that destroys one.
 template <typename Opaque>
 struct HandleTraits;
 
@@ -45,12 +46,14 @@ concept Opaque = requires {
   HandleTraits<Type>::kKind;
 };
 
-// As a parameter: any object, with a reference that the function takes over. Null for None.
+// The type of a parameter that accepts any Python object. The C function takes over a new reference
+// to it. `object` is null for None.
 struct TransferredRef {
   PyObject* object;
 };
 
-// What the parameters of one call share.
+// The state of one call from Python: the arguments that are not yet converted, and what keeps the
+// converted ones valid.
 struct CallContext {
   PyObject* Next() {
     if (next == end) Raise(PyExc_TypeError, "too few arguments");
@@ -63,7 +66,9 @@ struct CallContext {
   ArgumentStorage storage;
 };
 
-// Each Parameter is made with the GIL, gives its argument without it, and then adds its result.
+// Converts one parameter of a C function. The constructor reads the Python argument, with the GIL.
+// Argument() gives the C value, without the GIL. AddResult() appends any output, with the GIL
+// again.
 template <typename Value>
 struct Parameter {
   explicit Parameter(CallContext& context)
@@ -121,8 +126,9 @@ inline Ref Pack(std::vector<Ref> results) {
   return tuple;
 }
 
-// Calls `function` with the arguments that are left in `frame`. `adopt` makes the result, and runs
-// before an interruption is raised, so that what the call made is ended again.
+// Calls `function` with the arguments that are left in `context`. `adopt` makes the Python result
+// from the outputs. It runs before any interruption is raised, so that a handle which the call has
+// made is destroyed rather than leaked.
 template <typename... Types, typename Adopt>
 Ref Invoke(membroker_status (*function)(Types...), CallContext& context, const Adopt& adopt) {
   std::tuple<Parameter<Types>...> parameters{Parameter<Types>(context)...};
@@ -140,7 +146,7 @@ Ref Invoke(membroker_status (*function)(Types...), CallContext& context, const A
   return result;
 }
 
-// A Python function that runs `kBody`, which takes a Frame and returns a Ref.
+// Defines a Python function that runs `kBody`.
 template <Ref (*kBody)(CallContext&)>
 PyMethodDef Define(const char* name) {
   const auto function = +[](PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {

@@ -1,4 +1,4 @@
-// The calls of the C API, under their own names less the prefix.
+// Exposes the functions of the C API to Python, under their own names less the prefix `membroker_`.
 
 #include <array>
 

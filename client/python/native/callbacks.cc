@@ -1,4 +1,5 @@
-// The calls that leave a Python object with the library: callbacks and payloads.
+// The functions that hand a Python object to the library to keep: callbacks, and objects that must
+// stay alive until a stream's work is done.
 
 #include "client/python/native/binding.h"
 

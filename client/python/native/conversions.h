@@ -11,17 +11,20 @@
 
 #include "client/python/native/interpreter.h"
 
-// Conversions between C values and Python's. A struct is a dict, an array a list and an address an
-// int. A struct takes part once kFields lists its fields. Everything here needs the GIL.
+// Converts between C values and Python objects. A struct becomes a dict, an array a sequence, and
+// an address an int. A struct can be converted once struct_fields.h lists its fields in kFields.
+// Everything here needs the GIL.
 namespace mb::python {
 
+// One member of a C struct, with its key in the dict.
 template <typename Struct, typename Member>
 struct Field {
   const char* name;
   Member Struct::*member;
 };
 
-// A pointer and its count, as one list. With `void` elements it is bytes.
+// Two members of a C struct, a pointer and a count, that Python sees as one sequence. With `void`
+// elements it sees bytes.
 template <typename Struct, typename Element>
 struct ListField {
   const char* name;
@@ -35,7 +38,7 @@ inline constexpr std::nullptr_t kFields = nullptr;
 template <typename Struct>
 concept Record = !std::is_null_pointer_v<decltype(kFields<Struct>)>;
 
-// Zeroed, with its struct_size set if it has one.
+// A zeroed value, with its struct_size set if it has one.
 template <typename Value>
 Value Zeroed() {
   Value value{};
@@ -43,7 +46,7 @@ Value Zeroed() {
   return value;
 }
 
-// Owns what converted values point to.
+// Owns the arrays and strings that C values from FromPython point to.
 class ArgumentStorage {
  public:
   template <typename Element>

@@ -7,15 +7,17 @@
 #include <new>
 #include <utility>
 
-// Living with the interpreter: references, errors, the GIL, and the time when Python exits.
+// Helpers for working with CPython from C++: owned references, exceptions, taking and releasing the
+// GIL, and staying safe while the interpreter exits.
 namespace mb::python {
 
 // Thrown once a Python exception has been set.
 struct PythonError {};
 
-// Python ends a thread that wants the GIL during its exit by unwinding it, which aborts the process
-// at the first frame that cannot throw. This leaves such a thread asleep instead.
-// There is no exception object, which UBSan would take for a null reference.
+// Runs `body`, which may take the GIL. While Python exits, it kills any thread that asks for the
+// GIL by unwinding its stack, which would abort the process at the first noexcept frame. This
+// catches that unwinding, and leaves the thread asleep instead. UBSan is off here because the
+// unwinding has no exception object, which it would take for a null reference.
 template <typename Body>
 __attribute__((no_sanitize("undefined"))) void HangIfThreadIsKilled(const Body& body) noexcept {
   try {
@@ -25,7 +27,8 @@ __attribute__((no_sanitize("undefined"))) void HangIfThreadIsKilled(const Body& 
   }
 }
 
-// Owns a reference. Needs the GIL, and leaks once Python is exiting.
+// Owns one reference to a Python object. The destructor needs the GIL, and leaks the reference once
+// Python is exiting.
 class Ref {
  public:
   Ref() = default;
@@ -49,7 +52,8 @@ class Ref {
   PyObject* object_ = nullptr;
 };
 
-// Takes over the result of a call of Python's that returns null on an error.
+// Takes over the new reference that a CPython function has returned. Throws PythonError if it is
+// null.
 inline Ref Own(PyObject* result) {
   if (result == nullptr) throw PythonError();
   return Ref(result);
@@ -76,7 +80,8 @@ class SavedError {
   Ref type_, value_, traceback_;
 };
 
-// Runs `body`, which returns a Ref, as a function that Python calls.
+// The boundary of a function that Python calls. Runs `body`, which returns a Ref, and turns a C++
+// exception into a null result with the Python exception set.
 template <typename Body>
 PyObject* CalledFromPython(const Body& body) {
   try {
@@ -88,7 +93,8 @@ PyObject* CalledFromPython(const Body& body) {
   }
 }
 
-// The library is only ever called like this, so its threads may always wait for the GIL.
+// Runs `body` with the GIL released. Every call of libmembroker that may block goes through this,
+// so the library's threads can wait for the GIL without deadlock.
 template <typename Body>
 auto WithoutGil(const Body& body) {
   PyThreadState* const thread = PyEval_SaveThread();
@@ -111,7 +117,8 @@ void WithGil(const Body& body) noexcept {
   });
 }
 
-// An exit handler of Python's. From here on only the exiting thread enters Python from outside.
+// The package registers this with `atexit`. From then on, EnterPython fails in every thread but the
+// exiting one.
 void BeginExit();
 
 // Drops a reference to `object`, in any thread and at any time.

@@ -8,9 +8,10 @@
 
 namespace mb::python {
 
-// One call of the library from Python. Its waits end when a signal handler raises, as Ctrl-C's
-// does, or when another thread closes a handle that it uses. It lives on the stack of a thread that
-// has the GIL.
+// Makes one call from Python into libmembroker interruptible. A wait inside the call ends when a
+// Python signal handler raises, as that of Ctrl-C does, or when another thread closes a handle that
+// the call uses.
+// Threads: create it on the stack of a thread that has the GIL.
 class LibraryCall {
  public:
   LibraryCall();
@@ -18,13 +19,16 @@ class LibraryCall {
   LibraryCall& operator=(const LibraryCall&) = delete;
   ~LibraryCall();
 
-  // The pointer of `handle`, which stays valid for as long as this lasts.
+  // Returns the C pointer inside `handle`, and keeps it valid until this LibraryCall is destroyed.
+  // Raises unless `handle` is an open Handle of that `kind`.
   void* Use(PyObject* handle, const char* kind);
 
-  // Has the innermost call of this thread fail with the exception that is set.
+  // Takes the Python exception that is set, and makes this thread's innermost LibraryCall fail with
+  // it.
   static void Interrupt();
 
-  // Raises what interrupted the call, or else the error behind `code`.
+  // Raises the exception that interrupted the call, if any, or else the error for `code` unless
+  // that is OK.
   void Finish(membroker_status code);
 
  private:

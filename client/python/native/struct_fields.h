@@ -4,7 +4,8 @@
 #include "membroker/membroker.h"
 #include "membroker/shared.h"
 
-// The structs of the C API that cross into Python, with their fields.
+// Lists the fields of each C API struct that is passed to or from Python as a dict. conversions.h
+// does the converting.
 namespace mb::python {
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are names.

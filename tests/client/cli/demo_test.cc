@@ -1,3 +1,5 @@
+// `demo`: its outcome, and that it leaves no process or file behind.
+
 #include <filesystem>
 
 #include "tests/client/cli/cli_test.h"

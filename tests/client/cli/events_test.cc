@@ -1,3 +1,5 @@
+// `events`, through the daemon and from ring files.
+
 #include <filesystem>
 #include <fstream>
 

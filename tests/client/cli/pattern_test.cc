@@ -1,3 +1,5 @@
+// BufferPattern, which fills a buffer and notices when its contents change.
+
 #include <gtest/gtest.h>
 
 #include <array>

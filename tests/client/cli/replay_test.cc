@@ -1,3 +1,5 @@
+// `replay`.
+
 #include <fcntl.h>
 
 #include <array>

@@ -1,4 +1,4 @@
-"""Sizes, times and streams as a program states them, and as the library takes them."""
+"""Converts the sizes, times, devices and streams that a program passes into the C API's forms."""
 
 import datetime
 import math
@@ -61,7 +61,7 @@ def _check_unit(size: Size, number: float) -> None:
 
 
 def limit(size: Size | None) -> dict[str, int] | None:
-    """A cap, a guarantee or a peak."""
+    """A cap, a guarantee or a peak as the C struct membroker_size."""
     if size is None:
         return None
     if isinstance(size, str):
@@ -94,7 +94,7 @@ def nanoseconds(wait: Wait) -> int:
 
 
 def stream_handle(stream: Any) -> int:
-    """Never 0, which DLPack and the array interface forbid."""
+    """The stream's CUDA handle. It is never 0, which DLPack and the array interface forbid."""
     if stream is None:
         return LEGACY_STREAM
     handle: object

@@ -28,5 +28,5 @@ def _convert(kind: Any, value: Any) -> Any:
 
 
 def read(record: type[T], fields: dict[str, Any]) -> T:
-    """Leaves out the fields that `record` lacks. No limit becomes None."""
+    """Ignores keys that `record` has no field for. In an optional field, UNLIMITED becomes None."""
     return record(**{name: _convert(kind, fields[name]) for name, kind in _hints(record).items()})

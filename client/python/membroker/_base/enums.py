@@ -5,11 +5,11 @@ from typing import Self
 
 
 class NumberedEnum(enum.StrEnum):
-    """Lists its members in the order of their numbers in the C API, from 1."""
+    """A subclass lists its members in the order of their numbers in the C API, from 1."""
 
     @classmethod
     def _missing_(cls, value: object) -> Self | None:
-        """Keeps a value from a newer daemon."""
+        """Accepts "unknown(n)", which stands for a value from a newer daemon."""
         if not (isinstance(value, str) and value.startswith("unknown(")):
             return None
         member = str.__new__(cls, value)

@@ -6,7 +6,7 @@ from membroker._base.events import Failure, read_failure
 
 
 class Error(Exception):
-    """Any failure of membroker's. As itself: the driver or the operating system failed."""
+    """Any failure of membroker's. Raised directly if the driver or the operating system failed."""
 
 
 class InvalidArgumentError(Error, ValueError):

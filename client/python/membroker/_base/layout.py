@@ -1,4 +1,4 @@
-"""How an array lies in some bytes."""
+"""Data types, and `Layout`: the dtype, shape, offset and strides of an array in a buffer."""
 
 import math
 import operator
@@ -98,7 +98,7 @@ class Layout:
 
     @classmethod
     def _from_library(cls, tensor: dict[str, Any]) -> Self:
-        """Checking it again would double the time that opening a model takes."""
+        """The library has checked it. Checking again would double the time to open a model."""
         layout, shape = cls.__new__(cls), tensor["shape"]
         strides = tensor["strides"] or row_major(shape)
         layout._set(dtype_name(tensor["dtype"]), shape, tensor["offset_bytes"], strides)

@@ -1,3 +1,5 @@
+"""The base class of every object that wraps a handle of the C library."""
+
 from typing import Self
 
 from membroker._native import Handle

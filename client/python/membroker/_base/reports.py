@@ -1,4 +1,4 @@
-"""What a client can learn about itself. The fields are those of the C structs."""
+"""The records in which a client reports its usage, pool and heaps. They mirror the C structs."""
 
 from dataclasses import dataclass
 

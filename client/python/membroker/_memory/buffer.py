@@ -11,7 +11,7 @@ from membroker._memory.view import Memory, Region
 
 
 class _DeviceSlot:
-    """Where a buffer is. Its references have one in common, so that binding tells them all."""
+    """A buffer's device. All references to the buffer share one slot, so `bind` updates all."""
 
     def __init__(self, client_device: ClientDevice | None) -> None:
         self.client_device = client_device

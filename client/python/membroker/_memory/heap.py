@@ -23,7 +23,11 @@ from membroker._memory.view import Memory, Producer, Region
 
 
 def _free_on(handle: int) -> int:
-    """A block may end in any thread. The legacy stream waits for every thread's own."""
+    """The stream on which to free a block of the stream `handle`.
+
+    Any thread may free the block, so a per-thread stream is replaced by the legacy stream, which
+    waits for that of every thread.
+    """
     return LEGACY_STREAM if handle == PER_THREAD_STREAM else handle
 
 

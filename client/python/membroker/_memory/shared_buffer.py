@@ -1,4 +1,4 @@
-"""Named shared buffers."""
+"""Shared buffers: memory that one process fills and seals, and others then map by its name."""
 
 import types
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Keeping objects alive while a stream's work uses them."""
+"""Keeping Python objects alive while work that is queued on a CUDA stream still uses them."""
 
 import ctypes
 import functools
@@ -23,7 +23,7 @@ def is_capturing(handle: int) -> bool:
 
 
 def payload(value: object) -> object:
-    """What keeps `value` usable, even if it is memory that gets closed meanwhile."""
+    """An object that keeps `value` usable, even if `value` is memory and is closed meanwhile."""
     return value._region() if isinstance(value, Memory) else (value,)
 
 

@@ -1,4 +1,8 @@
-"""Lending memory to array libraries, with no copy."""
+"""Exports memory to array libraries without a copy.
+
+`View` speaks DLPack and the array interfaces. `Memory`, the base class of buffers and blocks, makes
+views and adds the buffer protocol.
+"""
 
 import abc
 import array
@@ -28,14 +32,14 @@ _FORMATS = {
 
 @dataclass(slots=True)
 class WriteProtection:
-    """A buffer's regions have one in common, so that sealing it tells them all."""
+    """All Regions of a buffer share one of these, so that sealing it makes them all read-only."""
 
     readonly: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Region:
-    """Some bytes, which stay mapped for as long as this lasts."""
+    """A range of memory, which `pin` keeps mapped. `gpu` is its ordinal, or None on the host."""
 
     pin: _native.Handle
     address: int
@@ -59,12 +63,17 @@ class BufferExport(NamedTuple):
 
 
 class Producer(NamedTuple):
+    """The stream that writes a view's memory, and for which a consumer must wait."""
+
     stream: Stream
     reused_on: int | None = None  # For a heap's block, the stream in whose order it is reused.
 
 
 class _OtherStreamGuard:
-    """Keeps a block from being reused while another stream may still be working on it."""
+    """Keeps a block from being reused while another stream may still be working on it.
+
+    It pins the block, and waits for the whole device when it is collected.
+    """
 
     def __init__(self, region: Region, gpu: int) -> None:
         self._region = region

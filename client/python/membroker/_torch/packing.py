@@ -1,4 +1,4 @@
-"""Where tensors go in one buffer, and how they come out again."""
+"""Packs tensors into one buffer, and makes tensors over that buffer again."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -61,7 +61,10 @@ def _bytes_of(tensor: torch.Tensor, skip: int, count: int) -> torch.Tensor:
 
 
 def pack(given: Mapping[str, torch.Tensor]) -> tuple[dict[str, Layout], list[Copy], int]:
-    """The table, what to copy and the buffer's size. Tensors that share memory go on sharing it."""
+    """Returns each tensor's layout in the buffer, the copies that fill it, and its size.
+
+    Tensors that share memory go on sharing it.
+    """
     tensors = {name: _plain(name, tensor) for name, tensor in given.items()}
     offsets = dict.fromkeys(tensors, 0)
     copies: list[Copy] = []

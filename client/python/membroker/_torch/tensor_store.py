@@ -124,7 +124,11 @@ def open_or_fill(
 
 
 def _as_byte_tensor(shared: SharedBuffer) -> torch.Tensor:
-    """PyTorch has no read-only tensors, so every version of it may have a legacy capsule."""
+    """The whole buffer as one tensor of bytes.
+
+    It uses a legacy DLPack capsule, which every PyTorch accepts. The read-only flag that those
+    lack would not help, since PyTorch has no read-only tensors.
+    """
     view = shared.view("uint8")
     _mapped[id(view)] = range(view.ptr, view.ptr + shared.size)
     weakref.finalize(view, _mapped.pop, id(view))
