@@ -19,7 +19,7 @@ namespace mb::device {
 namespace {
 
 // The daemon's own context takes 523 MiB on an H100.
-constexpr Bytes kHeadroom = MiB(768);
+constexpr Bytes kDaemonHeadroom = MiB(768);
 
 class CudaDevice final : public Device {
  public:
@@ -29,16 +29,16 @@ class CudaDevice final : public Device {
         device_(device),
         properties_(ExportableOn(driver, device)) {}
 
-  absl::Status Start(Backing usual) override {
+  absl::Status Start(Backing default_backing) override {
     nvml_ = NvmlDevice::Find(info().uuid);
-    return usual == Backing::kIpc ? MakeContext() : absl::OkStatus();
+    return default_backing == Backing::kIpc ? MakeContext() : absl::OkStatus();
   }
 
   absl::StatusOr<Memory> Allocate(Bytes size, Backing backing) override {
     return backing == Backing::kVmm ? AllocateVmm(size) : AllocateIpc(size);
   }
 
-  absl::Status Name(Memory& memory) override {
+  absl::Status CreateIpcHandle(Memory& memory) override {
     if (memory.backing == Backing::kVmm) return absl::OkStatus();
     const ScopedContext current(driver_, context_);
     MB_RETURN_IF_ERROR(current.status());
@@ -70,10 +70,10 @@ class CudaDevice final : public Device {
     return driver_.Check(driver_.MemFree(memory.handle), "cuMemFree");
   }
 
-  absl::StatusOr<Reading> Read() override {
+  absl::StatusOr<MemoryReading> Read() override {
     const bool has_context = context_ != nullptr;
     if (nvml_) {
-      absl::StatusOr<Reading> reading = nvml_->Read();
+      absl::StatusOr<MemoryReading> reading = nvml_->Read();
       if (reading.ok()) reading->has_context = has_context;
       if (reading.ok() || absl::IsUnavailable(reading.status())) return reading;
     }
@@ -84,7 +84,7 @@ class CudaDevice final : public Device {
     size_t free = 0;
     size_t total = 0;
     MB_RETURN_IF_ERROR(driver_.Check(driver_.MemGetInfo(&free, &total), "cuMemGetInfo"));
-    return Reading{.free = Bytes(free)};
+    return MemoryReading{.free = Bytes(free)};
   }
 
  private:
@@ -152,7 +152,7 @@ absl::StatusOr<DeviceInfo> Inspect(const Driver& driver, CUdevice device) {
                     .name = Printable(name.data()),
                     .backend = Backend::kCuda,
                     .total = Bytes(total),
-                    .default_budget = RoundDown(Bytes(total) - kHeadroom, kSegmentUnit),
+                    .default_budget = RoundDown(Bytes(total) - kDaemonHeadroom, kSegmentUnit),
                     .context = kClientContext,
                     .sampled = true,
                     .has_vmm = has_vmm};

@@ -2,13 +2,17 @@
 
 #include "daemon/device/device.h"
 
+// The cuda backend: devices whose memory comes from the NVIDIA driver.
+
 namespace mb::device {
 
-// What a client's context takes. A PyTorch process on an H100 ends up with about 620 MiB.
+// The GPU memory that a client's CUDA context is assumed to take. A PyTorch process on an H100 ends
+// up with about 620 MiB.
 inline constexpr Bytes kClientContext = MiB(640);
 
-// Every GPU that the process can see, in the order of nvidia-smi unless CUDA_VISIBLE_DEVICES gives
-// another. It sets variables of the driver, so call it before starting threads.
+// Returns every GPU that the process can see, in the order of nvidia-smi unless
+// CUDA_VISIBLE_DEVICES gives another. It sets environment variables for the driver, so call it
+// before starting threads.
 absl::StatusOr<Devices> FindCudaDevices();
 
 }  // namespace mb::device

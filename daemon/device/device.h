@@ -11,6 +11,9 @@
 #include "common/os/unique_fd.h"
 #include "daemon/core/messages.h"
 
+// The interface through which the daemon gets memory from a device. cuda_device.h implements it for
+// GPUs, and host_device.h with host memory.
+
 namespace mb::device {
 
 // The numbers equal those of the wire API.
@@ -22,31 +25,32 @@ struct DeviceInfo {
   Backend backend = Backend::kCuda;
   Bytes total;
   Bytes default_budget;
-  Bytes context;         // What a process's context takes outside the broker.
-  bool sampled = false;  // Others can take the device's memory, so it is worth reading.
+  Bytes context;  // What a process's CUDA context takes, outside the broker.
+  // Other programs can take the device's memory, so the daemon reads its use regularly.
+  bool sampled = false;
   bool has_vmm = true;
 };
 
-// Shared with the answers that are about to send it.
+// A file descriptor for a segment's memory. The replies that are about to send it share ownership.
 using Descriptor = std::shared_ptr<const UniqueFd>;
 
 // The memory behind one segment. A client reaches it by `ipc_handle`, else by a descriptor.
 struct Memory {
-  uint64_t handle = 0;  // The backend's own name for it.
+  uint64_t handle = 0;  // The backend's own handle, such as a device pointer.
   std::string ipc_handle;
-  Descriptor descriptor;  // Null if it must be exported first.
+  Descriptor descriptor;  // Null until the memory has been exported.
   Backing backing = Backing::kVmm;
 };
 
-// What the driver says about a device, the daemon's segments included.
-struct Reading {
+// A device's memory use as the driver reports it, the daemon's segments included.
+struct MemoryReading {
   Bytes free;
   std::vector<core::ProcessUse> processes;  // Empty if the driver will not tell.
-  bool has_context = true;                  // The daemon has one, so `processes` must list it.
+  bool has_context = true;  // The daemon has a CUDA context, so `processes` must list it.
 };
 
-// One device. Whatever is still allocated at exit goes back with the process, which leaves the
-// mappings of clients intact.
+// One GPU, or a stand-in for one. Whatever is still allocated at exit goes back with the process,
+// which leaves the mappings of clients intact.
 // Threads: after Start(), one thread may allocate and release while another reads.
 class Device {
  public:
@@ -55,20 +59,20 @@ class Device {
 
   const DeviceInfo& info() const { return info_; }
 
-  // Takes what the daemon itself needs of the device to serve its `usual` backing. Until then, it
-  // is only described. After a failure it may be called again.
-  virtual absl::Status Start(Backing usual) = 0;
-  // Zeroed memory. ResourceExhausted means that the driver has no more.
+  // Prepares the device to serve `default_backing`, for example by creating a CUDA context. Until
+  // then, only info() may be used. After a failure it may be called again.
+  virtual absl::Status Start(Backing default_backing) = 0;
+  // Returns zeroed memory. ResourceExhausted means that the driver has no more.
   virtual absl::StatusOr<Memory> Allocate(Bytes size, Backing backing) = 0;
-  // Gives new memory its IPC handle, if it is to have one. After a failure it must still be
-  // released.
-  virtual absl::Status Name(Memory& /*memory*/) { return absl::OkStatus(); }
+  // Sets the `ipc_handle` of new memory, if its backing has one. After a failure the memory must
+  // still be released.
+  virtual absl::Status CreateIpcHandle(Memory& /*memory*/) { return absl::OkStatus(); }
   // A new descriptor for memory that came with neither an IPC handle nor a descriptor.
   virtual absl::StatusOr<UniqueFd> Export(uint64_t /*handle*/) {
     return absl::FailedPreconditionError("this device has nothing to export");
   }
   virtual absl::Status Release(Memory memory) = 0;
-  virtual absl::StatusOr<Reading> Read() = 0;
+  virtual absl::StatusOr<MemoryReading> Read() = 0;
 
  private:
   DeviceInfo info_;

@@ -14,7 +14,7 @@ class HostDevice final : public Device {
  public:
   using Device::Device;
 
-  absl::Status Start(Backing /*usual*/) override { return absl::OkStatus(); }
+  absl::Status Start(Backing /*default_backing*/) override { return absl::OkStatus(); }
 
   // Both backings are a memfd here. They differ in what clients do with one.
   absl::StatusOr<Memory> Allocate(Bytes size, Backing /*backing*/) override {
@@ -31,7 +31,7 @@ class HostDevice final : public Device {
   // The pages go back once the last descriptor and mapping of them are gone.
   absl::Status Release(Memory /*memory*/) override { return absl::OkStatus(); }
 
-  absl::StatusOr<Reading> Read() override {
+  absl::StatusOr<MemoryReading> Read() override {
     return absl::FailedPreconditionError("a host device has no memory outside the broker");
   }
 };

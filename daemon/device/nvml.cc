@@ -82,7 +82,7 @@ std::optional<NvmlDevice> NvmlDevice::Find(const std::string& uuid) {
   return NvmlDevice(handle);
 }
 
-absl::StatusOr<Reading> NvmlDevice::Read() const {
+absl::StatusOr<MemoryReading> NvmlDevice::Read() const {
   const Nvml& nvml = *Library();
   MemoryInfo memory{};
   const int result = nvml.memory_info(handle_, &memory);
@@ -100,7 +100,7 @@ absl::StatusOr<Reading> NvmlDevice::Read() const {
       by_pid[process.pid] = std::max(by_pid[process.pid], Bytes(process.used));
     }
   }
-  Reading reading{.free = Bytes(memory.free)};
+  MemoryReading reading{.free = Bytes(memory.free)};
   for (const auto& [pid, bytes] : by_pid) reading.processes.push_back({pid, bytes});
   return reading;
 }

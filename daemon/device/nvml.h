@@ -7,7 +7,8 @@
 
 namespace mb::device {
 
-// One GPU as NVML sees it. The library is loaded with dlopen, and stays loaded.
+// Reads one GPU's free memory and its use by process from NVML, NVIDIA's management library. The
+// library is loaded with dlopen, and stays loaded.
 // Threads: any.
 class NvmlDevice {
  public:
@@ -15,7 +16,7 @@ class NvmlDevice {
   static std::optional<NvmlDevice> Find(const std::string& uuid);
 
   // Unavailable if NVML says that the GPU is lost, and another error if it fails.
-  absl::StatusOr<Reading> Read() const;
+  absl::StatusOr<MemoryReading> Read() const;
 
  private:
   explicit NvmlDevice(void* handle) : handle_(handle) {}

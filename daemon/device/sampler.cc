@@ -6,7 +6,7 @@
 namespace mb::device {
 
 Sampler::Sampler(const Worker& worker, Deliver deliver)
-    : worker_(worker), deliver_(std::move(deliver)), thread_([this] { Work(); }) {}
+    : worker_(worker), deliver_(std::move(deliver)), thread_([this] { Run(); }) {}
 
 Sampler::~Sampler() {
   {
@@ -17,23 +17,23 @@ Sampler::~Sampler() {
   thread_.join();
 }
 
-void Sampler::Ask() {
+void Sampler::RequestSample() {
   const std::lock_guard lock(mutex_);
-  ++asks_;
+  ++requests_;
   changed_.notify_one();
 }
 
-void Sampler::Work() {
+void Sampler::Run() {
   while (true) {
     std::unique_lock lock(mutex_);
-    changed_.wait_for(lock, std::chrono::seconds(1), [this] { return stopping_ || asks_ > 0; });
+    changed_.wait_for(lock, std::chrono::seconds(1), [this] { return stopping_ || requests_ > 0; });
     if (stopping_) return;
-    const size_t asks = std::exchange(asks_, 0);
+    const size_t requests = std::exchange(requests_, 0);
     lock.unlock();
 
     const absl::StatusOr<core::DeviceSample> sample = worker_.Sample();
-    if (asks == 0) deliver_(sample, /*asked=*/false);
-    for (size_t i = 0; i < asks; ++i) deliver_(sample, /*asked=*/true);
+    if (requests == 0) deliver_(sample, /*asked=*/false);
+    for (size_t i = 0; i < requests; ++i) deliver_(sample, /*asked=*/true);
   }
 }
 

@@ -9,7 +9,8 @@
 
 namespace mb::device {
 
-// Samples one device about once a second, and when asked, on a thread of its own.
+// Reads one device's memory use about once a second, and on request, on a thread of its own. The
+// core learns from these samples how much memory is in use outside the broker.
 // Ownership: borrows the worker.
 // Threads: any. `deliver` runs on the sampler's thread.
 class Sampler {
@@ -21,17 +22,18 @@ class Sampler {
   Sampler& operator=(const Sampler&) = delete;
   ~Sampler();
 
-  // Each call is answered by one delivery, of a reading that started after it.
-  void Ask();
+  // Each call is answered by one call of `deliver` with `asked` set, for a reading that started
+  // after the request.
+  void RequestSample();
 
  private:
-  void Work();
+  void Run();
 
   const Worker& worker_;
   Deliver deliver_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  size_t asks_ = 0;
+  size_t requests_ = 0;
   bool stopping_ = false;
   std::thread thread_;
 };

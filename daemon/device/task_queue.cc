@@ -3,7 +3,7 @@
 namespace mb::device {
 
 TaskQueue::TaskQueue(size_t threads) {
-  while (threads_.size() < threads) threads_.emplace_back([this] { Work(); });
+  while (threads_.size() < threads) threads_.emplace_back([this] { Run(); });
 }
 
 TaskQueue::~TaskQueue() {
@@ -23,15 +23,15 @@ void TaskQueue::Push(std::function<void()> task) {
   changed_.notify_one();
 }
 
-void TaskQueue::Expect() {
-  vigil_.Begin();
+void TaskQueue::ExpectWork() {
+  spin_window_.Open();
   changed_.notify_one();
 }
 
-void TaskQueue::Work() {
+void TaskQueue::Run() {
   while (true) {
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [this] { return stopping_ || !tasks_.empty() || vigil_.lasts(); });
+    changed_.wait(lock, [this] { return stopping_ || !tasks_.empty() || spin_window_.active(); });
     if (stopping_) return;
     if (tasks_.empty()) {
       lock.unlock();

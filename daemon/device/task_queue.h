@@ -7,11 +7,11 @@
 #include <thread>
 #include <vector>
 
-#include "daemon/device/vigil.h"
+#include "daemon/device/spin_window.h"
 
 namespace mb::device {
 
-// Threads that run tasks which may block. With one thread, tasks run in the order given.
+// A small thread pool for tasks that may block. With one thread, tasks run in the order given.
 // Destroying the queue waits for the tasks that have begun, and drops the rest.
 // Threads: any.
 class TaskQueue {
@@ -22,17 +22,17 @@ class TaskQueue {
   ~TaskQueue();
 
   void Push(std::function<void()> task);
-  // Has a thread ready for a task that is about to come.
-  void Expect();
+  // Keeps a thread spinning briefly, because a task is about to be pushed. See SpinWindow.
+  void ExpectWork();
 
  private:
-  void Work();
+  void Run();
 
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<std::function<void()>> tasks_;
   bool stopping_ = false;
-  Vigil vigil_;
+  SpinWindow spin_window_;
   std::vector<std::thread> threads_;
 };
 

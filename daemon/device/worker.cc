@@ -31,29 +31,31 @@ bool InFirstPidNamespace() {
 
 }  // namespace
 
-void Worker::Start(Backing usual, std::function<void(absl::StatusOr<core::DeviceSample>)> sampled,
-                   Done done) {
-  queue_.Push([this, usual, sampled = std::move(sampled), done = std::move(done)] {
-    const absl::Status result = orders_.Make("start it", [&] { return device_.Start(usual); });
+void Worker::Start(Backing default_backing,
+                   std::function<void(absl::StatusOr<core::DeviceSample>)> sampled, Done done) {
+  queue_.Push([this, default_backing, sampled = std::move(sampled), done = std::move(done)] {
+    const absl::Status result =
+        worker_calls_.Track("start it", [&] { return device_.Start(default_backing); });
     if (result.ok() && device_.info().sampled) sampled(Sample());
     done(result);
   });
 }
 
-void Worker::Probe(Backing usual, Done done) {
-  queue_.Push([this, usual, done = std::move(done)] {
-    const absl::Status result = ProbeOnce(usual);
+void Worker::Probe(Backing default_backing, Done done) {
+  queue_.Push([this, default_backing, done = std::move(done)] {
+    const absl::Status result = ProbeOnce(default_backing);
     done(absl::IsResourceExhausted(result) ? absl::OkStatus() : result);
   });
 }
 
-absl::Status Worker::ProbeOnce(Backing usual) {
-  MB_RETURN_IF_ERROR(orders_.Make("read its memory use", [&] { return device_.Read(); }).status());
+absl::Status Worker::ProbeOnce(Backing default_backing) {
+  MB_RETURN_IF_ERROR(
+      worker_calls_.Track("read its memory use", [&] { return device_.Read(); }).status());
   if (probes_to_skip_ > 0) {
     --probes_to_skip_;
     return stranding_error_;
   }
-  absl::Status result = CreateOne(kProbe.key, kProbe.size, usual);
+  absl::Status result = CreateOne(kProbe.key, kProbe.size, default_backing);
   if (!Discard(kProbe).ok() && !result.ok()) {
     stranding_error_ = result;
     probes_to_skip_ = std::exchange(next_skip_, next_skip_ * 2);
@@ -65,7 +67,7 @@ void Worker::Create(std::vector<core::NewSegment> segments, Backing backing, Don
   queue_.Push([this, segments = std::move(segments), backing, done = std::move(done)] {
     absl::Status result;
     for (const auto& [key, size] : segments) {
-      if (!IsUnwanted(key)) result = CreateOne(key, size, backing);
+      if (!IsCancelled(key)) result = CreateOne(key, size, backing);
       if (!result.ok()) break;
     }
     if (!result.ok()) {
@@ -85,39 +87,39 @@ void Worker::Export(ChargeId key, std::function<void(absl::StatusOr<Descriptor>)
 }
 
 void Worker::Release(ChargeId key, Descriptor inherited, Done done) {
-  if (const std::lock_guard lock(mutex_); !segments_.contains(key)) unwanted_.insert(key);
+  if (const std::lock_guard lock(mutex_); !segments_.contains(key)) cancelled_.insert(key);
   queue_.Push([this, key, inherited = std::move(inherited), done = std::move(done)]() mutable {
     const auto close = [&] {
       inherited.reset();
       return absl::OkStatus();
     };
-    if (inherited) orders_.Make("release memory", close).IgnoreError();
+    if (inherited) worker_calls_.Track("release memory", close).IgnoreError();
     done(ReleaseOne(key));
     const std::lock_guard lock(mutex_);
-    unwanted_.erase(key);
+    cancelled_.erase(key);
   });
 }
 
-bool Worker::IsUnwanted(ChargeId key) const {
+bool Worker::IsCancelled(ChargeId key) const {
   const std::lock_guard lock(mutex_);
-  return unwanted_.contains(key);
+  return cancelled_.contains(key);
 }
 
-std::optional<Access> Worker::Find(ChargeId key) const {
+std::optional<SegmentHandle> Worker::Find(ChargeId key) const {
   const std::lock_guard lock(mutex_);
   const auto found = segments_.find(key);
   if (found == segments_.end()) return std::nullopt;
   const Memory& memory = found->second.memory;
-  return Access{memory.ipc_handle, memory.descriptor};
+  return SegmentHandle{memory.ipc_handle, memory.descriptor};
 }
 
 absl::StatusOr<core::DeviceSample> Worker::Sample() const {
-  const uint64_t steps_before = steps_;
+  const uint64_t sequence_before = call_sequence_;
   const uint64_t ended_before = bytes_ended_;
-  MB_ASSIGN_OR_RETURN(Reading reading,
-                      readings_.Make("read its memory use", [&] { return device_.Read(); }));
+  MB_ASSIGN_OR_RETURN(MemoryReading reading,
+                      sampler_calls_.Track("read its memory use", [&] { return device_.Read(); }));
   const Bytes own(bytes_begun_ - ended_before);
-  const bool calm = steps_before % 2 == 0 && steps_ == steps_before;
+  const bool no_call_overlapped = sequence_before % 2 == 0 && call_sequence_ == sequence_before;
 
   const auto pid = static_cast<uint32_t>(getpid());
   const bool listed = std::any_of(reading.processes.begin(), reading.processes.end(),
@@ -134,25 +136,28 @@ absl::StatusOr<core::DeviceSample> Worker::Sample() const {
   }
   std::erase_if(reading.processes, [](const core::ProcessUse& use) { return use.bytes.zero(); });
 
-  // In a race `own` may be too large by gigabytes, and the room that it feigns would be granted.
+  // In a race `own` may be too large by gigabytes. That would look like free memory, which the core
+  // would grant.
   const Bytes all = device_.info().total - reading.free;
-  if (calm) unlisted_ = all - own - others;
-  const Bytes used = calm ? all - own : std::clamp(others + unlisted_, all - own, all);
+  if (no_call_overlapped) unlisted_ = all - own - others;
+  const Bytes used =
+      no_call_overlapped ? all - own : std::clamp(others + unlisted_, all - own, all);
   return core::DeviceSample{used, std::move(reading.processes)};
 }
 
 absl::Status Worker::CreateOne(ChargeId key, Bytes size, Backing backing) {
-  ++steps_;
+  ++call_sequence_;
   bytes_begun_ += size.count();
   absl::StatusOr<Memory> memory =
-      orders_.Make("allocate memory", [&] { return device_.Allocate(size, backing); });
+      worker_calls_.Track("allocate memory", [&] { return device_.Allocate(size, backing); });
   if (!memory.ok()) bytes_ended_ += size.count();
-  ++steps_;
+  ++call_sequence_;
   if (!memory.ok()) return memory.status();
-  absl::Status named = orders_.Make("share memory", [&] { return device_.Name(*memory); });
+  absl::Status shared_status =
+      worker_calls_.Track("share memory", [&] { return device_.CreateIpcHandle(*memory); });
   const std::lock_guard lock(mutex_);
   segments_.emplace(key, Segment{*std::move(memory), size});
-  return named;
+  return shared_status;
 }
 
 absl::StatusOr<Descriptor> Worker::ExportOne(ChargeId key) {
@@ -161,8 +166,9 @@ absl::StatusOr<Descriptor> Worker::ExportOne(ChargeId key) {
   if (found == segments_.end()) return absl::NotFoundError("the segment has been freed");
   Memory& memory = found->second.memory;
   if (memory.descriptor) return memory.descriptor;
-  MB_ASSIGN_OR_RETURN(UniqueFd descriptor,
-                      orders_.Make("share memory", [&] { return device_.Export(memory.handle); }));
+  MB_ASSIGN_OR_RETURN(UniqueFd descriptor, worker_calls_.Track("share memory", [&] {
+    return device_.Export(memory.handle);
+  }));
 
   static const size_t most = DescriptorsToKeep();
   Descriptor dropped;  // Closing one calls into the driver, so it outlives the lock.
@@ -181,17 +187,17 @@ absl::Status Worker::ReleaseOne(ChargeId key) {
   auto entry = segments_.extract(key);
   lock.unlock();
   if (entry.empty()) return absl::OkStatus();
-  ++steps_;
-  absl::Status result = orders_.Make(
+  ++call_sequence_;
+  absl::Status result = worker_calls_.Track(
       "release memory", [&] { return device_.Release(std::move(entry.mapped().memory)); });
   bytes_ended_ += entry.mapped().size.count();
-  ++steps_;
+  ++call_sequence_;
   return result;
 }
 
 absl::Status Worker::Discard(const core::NewSegment& segment) {
   absl::Status result = ReleaseOne(segment.key);
-  if (!result.ok()) stranded_(segment, result);
+  if (!result.ok()) on_stranded_(segment, result);
   return result;
 }
 

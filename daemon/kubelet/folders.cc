@@ -7,7 +7,7 @@
 
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
-#include "daemon/state/state_file.h"
+#include "daemon/base/state_file.h"
 
 namespace mb::kubelet {
 
@@ -26,7 +26,7 @@ std::set<std::string> ListFolder(const std::string& folder) {
 }
 
 absl::Status MakeFolder(const std::string& folder, mode_t mode) {
-  MB_RETURN_IF_ERROR(state::MakeFolders(folder));
+  MB_RETURN_IF_ERROR(MakeFolders(folder));
   if (chmod(folder.c_str(), mode) == 0) return absl::OkStatus();
   return ErrnoError(errno, "cannot set the mode of " + Quote(folder));
 }

@@ -7,6 +7,8 @@
 
 #include "absl/status/status.h"
 
+// Small file system helpers of the device plugin.
+
 namespace mb::kubelet {
 
 std::string JoinPath(const std::string& folder, const std::string& name);
@@ -14,13 +16,13 @@ std::string JoinPath(const std::string& folder, const std::string& name);
 // The names in a folder; none if it cannot be read.
 std::set<std::string> ListFolder(const std::string& folder);
 
-// A container may be any user.
+// The mode of folders that containers mount, since a container may run as any user.
 inline constexpr mode_t kPublicFolder = 0755;
 
-// Makes it with any missing parents, and gives it this mode whatever the umask.
+// Makes `folder` with any missing parents, and gives it `mode` whatever the umask.
 absl::Status MakeFolder(const std::string& folder, mode_t mode);
 
-// With its contents. It need not exist.
+// Removes `folder` with its contents. It need not exist.
 absl::Status RemoveFolder(const std::string& folder);
 
 }  // namespace mb::kubelet

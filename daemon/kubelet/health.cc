@@ -8,7 +8,7 @@
 #include "common/base/clock.h"
 #include "common/base/status_macros.h"
 #include "common/os/files.h"
-#include "daemon/state/state_file.h"
+#include "daemon/base/state_file.h"
 
 namespace mb::kubelet {
 namespace {
@@ -39,7 +39,7 @@ absl::StatusOr<std::string> ReadHealth(const std::string& path) {
 
 absl::Status ReportHealth(const std::string& path, const absl::Status& readiness) {
   const std::string text = absl::StrFormat("%d\n%s", SinceBoot().count(), readiness.message());
-  return state::ReplaceFile(path, text, state::Survives::kKill).status();
+  return ReplaceFile(path, text, Durability::kSurvivesKill).status();
 }
 
 absl::Status ProbeAlive(const std::string& path) { return ReadHealth(path).status(); }

@@ -4,13 +4,14 @@
 
 #include "absl/status/status.h"
 
-// The plugin's health, passed to its probes in a file that it writes after each round.
+// The liveness and readiness probes of the device plugin. The plugin writes a health file after
+// each round of reconciling, and `membroker-device-plugin --probe` reads it.
 namespace mb::kubelet {
 
-// `readiness` is OK, or why containers cannot be served.
+// Writes the file. `readiness` is OK, or says why containers cannot be served.
 absl::Status ReportHealth(const std::string& path, const absl::Status& readiness);
 
-// OK if a round has ended lately.
+// OK if the plugin has finished a round in the last two minutes.
 absl::Status ProbeAlive(const std::string& path);
 // OK if that round also found nothing wrong.
 absl::Status ProbeReady(const std::string& path);

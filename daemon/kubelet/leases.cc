@@ -17,7 +17,7 @@ constexpr std::array<std::pair<const char*, bool Lease::*>, 4> kLeaseFlags = {{
     {"active", &Lease::active},
     {"started", &Lease::started},
     {"renew", &Lease::renew},
-    {"seeks_pod", &Lease::seeks_pod},
+    {"seeks_pod", &Lease::needs_pod},
 }};
 
 // A line is four fields between tabs: flags, container, pods and units.
@@ -38,7 +38,7 @@ std::optional<Lease> DecodeLease(const std::string& line) {
 }  // namespace
 
 void Leases::OnAllocate(const Units& units) {
-  Replace({.units = units, .renew = true, .seeks_pod = true});
+  Replace({.units = units, .renew = true, .needs_pod = true});
 }
 
 void Leases::OnStart(const Units& units) {
@@ -49,7 +49,7 @@ void Leases::OnStart(const Units& units) {
     for (const auto& [name, other] : leases_) {
       if (!Overlap(other.units, units)) continue;
       next.pods.insert(other.pods.begin(), other.pods.end());
-      next.seeks_pod |= other.seeks_pod;
+      next.needs_pod |= other.needs_pod;
     }
     lease = &Replace(std::move(next));
   }
@@ -59,13 +59,13 @@ void Leases::OnStart(const Units& units) {
   lease->missed_since.reset();
 }
 
-void Leases::OnListing(const Listing& listing, const std::set<std::string>& busy, Instant now) {
-  const std::set<std::string> newcomers = TakeNewcomers(listing);
+void Leases::OnListing(const PodListing& listing, const std::set<std::string>& busy, Instant now) {
+  const std::set<std::string> new_pods = TakeNewPods(listing);
   for (auto& [name, lease] : leases_) {
-    if (std::exchange(lease.seeks_pod, false)) lease.pods = newcomers;
+    if (std::exchange(lease.needs_pod, false)) lease.pods = new_pods;
   }
   std::set<std::string> shown;
-  for (const Listing::Holder& holder : listing.holders) Match(holder, shown);
+  for (const PodListing::Assignment& assignment : listing.assignments) Match(assignment, shown);
 
   for (auto& [name, lease] : leases_) {
     const bool pod_lives = lease.container.empty() && Overlap(lease.pods, listing.pods);
@@ -111,52 +111,52 @@ absl::Status Leases::Decode(const std::string& text) {
       return absl::DataLossError(absl::StrFormat("its line %d is damaged", line + 1));
     }
     taken.insert(lease->units.begin(), lease->units.end());
-    leases.emplace(NameOf(lease->units), *lease);
+    leases.emplace(LeaseNameOf(lease->units), *lease);
   }
   leases_ = std::move(leases);
   return absl::OkStatus();
 }
 
 Lease* Leases::Find(const Units& units) {
-  const auto found = leases_.find(NameOf(units));
+  const auto found = leases_.find(LeaseNameOf(units));
   return found != leases_.end() && found->second.units == units ? &found->second : nullptr;
 }
 
 Lease& Leases::Replace(Lease lease) {
   std::erase_if(leases_,
                 [&](const auto& other) { return Overlap(other.second.units, lease.units); });
-  const std::string name = NameOf(lease.units);
+  const std::string name = LeaseNameOf(lease.units);
   return leases_.emplace(name, std::move(lease)).first->second;
 }
 
-void Leases::Match(const Listing::Holder& holder, std::set<std::string>& shown) {
-  Lease* lease = Find(holder.units);
+void Leases::Match(const PodListing::Assignment& assignment, std::set<std::string>& shown) {
+  Lease* lease = Find(assignment.units);
   if (lease == nullptr) {
     bool waits_its_turn = false;
     for (auto& [name, other] : leases_) {
-      if (!other.active || !Overlap(other.units, holder.units)) continue;
+      if (!other.active || !Overlap(other.units, assignment.units)) continue;
       waits_its_turn = true;
-      if (other.container.empty()) other.pods = {holder.pod};
+      if (other.container.empty()) other.pods = {assignment.pod};
     }
     if (waits_its_turn) return;
     // The container may be running, so its folder and any domain must stay.
-    lease = &Replace({.units = holder.units});
+    lease = &Replace({.units = assignment.units});
   }
-  lease->container = holder.container;
-  lease->pods = {holder.pod};
-  shown.insert(NameOf(holder.units));
+  lease->container = assignment.container;
+  lease->pods = {assignment.pod};
+  shown.insert(LeaseNameOf(assignment.units));
 }
 
 // A pod whose only units are an init container's is listed without any. The kubelet lists it from
 // just before it calls Allocate, so it is new in this listing or the one before.
-std::set<std::string> Leases::TakeNewcomers(const Listing& listing) {
-  std::set<std::string> recent = std::exchange(newcomers_, {});
+std::set<std::string> Leases::TakeNewPods(const PodListing& listing) {
+  std::set<std::string> recent = std::exchange(new_pods_, {});
   for (const std::string& pod : listing.pods) {
-    if (pods_ && !pods_->contains(pod)) newcomers_.insert(pod);
+    if (pods_ && !pods_->contains(pod)) new_pods_.insert(pod);
   }
   pods_ = listing.pods;
-  recent.insert(newcomers_.begin(), newcomers_.end());
-  for (const Listing::Holder& holder : listing.holders) recent.erase(holder.pod);
+  recent.insert(new_pods_.begin(), new_pods_.end());
+  for (const PodListing::Assignment& assignment : listing.assignments) recent.erase(assignment.pod);
   return recent;
 }
 

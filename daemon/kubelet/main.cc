@@ -96,14 +96,14 @@ void AddOption(CLI::App& app, const std::string& name, const char* type, Target&
 void AddOptions(CLI::App& app, PluginSettings& settings) {
   using Text = const std::string&;
   AddOption(
-      app, "--unit", "SIZE", settings.terms.unit,
+      app, "--unit", "SIZE", settings.unit_settings.unit,
       [](Text text) { return ParseBytes(text, kSmallestUnit); },
       "The memory that one of the resource stands for; default 1GiB");
   AddOption(
-      app, "--context", "SIZE", settings.terms.context,
+      app, "--context", "SIZE", settings.unit_settings.context,
       [](Text text) { return ParseBytes(text, Bytes()); },
       "The part of a request that is kept for CUDA contexts; default 640MiB");
-  AddOption(app, "--burst", "SIZE", settings.terms.burst, ParseSizeLimit,
+  AddOption(app, "--burst", "SIZE", settings.unit_settings.burst, ParseSizeLimit,
             "How far a container may go above its request while there is room; default 0");
   AddOption(app, "--resource", "NAME", settings.resource, ParseQualifiedName,
             "Default membroker.io/gpu-memory");

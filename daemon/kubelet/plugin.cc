@@ -12,17 +12,17 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/os/files.h"
-#include "daemon/kubelet/endpoint.h"
+#include "daemon/base/log.h"
+#include "daemon/base/state_file.h"
 #include "daemon/kubelet/folders.h"
 #include "daemon/kubelet/health.h"
-#include "daemon/server/log.h"
-#include "daemon/state/state_file.h"
+#include "daemon/kubelet/resource_server.h"
 
 namespace mb::kubelet {
 namespace {
 
 absl::StatusOr<UniqueFd> LockOutOtherPlugins(const std::string& socket) {
-  MB_RETURN_IF_ERROR(state::MakeFolders(FolderOf(socket)));
+  MB_RETURN_IF_ERROR(MakeFolders(FolderOf(socket)));
   const std::string path = JoinPath(FolderOf(socket), "device-plugin.lock");
   UniqueFd lock(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
   if (!lock) return ErrnoError(errno, "cannot open " + Quote(path));
@@ -41,56 +41,57 @@ bool AwaitSignal(const sigset_t& signals, Duration span) {
 // Offers the daemon's GPUs to the kubelet, a round at a time.
 class Plugin {
  public:
-  Plugin(const PluginSettings& settings, Keeper& keeper, const Fittings& fittings)
-      : settings_(settings), keeper_(keeper), fittings_(fittings) {}
+  Plugin(const PluginSettings& settings, Reconciler& reconciler, const ContainerSetup& setup)
+      : settings_(settings), reconciler_(reconciler), setup_(setup) {}
 
   // OK if containers can be served.
-  absl::Status Round() {
-    const Keeper::Round round = keeper_.Tend();
+  absl::Status RunRound() {
+    const Reconciler::RoundResult round = reconciler_.Reconcile();
     absl::Status status = round.gpus.ok() ? round.listed : round.gpus.status();
     // Units are given out only once the plugin knows which are in use.
     if (!synced_ && !status.ok()) return status;
-    if (!std::exchange(synced_, true) && round.idle) RemoveOtherVersions(fittings_.libraries);
+    if (!std::exchange(synced_, true) && round.idle) RemoveOtherVersions(setup_.libraries);
 
     const Instant now = SystemClock().Now();
     if (round.gpus.ok()) {
       gpus_ = *round.gpus;
-      heard_ = now;
+      last_daemon_answer_ = now;
     }
     // A pod on its way to this node would fail if a short restart withdrew its units.
-    Advertise(/*daemon_lives=*/now - heard_ <= settings_.grace);
-    for (const auto& [resource, endpoint] : endpoints_) status.Update(endpoint->Tend());
+    Advertise(/*daemon_lives=*/now - last_daemon_answer_ <= settings_.grace);
+    for (const auto& [resource, server] : servers_) status.Update(server->EnsureRegistered());
     return status;
   }
 
  private:
   void Advertise(bool daemon_lives) {
-    std::map<std::string, Endpoint::Offer> offers;
-    for (const auto& [resource, endpoint] : endpoints_) offers[resource] = {};
+    std::map<std::string, ResourceServer::UnitHealth> by_resource;
+    for (const auto& [resource, server] : servers_) by_resource[resource] = {};
     for (const Gpu& gpu : gpus_) {
-      Endpoint::Offer& offer = offers[settings_.resource_per_gpu
-                                          ? absl::StrFormat("%s-%d", settings_.resource, gpu.index)
-                                          : settings_.resource];
-      for (const std::string& id : UnitsOf(gpu, settings_.terms)) {
-        offer[id] = daemon_lives && gpu.unhealthy.empty();
+      ResourceServer::UnitHealth& units =
+          by_resource[settings_.resource_per_gpu
+                          ? absl::StrFormat("%s-%d", settings_.resource, gpu.index)
+                          : settings_.resource];
+      for (const std::string& id : UnitsOf(gpu, settings_.unit_settings)) {
+        units[id] = daemon_lives && gpu.unhealthy.empty();
       }
     }
-    for (const auto& [resource, offer] : offers) {
-      std::unique_ptr<Endpoint>& endpoint = endpoints_[resource];
-      if (endpoint == nullptr) {
-        endpoint = Endpoint::Create(settings_.kubelet_folder, resource, keeper_, fittings_);
+    for (const auto& [resource, units] : by_resource) {
+      std::unique_ptr<ResourceServer>& server = servers_[resource];
+      if (server == nullptr) {
+        server = ResourceServer::Create(settings_.kubelet_folder, resource, reconciler_, setup_);
       }
-      endpoint->Advertise(offer);
+      server->Advertise(units);
     }
   }
 
   const PluginSettings& settings_;
-  Keeper& keeper_;
-  const Fittings& fittings_;
+  Reconciler& reconciler_;
+  const ContainerSetup& setup_;
   bool synced_ = false;
   std::vector<Gpu> gpus_;
-  Instant heard_;
-  std::map<std::string, std::unique_ptr<Endpoint>> endpoints_;
+  Instant last_daemon_answer_;
+  std::map<std::string, std::unique_ptr<ResourceServer>> servers_;
 };
 
 }  // namespace
@@ -109,20 +110,20 @@ absl::Status RunPlugin(const PluginSettings& settings) {
   MB_ASSIGN_OR_RETURN(const UniqueFd lock, LockOutOtherPlugins(settings.socket));
   const std::string health = HealthFile(settings);
   MB_RETURN_IF_ERROR(ReportHealth(health, absl::UnavailableError("the plugin is starting")));
-  MB_ASSIGN_OR_RETURN(Libraries libraries,
+  MB_ASSIGN_OR_RETURN(ContainerLibraries libraries,
                       InstallLibraries(settings.libraries, settings.state_folder));
-  const Fittings fittings{std::move(libraries), settings.cdi_kind};
-  Keeper keeper(settings.socket, settings.kubelet_folder, settings.terms, settings.grace);
-  MB_RETURN_IF_ERROR(keeper.Load());
+  const ContainerSetup setup{std::move(libraries), settings.cdi_kind};
+  Reconciler reconciler(settings.socket, settings.kubelet_folder, settings.unit_settings,
+                        settings.grace);
+  MB_RETURN_IF_ERROR(reconciler.Load());
 
-  Plugin plugin(settings, keeper, fittings);
+  Plugin plugin(settings, reconciler, setup);
   std::optional<absl::Status> logged;
   do {
-    absl::Status status = plugin.Round();
+    absl::Status status = plugin.RunRound();
     status.Update(ReportHealth(health, status));
     if (std::exchange(logged, status) == status) continue;
-    status.ok() ? server::LogInfo("ready")
-                : server::LogWarning("not ready: " + std::string(status.message()));
+    status.ok() ? LogInfo("ready") : LogWarning("not ready: " + std::string(status.message()));
   } while (!AwaitSignal(endings, settings.period));
   unlink(health.c_str());
   return absl::OkStatus();

@@ -41,19 +41,19 @@ std::optional<Unit> ParseUnit(const std::string& id) {
   return plain && mib > 0 && IdOf(unit) == id ? std::optional(unit) : std::nullopt;
 }
 
-Bytes ContextOn(const Gpu& gpu, const Terms& terms) {
-  return terms.context.value_or(gpu.real ? device::kClientContext : Bytes());
+Bytes ContextOn(const Gpu& gpu, const UnitSettings& unit_settings) {
+  return unit_settings.context.value_or(gpu.is_cuda ? device::kClientContext : Bytes());
 }
 
 // What the guarantees outside the root domain take, each with a context.
-Bytes PromisedElsewhere(const Gpu& gpu, Bytes context) {
+Bytes GuaranteedElsewhere(const Gpu& gpu, Bytes context) {
   std::map<std::string, Bytes> below;  // By parent; the top level's is "".
-  for (auto tenant = gpu.tenants.rbegin(); tenant != gpu.tenants.rend(); ++tenant) {
-    if (tenant->name == kRootDomain) continue;
-    const size_t slash = tenant->name.rfind('/');
-    const Bytes own = tenant->min.zero() ? Bytes() : tenant->min + context;
-    const Bytes promised = std::max(own, below[tenant->name]);
-    below[slash == std::string::npos ? "" : tenant->name.substr(0, slash)] += promised;
+  for (auto limits = gpu.domains.rbegin(); limits != gpu.domains.rend(); ++limits) {
+    if (limits->name == kRootDomain) continue;
+    const size_t slash = limits->name.rfind('/');
+    const Bytes own = limits->min.zero() ? Bytes() : limits->min + context;
+    const Bytes promised = std::max(own, below[limits->name]);
+    below[slash == std::string::npos ? "" : limits->name.substr(0, slash)] += promised;
   }
   return below[""];
 }
@@ -70,15 +70,17 @@ absl::Status RefuseSplit(const std::map<std::string, size_t>& counts, size_t all
 
 }  // namespace
 
-std::vector<std::string> UnitsOf(const Gpu& gpu, const Terms& terms) {
-  const auto root = std::find_if(gpu.tenants.begin(), gpu.tenants.end(),
-                                 [](const Tenant& tenant) { return tenant.name == kRootDomain; });
-  if (root == gpu.tenants.end()) return {};
+std::vector<std::string> UnitsOf(const Gpu& gpu, const UnitSettings& unit_settings) {
+  const auto root =
+      std::find_if(gpu.domains.begin(), gpu.domains.end(),
+                   [](const DomainLimits& limits) { return limits.name == kRootDomain; });
+  if (root == gpu.domains.end()) return {};
   const Bytes room =
-      std::min(gpu.budget - PromisedElsewhere(gpu, ContextOn(gpu, terms)), root->max);
-  std::vector<std::string> ids(std::min<uint64_t>(room.count() / terms.unit.count(), kMaxUnits));
+      std::min(gpu.budget - GuaranteedElsewhere(gpu, ContextOn(gpu, unit_settings)), root->max);
+  std::vector<std::string> ids(
+      std::min<uint64_t>(room.count() / unit_settings.unit.count(), kMaxUnits));
   for (uint32_t number = 0; number < ids.size(); ++number) {
-    ids[number] = IdOf({gpu.uuid, terms.unit, number});
+    ids[number] = IdOf({gpu.uuid, unit_settings.unit, number});
   }
   return ids;
 }
@@ -115,8 +117,8 @@ std::vector<std::string> ChooseUnits(const Units& available, const Units& requir
   return chosen;
 }
 
-absl::StatusOr<Share> ShareOf(const Units& units, const std::vector<Gpu>& gpus,
-                              const Terms& terms) {
+absl::StatusOr<ContainerLimits> LimitsOf(const Units& units, const std::vector<Gpu>& gpus,
+                                         const UnitSettings& unit_settings) {
   if (units.empty()) return absl::InvalidArgumentError("the request names no unit");
   std::map<std::string, size_t> counts;
   Bytes size;
@@ -135,18 +137,18 @@ absl::StatusOr<Share> ShareOf(const Units& units, const std::vector<Gpu>& gpus,
     return absl::NotFoundError(absl::StrFormat(
         "the daemon does not serve %s; delete the pod, so that it gets another GPU", uuid));
   }
-  const Bytes context = ContextOn(*gpu, terms);
+  const Bytes context = ContextOn(*gpu, unit_settings);
   const Bytes min = RoundDown(size - context, kSegmentUnit);
   if (min.zero()) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "a request of %s leaves nothing beside a CUDA context of %s; ask for at least %d units",
         FormatBytes(size), FormatBytes(context),
-        RoundUp(context + kSegmentUnit, terms.unit).count() / terms.unit.count()));
+        RoundUp(context + kSegmentUnit, unit_settings.unit).count() / unit_settings.unit.count()));
   }
-  return Share{uuid, gpu->real, min, min + terms.burst.Resolve(gpu->total)};
+  return ContainerLimits{uuid, gpu->is_cuda, min, min + unit_settings.burst.Resolve(gpu->total)};
 }
 
-std::string NameOf(const Units& units) {
+std::string LeaseNameOf(const Units& units) {
   return absl::StrReplaceAll(*units.begin(), {{"::", "_"}});
 }
 

@@ -10,7 +10,9 @@
 #include "common/base/bytes.h"
 #include "common/base/size_spec.h"
 
-// How GPUs are cut into the units that the kubelet counts, and what some units amount to.
+// Kubernetes counts a resource in whole devices, so the device plugin cuts each GPU's memory into
+// units, of 1 GiB by default, and offers each as a device. This module makes the units' ids,
+// chooses among them, and turns a set of them into a container's limits.
 namespace mb::kubelet {
 
 // Every container's domain is a child of this one, and the plugin owns all of its children.
@@ -18,59 +20,62 @@ inline constexpr const char* kRootDomain = "kube";
 // The kubelet takes all of a resource's units in one message.
 inline constexpr uint32_t kMaxUnits = 4096;
 
-// The node's settings.
-struct Terms {
+// How units become limits on this node: the flags --unit, --context and --burst.
+struct UnitSettings {
   Bytes unit = GiB(1);
-  std::optional<Bytes> context;  // By default what the daemon expects.
+  // Kept back for a container's CUDA context. By default, what the daemon expects.
+  std::optional<Bytes> context;
   SizeSpec burst;
 };
 
-// A domain on one GPU, other than a job.
-struct Tenant {
+// The guarantee and the cap, on one GPU, of a domain that is not a job.
+struct DomainLimits {
   std::string name;
   Bytes min;
   Bytes max = Bytes::Unlimited();
 
-  bool operator==(const Tenant&) const = default;
+  bool operator==(const DomainLimits&) const = default;
 };
 
 struct Gpu {
   uint32_t index = 0;
   std::string uuid;
-  bool real = true;  // Else it is of the host backend.
+  bool is_cuda = true;  // Otherwise it is a device of the host backend.
   Bytes total;
   Bytes budget;
   std::string unhealthy;
-  std::vector<Tenant> tenants;  // Sorted by name.
+  std::vector<DomainLimits> domains;  // Sorted by name.
 };
 
-// Ids such as "GPU-5fd2::1024M-17". They state their size, so that a running container keeps its
-// share when the node's unit changes.
+// A set of unit ids, such as "GPU-5fd2::1024M-17". An id states its size, so that a running
+// container keeps its limits when the node's unit changes.
 using Units = std::set<std::string>;
 
 // The units that fit in the budget beside the guarantees of the node's other domains. The root
 // domain's cap and devices bound them too.
-std::vector<std::string> UnitsOf(const Gpu& gpu, const Terms& terms);
+std::vector<std::string> UnitsOf(const Gpu& gpu, const UnitSettings& unit_settings);
 
 bool IsUnit(const std::string& id);
 bool Overlap(const Units& a, const Units& b);
 
-// `count` units, `required` among them, from the GPU that has the fewest available and still
-// enough. None if no GPU has.
+// Chooses `count` units, `required` among them, from the GPU that has the fewest available and
+// still enough. Returns none if no GPU has enough.
 std::vector<std::string> ChooseUnits(const Units& available, const Units& required, size_t count);
 
-// What a container gets for its units.
-struct Share {
+// The GPU, the guarantee and the cap that a container's domain gets for its units.
+struct ContainerLimits {
   std::string gpu;
-  bool real = true;
+  bool is_cuda = true;
   Bytes min;
   Bytes max;
 };
 
 // Refuses units of several GPUs or of an unknown one, and too few to cover a context.
-absl::StatusOr<Share> ShareOf(const Units& units, const std::vector<Gpu>& gpus, const Terms& terms);
+absl::StatusOr<ContainerLimits> LimitsOf(const Units& units, const std::vector<Gpu>& gpus,
+                                         const UnitSettings& unit_settings);
 
-// A name for a file, which differs between any two sets that do not overlap. `units` is not empty.
-std::string NameOf(const Units& units);
+// The name of the lease on `units`, which must not be empty. It is valid as a file name, and
+// differs between any two sets that do not overlap.
+std::string LeaseNameOf(const Units& units);
 
 }  // namespace mb::kubelet

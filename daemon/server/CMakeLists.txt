@@ -1,27 +1,37 @@
 # What needs neither gRPC nor protobuf.
 add_library(mb_server_base STATIC
-  acceptor.cc accounts.cc allotment.cc call_meter.cc call_queue.cc config.cc config_value.cc
-  device_health.cc discovery.cc domain_news.cc doorman.cc event_loop.cc evictor.cc idle_watch.cc
-  file_watch.cc inflation.cc instance.cc listen_address.cc listener_spec.cc log.cc log_stream.cc
-  process_marker.cc process_table.cc recovery.cc relay.cc reload_request.cc reloader.cc setup.cc
-  supervisor.cc systemd.cc)
+  config/config.cc config/config_value.cc config/core_setup.cc config/domain_loader.cc
+  config/listen_address.cc config/listener_spec.cc config/reload_request.cc config/reloader.cc
+  devices/device_health.cc devices/gpu_discovery.cc
+  lifecycle/file_watch.cc lifecycle/idle_watch.cc lifecycle/journal_recovery.cc
+  lifecycle/process_marker.cc lifecycle/socket_claim.cc
+  peers/evictor.cc peers/peer_admission.cc peers/peer_identity.cc peers/process_table.cc
+  peers/resource_quota.cc
+  rpc/acceptor.cc rpc/call_meter.cc rpc/call_queue.cc rpc/connection_relay.cc
+  rpc/decompression_meter.cc
+  runtime/event_loop.cc runtime/service_notifier.cc runtime/socket_activation.cc runtime/systemd.cc)
 target_link_libraries(mb_server_base
-  PUBLIC mb_core mb_device mb_state
+  PUBLIC mb_core mb_daemon_base mb_device mb_state
   PRIVATE tomlplusplus::tomlplusplus ZLIB::ZLIB)
 
-add_library(mb_metrics STATIC http_server.cc metric_counts.cc metric_gauges.cc metrics.cc)
+add_library(mb_metrics STATIC
+  metrics/http_server.cc metrics/metric_counts.cc metrics/metric_gauges.cc metrics/metrics.cc)
 target_link_libraries(mb_metrics
   PUBLIC mb_server_base
   PRIVATE "${PROMETHEUS_LIBRARY}" "${CIVETWEB_LIBRARY}")
 
 add_executable(membrokerd
-  admin_service.cc broker_service.cc buffer_descriptors.cc client_links.cc connections.cc
-  daemon.cc descriptor_server.cc device_set.cc direct_call.cc event_log.cc listener_service.cc
-  listeners.cc main.cc request_size.cc shared_service.cc transport.cc wire.cc)
+  devices/buffer_descriptors.cc devices/device_set.cc
+  lifecycle/file_repair.cc lifecycle/listeners.cc
+  rpc/descriptor_server.cc rpc/direct_call.cc rpc/grpc_connections.cc rpc/grpc_server.cc
+  rpc/request_size.cc rpc/wire.cc
+  services/admin_service.cc services/broker_service.cc services/client_streams.cc
+  services/event_log.cc services/listener_service.cc services/shared_buffer_service.cc
+  check_command.cc daemon.cc flags.cc main.cc)
 target_link_libraries(membrokerd PRIVATE
   mb_server_base mb_grpc mb_health_descriptor CLI11::CLI11 "${GRPC_REFLECTION_LIBRARY}")
 target_link_libraries(membrokerd PRIVATE mb_metrics)
-# Parsing seven flags once is not worth the time that optimising CLI11 takes.
+# Parsing a few flags once is not worth the time that optimising CLI11 takes.
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)
 
 install(TARGETS membrokerd)

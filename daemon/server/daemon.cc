@@ -15,26 +15,27 @@
 #include "absl/strings/str_format.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/os/files.h"
 #include "common/os/socket_path.h"
-#include "daemon/server/accounts.h"
-#include "daemon/server/admin_service.h"
-#include "daemon/server/broker_service.h"
-#include "daemon/server/connections.h"
-#include "daemon/server/descriptor_server.h"
-#include "daemon/server/domain_news.h"
-#include "daemon/server/file_watch.h"
-#include "daemon/server/files.h"
-#include "daemon/server/idle_watch.h"
-#include "daemon/server/instance.h"
-#include "daemon/server/listener_service.h"
-#include "daemon/server/log.h"
-#include "daemon/server/metrics.h"
-#include "daemon/server/recovery.h"
-#include "daemon/server/reload_request.h"
-#include "daemon/server/setup.h"
-#include "daemon/server/shared_service.h"
-#include "daemon/server/supervisor.h"
-#include "daemon/server/transport.h"
+#include "daemon/base/log.h"
+#include "daemon/server/config/core_setup.h"
+#include "daemon/server/config/domain_loader.h"
+#include "daemon/server/config/reload_request.h"
+#include "daemon/server/lifecycle/file_repair.h"
+#include "daemon/server/lifecycle/file_watch.h"
+#include "daemon/server/lifecycle/idle_watch.h"
+#include "daemon/server/lifecycle/journal_recovery.h"
+#include "daemon/server/lifecycle/socket_claim.h"
+#include "daemon/server/metrics/metrics.h"
+#include "daemon/server/peers/peer_identity.h"
+#include "daemon/server/rpc/descriptor_server.h"
+#include "daemon/server/rpc/grpc_connections.h"
+#include "daemon/server/rpc/grpc_server.h"
+#include "daemon/server/runtime/service_notifier.h"
+#include "daemon/server/services/admin_service.h"
+#include "daemon/server/services/broker_service.h"
+#include "daemon/server/services/listener_service.h"
+#include "daemon/server/services/shared_buffer_service.h"
 
 namespace mb::server {
 namespace {
@@ -62,8 +63,8 @@ absl::Status RaiseDescriptorLimit() {
                                             kLeastDescriptors, limit.rlim_max));
 }
 
-// A thread that is stuck in the driver or in a look-up cannot be joined, and must not keep a daemon
-// that has already said goodbye.
+// Ends the process after 1.5 s. A thread that is stuck in the driver or in a look-up cannot be
+// joined, and must not keep alive a daemon that has shut down.
 void ExitAnywaySoon(const absl::Status& outcome = absl::OkStatus()) {
   std::thread([outcome] {
     std::this_thread::sleep_for(std::chrono::milliseconds(1500));
@@ -74,13 +75,14 @@ void ExitAnywaySoon(const absl::Status& outcome = absl::OkStatus()) {
   }).detach();
 }
 
-// Wires the parts together, and carries the core's effects to them.
+// Owns every part of the server, starts and stops them in order, and carries the core's effects to
+// them.
 class Daemon final : public core::Effects {
  public:
-  Daemon(EventLoop& loop, Instance& instance, Config config, core::Settings settings,
-         state::Baseline baseline, const std::string& socket)
+  Daemon(EventLoop& loop, SocketClaim& claim, Config config, core::Settings settings,
+         state::ConfigBaseline baseline, const std::string& socket)
       : loop_(loop),
-        instance_(instance),
+        claim_(claim),
         config_(std::move(config)),
         settings_(std::move(settings)),
         broker_(settings_, SystemClock(), *this),
@@ -89,7 +91,7 @@ class Daemon final : public core::Effects {
         domains_(broker_, store_, std::move(baseline)) {}
 
   absl::Status Run(device::Devices devices, const std::string& socket, Reloader::Load reload) {
-    MB_RETURN_IF_ERROR(StartDomains(store_, domains_));
+    MB_RETURN_IF_ERROR(LoadDomains(store_, domains_));
     reloader_.emplace(loop_, config_, device::Describe(devices), domains_, std::move(reload),
                       [this](const absl::Status& outcome) { OnReloaded(outcome); });
     reloader_->Add([this](const Config& next) { return listeners_.Prepare(next); });
@@ -104,10 +106,10 @@ class Daemon final : public core::Effects {
     MB_RETURN_IF_ERROR(devices_.AwaitStart());
     MB_RETURN_IF_ERROR(recovery_.Restore(socket, broker_, processes_, buffers_.TakeStored()));
     buffers_.DropUnclaimed();
-    SettleRestoredDomains(domains_);
-    SettleOperators();
+    ReapplyAfterRestore(domains_);
+    UpdateOperators();
     if (!serve_metrics.ok()) {
-      // Running jobs need their daemon more than it needs its port.
+      // A metrics port that is taken must not keep running jobs from their daemon.
       if (!broker_.HasClients()) return serve_metrics.status();
       LogError(std::string(serve_metrics.status().message()) + "; a reload tries again");
     }
@@ -117,18 +119,19 @@ class Daemon final : public core::Effects {
     admin_service_.AddTo(routes_);
     shared_service_.AddTo(routes_);
     listener_service_.AddTo(routes_);
-    // Last, because from here on only the loop can stop it.
-    MB_ASSIGN_OR_RETURN(transport_, Transport::Start(loop_, routes_, [this](int fd) {
+    // gRPC starts last, because from here on only the event loop can stop it.
+    MB_ASSIGN_OR_RETURN(grpc_server_, GrpcServer::Start(loop_, routes_, [this](int fd) {
                           return connections_.Find(fd);
                         }));
     LogInfo(absl::StrFormat("membrokerd %s (pid %d) serves %s", MEMBROKER_VERSION, getpid(),
                             Quote(socket)));
-    supervisor_.OnReady(socket);
+    notifier_.OnReady(socket);
     if (const std::optional<Duration> span = config_.exit_when_idle) {
       idle_watch_.emplace(
           loop_, socket, *span,
           [this] {
-            return connections_.TakeUsed() || broker_.HasClients() || broker_.NeedsSharedBuffers();
+            return connections_.TakeWasUsed() || broker_.HasClients() ||
+                   broker_.NeedsSharedBuffers();
           },
           [this, span] {
             Stop("shutting down after " + FormatDuration(*span) + " without a client");
@@ -149,7 +152,7 @@ class Daemon final : public core::Effects {
     metrics_.Count(ring, event);
   }
   void Notify(ClientId client, const core::Notice& notice) override {
-    links_.Notify(client, ToWire(notice));
+    streams_.Notify(client, ToWire(notice));
     if (const auto* ask = std::get_if<core::Pressure>(&notice))
       devices_.ExpectHandover(ask->device);
   }
@@ -184,9 +187,9 @@ class Daemon final : public core::Effects {
     MB_RETURN_IF_ERROR(listeners_.Start(socket, config_));
     // The main socket comes last: once it answers, everything is there.
     MB_ASSIGN_OR_RETURN(UniqueFd tickets,
-                        instance_.Listen(DescriptorSocketPath(socket), SOCK_SEQPACKET));
+                        claim_.Listen(DescriptorSocketPath(socket), SOCK_SEQPACKET));
     MB_RETURN_IF_ERROR(descriptors_.Start(std::move(tickets)));
-    MB_ASSIGN_OR_RETURN(UniqueFd calls, instance_.Listen(socket, SOCK_STREAM));
+    MB_ASSIGN_OR_RETURN(UniqueFd calls, claim_.Listen(socket, SOCK_STREAM));
     return connections_.Start(std::move(calls));
   }
 
@@ -199,7 +202,7 @@ class Daemon final : public core::Effects {
     if (const std::string path = state::StateFilePath(config_.state_dir, socket);
         FolderOf(path) == FolderOf(socket)) {
       files_.Add([this, path] {
-        RestoreStoredState(path);
+        RestoreStateFile(store_, path, files_);
         return absl::OkStatus();
       });
     }
@@ -207,29 +210,13 @@ class Daemon final : public core::Effects {
       listeners_.Repair();
       return absl::OkStatus();
     });
-    files_.Add([this, socket] {
-      return RestoreSockets(instance_, socket, {}, connections_, descriptors_);
-    });
+    files_.Add(
+        [this, socket] { return RestoreSockets(claim_, socket, {}, connections_, descriptors_); });
     files_.Start();
   }
 
-  void RestoreStoredState(const std::string& path) {
-    const auto missing = [this, path] {
-      return access(path.c_str(), F_OK) != 0 &&
-             state::EncodeStoredState(store_.state()) != state::EncodeStoredState({});
-    };
-    if (!missing()) return;
-    // The file's first write may still be under way.
-    store_.Sync([this, path, missing](const absl::Status& earlier_writes) {
-      if (!earlier_writes.ok() || !missing() || !files_.EnsureLock()) return;
-      store_.Change([](state::StoredState& /*unchanged*/) {});
-      store_.Sync([path](const absl::Status& stored) {
-        stored.ok() ? LogRestoredFile(path) : LogError(std::string(stored.message()));
-      });
-    });
-  }
-
-  void Redeem(core::ProcessId process, ChargeId segment, const DescriptorServer::Found& found) {
+  void RedeemTicket(core::ProcessId process, ChargeId segment,
+                    const DescriptorServer::OnFound& found) {
     const ChargeId key = broker_.MemoryOf(process, segment).value_or(ChargeId{});
     if (const device::Descriptor inherited = buffers_.Find(key)) return found(inherited);
     devices_.Export(key, found);
@@ -237,20 +224,20 @@ class Daemon final : public core::Effects {
 
   void OnDeath(core::ProcessId process) {
     broker_.OnDeath(process);
-    links_.DropEnded(process);
+    streams_.DropEnded(process);
     evictor_.OnDeath(process);
-    doorman_.OnDeath(process);
+    peer_admission_.OnDeath(process);
   }
 
   void OnSignal() {
     signalfd_siginfo signal{};
     if (read(signals_->fd(), &signal, sizeof signal) != sizeof signal) return;
     if (signal.ssi_signo == SIGHUP) {
-      supervisor_.OnReloading();
+      notifier_.OnReloading();
       return reloader_->Request();
     }
     if (std::cmp_equal(signal.ssi_signo, ReloadRequestSignal())) {
-      supervisor_.OnReloading();
+      notifier_.OnReloading();
       return reloader_->Request(std::bind_front(AnswerReloadRequest, signal.ssi_int));
     }
     Stop(signal.ssi_signo == SIGINT ? "shutting down on SIGINT" : "shutting down on SIGTERM");
@@ -260,16 +247,16 @@ class Daemon final : public core::Effects {
     if (outcome.ok()) {
       const std::vector<Bytes>& budgets = domains_.baseline().budgets();
       for (DeviceIndex i = 0; i < budgets.size(); ++i) devices_.SetBudget(i, budgets[i]);
-      doorman_.set_admin_group(config_.admin_group);
-      connections_.CloseOutdated();
-      SettleOperators();
-      events_.LetRead(config_.admin_group);
+      peer_admission_.set_admin_group(config_.admin_group);
+      connections_.CloseIfRightsChanged();
+      UpdateOperators();
+      events_.SetReaderGroup(config_.admin_group);
     }
-    ReportReload(outcome, store_, domains_);
-    supervisor_.OnReloaded(outcome);
+    LogReloadOutcome(outcome, store_, domains_);
+    notifier_.OnReloaded(outcome);
   }
 
-  void SettleOperators() {
+  void UpdateOperators() {
     broker_.SetOperators(
         [this](const core::Peer& peer) { return IsOperator(peer, config_.admin_group); });
   }
@@ -277,7 +264,7 @@ class Daemon final : public core::Effects {
   void Stop(const std::string& message) {
     if (std::exchange(stopping_, true)) return;
     LogInfo(message);
-    supervisor_.OnStopping();
+    notifier_.OnStopping();
     files_.Stop();
     // The successor needs a journal even if it was deleted a moment ago.
     recovery_.Repair(broker_);
@@ -285,51 +272,52 @@ class Daemon final : public core::Effects {
     descriptors_.Stop();
     listeners_.Stop();
     metrics_.Stop();
-    instance_.RemoveSockets();
+    claim_.RemoveSockets();
     broker_.Shutdown();
     ExitAnywaySoon(files_.displaced());
-    events_.PumpAll();  // Followers get the records that the core has just made.
-    loop_.Post([this] { transport_->Shutdown([this] { loop_.Stop(); }); });
+    events_.SendToAll();  // Followers get the records that the core has just made.
+    loop_.Post([this] { grpc_server_->Shutdown([this] { loop_.Stop(); }); });
   }
 
   EventLoop& loop_;
-  Instance& instance_;
+  SocketClaim& claim_;
   Config config_;
   const core::Settings settings_;
   core::Broker broker_;
-  state::Store store_;
-  state::DomainKeeper domains_;
+  state::StateStore store_;
+  state::PersistentDomains domains_;
   DeviceSet devices_{loop_, broker_, config_.driver_timeout};
   BufferDescriptors buffers_{broker_, devices_};
-  FileWatch files_{loop_, instance_, [this](const absl::Status& why) {
+  FileWatch files_{loop_, claim_, [this](const absl::Status& why) {
                      Stop("shutting down: " + std::string(why.message()));
                    }};
-  Recovery recovery_{files_};
+  JournalRecovery recovery_{files_};
   EventLog events_{loop_, files_};
   Metrics metrics_{loop_, broker_, settings_.devices,
                    [this](RingKind ring) { return events_.lost(ring); }};
-  ClientLinks links_{loop_, broker_};
+  ClientStreams streams_{loop_, broker_};
   ProcessTable processes_{loop_, [this](core::ProcessId process) { OnDeath(process); }};
   Evictor evictor_{loop_, processes_};
-  Doorman doorman_{processes_, config_.admin_group};
-  Connections connections_{loop_, doorman_, broker_,
-                           [this](UniqueFd socket) { transport_->Serve(std::move(socket)); }};
+  PeerAdmission peer_admission_{processes_, config_.admin_group};
+  GrpcConnections connections_{loop_, peer_admission_, broker_,
+                               [this](UniqueFd socket) { grpc_server_->Serve(std::move(socket)); }};
   Routes routes_;
-  DescriptorServer descriptors_{loop_, doorman_, routes_, std::bind_front(&Daemon::Redeem, this),
+  DescriptorServer descriptors_{loop_, peer_admission_, routes_,
+                                std::bind_front(&Daemon::RedeemTicket, this),
                                 std::bind_front(&BufferDescriptors::HandBack, &buffers_)};
   Listeners listeners_{broker_, store_, connections_, descriptors_};
   ListenerService listener_service_{listeners_, store_};
   BrokerService broker_service_{
-      broker_, devices_, processes_,
-      links_,  events_,  [this](core::ProcessId id) { return connections_.IsConnected(id); }};
-  AdminService admin_service_{broker_,  devices_, links_, events_,
-                              evictor_, domains_, store_, listeners_};
-  SharedService shared_service_{loop_, broker_, devices_, buffers_};
-  std::unique_ptr<Transport> transport_;
+      broker_,  devices_, processes_,
+      streams_, events_,  [this](core::ProcessId id) { return connections_.IsConnected(id); }};
+  AdminService admin_service_{broker_,  devices_, streams_, events_,
+                              evictor_, domains_, store_,   listeners_};
+  SharedBufferService shared_service_{loop_, broker_, devices_, buffers_};
+  std::unique_ptr<GrpcServer> grpc_server_;
   std::unique_ptr<EventLoop::Watch> signals_;
   std::optional<IdleWatch> idle_watch_;
   std::optional<Reloader> reloader_;
-  Supervisor supervisor_{loop_};
+  ServiceNotifier notifier_{loop_};
   bool stopping_ = false;
 };
 
@@ -346,11 +334,12 @@ absl::Status Serve(const Config& config, device::Devices devices, const std::str
                    bool create_folder, Reloader::Load reload) {
   MB_RETURN_IF_ERROR(RaiseDescriptorLimit());
   MB_ASSIGN_OR_RETURN(core::Settings settings, MakeSettings(config, device::Describe(devices)));
-  MB_ASSIGN_OR_RETURN(state::Baseline baseline, MakeBaseline(config, device::Describe(devices)));
-  Instance instance;
-  MB_RETURN_IF_ERROR(instance.ClaimMain(socket, create_folder));
+  MB_ASSIGN_OR_RETURN(state::ConfigBaseline baseline,
+                      MakeConfigBaseline(config, device::Describe(devices)));
+  SocketClaim claim;
+  MB_RETURN_IF_ERROR(claim.ClaimMain(socket, create_folder));
   MB_ASSIGN_OR_RETURN(const std::unique_ptr<EventLoop> loop, EventLoop::Create());
-  Daemon daemon(*loop, instance, config, std::move(settings), std::move(baseline), socket);
+  Daemon daemon(*loop, claim, config, std::move(settings), std::move(baseline), socket);
   absl::Status outcome = daemon.Run(std::move(devices), socket, std::move(reload));
   if (!outcome.ok()) ExitAnywaySoon(outcome);
   return outcome;

@@ -5,6 +5,6 @@ target_include_directories(mb_journal_proto SYSTEM PUBLIC "${CMAKE_CURRENT_BINAR
 target_link_libraries(mb_journal_proto PUBLIC protobuf::libprotobuf)
 
 add_library(mb_state STATIC
-  baseline.cc domain_keeper.cc domain_notes.cc domain_values.cc guarantee_fit.cc journal.cc
-  journal_format.cc record_codec.cc record_reader_v1.cc state_file.cc store.cc stored_state.cc)
-target_link_libraries(mb_state PUBLIC mb_core mb_device PRIVATE mb_journal_proto ZLIB::ZLIB)
+  config_baseline.cc domain_notes.cc domain_values.cc guarantee_fit.cc journal.cc journal_format.cc
+  persistent_domains.cc record_codec.cc record_reader_v1.cc state_store.cc stored_state.cc)
+target_link_libraries(mb_state PUBLIC mb_core mb_daemon_base mb_device PRIVATE mb_journal_proto)

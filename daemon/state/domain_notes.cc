@@ -5,7 +5,8 @@
 namespace mb::state {
 namespace {
 
-std::vector<DomainNotes::Override> OverridesOf(const Values& changed, const Values& configured,
+std::vector<DomainNotes::Override> OverridesOf(const SettingValues& changed,
+                                               const SettingValues& configured,
                                                const std::vector<std::string>& uuids) {
   const auto differs = [&](const std::string& key) {
     return changed.contains(key) && !AgreeOn(key, changed, configured, uuids) &&
@@ -48,14 +49,14 @@ std::vector<DomainNotes::DormantSetting> DormantSettingsOf(const core::DomainInf
 
 }  // namespace
 
-DomainNotes NotesOn(const core::DomainInfo& domain, const Baseline& baseline,
+DomainNotes NotesOn(const core::DomainInfo& domain, const ConfigBaseline& baseline,
                     const StoredDomains& stored, const DormantGuarantees& dormant) {
   DomainNotes notes{.dormant = DormantSettingsOf(domain, dormant)};
   const auto record = stored.find(domain.name);
   if (record == stored.end() || domain.job || domain.retired) return notes;
   notes.former_parent =
       baseline.IsFormerParent(domain.name, record->second) && !record->second.configured->empty();
-  if (const std::optional<Values> configured = baseline.SettingsOf(domain.name)) {
+  if (const std::optional<SettingValues> configured = baseline.SettingsOf(domain.name)) {
     notes.overrides = OverridesOf(record->second.changed, *configured, baseline.uuids());
   }
   return notes;

@@ -4,13 +4,14 @@
 #include <vector>
 
 #include "daemon/core/reports.h"
-#include "daemon/state/baseline.h"
+#include "daemon/state/config_baseline.h"
 #include "daemon/state/guarantee_fit.h"
 
 namespace mb::state {
 
-// Where a domain differs from what the configuration and the operators asked for. The messages of
-// the same names in proto/membroker/v1/admin.proto document the fields.
+// The remarks that a listing of domains shows on one: which keys were overridden at run time, and
+// which settings are not in force. The messages of the same names in proto/membroker/v1/admin.proto
+// document the fields.
 struct DomainNotes {
   struct Override {
     std::string key;
@@ -28,7 +29,7 @@ struct DomainNotes {
 };
 
 // `stored` must have been reconciled with `baseline`.
-DomainNotes NotesOn(const core::DomainInfo& domain, const Baseline& baseline,
+DomainNotes NotesOn(const core::DomainInfo& domain, const ConfigBaseline& baseline,
                     const StoredDomains& stored, const DormantGuarantees& dormant);
 
 }  // namespace mb::state

@@ -107,8 +107,8 @@ std::string ShownSetting(Number number) {
 
 }  // namespace
 
-Values ToValues(const core::DomainChange& change, const std::vector<std::string>& uuids) {
-  Values values;
+SettingValues ToValues(const core::DomainChange& change, const std::vector<std::string>& uuids) {
+  SettingValues values;
   ForEachSetting(change, [&](const char* key, const auto& setting) {
     if (setting) values[key] = SettingText(*setting);
   });
@@ -120,10 +120,10 @@ Values ToValues(const core::DomainChange& change, const std::vector<std::string>
   return values;
 }
 
-absl::StatusOr<core::DomainChange> FromValues(const Values& values,
+absl::StatusOr<core::DomainChange> FromValues(const SettingValues& values,
                                               const std::vector<std::string>& uuids) {
   core::DomainChange change;
-  Values unread = values;
+  SettingValues unread = values;
   ForEachSetting(change, [&](const char* key, auto& setting) {
     const auto found = unread.find(key);
     if (found != unread.end() && ReadSetting(found->second, setting.emplace())) unread.erase(found);
@@ -149,27 +149,28 @@ absl::StatusOr<core::DomainChange> FromValues(const Values& values,
   return change;
 }
 
-bool AgreeOn(const std::string& key, const Values& one, const Values& other,
+bool AgreeOn(const std::string& key, const SettingValues& one, const SettingValues& other,
              const std::vector<std::string>& uuids) {
   if (!one.contains(key) || !other.contains(key)) return one.contains(key) == other.contains(key);
   // An index and a UUID may name the same device.
-  const auto meaning = [&](const Values& values) {
-    const Values alone = {{key, values.at(key)}};
+  const auto meaning = [&](const SettingValues& values) {
+    const SettingValues alone = {{key, values.at(key)}};
     const absl::StatusOr<core::DomainChange> change = FromValues(alone, uuids);
     return change.ok() ? ToValues(*change, uuids) : alone;
   };
   return one.at(key) == other.at(key) || meaning(one) == meaning(other);
 }
 
-Values RestrictionsIn(const Values& values) {
-  Values restrictions;
+SettingValues RestrictionsIn(const SettingValues& values) {
+  SettingValues restrictions;
   for (const char* key : {kMaxKey, kDevicesKey, kUsersKey, kGroupsKey, kRestrictedKey}) {
     if (const auto found = values.find(key); found != values.end()) restrictions.insert(*found);
   }
   return restrictions;
 }
 
-Values RestrictionsOf(const core::DomainSettings& settings, const std::vector<std::string>& uuids) {
+SettingValues RestrictionsOf(const core::DomainSettings& settings,
+                             const std::vector<std::string>& uuids) {
   core::DomainChange change{.absent_devices = settings.absent_devices};
   if (!settings.max.unlimited()) change.max = settings.max;
   if (!settings.devices.empty() || !settings.absent_devices.empty()) {
@@ -181,7 +182,7 @@ Values RestrictionsOf(const core::DomainSettings& settings, const std::vector<st
   return ToValues(change, uuids);
 }
 
-std::string ShowValue(const std::string& key, const Values& values) {
+std::string ShowValue(const std::string& key, const SettingValues& values) {
   core::DomainSettings settings;
   core::Merge(settings, FromValues(values, {}).value_or(core::DomainChange()));
   // Without any UUIDs, every device counts as absent, and so keeps the name that it was given.

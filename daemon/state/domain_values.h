@@ -7,10 +7,12 @@
 #include "absl/status/statusor.h"
 #include "daemon/core/settings.h"
 
+// Converts a domain's settings to and from text, the form in which they are stored and compared.
+
 namespace mb::state {
 
-// Settings as text, by key.
-using Values = std::map<std::string, std::string>;
+// A domain's settings as text, by key.
+using SettingValues = std::map<std::string, std::string>;
 
 inline constexpr const char* kMinKey = "min";
 inline constexpr const char* kMaxKey = "max";
@@ -21,23 +23,24 @@ inline constexpr const char* kRestrictedKey = "restricted";
 
 // `uuids` are the daemon's devices. Text names them by UUID, since a reboot may move an index.
 // Equal settings get equal text, however they were first written.
-Values ToValues(const core::DomainChange& change, const std::vector<std::string>& uuids);
+SettingValues ToValues(const core::DomainChange& change, const std::vector<std::string>& uuids);
 
 // A device may be named by its UUID or its index. One that the daemon lacks is returned among the
 // `absent_devices`. Every error is InvalidArgument.
-absl::StatusOr<core::DomainChange> FromValues(const Values& values,
+absl::StatusOr<core::DomainChange> FromValues(const SettingValues& values,
                                               const std::vector<std::string>& uuids);
 
 // Whether `one` and `other` both lack `key`, or give it values that mean the same.
-bool AgreeOn(const std::string& key, const Values& one, const Values& other,
+bool AgreeOn(const std::string& key, const SettingValues& one, const SettingValues& other,
              const std::vector<std::string>& uuids);
 
 // The part of `values` that keeps a domain in bounds: its cap, its devices and who may join it.
-Values RestrictionsIn(const Values& values);
-// The same of a live domain. Settings that restrict nothing are left out.
-Values RestrictionsOf(const core::DomainSettings& settings, const std::vector<std::string>& uuids);
+SettingValues RestrictionsIn(const SettingValues& values);
+// The restrictions of a live domain. Settings that restrict nothing are left out.
+SettingValues RestrictionsOf(const core::DomainSettings& settings,
+                             const std::vector<std::string>& uuids);
 
 // The value of `key` as a person would write it. Without that key in `values`, its default.
-std::string ShowValue(const std::string& key, const Values& values);
+std::string ShowValue(const std::string& key, const SettingValues& values);
 
 }  // namespace mb::state

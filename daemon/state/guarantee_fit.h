@@ -7,6 +7,9 @@
 #include "daemon/core/broker.h"
 #include "daemon/core/plan.h"
 
+// Finds out which of several domains' guarantees (`min`) fit on the devices together. One that does
+// not fit is dormant: it stays stored, but is not in force.
+
 namespace mb::state {
 
 struct WantedGuarantee {
@@ -21,9 +24,9 @@ struct DormantGuarantee {
 
 using DormantGuarantees = std::map<std::string, DormantGuarantee>;
 
-// Gives the domains of `plan` those of the `wanted` guarantees that fit, earlier ones first, and
-// returns the others by domain. `broker` only judges, and does not change.
-DormantGuarantees AddGuaranteesThatFit(const core::Broker& broker, core::Plan& plan,
+// Gives the domains of `desired` those of the `wanted` guarantees that fit, earlier ones first, and
+// returns the others by domain. `broker` only checks, and does not change.
+DormantGuarantees AddGuaranteesThatFit(const core::Broker& broker, core::Plan& desired,
                                        std::span<const WantedGuarantee> wanted);
 
 }  // namespace mb::state

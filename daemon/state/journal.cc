@@ -12,8 +12,8 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/os/set_aside.h"
+#include "daemon/base/state_file.h"
 #include "daemon/state/file_identity.h"
-#include "daemon/state/state_file.h"
 
 namespace mb::state {
 namespace {
@@ -26,11 +26,11 @@ constexpr size_t kUsualRoom = size_t{256} << 10;
 constexpr size_t kLeastRoom = size_t{32} << 10;
 
 // Returns how many of the bytes were written. If not all, errno says why.
-size_t WriteAt(int file, std::string_view bytes, size_t place) {
+size_t WriteAt(int file, std::string_view bytes, size_t offset) {
   size_t done = 0;
   while (done < bytes.size()) {
     const ssize_t count = TEMP_FAILURE_RETRY(
-        pwrite(file, bytes.data() + done, bytes.size() - done, static_cast<off_t>(place + done)));
+        pwrite(file, bytes.data() + done, bytes.size() - done, static_cast<off_t>(offset + done)));
     if (count <= 0) break;
     done += static_cast<size_t>(count);
   }
@@ -67,16 +67,16 @@ core::Rewritten Journal::Rewrite(core::RecordSource state) {
   const size_t head = bytes.size();
   bytes.resize(std::max(std::min(2 * head + kUsualRoom, kLargestJournal), head));
   UniqueFd next = OpenSpare();
-  if (!next) return {false, Problem(errno)};
+  if (!next) return {false, WriteError(errno)};
   errno = ENOSPC;
   const size_t size = WriteAt(next.get(), bytes, 0);
   const int error = errno;
-  if (size < head + kJournalTail) return {false, Problem(error)};
+  if (size < head + kJournalTail) return {false, WriteError(error)};
   // An exchange keeps the old file's space for the next time.
   if (ftruncate(next.get(), static_cast<off_t>(size)) != 0 ||
       (renameat2(AT_FDCWD, spare_.c_str(), AT_FDCWD, path_.c_str(), RENAME_EXCHANGE) != 0 &&
        std::rename(spare_.c_str(), path_.c_str()) != 0)) {
-    return {false, Problem(errno)};
+    return {false, WriteError(errno)};
   }
   file_ = std::move(next);
   size_ = size;
@@ -86,7 +86,7 @@ core::Rewritten Journal::Rewrite(core::RecordSource state) {
   const size_t room = both - std::min(both, head + kJournalTail);
   if (room < kLeastRoom + head / 8) {
     limit_ = size - kJournalTail;
-    return {true, Problem(error)};
+    return {true, WriteError(error)};
   }
   // The state grows by no more than the frames, so the next head will fit with room left.
   limit_ = head + room / 4 * 3;
@@ -119,7 +119,7 @@ size_t Journal::PrepareSpare(size_t size) const {
   return fstat(spare.get(), &about) == 0 ? std::min(size, static_cast<size_t>(about.st_size)) : 0;
 }
 
-absl::Status Journal::Problem(int error) const {
+absl::Status Journal::WriteError(int error) const {
   return absl::UnavailableError(
       absl::StrFormat("%s; the daemon grants nothing more until its operator makes room there",
                       ErrnoError(error, "cannot write the journal " + Quote(path_)).message()));

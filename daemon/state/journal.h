@@ -11,9 +11,11 @@
 
 namespace mb::state {
 
-// The journal's file, and a spare of the same size in which its successor is written. Both take
-// their space in advance, so a full disk matters only once the state has outgrown them. Nothing is
-// synced: the processes that it describes end with the system.
+// The file in which the daemon records its clients and their charges, so that the next daemon can
+// take them over. Each event's changes are appended; when the file is full, the whole state is
+// written to a spare file of the same size, and the two are swapped. Both take their space in
+// advance, so a full disk matters only once the state has outgrown them. Nothing is synced: the
+// processes that the journal describes end with the system.
 // Threads: one, in the one daemon that holds the socket's lock.
 class Journal {
  public:
@@ -25,10 +27,10 @@ class Journal {
 
   // NotFound if there is no file. After any other error, call SetAside() before writing.
   absl::StatusOr<JournalContents> Read() const;
-  // Returns the file's new name.
+  // Renames an unusable journal, and returns its new name.
   absl::StatusOr<std::string> SetAside() const;
 
-  // As in core::Effects.
+  // These two work as the methods of core::Effects with the same names.
   bool Append(const std::vector<core::Record>& changes);
   core::Rewritten Rewrite(core::RecordSource state);
 
@@ -40,14 +42,14 @@ class Journal {
   UniqueFd OpenSpare() const;
   // Tries to give the spare `size` bytes, and returns how many of them it has.
   size_t PrepareSpare(size_t size) const;
-  absl::Status Problem(int error) const;
+  absl::Status WriteError(int error) const;
 
   const std::string path_;
   const std::string spare_;
   const std::string boot_id_;
   UniqueFd file_;
   size_t size_ = 0;
-  size_t end_ = 0;     // Of its frames.
+  size_t end_ = 0;     // The offset after the last frame.
   size_t limit_ = 0;   // Frames that would pass it cause a rewrite.
   std::string frame_;  // Kept for its capacity.
 };

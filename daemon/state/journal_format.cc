@@ -4,9 +4,9 @@
 
 #include "absl/strings/str_format.h"
 #include "common/base/status_macros.h"
+#include "daemon/base/state_file.h"
 #include "daemon/state/record_codec.h"
 #include "daemon/state/record_reader_v1.h"
-#include "daemon/state/state_file.h"
 
 namespace mb::state {
 namespace {
@@ -24,10 +24,10 @@ std::string Word(uint32_t value) {
   return bytes;
 }
 
-uint32_t WordAt(std::string_view bytes, size_t place) {
+uint32_t WordAt(std::string_view bytes, size_t offset) {
   uint32_t value = 0;
   for (size_t i = 0; i < kWord; ++i) {
-    value |= uint32_t{static_cast<uint8_t>(bytes[place + i])} << (8 * i);
+    value |= uint32_t{static_cast<uint8_t>(bytes[offset + i])} << (8 * i);
   }
   return value;
 }
@@ -48,17 +48,17 @@ void AddFrame(std::string& out, Fill fill) {
   out.replace(start, kFrameStart, length + Word(Checksum(length)));
 }
 
-absl::Status DamagedAt(size_t place) {
-  return absl::DataLossError(absl::StrFormat("it is damaged at byte %d", place));
+absl::Status DamagedAt(size_t offset) {
+  return absl::DataLossError(absl::StrFormat("it is damaged at byte %d", offset));
 }
 
-// The payload of the frame at `place`, which moves past it. Nothing at the journal's end.
-absl::StatusOr<std::optional<std::string_view>> NextFrame(std::string_view bytes, size_t& place) {
-  const std::string_view rest = bytes.substr(place);
+// The payload of the frame at `offset`, which moves past it. Nothing at the journal's end.
+absl::StatusOr<std::optional<std::string_view>> NextFrame(std::string_view bytes, size_t& offset) {
+  const std::string_view rest = bytes.substr(offset);
   if (rest.size() < kFrameStart) return absl::DataLossError("it is cut short");
   if (WordAt(rest, kWord) != Checksum(rest.substr(0, kWord))) {
     if (IsBlank(rest.substr(kFrameStart))) return std::nullopt;
-    return DamagedAt(place);
+    return DamagedAt(offset);
   }
   const size_t length = WordAt(rest, 0);
   const size_t size = kFrameStart + length + kFrameEnd;
@@ -66,9 +66,9 @@ absl::StatusOr<std::optional<std::string_view>> NextFrame(std::string_view bytes
   const std::string_view payload = rest.substr(kFrameStart, length);
   if (IsBlank(rest.substr(size - 1, 1)) && IsBlank(rest.substr(size))) return std::nullopt;
   if (rest[size - 1] != kEndMark || WordAt(rest, kFrameStart + length) != Checksum(payload)) {
-    return DamagedAt(place);
+    return DamagedAt(offset);
   }
-  place += size;
+  offset += size;
   return payload;
 }
 
@@ -88,8 +88,8 @@ void EncodeFrame(const std::vector<core::Record>& records, std::string& out) {
 }
 
 absl::StatusOr<JournalContents> DecodeJournal(std::string_view bytes) {
-  size_t place = kJournalMagic.size() + kWord;
-  if (bytes.size() < place || !bytes.starts_with(kJournalMagic)) {
+  size_t offset = kJournalMagic.size() + kWord;
+  if (bytes.size() < offset || !bytes.starts_with(kJournalMagic)) {
     return absl::DataLossError("it is damaged, or is no journal");
   }
   const uint32_t version = WordAt(bytes, kJournalMagic.size());
@@ -101,8 +101,8 @@ absl::StatusOr<JournalContents> DecodeJournal(std::string_view bytes) {
   const auto decode_records = version == 1 ? DecodeRecordsV1 : DecodeRecords;
   JournalContents contents;
   for (size_t frames = 0;; ++frames) {
-    const size_t start = place;
-    MB_ASSIGN_OR_RETURN(const std::optional<std::string_view> payload, NextFrame(bytes, place));
+    const size_t start = offset;
+    MB_ASSIGN_OR_RETURN(const std::optional<std::string_view> payload, NextFrame(bytes, offset));
     // The head is whole before the file gets its name.
     if (!payload && frames < 2) return DamagedAt(start);
     if (!payload) break;

@@ -8,8 +8,9 @@
 #include "absl/status/statusor.h"
 #include "daemon/core/saved.h"
 
-// The bytes of a journal: a head with the whole state, a frame for each later event, and then
-// zeros, into which the next frames go. docs/restarts.md has the layout.
+// Encodes and decodes the journal, the file from which a restarted daemon restores its clients. A
+// journal is a head with the whole state, a frame for each later event, and then zeros, into which
+// the next frames go. docs/restarts.md has the layout.
 namespace mb::state {
 
 // The format that is written. Adding a field or a kind of record does not change it.
@@ -18,7 +19,7 @@ inline constexpr uint32_t kJournalVersion = 2;
 inline constexpr size_t kJournalTail = 8;
 
 struct JournalContents {
-  std::string boot_id;  // Of the system whose pids it has.
+  std::string boot_id;  // The kernel's boot id when the journal's pids were valid.
   core::Saved saved;
 };
 
@@ -26,7 +27,7 @@ std::string EncodeHead(const std::string& boot_id, core::RecordSource state);
 void EncodeFrame(const std::vector<core::Record>& records, std::string& out);
 
 // Takes any bytes, of this format or an earlier one. A last frame that was only begun is left out.
-// The result has passed Saved::Check, and an error completes the sentence "the journal cannot be
+// The result has passed its Check(), and an error completes the sentence "the journal cannot be
 // used: ".
 absl::StatusOr<JournalContents> DecodeJournal(std::string_view bytes);
 

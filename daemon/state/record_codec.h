@@ -5,8 +5,8 @@
 
 #include "daemon/core/saved.h"
 
-// Converts between the core's records and their stored form: a `Record` of journal.proto, preceded
-// by its length as a varint.
+// Converts between the core's journal records and their stored form: a `Record` of journal.proto,
+// preceded by its length as a varint.
 namespace mb::state {
 
 // Appends to `out`.

@@ -9,7 +9,7 @@
 // text or a list starts with its length.
 namespace mb::state {
 
-// As DecodeRecords. Fields that format 1 lacks keep their defaults.
+// Works as DecodeRecords() of record_codec.h. Fields that format 1 lacks keep their defaults.
 bool DecodeRecordsV1(std::string_view bytes, core::Saved& saved);
 
 }  // namespace mb::state

@@ -12,8 +12,8 @@
 #include "absl/strings/strip.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "daemon/base/state_file.h"
 #include "daemon/core/domain_rules.h"
-#include "daemon/state/state_file.h"
 
 namespace mb::state {
 namespace {
@@ -31,13 +31,13 @@ absl::StatusOr<std::string> Unescaped(absl::string_view word) {
   return absl::DataLossError(Quote(std::string(word)) + " has a bad escape");
 }
 
-void AppendValues(std::string& line, const char* prefix, const Values& values) {
+void AppendValues(std::string& line, const char* prefix, const SettingValues& values) {
   for (const auto& [key, value] : values) {
     absl::StrAppend(&line, " ", prefix, Escaped(key), "=", Escaped(value));
   }
 }
 
-absl::Status ReadPair(absl::string_view word, Values& values) {
+absl::Status ReadPair(absl::string_view word, SettingValues& values) {
   const size_t sign = word.find('=');
   if (sign != absl::string_view::npos) {
     MB_ASSIGN_OR_RETURN(std::string key, Unescaped(word.substr(0, sign)));
@@ -47,7 +47,7 @@ absl::Status ReadPair(absl::string_view word, Values& values) {
   return absl::DataLossError(Quote(std::string(word)) + " is out of place");
 }
 
-absl::Status CheckValues(const Values& values) { return FromValues(values, {}).status(); }
+absl::Status CheckValues(const SettingValues& values) { return FromValues(values, {}).status(); }
 
 absl::Status ReadDomainWord(absl::string_view word, StoredDomain& domain) {
   if (word == "configured" && !domain.configured) {
@@ -72,7 +72,7 @@ absl::Status ReadStateLine(absl::string_view line, StoredState& state) {
   if (words.size() < 2) return absl::DataLossError("it is too short");
   MB_ASSIGN_OR_RETURN(const std::string name, Unescaped(words[1]));
   if (words[0] == "listener" && !state.listeners.contains(name)) {
-    Values& fields = state.listeners[name];
+    SettingValues& fields = state.listeners[name];
     for (size_t i = 2; i < words.size(); ++i) MB_RETURN_IF_ERROR(ReadPair(words[i], fields));
     return absl::OkStatus();
   }
@@ -83,7 +83,7 @@ absl::Status ReadStateLine(absl::string_view line, StoredState& state) {
   StoredDomain& domain = state.domains[name];
   for (size_t i = 2; i < words.size(); ++i) MB_RETURN_IF_ERROR(ReadDomainWord(words[i], domain));
   MB_RETURN_IF_ERROR(CheckValues(domain.changed));
-  return CheckValues(domain.configured.value_or(Values()));
+  return CheckValues(domain.configured.value_or(SettingValues()));
 }
 
 std::string StateHeader(uint32_t version, std::string_view lines) {
@@ -92,7 +92,7 @@ std::string StateHeader(uint32_t version, std::string_view lines) {
 
 }  // namespace
 
-std::string SealStoredState(std::string_view lines) {
+std::string AddStoredStateHeader(std::string_view lines) {
   return StateHeader(kStoredStateVersion, lines).append(lines);
 }
 
@@ -110,7 +110,7 @@ std::string EncodeStoredState(const StoredState& state) {
     AppendValues(lines, "", fields);
     lines += '\n';
   }
-  return SealStoredState(lines);
+  return AddStoredStateHeader(lines);
 }
 
 absl::StatusOr<StoredState> DecodeStoredState(std::string_view bytes) {

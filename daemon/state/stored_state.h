@@ -8,7 +8,8 @@
 #include "absl/status/statusor.h"
 #include "daemon/state/domain_values.h"
 
-// What operators changed while a daemon ran, and its format. The file is text:
+// The domains and listeners that operators changed while a daemon ran, and the format of the file
+// that keeps them. The file is text:
 //
 //   membroker-state VERSION CHECKSUM
 //   configuration has-limits
@@ -22,10 +23,10 @@ namespace mb::state {
 inline constexpr uint32_t kStoredStateVersion = 2;
 
 struct StoredDomain {
-  // Its entry in the configuration, when that was last read. If the entry has gone while a domain
-  // below it stays, this is the entry's restrictions, which remain in force.
-  std::optional<Values> configured;
-  Values changed;
+  // The domain's entry in the configuration, when that was last read. If the entry has gone while a
+  // domain below it stays, this is the entry's restrictions, which remain in force.
+  std::optional<SettingValues> configured;
+  SettingValues changed;
   bool frozen = false;
   bool removed = false;
 
@@ -36,7 +37,7 @@ using StoredDomains = std::map<std::string, StoredDomain>;
 
 struct StoredState {
   StoredDomains domains;
-  std::map<std::string, Values> listeners;
+  std::map<std::string, SettingValues> listeners;
   // The configuration that was last in force had a domain, a budget or a quota.
   bool configuration_has_limits = false;
 
@@ -48,7 +49,7 @@ std::string EncodeStoredState(const StoredState& state);
 // Takes any bytes. Every error is DataLoss, and completes "the file ...".
 absl::StatusOr<StoredState> DecodeStoredState(std::string_view bytes);
 
-// The file whose lines after the first are `lines`.
-std::string SealStoredState(std::string_view lines);
+// Returns a whole file: the first line, with its checksum, and then `lines`.
+std::string AddStoredStateHeader(std::string_view lines);
 
 }  // namespace mb::state

@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include "daemon/kubelet/repairs.h"
+#include "daemon/kubelet/daemon_diff.h"
 #include "tests/daemon/kubelet/some_units.h"
 
 namespace mb::kubelet {
@@ -25,7 +25,7 @@ class LeasesTest : public testing::Test {
   }
   void Show(const std::string& pod, const std::string& container, const Units& units) {
     listing_.pods.insert(pod);
-    listing_.holders.push_back({pod, container, units});
+    listing_.assignments.push_back({pod, container, units});
     List();
   }
   // A container that has started, with its domain in place.
@@ -33,9 +33,9 @@ class LeasesTest : public testing::Test {
     leases_.OnAllocate(units);
     leases_.OnStart(units);
     Show(pod, "main", units);
-    leases_.OnRenewed(NameOf(units));
+    leases_.OnRenewed(LeaseNameOf(units));
   }
-  const Lease& Of(const Units& units) const { return leases_.all().at(NameOf(units)); }
+  const Lease& Of(const Units& units) const { return leases_.all().at(LeaseNameOf(units)); }
   UnitSets Active() const {
     UnitSets active;
     for (const auto& [name, lease] : leases_.all()) {
@@ -44,10 +44,10 @@ class LeasesTest : public testing::Test {
     return active;
   }
 
-  const Units two_ = Some("A", 0, 2);
-  const Units four_ = Some("A", 0, 4);
+  const Units two_ = MakeUnits("A", 0, 2);
+  const Units four_ = MakeUnits("A", 0, 4);
   Leases leases_{kGrace};
-  Listing listing_{.pods = {"system"}};
+  PodListing listing_{.pods = {"system"}};
   std::set<std::string> busy_;
   Instant now_;
 };
@@ -71,7 +71,7 @@ TEST_F(LeasesTest, ALeaseThatIsNeverListedLapses) {
 
 TEST_F(LeasesTest, ALeaseLapsesWithItsUnitsEvenIfAPodOfThatNameRemains) {
   Launch("web", two_);
-  listing_.holders.clear();
+  listing_.assignments.clear();
   Pass(kGrace - Duration(1));
   EXPECT_EQ(Active(), UnitSets{two_});
   Pass(Duration(1));
@@ -90,10 +90,10 @@ TEST_F(LeasesTest, TimeWithoutAListingDoesNotCount) {
 
 TEST_F(LeasesTest, AKubeletThatListsNothingTakesNothingFromARunningContainer) {
   Launch("busy", two_);
-  const Units idle = Some("B", 0, 1);
+  const Units idle = MakeUnits("B", 0, 1);
   Launch("idle", idle);
-  const Listing before = std::exchange(listing_, {});
-  busy_ = {NameOf(two_)};
+  const PodListing before = std::exchange(listing_, {});
+  busy_ = {LeaseNameOf(two_)};
   Pass(kGrace);
   EXPECT_EQ(Active(), UnitSets{two_});
 
@@ -105,10 +105,10 @@ TEST_F(LeasesTest, AKubeletThatListsNothingTakesNothingFromARunningContainer) {
 
 TEST_F(LeasesTest, UnitsGivenOutAgainEndEveryLeaseOnThem) {
   Launch("a", two_);
-  Launch("b", Some("A", 2, 2));
-  Launch("c", Some("A", 4, 1));
-  leases_.OnAllocate(Some("A", 1, 2));
-  EXPECT_EQ(Active(), (UnitSets{Some("A", 1, 2), Some("A", 4, 1)}));
+  Launch("b", MakeUnits("A", 2, 2));
+  Launch("c", MakeUnits("A", 4, 1));
+  leases_.OnAllocate(MakeUnits("A", 1, 2));
+  EXPECT_EQ(Active(), (UnitSets{MakeUnits("A", 1, 2), MakeUnits("A", 4, 1)}));
 }
 
 TEST_F(LeasesTest, OnlyANewContainerGetsANewDomain) {
@@ -120,7 +120,7 @@ TEST_F(LeasesTest, OnlyANewContainerGetsANewDomain) {
 }
 
 TEST_F(LeasesTest, AnInitContainerHasTheUnitsUntilItsSuccessorsStart) {
-  const Units rest = Some("A", 2, 2);
+  const Units rest = MakeUnits("A", 2, 2);
   for (const Units& units : {four_, two_, rest}) leases_.OnAllocate(units);
   Show("web", "first", two_);
   Show("web", "second", rest);
@@ -149,7 +149,7 @@ TEST_F(LeasesTest, APodWhoseOnlyUnitsAreAnInitContainersKeepsThem) {
   listing_.pods.insert("loader");
   List();
   leases_.OnAllocate(two_);
-  Show("neighbour", "main", Some("B", 0, 1));
+  Show("neighbour", "main", MakeUnits("B", 0, 1));
   Pass(10 * kGrace);
   EXPECT_TRUE(Of(two_).active);
   listing_.pods.erase("loader");
@@ -171,7 +171,7 @@ TEST_F(LeasesTest, TheFirstStoredFormatIsRead) {
   ASSERT_TRUE(leases_.Decode(stored).ok());
   EXPECT_EQ(Active(), UnitSets{two_});
   EXPECT_EQ(Of(two_).container, "main");
-  EXPECT_EQ(Of(Some("B", 0, 1)).pods, (std::set<std::string>{"x", "y"}));
+  EXPECT_EQ(Of(MakeUnits("B", 0, 1)).pods, (std::set<std::string>{"x", "y"}));
   EXPECT_EQ(leases_.Encode(), stored);
 }
 
@@ -187,49 +187,49 @@ TEST_F(LeasesTest, ADamagedOrNewerFileChangesNothing) {
   EXPECT_EQ(Active(), UnitSets{two_});
 }
 
-class RepairsTest : public LeasesTest {
+class DaemonDiffTest : public LeasesTest {
  protected:
-  RepairsTest() { Launch("web", two_); }
+  DaemonDiffTest() { Launch("web", two_); }
 
-  const Share share_{"A", true, GiB(1), GiB(1)};
+  const ContainerLimits share_{"A", true, GiB(1), GiB(1)};
   DaemonView view_{.domains = {{"kube/web_main", {{"A"}, GiB(1), GiB(1), true}}},
-                   .listeners = {{NameOf(two_), "kube/web_main"}}};
+                   .listeners = {{LeaseNameOf(two_), "kube/web_main"}}};
 };
 
-TEST_F(RepairsTest, ADaemonThatMatchesIsLeftAlone) {
-  EXPECT_EQ(BusyLeases(leases_, view_), std::set{NameOf(two_)});
+TEST_F(DaemonDiffTest, ADaemonThatMatchesIsLeftAlone) {
+  EXPECT_EQ(BusyLeases(leases_, view_), std::set{LeaseNameOf(two_)});
   EXPECT_EQ(StaleListeners(leases_, view_), Names{});
   EXPECT_EQ(StaleDomains(view_), Names{});
-  const Repair repair = RepairOf(Of(two_), share_, view_);
-  EXPECT_FALSE(repair.sets_domain || repair.makes_listener);
+  const LeaseChanges changes = ChangesFor(Of(two_), share_, view_);
+  EXPECT_FALSE(changes.sets_domain || changes.makes_listener);
 }
 
-TEST_F(RepairsTest, ChangedLimitsAreSetInPlace) {
-  const Repair repair = RepairOf(Of(two_), {"A", true, GiB(1), GiB(2)}, view_);
-  EXPECT_EQ(repair.domain, "kube/web_main");
-  EXPECT_TRUE(repair.sets_domain);
-  EXPECT_FALSE(repair.makes_listener);
+TEST_F(DaemonDiffTest, ChangedLimitsAreSetInPlace) {
+  const LeaseChanges changes = ChangesFor(Of(two_), {"A", true, GiB(1), GiB(2)}, view_);
+  EXPECT_EQ(changes.domain, "kube/web_main");
+  EXPECT_TRUE(changes.sets_domain);
+  EXPECT_FALSE(changes.makes_listener);
 }
 
-TEST_F(RepairsTest, ASuccessorOfTheSameNameNeverJoinsTheOldDomain) {
+TEST_F(DaemonDiffTest, ASuccessorOfTheSameNameNeverJoinsTheOldDomain) {
   leases_.OnAllocate(two_);
   List();
   EXPECT_TRUE(BusyLeases(leases_, view_).empty());
-  ASSERT_EQ(StaleListeners(leases_, view_), Names{NameOf(two_)});
+  ASSERT_EQ(StaleListeners(leases_, view_), Names{LeaseNameOf(two_)});
   view_.listeners.clear();
   EXPECT_EQ(StaleDomains(view_), Names{"kube/web_main"});
-  EXPECT_EQ(RepairOf(Of(two_), share_, view_).domain, "kube/web_main.2");
+  EXPECT_EQ(ChangesFor(Of(two_), share_, view_).domain, "kube/web_main.2");
 }
 
-TEST_F(RepairsTest, AListenerThatIsNotOpenIsReplaced) {
-  view_.broken = {NameOf(two_)};
-  EXPECT_EQ(StaleListeners(leases_, view_), Names{NameOf(two_)});
+TEST_F(DaemonDiffTest, AListenerThatIsNotOpenIsReplaced) {
+  view_.broken = {LeaseNameOf(two_)};
+  EXPECT_EQ(StaleListeners(leases_, view_), Names{LeaseNameOf(two_)});
 }
 
-TEST_F(RepairsTest, TheLongestPodNameLeavesRoomForJobs) {
-  const Units units = Some("B", 0, 1);
+TEST_F(DaemonDiffTest, TheLongestPodNameLeavesRoomForJobs) {
+  const Units units = MakeUnits("B", 0, 1);
   Launch(std::string(317, 'x'), units);
-  EXPECT_EQ(RepairOf(Of(units), share_, view_).domain, "kube/" + std::string(90, 'x'));
+  EXPECT_EQ(ChangesFor(Of(units), share_, view_).domain, "kube/" + std::string(90, 'x'));
 }
 
 }  // namespace

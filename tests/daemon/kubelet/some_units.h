@@ -7,7 +7,7 @@
 namespace mb::kubelet {
 
 // `count` units of 1 GiB, numbered from `first`.
-inline Units Some(const std::string& gpu, int first, int count) {
+inline Units MakeUnits(const std::string& gpu, int first, int count) {
   Units units;
   for (int number = first; number < first + count; ++number) {
     units.insert(gpu + "::1024M-" + std::to_string(number));

@@ -8,9 +8,9 @@
 namespace mb::kubelet {
 namespace {
 
-Gpu Card(const std::string& uuid, std::vector<Tenant> tenants = {{kRootDomain}}) {
+Gpu Card(const std::string& uuid, std::vector<DomainLimits> domains = {{kRootDomain}}) {
   return {
-      .uuid = uuid, .total = GiB(80), .budget = GiB(80) - MiB(768), .tenants = std::move(tenants)};
+      .uuid = uuid, .total = GiB(80), .budget = GiB(80) - MiB(768), .domains = std::move(domains)};
 }
 
 Units Joined(Units a, const Units& b) {
@@ -23,15 +23,16 @@ Units Chosen(const Units& available, const Units& required, size_t count) {
   return {ids.begin(), ids.end()};
 }
 
-testing::AssertionResult Refused(const Units& units, const std::string& words, Terms terms = {}) {
-  const absl::Status status = ShareOf(units, {Card("A"), Card("B")}, terms).status();
+testing::AssertionResult Refused(const Units& units, const std::string& words,
+                                 UnitSettings unit_settings = {}) {
+  const absl::Status status = LimitsOf(units, {Card("A"), Card("B")}, unit_settings).status();
   if (absl::StrContains(status.message(), words)) return testing::AssertionSuccess();
   return testing::AssertionFailure() << status;
 }
 
 TEST(UnitsTest, AGpuOffersTheWholeUnitsOfItsBudget) {
   const std::vector<std::string> ids = UnitsOf(Card("A"), {});
-  EXPECT_EQ(Units(ids.begin(), ids.end()), Some("A", 0, 79));
+  EXPECT_EQ(Units(ids.begin(), ids.end()), MakeUnits("A", 0, 79));
   EXPECT_EQ(UnitsOf(Card("A"), {.unit = MiB(256)}).size(), 317);
 }
 
@@ -69,47 +70,50 @@ TEST(UnitsTest, OnlyThePluginsOwnIdsAreUnits) {
 }
 
 TEST(UnitsTest, TheFullestGpuThatFitsIsChosen) {
-  const Units available = Joined(Joined(Some("A", 0, 12), Some("B", 5, 6)), Some("C", 0, 3));
-  EXPECT_EQ(Chosen(available, {}, 3), Some("C", 0, 3));
-  EXPECT_EQ(Chosen(available, {}, 4), Some("B", 5, 4));
-  EXPECT_EQ(Chosen(available, {}, 7), Some("A", 0, 7));
+  const Units available =
+      Joined(Joined(MakeUnits("A", 0, 12), MakeUnits("B", 5, 6)), MakeUnits("C", 0, 3));
+  EXPECT_EQ(Chosen(available, {}, 3), MakeUnits("C", 0, 3));
+  EXPECT_EQ(Chosen(available, {}, 4), MakeUnits("B", 5, 4));
+  EXPECT_EQ(Chosen(available, {}, 7), MakeUnits("A", 0, 7));
   EXPECT_EQ(Chosen(available, {}, 13), Units());
 }
 
 TEST(UnitsTest, AnInitContainersUnitsFixTheGpu) {
-  const Units available = Joined(Some("A", 0, 8), Some("B", 0, 4));
-  EXPECT_EQ(Chosen(available, Some("A", 6, 2), 4), Joined(Some("A", 0, 2), Some("A", 6, 2)));
-  EXPECT_EQ(Chosen(available, Some("B", 0, 2), 5), Units());
+  const Units available = Joined(MakeUnits("A", 0, 8), MakeUnits("B", 0, 4));
+  EXPECT_EQ(Chosen(available, MakeUnits("A", 6, 2), 4),
+            Joined(MakeUnits("A", 0, 2), MakeUnits("A", 6, 2)));
+  EXPECT_EQ(Chosen(available, MakeUnits("B", 0, 2), 5), Units());
 }
 
-TEST(UnitsTest, AShareIsTheRequestLessAContext) {
-  const absl::StatusOr<Share> share = ShareOf(Some("B", 3, 4), {Card("A"), Card("B")}, {});
-  ASSERT_TRUE(share.ok());
-  EXPECT_EQ(share->gpu, "B");
-  EXPECT_EQ(share->min, MiB(3456));
-  EXPECT_EQ(share->max, MiB(3456));
+TEST(UnitsTest, TheLimitsAreTheRequestLessAContext) {
+  const absl::StatusOr<ContainerLimits> limits =
+      LimitsOf(MakeUnits("B", 3, 4), {Card("A"), Card("B")}, {});
+  ASSERT_TRUE(limits.ok());
+  EXPECT_EQ(limits->gpu, "B");
+  EXPECT_EQ(limits->min, MiB(3456));
+  EXPECT_EQ(limits->max, MiB(3456));
 }
 
 TEST(UnitsTest, ABurstRaisesOnlyTheCap) {
-  const auto share = [](SizeSpec burst) {
-    return ShareOf(Some("A", 0, 1), {Card("A")}, {.burst = burst}).value();
+  const auto limits = [](SizeSpec burst) {
+    return LimitsOf(MakeUnits("A", 0, 1), {Card("A")}, {.burst = burst}).value();
   };
-  EXPECT_EQ(share(SizeSpec(GiB(2))).max, MiB(384) + GiB(2));
-  EXPECT_EQ(share(SizeSpec::Share(250'000)).max, MiB(384) + GiB(20));
-  EXPECT_EQ(share(SizeSpec::Unlimited()).max, Bytes::Unlimited());
-  EXPECT_EQ(share(SizeSpec::Unlimited()).min, MiB(384));
+  EXPECT_EQ(limits(SizeSpec(GiB(2))).max, MiB(384) + GiB(2));
+  EXPECT_EQ(limits(SizeSpec::Share(250'000)).max, MiB(384) + GiB(20));
+  EXPECT_EQ(limits(SizeSpec::Unlimited()).max, Bytes::Unlimited());
+  EXPECT_EQ(limits(SizeSpec::Unlimited()).min, MiB(384));
 }
 
-TEST(UnitsTest, AShareKeepsItsSizeWhenTheUnitChanges) {
-  EXPECT_EQ(ShareOf(Some("A", 0, 2), {Card("A")}, {.unit = MiB(256)}).value().min, MiB(1408));
+TEST(UnitsTest, LimitsKeepTheirSizeWhenTheUnitChanges) {
+  EXPECT_EQ(LimitsOf(MakeUnits("A", 0, 2), {Card("A")}, {.unit = MiB(256)}).value().min, MiB(1408));
 }
 
 TEST(UnitsTest, UnitsThatCannotServeAreRefusedWithTheReason) {
-  EXPECT_TRUE(Refused(Joined(Some("A", 0, 3), Some("B", 0, 2)),
+  EXPECT_TRUE(Refused(Joined(MakeUnits("A", 0, 3), MakeUnits("B", 0, 2)),
                       "the 5 units are split across GPUs (3 on A, 2 on B)"));
   EXPECT_TRUE(Refused({"A::256M-0", "A::256M-1"}, "ask for at least 3 units", {.unit = MiB(256)}));
-  EXPECT_TRUE(Refused(Some("A", 0, 1), "ask for at least 2 units", {.context = GiB(1)}));
-  EXPECT_TRUE(Refused(Some("C", 0, 1), "does not serve C"));
+  EXPECT_TRUE(Refused(MakeUnits("A", 0, 1), "ask for at least 2 units", {.context = GiB(1)}));
+  EXPECT_TRUE(Refused(MakeUnits("C", 0, 1), "does not serve C"));
   EXPECT_TRUE(Refused({"nonsense"}, "'nonsense' is not a unit"));
   EXPECT_TRUE(Refused({}, "no unit"));
 }

@@ -65,7 +65,7 @@ TEST(StoredState, RefusesNonsenseUnderARightChecksum) {
         "domain a max=1000001ppm\n", "domain a size=1\n", "domain a min=1 min=2\n",
         "domain a file.min=1\n", "domain a\\\n", "domain a priority=4294967296\n", "listener a b\n",
         "domain a restricted=yes\n", "configuration a\n"}) {
-    EXPECT_TRUE(test::FailsWith(DecodeStoredState(SealStoredState(lines)).status(),
+    EXPECT_TRUE(test::FailsWith(DecodeStoredState(AddStoredStateHeader(lines)).status(),
                                 absl::StatusCode::kDataLoss, {"damaged in the line"}))
         << lines;
   }

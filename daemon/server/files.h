@@ -1,3 +1,0 @@
-#pragma once
-
-#include "common/os/files.h"

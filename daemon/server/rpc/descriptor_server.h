@@ -1,0 +1,86 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "common/base/ids.h"
+#include "daemon/device/device.h"
+#include "daemon/server/peers/peer_admission.h"
+#include "daemon/server/rpc/acceptor.h"
+#include "daemon/server/rpc/direct_call.h"
+
+namespace mb::server {
+
+// Serves the daemon's second socket, a SOCK_SEQPACKET one, because gRPC cannot carry file
+// descriptors. There a client trades a ticket, which is the id in a grant, for its segment's
+// descriptor, and makes direct calls (see direct_call.h). The server answers each connection in
+// order, never waits for a peer, and hangs up on one that sends anything else.
+// Ownership: borrows its constructor's arguments, and must live for as long as the loop runs.
+// Threads: only the event loop's.
+class DescriptorServer {
+ public:
+  // Lookup gives OnFound the descriptor behind a ticket, at once or later, or NotFound if the
+  // process has no such segment.
+  using OnFound = std::function<void(absl::StatusOr<device::Descriptor>)>;
+  using Lookup =
+      std::function<void(core::ProcessId process, ChargeId ticket, const OnFound& found)>;
+  // Gets a descriptor that a client sent with a ticket: it hands back a shared buffer after a
+  // restart.
+  using OnHandBack =
+      std::function<absl::Status(core::ProcessId process, ChargeId ticket, UniqueFd)>;
+
+  DescriptorServer(EventLoop& loop, PeerAdmission& peer_admission, const Routes& routes,
+                   Lookup lookup, OnHandBack on_hand_back);
+
+  // These three work as in GrpcConnections.
+  absl::Status Start(UniqueFd listening_socket, const EntryPoint& entry_point = {}) {
+    return acceptor_.Start(std::move(listening_socket), entry_point);
+  }
+  void Stop() { acceptor_.Stop(); }
+  void CloseEntryPoint(const EntryPoint& entry_point);
+
+ private:
+  struct Reply {
+    std::string packet;
+    device::Descriptor descriptor;
+  };
+  using FillReply = std::function<void(Reply)>;
+
+  struct Connection {
+    core::ProcessId process{};
+    std::unique_ptr<EventLoop::Watch> watch;
+    uint32_t awaited = 0;                      // The watch's epoll events.
+    std::deque<std::optional<Reply>> replies;  // Not sent yet; each is absent until it is ready.
+    std::weak_ptr<DirectCall> call;            // The latest, while a service keeps it.
+    uint64_t entry_point = 0;
+    bool small_buffer = false;
+    QuotaLease lease;
+    absl::Status refusal;  // The reply to everything, if the connection is past a quota.
+  };
+
+  void Admit(UniqueFd socket, const EntryPoint& entry_point);
+  // Returns whether to keep the connection.
+  bool Serve(const std::shared_ptr<Connection>& connection);
+  static bool Refuse(const absl::Status& why, std::string_view packet, const FillReply& fill);
+  void HangUp(int fd);
+  // Reserves the next place among the connection's replies, and returns the function that fills it.
+  static FillReply ReserveReply(const std::shared_ptr<Connection>& connection);
+  // Sends what is ready. Returns whether that was anything.
+  static bool Flush(Connection& connection);
+
+  EventLoop& loop_;
+  PeerAdmission& peer_admission_;
+  const Routes& routes_;
+  Lookup lookup_;
+  OnHandBack on_hand_back_;
+  Acceptor acceptor_;
+  std::unordered_map<int, std::shared_ptr<Connection>> connections_;
+  std::vector<char> buffer_;
+};
+
+}  // namespace mb::server

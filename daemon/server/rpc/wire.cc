@@ -1,0 +1,314 @@
+#include "daemon/server/rpc/wire.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_format.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+
+namespace mb::server {
+namespace {
+
+uint64_t Milliseconds(Duration span) {
+  return std::chrono::duration_cast<std::chrono::milliseconds>(span).count();
+}
+
+absl::Status ReadSize(bool present, const v1::Size& wire, std::optional<SizeSpec>& size) {
+  if (!present) return absl::OkStatus();
+  if (wire.millionths() > SizeSpec::kWhole) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("a share of %d millionths is more than the whole device; use at most %d",
+                        wire.millionths(), SizeSpec::kWhole));
+  }
+  size = mb::FromWire(wire);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<DeviceIndex>> FindDevices(
+    const google::protobuf::RepeatedPtrField<std::string>& names, const core::Broker& broker) {
+  std::vector<DeviceIndex> devices;
+  for (const std::string& name : names) {
+    MB_ASSIGN_OR_RETURN(const DeviceIndex device, broker.FindDevice(name));
+    // A job keeps the list, so repeats must not lengthen it.
+    if (std::count(devices.begin(), devices.end(), device) == 0) devices.push_back(device);
+  }
+  return devices;
+}
+
+v1::AccountList AccountsToWire(const std::vector<std::string>& names) {
+  v1::AccountList wire;
+  for (const std::string& name : names) wire.add_names(Printable(name));
+  return wire;
+}
+
+std::vector<std::string> AccountsFromWire(const v1::AccountList& wire) {
+  return {wire.names().begin(), wire.names().end()};
+}
+
+absl::Status ReadAccess(const v1::DomainSettings& wire, core::DomainChange& change) {
+  if (wire.anyone()) {
+    if (!wire.users().names().empty() || !wire.groups().names().empty()) {
+      return absl::InvalidArgumentError(
+          "a domain cannot both admit anyone and list users or groups; set one of the two");
+    }
+    change.users.emplace();
+    change.groups.emplace();
+    change.restricted = false;
+    return absl::OkStatus();
+  }
+  if (wire.has_users()) change.users = AccountsFromWire(wire.users());
+  if (wire.has_groups()) change.groups = AccountsFromWire(wire.groups());
+  if (wire.has_anyone() || (change.users && change.users->empty()) ||
+      (change.groups && change.groups->empty())) {
+    change.restricted = true;
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+v1::Device ToWire(DeviceIndex index, const device::DeviceInfo& info, Bytes budget,
+                  BackingPolicy policy) {
+  v1::Device wire;
+  wire.set_index(index);
+  wire.set_uuid(info.uuid);
+  wire.set_name(info.name);
+  wire.set_backend(static_cast<v1::Backend>(info.backend));
+  wire.set_total_bytes(info.total.count());
+  wire.set_budget_bytes(budget.count());
+  wire.set_backing(static_cast<v1::Backing>(policy));
+  wire.set_has_vmm(info.has_vmm);
+  return wire;
+}
+
+v1::PoolReport ToWire(const core::PoolReport& pool) {
+  v1::PoolReport wire;
+  wire.set_policy(static_cast<v1::PoolPolicy>(pool.limits.policy));
+  wire.set_max_cached_bytes(pool.limits.max_cached_bytes.count());
+  wire.set_max_cached_buffers(pool.limits.max_cached_buffers);
+  wire.set_max_size_buckets(pool.limits.max_size_buckets);
+  if (const Bytes mark = pool.limits.reclaim_at; !mark.unlimited()) {
+    wire.set_reclaim_at_bytes(mark.count());
+  }
+  wire.set_cached_buffers(pool.cached_buffers);
+  wire.set_cached_bytes(pool.cached_bytes.count());
+  wire.set_cached_size_buckets(pool.cached_size_buckets);
+  wire.set_deferred_buffers(pool.deferred_buffers);
+  wire.set_deferred_bytes(pool.deferred_bytes.count());
+  wire.set_reuse_holds(pool.reuse_holds);
+  wire.set_peak_cached_buffers(pool.peak_cached_buffers);
+  wire.set_peak_cached_bytes(pool.peak_cached_bytes.count());
+  wire.set_peak_cached_size_buckets(pool.peak_cached_size_buckets);
+  wire.set_peak_deferred_buffers(pool.peak_deferred_buffers);
+  wire.set_peak_deferred_bytes(pool.peak_deferred_bytes.count());
+  wire.set_evicted_buffers(pool.evicted_buffers);
+  wire.set_rejected_buffers(pool.rejected_buffers);
+  wire.set_metadata_failures(pool.metadata_failures);
+  wire.set_hits(pool.hits);
+  wire.set_misses(pool.misses);
+  wire.set_allocations(pool.allocations);
+  wire.set_in_use_bytes(pool.in_use_bytes.count());
+  wire.set_padding_bytes(pool.padding_bytes.count());
+  wire.set_reserved_bytes(pool.reserved_bytes.count());
+  wire.set_pages(pool.pages);
+  wire.set_peak_reserved_bytes(pool.peak_reserved_bytes.count());
+  wire.set_peak_pages(pool.peak_pages);
+  wire.set_peak_live_bytes(pool.peak_live_bytes.count());
+  wire.set_unmapped_pages(pool.unmapped_pages);
+  wire.set_largest_allocation_bytes(pool.largest_allocation_bytes.count());
+  return wire;
+}
+
+v1::Domain ToWire(const core::DomainInfo& domain, const state::DomainNotes& notes) {
+  v1::Domain wire;
+  wire.set_name(domain.name);
+  wire.set_id(Raw(domain.id));
+  wire.set_generation(domain.generation);
+  wire.set_job(domain.job);
+  wire.set_frozen(domain.frozen);
+  wire.set_retired(domain.retired);
+  wire.set_admits(static_cast<v1::Admits>(domain.admits));
+  wire.set_former_parent(notes.former_parent);
+  for (const auto& [key, configured] : notes.overrides) {
+    v1::Override& entry = *wire.add_overrides();
+    entry.set_key(key);
+    entry.set_configured(Printable(configured));
+  }
+  for (const auto& [key, value, reason] : notes.dormant) {
+    v1::DormantSetting& entry = *wire.add_dormant();
+    entry.set_key(key);
+    entry.set_value(Printable(value));
+    entry.set_reason(Printable(reason));
+  }
+
+  const core::DomainSettings& settings = domain.settings;
+  v1::DomainSettings& out = *wire.mutable_settings();
+  *out.mutable_min() = mb::ToWire(settings.min);
+  *out.mutable_max() = mb::ToWire(settings.max);
+  out.set_priority(settings.priority);
+  out.set_kind(static_cast<v1::DomainKind>(settings.kind));
+  v1::DeviceList& devices = *out.mutable_devices();
+  for (const DeviceIndex device : settings.devices) devices.add_devices(std::to_string(device));
+  for (const std::string& name : settings.absent_devices) devices.add_devices(Printable(name));
+  out.set_pool(static_cast<v1::PoolPolicy>(settings.pool));
+  *out.mutable_max_cached_bytes() = mb::ToWire(settings.max_cached_bytes);
+  out.set_max_cached_buffers(settings.max_cached_buffers);
+  out.set_max_size_buckets(settings.max_size_buckets);
+  *out.mutable_reclaim_at() = mb::ToWire(settings.reclaim_at);
+  *out.mutable_users() = AccountsToWire(settings.users);
+  *out.mutable_groups() = AccountsToWire(settings.groups);
+  out.set_anyone(!settings.restricted && settings.users.empty() && settings.groups.empty());
+  return wire;
+}
+
+v1::DomainStatus ToWire(const core::DomainStatus& domain) {
+  v1::DomainStatus wire;
+  wire.set_name(domain.info.name);
+  wire.set_id(Raw(domain.info.id));
+  wire.set_generation(domain.info.generation);
+  wire.set_kind(static_cast<v1::DomainKind>(domain.info.settings.kind));
+  wire.set_job(domain.info.job);
+  wire.set_frozen(domain.info.frozen);
+  wire.set_priority(domain.info.settings.priority);
+  wire.set_min_bytes(domain.min.count());
+  if (!domain.max.unlimited()) wire.set_max_bytes(domain.max.count());
+  if (domain.peak) wire.set_peak_bytes(domain.peak->count());
+  wire.set_held_bytes(domain.held.count());
+  wire.set_peak_held_bytes(domain.peak_held.count());
+  wire.set_cached_bytes(domain.cached.count());
+  wire.set_claim_bytes(domain.claim.count());
+  wire.set_free_bytes(domain.free.count());
+  wire.set_excess_bytes(domain.excess.count());
+  wire.set_shared_bytes(domain.shared.count());
+  *wire.mutable_pool() = ToWire(domain.pool);
+  return wire;
+}
+
+v1::ClientStatus ToWire(const core::ClientStatus& client) {
+  v1::ClientStatus wire;
+  wire.set_id(Raw(client.id));
+  wire.set_pid(client.pid);
+  wire.set_uid(client.uid);
+  wire.set_user(client.user);
+  wire.set_command(client.command);
+  wire.set_domain(client.domain);
+  wire.set_detached(client.detached);
+  wire.set_held_bytes(client.held.count());
+  wire.set_reserved_bytes(client.reserved.count());
+  wire.set_segments(client.segments);
+  if (client.peak) wire.set_peak_bytes(client.peak->count());
+  wire.set_idle_ms(Milliseconds(client.idle));
+  return wire;
+}
+
+v1::WaiterStatus ToWire(const core::WaiterStatus& waiter) {
+  v1::WaiterStatus wire;
+  wire.set_pid(waiter.pid);
+  wire.set_domain(waiter.domain);
+  wire.set_requested_bytes(waiter.requested.count());
+  wire.set_waited_ms(Milliseconds(waiter.waited));
+  wire.set_reason(static_cast<v1::FailureReason>(waiter.reason));
+  return wire;
+}
+
+v1::Refusal ToWire(const core::Refusal& refusal) {
+  v1::Refusal wire;
+  *wire.mutable_failure() = mb::ToWire(refusal.failure);
+  wire.set_message(Printable(refusal.message));
+  wire.set_failure_id(Raw(refusal.id));
+  return wire;
+}
+
+v1::Segment ToWire(const core::GrantedCharge& charge,
+                   const std::optional<device::SegmentHandle>& memory) {
+  v1::Segment wire;
+  wire.set_id(Raw(charge.id));
+  wire.set_size_bytes(charge.size.count());
+  if (!memory) return wire;
+  if (memory->ipc_handle.empty()) {
+    wire.set_ticket(Raw(charge.id));
+  } else {
+    wire.set_ipc_handle(memory->ipc_handle);
+  }
+  return wire;
+}
+
+v1::Notice ToWire(const core::Notice& notice) {
+  v1::Notice wire;
+  if (const auto* pressure = std::get_if<core::Pressure>(&notice)) {
+    v1::Pressure& out = *wire.mutable_pressure();
+    out.set_ask_id(Raw(pressure->ask));
+    out.set_device(pressure->device);
+    out.set_bytes(pressure->bytes.count());
+    out.set_kind(static_cast<v1::PressureKind>(pressure->kind));
+  } else {
+    wire.mutable_relief()->set_device(std::get<core::Relief>(notice).device);
+  }
+  return wire;
+}
+
+Duration FromMilliseconds(uint64_t count) {
+  if (count > Milliseconds(Duration::max())) return Duration::max();
+  return std::chrono::milliseconds(count);
+}
+
+absl::StatusOr<core::AttachRequest> FromWire(const v1::AttachRequest& wire,
+                                             const core::Broker& broker) {
+  core::AttachRequest request{
+      .domain = wire.domain(), .image = wire.image_id(), .id = RequestId{wire.request_id()}};
+  MB_RETURN_IF_ERROR(ReadSize(wire.has_peak(), wire.peak(), request.peak));
+  MB_ASSIGN_OR_RETURN(request.devices, FindDevices(wire.devices(), broker));
+  if (wire.has_job()) {
+    const v1::Job& in = wire.job();
+    core::JobSpec& job = request.job.emplace();
+    std::optional<SizeSpec> min;
+    MB_RETURN_IF_ERROR(ReadSize(in.has_min(), in.min(), min));
+    MB_RETURN_IF_ERROR(ReadSize(in.has_max(), in.max(), job.max));
+    MB_RETURN_IF_ERROR(ReadSize(in.has_peak(), in.peak(), job.peak));
+    job.min = min.value_or(SizeSpec());
+    if (in.has_priority()) job.priority = in.priority();
+    job.bind_on_use = in.bind_on_use();
+    job.former_name = in.former_name();
+  }
+  return request;
+}
+
+absl::StatusOr<core::DomainChange> FromWire(const v1::DomainSettings& wire,
+                                            const core::Broker& broker) {
+  core::DomainChange change;
+  MB_RETURN_IF_ERROR(ReadSize(wire.has_min(), wire.min(), change.min));
+  MB_RETURN_IF_ERROR(ReadSize(wire.has_max(), wire.max(), change.max));
+  MB_RETURN_IF_ERROR(
+      ReadSize(wire.has_max_cached_bytes(), wire.max_cached_bytes(), change.max_cached_bytes));
+  MB_RETURN_IF_ERROR(ReadSize(wire.has_reclaim_at(), wire.reclaim_at(), change.reclaim_at));
+  if (wire.has_priority()) change.priority = wire.priority();
+  if (wire.has_max_cached_buffers()) change.max_cached_buffers = wire.max_cached_buffers();
+  if (wire.has_max_size_buckets()) change.max_size_buckets = wire.max_size_buckets();
+  MB_RETURN_IF_ERROR(ReadAccess(wire, change));
+  if (wire.has_devices()) {
+    MB_ASSIGN_OR_RETURN(change.devices, FindDevices(wire.devices().devices(), broker));
+  }
+  if (wire.kind() != v1::DOMAIN_KIND_UNSPECIFIED) {
+    if (!v1::DomainKind_IsValid(wire.kind())) {
+      return absl::InvalidArgumentError(
+          absl::StrFormat("%d is not a kind of domain; use QUERY or CACHE", wire.kind()));
+    }
+    change.kind = static_cast<DomainKind>(wire.kind());
+  }
+  if (wire.pool() != v1::POOL_POLICY_UNSPECIFIED) {
+    if (!v1::PoolPolicy_IsValid(wire.pool())) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "%d is not a pool policy; use BEST_FIT, FIRST_FIT or DIRECT", wire.pool()));
+    }
+    change.pool = static_cast<core::PoolPolicy>(wire.pool());
+  }
+  return change;
+}
+
+core::Subject FromWire(const v1::Subject& wire) {
+  if (wire.has_pid()) return wire.pid();
+  if (wire.has_domain()) return wire.domain();
+  return {};
+}
+
+}  // namespace mb::server
