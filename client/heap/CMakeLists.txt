@@ -1,5 +1,6 @@
 add_library(mb_heap STATIC
-  address_budget.cc address_plan.cc arena.cc biased_lock.cc deferred_fences.cc free.cc gather.cc
-  graphs.cc growth.cc heap.cc lane.cc lane_table.cc mapping.cc member.cc pool.cc reclaim.cc
-  recording.cc request.cc)
+  address_budget.cc address_map.cc arena.cc biased_lock.cc fence_set.cc free_extent_list.cc heap.cc
+  heap_deferred_fences.cc heap_flush.cc heap_free.cc heap_graphs.cc heap_mapping.cc heap_reclaim.cc
+  member.cc recording.cc slow_allocation.cc slow_allocation_growth.cc stream_cache.cc
+  stream_cache_table.cc)
 target_link_libraries(mb_heap PUBLIC mb_stream PRIVATE mb_trace_writer)

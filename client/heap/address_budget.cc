@@ -10,7 +10,7 @@ namespace {
 // An eighth of the addresses that Linux gives a process on x86-64.
 constexpr Bytes kLargestBudget = GiB(16384);
 // Ranges shrink as the budget runs out, so that late heaps still get some of it.
-constexpr uint64_t kShares = 16;
+constexpr uint64_t kAllowanceDivisor = 16;
 
 }  // namespace
 
@@ -25,9 +25,9 @@ Bytes AddressBudget::ProcessLimit() {
   return limited ? Bytes(limit.rlim_cur) : Bytes::Unlimited();
 }
 
-Bytes AddressBudget::Share(Bytes limit) const {
+Bytes AddressBudget::NextRangeAllowance(Bytes limit) const {
   const Bytes left = std::min(kLargestBudget, Bytes(limit.count() / 4)) - Bytes(reserved_);
-  return Bytes(left.count() / kShares);
+  return Bytes(left.count() / kAllowanceDivisor);
 }
 
 }  // namespace mb::heap

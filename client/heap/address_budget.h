@@ -7,17 +7,21 @@
 
 namespace mb::heap {
 
-// Shares out addresses among heaps, so that their spare ones leave the program enough of its own.
-// It only advises: a heap may always reserve what it needs. Threads: any.
+// Rations a process's virtual addresses among its heaps. A heap reserves more addresses than it
+// needs, so that it can grow in place; this budget keeps those spare addresses from crowding out
+// the program's own mappings. It only advises: a heap may always reserve what it needs.
+// Threads: any.
 class AddressBudget {
  public:
   static AddressBudget& OfProcess();
   // RLIMIT_AS, which may be unlimited.
   static Bytes ProcessLimit();
 
-  // What the next range may take beyond its needs, in a process with `limit` bytes of addresses.
-  Bytes Share(Bytes limit) const;
+  // How large a heap's next address range may be when the heap needs less than that, in a process
+  // that may use `limit` bytes of addresses.
+  Bytes NextRangeAllowance(Bytes limit) const;
 
+  // Heaps report each address range that they reserve or give up.
   void Reserved(Bytes size) { reserved_ += size.count(); }
   void Unreserved(Bytes size) { reserved_ -= size.count(); }
 

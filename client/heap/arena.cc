@@ -8,24 +8,25 @@ namespace {
 
 constexpr size_t kFirstNodes = 256;
 constexpr size_t kFirstBuckets = 4096;
-// The two tops as free blocks, a span's edges and its block, and the block carved from that.
+// Two to turn the tops into free blocks, three for a new span's sentinels and its block, and one
+// for a block carved from that.
 constexpr int kReservedNodes = 6;
 
 }  // namespace
 
-// While this exists, the tops and the cached blocks are ordinary free blocks, and spans may be
-// changed.
-class Arena::WithoutTops {
+// Lets spans be changed without special cases: while it exists, the tops and the blocks of the fast
+// bins are ordinary free blocks.
+class Arena::SpanEditScope {
  public:
-  explicit WithoutTops(Arena& arena) : arena_(arena) {
-    arena_.FreeCached();
-    arena_.Reserve();
-    for (Shelf& shelf : arena_.shelves_) arena_.ListTop(shelf);
+  explicit SpanEditScope(Arena& arena) : arena_(arena) {
+    arena_.ConsolidateFastBins();
+    arena_.ReserveNodes();
+    for (FreeBlocks& blocks : arena_.free_blocks_) arena_.DissolveTop(blocks);
   }
-  WithoutTops(const WithoutTops&) = delete;
-  WithoutTops& operator=(const WithoutTops&) = delete;
-  ~WithoutTops() {
-    for (const Kind kind : {Kind::kSmall, Kind::kLarge}) arena_.RaiseTop(kind);
+  SpanEditScope(const SpanEditScope&) = delete;
+  SpanEditScope& operator=(const SpanEditScope&) = delete;
+  ~SpanEditScope() {
+    for (const BlockKind kind : {BlockKind::kSmall, BlockKind::kLarge}) arena_.RestoreTop(kind);
   }
 
  private:
@@ -34,9 +35,10 @@ class Arena::WithoutTops {
 
 Arena::Arena() { AddNodes(); }
 
-void Arena::Reserve() {
+void Arena::ReserveNodes() {
   int spare = 0;
-  for (const Node* node = spare_; node != nullptr && spare < kReservedNodes; node = node->next) {
+  for (const BlockNode* node = spare_; node != nullptr && spare < kReservedNodes;
+       node = node->next) {
     ++spare;
   }
   if (spare < kReservedNodes) AddNodes();
@@ -46,89 +48,91 @@ void Arena::Reserve() {
 void Arena::AddNodes() {
   const size_t added = std::max(nodes_, kFirstNodes);
   const size_t buckets = std::max(2 * (nodes_ + added), kFirstBuckets);
-  HostArray<Node*> old = MakeHostArray<Node*>(buckets);
-  Node* slab = slabs_.emplace_back(MakeHostArray<Node>(added)).get();
+  HostArray<BlockNode*> old = MakeHostArray<BlockNode*>(buckets);
+  BlockNode* slab = slabs_.emplace_back(MakeHostArray<BlockNode>(added)).get();
   for (size_t i = added; i-- > 0;) Recycle(&slab[i]);
   nodes_ += added;
 
   old.swap(buckets_);
   const size_t old_mask = std::exchange(bucket_mask_, buckets - 1);
   for (size_t i = 0; old != nullptr && i <= old_mask; ++i) {
-    Node* node = old[i];
+    BlockNode* node = old[i];
     while (node != nullptr) {
-      Node*& bucket = Bucket(node->address);
-      Node* rest = std::exchange(node->next, bucket);
+      BlockNode*& bucket = Bucket(node->address);
+      BlockNode* rest = std::exchange(node->next, bucket);
       bucket = node;
       node = rest;
     }
   }
 }
 
-void Arena::FreeCachedSlow() {
-  for (Node*& first : cached_) {
-    while (first != nullptr) Free(Lookup(std::exchange(first, first->next_cached)->address));
+void Arena::ConsolidateFastBinsSlow() {
+  for (BlockNode*& first : fast_bins_) {
+    while (first != nullptr) Free(Lookup(std::exchange(first, first->next_in_fast_bin)->address));
   }
-  cached_count_ = 0;
+  fast_bin_blocks_ = 0;
 }
 
-bool Arena::HasRoom(Kind kind, uint64_t size) {
-  FreeCached();
-  return ShelfOf(kind).Find(size) != nullptr;
+bool Arena::HasRoom(BlockKind kind, uint64_t size) {
+  ConsolidateFastBins();
+  return FreeBlocksOf(kind).Find(size) != nullptr;
 }
 
-Node* Arena::NewNode(Range range, Kind kind) {
-  Node* node = TakeNode();
+BlockNode* Arena::NewNode(Range range, BlockKind kind) {
+  BlockNode* node = TakeNode();
   *node = {.address = range.address, .size = range.size, .kind = kind};
   return node;
 }
 
-Arena::Spans::const_iterator Arena::SpanEndingAt(uintptr_t end, Kind kind) const {
+Arena::Spans::const_iterator Arena::SpanEndingAt(uintptr_t end, BlockKind kind) const {
   auto span = spans_.lower_bound(end);
   if (span == spans_.begin()) return spans_.end();
   --span;
   return span->second.end() == end && span->second.first->kind == kind ? span : spans_.end();
 }
 
-Arena::Spans::const_iterator Arena::SpanStartingAt(uintptr_t start, Kind kind) const {
+Arena::Spans::const_iterator Arena::SpanStartingAt(uintptr_t start, BlockKind kind) const {
   const auto span = spans_.find(start);
   return span != spans_.end() && span->second.first->kind == kind ? span : spans_.end();
 }
 
-void Arena::ListTop(Shelf& shelf) {
-  Node* top = std::exchange(shelf.top, nullptr);
+// Turns the top into an ordinary free block, followed by a sentinel.
+void Arena::DissolveTop(FreeBlocks& blocks) {
+  BlockNode* top = std::exchange(blocks.top, nullptr);
   if (top == nullptr) return;
-  top->role = Role::kEdge;
+  top->role = Role::kSentinel;
   if (top->size == 0) return;
-  Node* block = NewNode({top->address, top->size}, top->kind);
-  Join(top->before, block);
-  Join(block, top);
+  BlockNode* block = NewNode({top->address, top->size}, top->kind);
+  LinkNeighbours(top->before, block);
+  LinkNeighbours(block, top);
   top->address += std::exchange(top->size, 0);
-  Merge(block);
+  Coalesce(block);
 }
 
-void Arena::RaiseTop(Kind kind) {
-  Shelf& shelf = ShelfOf(kind);
-  const auto span = SpanEndingAt(shelf.frontier, kind);
+// Makes the free bytes below the growth point the top again, if a span ends there.
+void Arena::RestoreTop(BlockKind kind) {
+  FreeBlocks& blocks = FreeBlocksOf(kind);
+  const auto span = SpanEndingAt(blocks.growth_point, kind);
   if (span == spans_.end()) return;
-  Node* top = shelf.top = span->second.last;
+  BlockNode* top = blocks.top = span->second.last;
   top->role = Role::kTop;
-  if (Node* before = top->before; before->role == Role::kFree) {
-    shelf.lists.Remove(before);
+  if (BlockNode* before = top->before; before->role == Role::kFree) {
+    blocks.lists.Remove(before);
     top->address = before->address;
-    top->size = Discard(before);
+    top->size = Unlink(before);
   }
 }
 
-void Arena::SetFrontier(Kind kind, uintptr_t end) {
-  const WithoutTops changing(*this);
-  ShelfOf(kind).frontier = end;
+void Arena::SetGrowthPoint(BlockKind kind, uintptr_t end) {
+  const SpanEditScope editing(*this);
+  FreeBlocksOf(kind).growth_point = end;
 }
 
-Node* Arena::AddSpan(Range range, Kind kind, bool join) {
-  Node* block = nullptr;
-  Node* after = nullptr;
+BlockNode* Arena::AddSpan(Range range, BlockKind kind, bool join) {
+  BlockNode* block = nullptr;
+  BlockNode* after = nullptr;
   {
-    const WithoutTops changing(*this);
+    const SpanEditScope editing(*this);
     const auto below = join ? SpanEndingAt(range.address, kind) : spans_.end();
     const auto above = join ? SpanStartingAt(range.end(), kind) : spans_.end();
     const bool joins_below = below != spans_.end();
@@ -136,121 +140,121 @@ Node* Arena::AddSpan(Range range, Kind kind, bool join) {
     Span& span = spans_[joins_below ? below->first : range.address];
     block = NewNode(range, kind);
     if (joins_below) {
-      Join(span.last->before, block);
+      LinkNeighbours(span.last->before, block);
       Recycle(span.last);
     } else {
-      Join(span.first = NewNode({range.address}, kind), block);
+      LinkNeighbours(span.first = NewNode({range.address}, kind), block);
     }
     if (joins_above) {
-      Join(block, above->second.first->after);
+      LinkNeighbours(block, above->second.first->after);
       Recycle(above->second.first);
       span.last = above->second.last;
       spans_.erase(above);
     } else {
-      Join(block, span.last = NewNode({range.end()}, kind));
+      LinkNeighbours(block, span.last = NewNode({range.end()}, kind));
     }
-    after = Merge(block)->after;
+    after = Coalesce(block)->after;
   }
   return after->role == Role::kTop ? after : block;
 }
 
-std::optional<uint64_t> Arena::FreeBefore(uintptr_t end, Kind kind) const {
+std::optional<uint64_t> Arena::FreeBytesAtSpanEnd(uintptr_t end, BlockKind kind) const {
   const auto span = SpanEndingAt(end, kind);
   if (span == spans_.end()) return std::nullopt;
-  const Node* last = span->second.last;
+  const BlockNode* last = span->second.last;
   return last->before->role == Role::kFree ? last->before->size : last->size;
 }
 
-bool Arena::Touches(Range range, Kind kind) const {
+bool Arena::Touches(Range range, BlockKind kind) const {
   return SpanEndingAt(range.address, kind) != spans_.end() ||
          SpanStartingAt(range.end(), kind) != spans_.end();
 }
 
 // Leaves what was before `node` and what was after it as separate spans.
-Range Arena::Excise(Node* node) {
-  Reserve();
+Range Arena::RemoveFromSpan(BlockNode* node) {
+  ReserveNodes();
   const Range range{node->address, node->size};
   const auto below = std::prev(spans_.upper_bound(range.address));
-  Node* last = below->second.last;
+  BlockNode* last = below->second.last;
   if (node->after == last) {
     Recycle(last);
   } else {
     Span& above = spans_[range.end()];
     above = {NewNode({range.end()}, node->kind), last};
-    Join(above.first, node->after);
+    LinkNeighbours(above.first, node->after);
   }
   if (node->before == below->second.first) {
     Recycle(node->before);
     spans_.erase(below);
   } else {
-    Join(node->before, below->second.last = NewNode({range.address}, node->kind));
+    LinkNeighbours(node->before, below->second.last = NewNode({range.address}, node->kind));
   }
   Recycle(node);
   return range;
 }
 
-Range Arena::Cut(Node** link) {
-  Node* block = *link;
+Range Arena::ExtractLiveBlock(BlockNode** link) {
+  BlockNode* block = *link;
   // Reserving may move the buckets, and with them `link`.
-  const WithoutTops changing(*this);
+  const SpanEditScope editing(*this);
   *Lookup(block->address) = block->next;
-  return Excise(block);
+  return RemoveFromSpan(block);
 }
 
-void Arena::TakeEach(const std::vector<Node*>& free, std::vector<Range>& taken) {
+void Arena::TakeEach(const std::vector<BlockNode*>& free, std::vector<Range>& taken) {
   taken.reserve(taken.size() + free.size());
-  for (Node* node : free) {
-    ShelfOf(node->kind).lists.Remove(node);
-    taken.push_back(Excise(node));
+  for (BlockNode* node : free) {
+    FreeBlocksOf(node->kind).lists.Remove(node);
+    taken.push_back(RemoveFromSpan(node));
   }
 }
 
-void Arena::TakeIdleSpans(Kind kind, std::vector<Range>& taken) {
-  const WithoutTops changing(*this);
-  std::vector<Node*> idle;
+void Arena::TakeIdleSpans(BlockKind kind, std::vector<Range>& taken) {
+  const SpanEditScope editing(*this);
+  std::vector<BlockNode*> idle;
   for (const auto& [start, span] : spans_) {
-    Node* node = span.first->after;
+    BlockNode* node = span.first->after;
     if (node->role == Role::kFree && node->kind == kind && EndsSpan(node)) idle.push_back(node);
   }
   TakeEach(idle, taken);
 }
 
 void Arena::TakeFreeBlocks(std::vector<Range>& taken) {
-  TakeLoose(
+  TakeEdgeAndLargeBlocks(
       kGranule, [](Range) { return true; }, taken);
 }
 
-void Arena::TakeLoose(uint64_t least, const std::function<bool(Range)>& wanted,
-                      std::vector<Range>& taken) {
-  const WithoutTops changing(*this);
-  std::vector<Node*> loose;
+void Arena::TakeEdgeAndLargeBlocks(uint64_t least, const std::function<bool(Range)>& wanted,
+                                   std::vector<Range>& taken) {
+  const SpanEditScope editing(*this);
+  std::vector<BlockNode*> chosen;
   for (const auto& [start, span] : spans_) {
-    Node* first = span.first->after;
-    Node* last = span.last->before;
-    if (first->role == Role::kFree) loose.push_back(first);
-    if (last->role == Role::kFree && last != first) loose.push_back(last);
+    BlockNode* first = span.first->after;
+    BlockNode* last = span.last->before;
+    if (first->role == Role::kFree) chosen.push_back(first);
+    if (last->role == Role::kFree && last != first) chosen.push_back(last);
   }
-  for (const Shelf& shelf : shelves_) {
-    shelf.lists.ForEachFrom(least, [&](Node* node) {
+  for (const FreeBlocks& blocks : free_blocks_) {
+    blocks.lists.ForEachFrom(least, [&](BlockNode* node) {
       if (!StartsSpan(node) && !EndsSpan(node) && wanted({node->address, node->size})) {
-        loose.push_back(node);
+        chosen.push_back(node);
       }
     });
   }
-  TakeEach(loose, taken);
+  TakeEach(chosen, taken);
 }
 
-void Arena::TakeFit(uint64_t size, uint64_t most, std::vector<Range>& taken) {
-  Reserve();
-  Node* from = Find(size);
+void Arena::TakeBestFit(uint64_t size, uint64_t most, std::vector<Range>& taken) {
+  ReserveNodes();
+  BlockNode* from = Find(size);
   if (from == nullptr) return;
-  taken.push_back(Cut(Lookup(Carve(from, std::min(from->size, most))->address)));
+  taken.push_back(ExtractLiveBlock(Lookup(Carve(from, std::min(from->size, most))->address)));
 }
 
 std::vector<uintptr_t> Arena::LiveAddresses() const {
   std::vector<uintptr_t> addresses;
   for (size_t i = 0; i <= bucket_mask_; ++i) {
-    for (const Node* node = buckets_[i]; node != nullptr; node = node->next) {
+    for (const BlockNode* node = buckets_[i]; node != nullptr; node = node->next) {
       if (node->role == Role::kLive) addresses.push_back(node->address);
     }
   }

@@ -13,8 +13,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr uint32_t kFirstPrice = 1 << 10;
-constexpr uint32_t kHighestPrice = 1 << 16;
+constexpr uint32_t kFirstBiasThreshold = 1 << 10;
+constexpr uint32_t kMaxBiasThreshold = 1 << 16;
 
 // Some sandboxes emulate the barrier by one that waits for the whole machine.
 constexpr std::chrono::microseconds kSlowBarrier(500);
@@ -49,42 +49,43 @@ void SpinUntil(const Condition& condition) {
 
 }  // namespace
 
-bool BiasedLock::CanFavour() {
+bool BiasedLock::CanBias() {
   static const bool can = HasQuickBarrier();
   return can;
 }
 
-BiasedLock::BiasedLock() : price_(CanFavour() ? kFirstPrice : 0) {}
+BiasedLock::BiasedLock() : bias_threshold_(CanBias() ? kFirstBiasThreshold : 0) {}
 
 void BiasedLock::lock() {
-  if (common_.taken.exchange(true, std::memory_order_acquire)) [[unlikely]] {
+  if (shared_slot_.taken.exchange(true, std::memory_order_acquire)) [[unlikely]] {
     SpinUntil([&] {
-      return !common_.taken.load(std::memory_order_relaxed) &&
-             !common_.taken.exchange(true, std::memory_order_acquire);
+      return !shared_slot_.taken.load(std::memory_order_relaxed) &&
+             !shared_slot_.taken.exchange(true, std::memory_order_acquire);
     });
   }
-  if (last_ == ThisThread()) return;
-  last_ = ThisThread();
+  if (last_thread_ == ThisThread()) return;
+  last_thread_ = ThisThread();
   streak_ = 0;
-  const Seat* seat = favoured_.load(std::memory_order_relaxed);
-  if (seat == &common_) return;
-  // Either the favoured thread's second look sees this store, or its seat shows as taken below.
-  favoured_.store(&common_, std::memory_order_seq_cst);
+  const Slot* slot = biased_slot_.load(std::memory_order_relaxed);
+  if (slot == &shared_slot_) return;
+  // Either the biased thread's second load in Acquire sees this store, or its slot shows as taken
+  // below.
+  biased_slot_.store(&shared_slot_, std::memory_order_seq_cst);
   FenceAllThreads();
-  SpinUntil([&] { return !seat->taken.load(std::memory_order_acquire); });
-  price_ = std::min(2 * price_, kHighestPrice);
+  SpinUntil([&] { return !slot->taken.load(std::memory_order_acquire); });
+  bias_threshold_ = std::min(2 * bias_threshold_, kMaxBiasThreshold);
 }
 
-BiasedLock::Seat& BiasedLock::EnterSlow() {
+BiasedLock::Slot& BiasedLock::AcquireSlow() {
   lock();
-  if (++streak_ != price_ || price_ == 0) return common_;
-  for (Seat& seat : seats_) {
-    if (seat.thread == nullptr) seat.thread = last_;
-    if (seat.thread != last_) continue;
-    favoured_.store(&seat, std::memory_order_release);
+  if (++streak_ != bias_threshold_ || bias_threshold_ == 0) return shared_slot_;
+  for (Slot& slot : slots_) {
+    if (slot.thread == nullptr) slot.thread = last_thread_;
+    if (slot.thread != last_thread_) continue;
+    biased_slot_.store(&slot, std::memory_order_release);
     break;
   }
-  return common_;
+  return shared_slot_;
 }
 
 }  // namespace mb::heap

@@ -6,69 +6,71 @@
 
 namespace mb::heap {
 
-// A spin lock that a thread which keeps taking it alone gets to take without an atomic instruction,
-// which would cost as much as the rest of an allocation. Another thread first ends that favour with
-// the membarrier system call, which does the favoured thread's fencing for it. Each time that this
-// happens, the favour takes longer to earn. Where the call is missing or slow, nobody is favoured.
-// It is not recursive.
+// A spin lock that becomes biased towards a thread which keeps taking it alone. That thread then
+// locks without an atomic read-modify-write instruction, which would cost as much as the rest of an
+// allocation. Another thread must first revoke the bias with the membarrier system call, which runs
+// the memory fence that the biased thread leaves out. Each revocation doubles the number of
+// acquisitions that earn the bias, up to a limit. Where membarrier is missing or slow, this is an
+// ordinary spin lock. It is not recursive.
 class BiasedLock {
-  struct Seat;
+  struct Slot;
 
  public:
-  // Holds the lock, and counts towards the favour.
+  // Holds the lock. Only acquisitions through a Guard earn and use the bias.
   class Guard {
    public:
-    explicit Guard(BiasedLock& lock) : seat_(lock.Enter()) {}
+    explicit Guard(BiasedLock& lock) : slot_(lock.Acquire()) {}
     Guard(const Guard&) = delete;
     Guard& operator=(const Guard&) = delete;
-    ~Guard() { seat_.taken.store(false, std::memory_order_release); }
+    ~Guard() { slot_.taken.store(false, std::memory_order_release); }
 
    private:
-    Seat& seat_;
+    Slot& slot_;
   };
 
-  // The first one in a process may take milliseconds.
+  // The first construction in a process tests membarrier, which may take milliseconds.
   BiasedLock();
 
-  // For the slow paths.
+  // For slow paths, through std::lock_guard. Revokes any other thread's bias.
   void lock();
-  void unlock() { common_.taken.store(false, std::memory_order_release); }
+  void unlock() { shared_slot_.taken.store(false, std::memory_order_release); }
 
-  // Whether the calling thread is favoured.
-  bool favours_caller() const { return favoured_.load()->thread == ThisThread(); }
-  static bool CanFavour();
+  bool biased_to_caller() const { return biased_slot_.load()->thread == ThisThread(); }
+  // Whether this system has a membarrier that is quick enough.
+  static bool CanBias();
 
  private:
-  // A seat never passes to another thread, since one that has lost the favour may yet write to it.
-  struct Seat {
+  // The flag that a holder of the lock sets. Each biased thread has its own. A slot never passes to
+  // another thread, since a thread that has just lost the bias may still write to it.
+  struct Slot {
     const void* thread = nullptr;
     std::atomic<bool> taken = false;
   };
 
   static const void* ThisThread() { return __builtin_thread_pointer(); }
 
-  Seat& Enter() {
-    Seat* seat = favoured_.load(std::memory_order_acquire);
-    if (seat->thread == ThisThread()) [[likely]] {
-      seat->taken.store(true, std::memory_order_relaxed);
+  Slot& Acquire() {
+    Slot* slot = biased_slot_.load(std::memory_order_acquire);
+    if (slot->thread == ThisThread()) [[likely]] {
+      slot->taken.store(true, std::memory_order_relaxed);
       std::atomic_signal_fence(std::memory_order_seq_cst);
-      if (favoured_.load(std::memory_order_acquire) == seat) [[likely]] {
-        return *seat;
+      if (biased_slot_.load(std::memory_order_acquire) == slot) [[likely]] {
+        return *slot;
       }
-      seat->taken.store(false, std::memory_order_release);
+      slot->taken.store(false, std::memory_order_release);
     }
-    return EnterSlow();
+    return AcquireSlow();
   }
-  [[gnu::noinline]] Seat& EnterSlow();
+  [[gnu::noinline]] Slot& AcquireSlow();
 
-  Seat common_;  // Whoever is not favoured competes for this one.
-  std::atomic<Seat*> favoured_ = &common_;
+  Slot shared_slot_;  // Threads without the bias compete for this one.
+  std::atomic<Slot*> biased_slot_ = &shared_slot_;  // The shared slot while there is no bias.
 
-  // Guarded by `common_`.
-  const void* last_ = nullptr;
-  uint32_t streak_ = 0;
-  uint32_t price_;  // The streak that earns the favour.
-  std::array<Seat, 16> seats_;
+  // Guarded by `shared_slot_`.
+  const void* last_thread_ = nullptr;
+  uint32_t streak_ = 0;      // Acquisitions in a row by `last_thread_`.
+  uint32_t bias_threshold_;  // The streak that earns the bias; zero for never.
+  std::array<Slot, 16> slots_;
 };
 
 }  // namespace mb::heap

@@ -1,3 +1,6 @@
+// The records that an Arena keeps of its blocks, and the size-class lists in which it finds free
+// ones.
+
 #pragma once
 
 #include <array>
@@ -7,57 +10,60 @@
 
 namespace mb::heap {
 
-struct Account;
+struct MemberState;
 
 // Every block's address and size is a multiple of the granule.
 inline constexpr unsigned kGranuleBits = 8;
 inline constexpr uint64_t kGranule = uint64_t{1} << kGranuleBits;
-// Beyond any device's address space.
+// The largest block size that the lists support, which is beyond any device's address space.
 inline constexpr uint64_t kMaxBlock = uint64_t{1} << 47;
 
-// Small blocks are kept apart, so that one which lives long cannot pin a large segment.
-enum class Kind : uint8_t { kSmall, kLarge };
-inline constexpr uint64_t kLargestSmall = uint64_t{256} << 10;
-constexpr Kind KindOf(uint64_t size) { return size <= kLargestSmall ? Kind::kSmall : Kind::kLarge; }
+// Small blocks are kept apart from large ones, so that a long-lived small block cannot pin a large
+// segment.
+enum class BlockKind : uint8_t { kSmall, kLarge };
+inline constexpr uint64_t kMaxSmallBlock = uint64_t{256} << 10;
+constexpr BlockKind BlockKindOf(uint64_t size) {
+  return size <= kMaxSmallBlock ? BlockKind::kSmall : BlockKind::kLarge;
+}
 
 // The host's record of one block. Nothing of ours is stored in device memory.
-struct alignas(64) Node {
+struct alignas(64) BlockNode {
   enum class Role : uint8_t {
-    kEdge,  // Has no bytes, and marks the start or the end of a span.
+    kSentinel,  // Has no bytes, and marks the start or the end of a span.
     kLive,
-    kCached,  // Freed, but kept whole for the next block of its size.
-    kFree,    // In a free list.
-    kTop,     // The end of a span together with the free bytes before it, if any.
+    kInFastBin,  // Freed, but kept whole for the next request of its size.
+    kFree,       // In a free list.
+    kTop,        // Ends the span that will grow, and holds the free bytes at that end, if any.
   };
 
   uintptr_t address = 0;
   uint64_t size = 0;
-  Node* before = nullptr;  // The neighbours in its span.
-  Node* after = nullptr;
-  Node* next = nullptr;  // In a free list, a bucket of live blocks, or the spare nodes.
+  BlockNode* before = nullptr;  // The neighbours in its span.
+  BlockNode* after = nullptr;
+  BlockNode* next = nullptr;  // In a free list, a bucket of live blocks, or the spare nodes.
   union {
-    Node** link = nullptr;  // What points to it in its free list.
-    Node* next_cached;
+    BlockNode** link = nullptr;  // What points to it in its free list.
+    BlockNode* next_in_fast_bin;
   };
-  Account* account = nullptr;  // While it is live.
-  uint32_t bin = 0;
-  Kind kind = Kind::kSmall;
-  Role role = Role::kEdge;
-  bool slow = false;  // Freeing it needs the heap's lock, or it is not live.
+  MemberState* member = nullptr;  // What a live block counts against.
+  uint32_t bin = 0;               // Which free list it is in.
+  BlockKind kind = BlockKind::kSmall;
+  Role role = Role::kSentinel;
+  bool needs_slow_free = false;  // Freeing it needs the heap's lock, or it is not live.
 };
 
-// Free blocks by size class: 32 classes to each doubling, found by two bit scans. A real workload's
-// sizes defeat the branch predictor, so lists end in a writable sentinel and change without
-// branches.
+// Segregated free lists, as in TLSF: 32 size classes to each power of two, and a two-level bitmap
+// that finds a non-empty list with two bit scans. A real workload's sizes defeat the branch
+// predictor, so lists end in a writable sentinel and change without branches.
 class FreeLists {
  public:
   FreeLists() { heads_.fill(&end_); }
   FreeLists(const FreeLists&) = delete;
   FreeLists& operator=(const FreeLists&) = delete;
 
-  void Insert(Node* node) {
+  void Insert(BlockNode* node) {
     const unsigned bin = node->bin = BinOf(node->size);
-    Node* first = heads_[bin];
+    BlockNode* first = heads_[bin];
     node->next = first;
     node->link = &heads_[bin];
     first->link = &node->next;
@@ -66,7 +72,7 @@ class FreeLists {
     words_ |= Bit(bin / 64);
   }
 
-  void Remove(Node* node) {
+  void Remove(BlockNode* node) {
     const unsigned bin = node->bin;
     *node->link = node->next;
     node->next->link = node->link;
@@ -76,11 +82,11 @@ class FreeLists {
 
   // The best fit to within a class, or null. Only the request's own class can hold blocks that are
   // too small, and the search gives up on it after a few.
-  Node* Find(uint64_t size) const {
+  BlockNode* Find(uint64_t size) const {
     const unsigned bin = BinOf(size);
-    Node* best = nullptr;
-    int looks = kLooks;
-    for (Node* node = heads_[bin]; node != &end_ && looks-- > 0; node = node->next) {
+    BlockNode* best = nullptr;
+    int probes = kMaxProbes;
+    for (BlockNode* node = heads_[bin]; node != &end_ && probes-- > 0; node = node->next) {
       if (node->size == size) return node;
       if (node->size > size && (best == nullptr || node->size < best->size)) best = node;
     }
@@ -104,14 +110,14 @@ class FreeLists {
       for (uint64_t bits = bins_[word]; bits != 0; bits &= bits - 1) {
         const unsigned bin = word * 64 + std::countr_zero(bits);
         if (bin < first) continue;
-        for (Node* node = heads_[bin]; node != &end_; node = node->next) visit(node);
+        for (BlockNode* node = heads_[bin]; node != &end_; node = node->next) visit(node);
       }
     }
   }
 
  private:
   static constexpr unsigned kStepBits = 5;
-  static constexpr int kLooks = 8;
+  static constexpr int kMaxProbes = 8;
   static constexpr size_t kBins = (std::bit_width(kMaxBlock) - kGranuleBits - kStepBits + 1)
                                   << kStepBits;
 
@@ -123,10 +129,10 @@ class FreeLists {
     return (shift << kStepBits) + (granules >> shift);
   }
 
-  Node end_;
+  BlockNode end_;
   uint64_t words_ = 0;                              // Which of `bins_` are not zero.
   std::array<uint64_t, (kBins + 63) / 64> bins_{};  // Which lists are not empty.
-  std::array<Node*, kBins> heads_;
+  std::array<BlockNode*, kBins> heads_;
 };
 
 }  // namespace mb::heap

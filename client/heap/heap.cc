@@ -1,3 +1,6 @@
+// The part of Heap that tracks streams and their fences, attaches members, and makes reports.
+// README.md lists the other parts.
+
 #include "client/heap/heap.h"
 
 #include <algorithm>
@@ -18,252 +21,267 @@ constexpr uint64_t kLegacyId = uint64_t{1} << 63;
 
 Heap::Heap(HeapSettings settings)
     : settings_(std::move(settings)),
-      space_(settings_.source->chunk_space()),
-      lanes_(space_ != nullptr) {
-  BiasedLock::CanFavour();  // So that no allocation pays for finding out.
+      chunk_space_(settings_.source->chunk_space()),
+      caches_(chunk_space_ != nullptr) {
+  BiasedLock::CanBias();  // So that no allocation pays for finding out.
 }
 
-absl::StatusOr<Heap::Lock> Heap::Enter() const {
-  if (origin_.inherited()) return stream::InheritedError();
+absl::StatusOr<Heap::Lock> Heap::LockIfUsable() const {
+  if (fork_detector_.inherited()) return stream::InheritedError();
   Lock lock(mutex_);
   if (closed_) return absl::FailedPreconditionError("the heap has been destroyed; make a new one");
   return lock;
 }
 
-absl::StatusOr<Lane*> Heap::OpenLane(stream::Stream stream) {
+// Finds or makes the cache of `stream`, which must not be capturing.
+absl::StatusOr<StreamCache*> Heap::OpenCache(stream::Stream stream) {
   uint64_t id = kLegacyId;
   if (stream != kLegacyStream) {
-    MB_ASSIGN_OR_RETURN(id, settings_.timeline->Identify(stream));
+    MB_ASSIGN_OR_RETURN(id, settings_.stream_backend->StreamId(stream));
   }
-  Lane& lane = lanes_.Open(id, stream);
-  const std::lock_guard guard(lane.lock);
-  lane.watched |= wake_ != nullptr;
-  lane.timeline = settings_.timeline.get();
-  if (stream == CU_STREAM_PER_THREAD) lane.thread = stream::ThreadNumber();
-  return &lane;
+  StreamCache& cache = caches_.Open(id, stream);
+  const std::lock_guard guard(cache.lock);
+  cache.notify_on_idle |= idle_callback_ != nullptr;
+  cache.stream_backend = settings_.stream_backend.get();
+  if (stream == CU_STREAM_PER_THREAD) cache.thread = stream::ThreadNumber();
+  return &cache;
 }
 
-absl::StatusOr<Heap::Target> Heap::Resolve(stream::Stream stream) {
-  Target target{.stream = stream, .lane = lanes_.Attached(stream)};
-  if (target.lane != nullptr && target.lane->capture != nullptr) {
-    return Target{stream, target.lane, target.lane->capture, /*paused=*/true};
+// Finds the cache of `stream`, and whether the stream is capturing. If it is not, this also records
+// the fence that the cache's deferred frees are waiting for.
+absl::StatusOr<Heap::ResolvedStream> Heap::ResolveStream(stream::Stream stream) {
+  ResolvedStream resolved{.stream = stream, .cache = caches_.Attached(stream)};
+  if (resolved.cache != nullptr && resolved.cache->capture != nullptr) {
+    return ResolvedStream{stream, resolved.cache, resolved.cache->capture,
+                          /*fence_forbidden=*/true};
   }
-  // The quick query would answer for the legacy stream of whichever context is current.
-  if (target.lane != nullptr && stream != kLegacyStream && target.lane->deferred.empty() &&
-      !settings_.timeline->MayBeCapturing(stream)) {
-    return target;
+  // MayBeCapturing is cheap, but for the legacy stream it would answer about whichever context is
+  // current.
+  if (resolved.cache != nullptr && stream != kLegacyStream && resolved.cache->deferred.empty() &&
+      !settings_.stream_backend->MayBeCapturing(stream)) {
+    return resolved;
   }
-  const absl::StatusOr<stream::Capture> capture = settings_.timeline->CaptureOf(stream);
+  const absl::StatusOr<stream::Capture> capture = settings_.stream_backend->CaptureOf(stream);
   if (!capture.ok()) {
-    if (target.lane == nullptr) return capture.status();
-    Fault(*target.lane, capture.status());
-    return target;
+    if (resolved.cache == nullptr) return capture.status();
+    MarkFaulted(*resolved.cache, capture.status());
+    return resolved;
   }
-  target.paused = capture->state != CaptureState::kNone;
-  target.failed = capture->state == CaptureState::kInvalidated;
+  resolved.fence_forbidden = capture->state != CaptureState::kNone;
+  resolved.capture_failed = capture->state == CaptureState::kInvalidated;
   if (capture->state == CaptureState::kActive) {
-    target.capture = HoldFor(*capture);
-  } else if (target.lane == nullptr && !target.failed) {
-    MB_ASSIGN_OR_RETURN(target.lane, OpenLane(stream));
+    resolved.capture = GraphMemoryFor(*capture);
+  } else if (resolved.cache == nullptr && !resolved.capture_failed) {
+    MB_ASSIGN_OR_RETURN(resolved.cache, OpenCache(stream));
   }
   if (capture->state == CaptureState::kImplicit) {
     // To a caller that was built with per-thread default streams, null is its thread's own stream.
-    const absl::StatusOr<stream::Capture> own = settings_.timeline->CaptureOf(CU_STREAM_PER_THREAD);
+    const absl::StatusOr<stream::Capture> own =
+        settings_.stream_backend->CaptureOf(CU_STREAM_PER_THREAD);
     if (own.ok() && own->state == CaptureState::kActive) {
-      target.stream = CU_STREAM_PER_THREAD;
-      target.capture = HoldFor(*own);
+      resolved.stream = CU_STREAM_PER_THREAD;
+      resolved.capture = GraphMemoryFor(*own);
     }
   }
-  if (!target.paused && !target.lane->deferred.empty()) RecordFence(*target.lane);
-  return target;
+  if (!resolved.fence_forbidden && !resolved.cache->deferred.empty()) RecordFence(*resolved.cache);
+  return resolved;
 }
 
-bool Heap::CanFence(Lane& lane) {
-  if (!lane.lasting() || lane.capture != nullptr || !lane.fault.ok()) return false;
-  const absl::StatusOr<stream::Capture> capture = settings_.timeline->CaptureOf(lane.stream);
+// Whether a fence can be recorded on the cache's stream now, from any thread.
+bool Heap::CanFence(StreamCache& cache) {
+  if (!cache.stream_is_alive() || cache.capture != nullptr || !cache.fault.ok()) return false;
+  const absl::StatusOr<stream::Capture> capture = settings_.stream_backend->CaptureOf(cache.stream);
   if (!capture.ok()) {
-    Fault(lane, capture.status());
+    MarkFaulted(cache, capture.status());
     return false;
   }
   if (capture->state == CaptureState::kNone) return true;
-  if (wake_ != nullptr || !lane.deferred.empty()) ResumeAfterCaptures();
+  if (idle_callback_ != nullptr || !cache.deferred.empty()) WatchForCaptureEnd();
   return false;
 }
 
-// False if the lane has faulted, or if its stream has begun a capture since it was last asked. Any
-// thread fences an attached stream, so that can happen at any moment.
-bool Heap::RecordFence(Lane& lane) {
-  if (!lane.fault.ok()) return false;
-  // A free that comes between these two steps is covered too, and only marks the lane again.
-  lane.SetDirty(false);
-  stream::Timeline& timeline = *settings_.timeline;
+// Records a fence that covers all of the cache's frees so far. False if the stream has faulted, or
+// has begun a capture since it was last asked. Any thread may fence an attached stream, so that can
+// happen at any moment.
+bool Heap::RecordFence(StreamCache& cache) {
+  if (!cache.fault.ok()) return false;
+  // A free that comes between this and the fence is covered too, and only makes the cache dirty
+  // again.
+  cache.SetDirty(false);
+  stream::StreamBackend& stream_backend = *settings_.stream_backend;
   absl::StatusOr<std::shared_ptr<stream::Fence>> fence =
-      lane.attached() ? timeline.RecordUnlessCaptured(lane.stream) : timeline.Record(lane.stream);
+      cache.attached() ? stream_backend.RecordUnlessCaptured(cache.stream)
+                       : stream_backend.Record(cache.stream);
   if (!fence.ok()) {
-    Fault(lane, fence.status());
+    MarkFaulted(cache, fence.status());
     return false;
   }
   if (*fence == nullptr) {
-    lane.SetDirty(true);
-    ResumeAfterCaptures();
+    cache.SetDirty(true);
+    WatchForCaptureEnd();
     return false;
   }
-  lane.mark.fence = *std::move(fence);
-  lane.mark.order = ++fences_;
-  ReleaseDeferred(lane, /*fenced=*/true);
+  cache.last_fence.fence = *std::move(fence);
+  cache.last_fence.sequence = ++last_fence_sequence_;
+  ReleaseDeferred(cache, /*fenced=*/true);
   return true;
 }
 
-void Heap::FenceIfDirty(Lane& lane) {
-  if ((lane.IsDirty() || !lane.deferred.empty()) && CanFence(lane)) RecordFence(lane);
+void Heap::FenceIfDirty(StreamCache& cache) {
+  if ((cache.IsDirty() || !cache.deferred.empty()) && CanFence(cache)) RecordFence(cache);
 }
 
-// Tells whether the calling thread may reuse the lane's free blocks at once. Code that was built
+// Tells whether the calling thread may reuse the cache's free blocks at once. Code that was built
 // with per-thread default streams passes null for its thread's own stream, and the heap cannot tell
 // it from code that means the legacy stream. So blocks pass between threads there only behind a
 // fence. A fence on the legacy stream follows the earlier work of every thread's own stream, and
 // precedes the later work, so nobody has to wait for it.
-bool Heap::ClaimForThisThread(Lane& lane) {
-  if (lane.stream != kLegacyStream || lane.thread == stream::ThreadNumber()) return true;
-  lane.SetThread(0);
-  FenceIfDirty(lane);
-  if (lane.IsDirty()) return false;
-  lane.SetThread(stream::ThreadNumber());
+bool Heap::ClaimForThisThread(StreamCache& cache) {
+  if (cache.stream != kLegacyStream || cache.thread == stream::ThreadNumber()) return true;
+  cache.SetThread(0);
+  FenceIfDirty(cache);
+  if (cache.IsDirty()) return false;
+  cache.SetThread(stream::ThreadNumber());
   return true;
 }
 
-void Heap::Fault(Lane& lane, const absl::Status& why) {
-  lane.fault.Update(why);
-  lane.Refresh();
-  for (const Range& range : lane.TakeFreeBlocks()) Quarantine(range);
-  ReleaseDeferred(lane, /*fenced=*/false);
+// The stream's work can no longer be proved finished, so its free memory is never reused.
+void Heap::MarkFaulted(StreamCache& cache, const absl::Status& why) {
+  cache.fault.Update(why);
+  cache.UpdateWarmPath();
+  for (const Range& range : cache.TakeFreeBlocks()) Quarantine(range);
+  ReleaseDeferred(cache, /*fenced=*/false);
 }
 
-absl::Status Heap::Attach(const std::shared_ptr<Account>& account,
+absl::Status Heap::Attach(const std::shared_ptr<MemberState>& member,
                           std::optional<stream::Stream> stream) {
   if (stream && *stream != CU_STREAM_PER_THREAD) {
-    Lane* lane = lanes_.Attached(*stream);
-    if (lane == nullptr) {
-      MB_ASSIGN_OR_RETURN(const stream::Capture capture, settings_.timeline->CaptureOf(*stream));
+    StreamCache* cache = caches_.Attached(*stream);
+    if (cache == nullptr) {
+      MB_ASSIGN_OR_RETURN(const stream::Capture capture,
+                          settings_.stream_backend->CaptureOf(*stream));
       if (capture.state == CaptureState::kActive || capture.state == CaptureState::kInvalidated) {
         return absl::FailedPreconditionError("the stream is capturing; attach it before that");
       }
-      MB_ASSIGN_OR_RETURN(lane, OpenLane(*stream));
+      MB_ASSIGN_OR_RETURN(cache, OpenCache(*stream));
     }
-    account->lane = lane;
-    lane->members.push_back(account.get());
-    lane->recorded = recording_ != nullptr;
-    lane->Refresh();
-    if (lane->members.size() == 1) lanes_.NoteAttachment(*lane);
+    member->cache = cache;
+    cache->members.push_back(member.get());
+    cache->tracing = recording_ != nullptr;
+    cache->UpdateWarmPath();
+    if (cache->members.size() == 1) caches_.NoteAttachment(*cache);
   }
-  std::erase_if(accounts_, [](const std::shared_ptr<Account>& old) {
-    return old->detached && ReportOn(*old).used.zero();
+  std::erase_if(members_, [](const std::shared_ptr<MemberState>& old) {
+    return old->detached && ReportFor(*old).used.zero();
   });
-  accounts_.push_back(account);
+  members_.push_back(member);
   return absl::OkStatus();
 }
 
-void Heap::Detach(Account& account) {
-  account.detached = true;
-  if (account.lane == nullptr) return;
-  Lane& lane = *account.lane;
-  if (lane.members.size() > 1) {
-    std::erase(lane.members, &account);
-    return lane.Refresh();
+void Heap::Detach(MemberState& member) {
+  member.detached = true;
+  if (member.cache == nullptr) return;
+  StreamCache& cache = *member.cache;
+  if (cache.members.size() > 1) {
+    std::erase(cache.members, &member);
+    return cache.UpdateWarmPath();
   }
   // This is the last moment at which the stream is known to exist.
-  lane.Cool();
-  if (lane.capture != nullptr) AbandonCapture(lane);
-  FenceIfDirty(lane);
-  if (lane.IsDirty() && lane.stream != kLegacyStream) {
-    // A capture forbids the fence. Resolving keeps that capture known once the stream is not.
-    Resolve(lane.stream).IgnoreError();
-    Defer(lane, lane.TakeFreeBlocks());
+  cache.DisableWarmPath();
+  if (cache.capture != nullptr) AbandonCapture(cache);
+  FenceIfDirty(cache);
+  if (cache.IsDirty() && cache.stream != kLegacyStream) {
+    // A capture forbids the fence. ResolveStream notes that capture, so that the heap still knows
+    // of it once the stream is detached.
+    ResolveStream(cache.stream).IgnoreError();
+    DeferUntilFenced(cache, cache.TakeFreeBlocks());
   }
-  lane.members.clear();
-  lane.comebacks = 0;
-  lane.Refresh();
-  lanes_.NoteAttachment(lane);
-  Announce();
+  cache.members.clear();
+  cache.misses_after_steal = 0;
+  cache.UpdateWarmPath();
+  caches_.NoteAttachment(cache);
+  NotifyIdle();
 }
 
 absl::Status Heap::StartRecording(const std::string& path, trace::IfTaken if_taken) {
-  MB_ASSIGN_OR_RETURN(const Lock lock, Enter());
+  MB_ASSIGN_OR_RETURN(const Lock lock, LockIfUsable());
   if (recording_ != nullptr) {
     return absl::FailedPreconditionError("the heap is recording already; stop that first");
   }
   MB_ASSIGN_OR_RETURN(recording_, Recording::Start(path, if_taken));
-  RouteCalls();
+  UpdateWarmPaths();
   return absl::OkStatus();
 }
 
 absl::Status Heap::StopRecording() {
-  MB_ASSIGN_OR_RETURN(const Lock lock, Enter());
+  MB_ASSIGN_OR_RETURN(const Lock lock, LockIfUsable());
   const std::shared_ptr<Recording> recording = std::exchange(recording_, nullptr);
-  RouteCalls();
+  UpdateWarmPaths();
   return recording != nullptr ? recording->Flush() : absl::OkStatus();
 }
 
-// The warm path knows nothing of recordings, so it is closed while there is one.
-void Heap::RouteCalls() {
-  for (const std::unique_ptr<Lane>& lane : lanes_.all()) {
-    lane->recorded = recording_ != nullptr;
-    lane->Refresh();
+// The warm path writes no trace, so it is disabled while the heap is recording.
+void Heap::UpdateWarmPaths() {
+  for (const std::unique_ptr<StreamCache>& cache : caches_.all()) {
+    cache->tracing = recording_ != nullptr;
+    cache->UpdateWarmPath();
   }
 }
 
 void Heap::Close() {
   // The streams and the driver may be gone, and the process's death releases everything.
   if (stream::ExitGuard::Exiting()) return;
-  absl::StatusOr<Lock> lock = Enter();
+  absl::StatusOr<Lock> lock = LockIfUsable();
   if (!lock.ok()) return;
   closed_ = true;
-  wake_ = nullptr;
+  idle_callback_ = nullptr;
   if (recording_ != nullptr) std::exchange(recording_, nullptr)->FlushOrWarn();
-  for (const std::unique_ptr<Lane>& lane : lanes_.all()) Evacuate(*lane);
-  TaintLostHolds();
-  Dismiss(*lock, [](const Holding&) { return true; });
+  for (const std::unique_ptr<StreamCache>& cache : caches_.all()) CloseCache(*cache);
+  MarkLeakedGraphSegments();
+  ReleaseUnwanted(*lock, [](const MappedSegment&) { return true; });
   UnreserveEmptyRanges();
 }
 
-MemberReport Heap::ReportOn(const Account& account) {
-  Meter meter;
-  if (account.lane == nullptr) {
-    meter = account.meter;
+MemberReport Heap::ReportFor(const MemberState& member) {
+  UsageCounter usage;
+  if (member.cache == nullptr) {
+    usage = member.usage;
   } else {
-    const std::lock_guard guard(account.lane->lock);
-    meter = account.meter;
+    const std::lock_guard guard(member.cache->lock);
+    usage = member.usage;
   }
-  return {account.id,        account.name,      Bytes(account.max),
-          Bytes(meter.used), Bytes(meter.peak), account.refusals};
+  return {member.id,         member.name,       Bytes(member.max),
+          Bytes(usage.used), Bytes(usage.peak), member.refusals};
 }
 
-// An exact peak over several streams would need a counter that they all write.
-PoolUsage Heap::Usage() const {
+// Adds up the caches' usage, and updates the peak. The peak is only sampled, because an exact one
+// over several streams would need a counter that they all write.
+PoolUsage Heap::SampleUsage() const {
   uint64_t used = 0;
-  for (const std::unique_ptr<Lane>& lane : lanes_.all()) {
-    const std::lock_guard guard(lane->lock);
-    used += lane->meter.used;
-    peak_used_ = std::max({peak_used_, lane->meter.peak, used});
+  for (const std::unique_ptr<StreamCache>& cache : caches_.all()) {
+    const std::lock_guard guard(cache->lock);
+    used += cache->usage.used;
+    peak_used_ = std::max({peak_used_, cache->usage.peak, used});
   }
   return {Bytes(reserved_.used), Bytes(reserved_.peak), Bytes(used), Bytes(peak_used_)};
 }
 
 HeapReport Heap::Report() const {
-  if (origin_.inherited()) return {};
+  if (fork_detector_.inherited()) return {};
   const std::lock_guard lock(mutex_);
-  HeapReport report{holdings_.size(), Usage(), Bytes(graph_bytes_), Bytes(quarantined_)};
-  for (const std::shared_ptr<Account>& account : accounts_) {
-    MemberReport member = ReportOn(*account);
-    if (!account->detached || !member.used.zero()) report.members.push_back(std::move(member));
+  HeapReport report{segments_.size(), SampleUsage(), Bytes(graph_bytes_),
+                    Bytes(quarantined_bytes_)};
+  for (const std::shared_ptr<MemberState>& member : members_) {
+    MemberReport figures = ReportFor(*member);
+    if (!member->detached || !figures.used.zero()) report.members.push_back(std::move(figures));
   }
   return report;
 }
 
-Traffic Heap::traffic() const {
-  if (origin_.inherited()) return {};
+SourceCallCounts Heap::source_calls() const {
+  if (fork_detector_.inherited()) return {};
   const std::lock_guard lock(mutex_);
-  return traffic_;
+  return source_calls_;
 }
 
 }  // namespace mb::heap

@@ -1,3 +1,5 @@
+// Arrays in host memory for an Arena's nodes and hash table, with huge pages when they are large.
+
 #pragma once
 
 #include <sys/mman.h>

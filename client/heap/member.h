@@ -11,14 +11,17 @@
 namespace mb::heap {
 
 struct MemberOptions {
-  Bytes max = Bytes::Unlimited();
+  Bytes max = Bytes::Unlimited();  // The most that its live blocks may add up to.
   std::string name;
   // The program announces every capture of the stream, so the warm path need not ask the driver.
   bool skip_capture_check = false;
 };
 
-// A member or scope: a limit inside a heap, usually on one stream, which it attaches.
-// Ownership: its stream must outlive it. Its blocks may outlive it, and it may outlive Heap::Close.
+// A byte limit and usage counter inside a Heap, through which a part of a program allocates. The
+// public API calls it a member, or in a cache domain a scope. A member that is opened on a stream
+// attaches that stream, which opens the heap's warm (fast) path for it.
+// Ownership: the stream must outlive the member. The member's blocks may outlive it, and it may
+// outlive Heap::Close.
 // Threads: any.
 class Member {
  public:
@@ -31,35 +34,36 @@ class Member {
   Member(Member&&) = default;
   ~Member();
 
-  // The warm path. Null or false means that the full call is needed.
+  // The warm path. Null or false means that the caller has to use Allocate or Free.
   void* TryAllocate(uint64_t bytes) const {
-    if (lane_ == nullptr || heap_->origin_.inherited()) return nullptr;
-    return lane_->TryAllocate(bytes, *stream_, account_.get());
+    if (cache_ == nullptr || heap_->fork_detector_.inherited()) return nullptr;
+    return cache_->TryAllocate(bytes, *stream_, state_.get());
   }
-  bool TryFree(void* block) const { return heap_->TryFreeIn(lane_, block, std::nullopt); }
+  bool TryFree(void* block) const { return heap_->TryFreeIn(cache_, block, std::nullopt); }
 
-  // Both default to the member's stream, and one that has a stream allocates on no other.
+  // `stream` defaults to the member's own. A member that has a stream allocates on no other.
   absl::StatusOr<void*> Allocate(uint64_t bytes,
                                  std::optional<stream::Stream> stream = std::nullopt,
                                  Duration wait = {}) const;
   absl::Status Free(void* block, std::optional<stream::Stream> stream = std::nullopt) const;
 
-  // Before the stream starts to capture; and after it has ended but before `graph`, which is null
-  // if the capture failed, is instantiated. Needed only with `skip_capture_check`.
+  // These announce a CUDA graph capture, which is needed only with `skip_capture_check`. Call
+  // BeginCapture before the stream starts to capture. Call EndCapture after the capture has ended
+  // but before `graph` is instantiated; `graph` is null if the capture failed.
   absl::Status BeginCapture() const;
   absl::Status EndCapture(stream::Graph graph) const;
 
   MemberReport Report() const;
 
  private:
-  Member(std::shared_ptr<Heap> heap, std::shared_ptr<Account> account,
+  Member(std::shared_ptr<Heap> heap, std::shared_ptr<MemberState> state,
          std::optional<stream::Stream> stream);
 
-  absl::StatusOr<stream::Stream> Choose(std::optional<stream::Stream> named) const;
+  absl::StatusOr<stream::Stream> StreamForCall(std::optional<stream::Stream> named) const;
 
   std::shared_ptr<Heap> heap_;
-  std::shared_ptr<Account> account_;
-  Lane* lane_;
+  std::shared_ptr<MemberState> state_;
+  StreamCache* cache_;
   std::optional<stream::Stream> stream_;
 };
 

@@ -9,13 +9,13 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
-#include "client/stream/process.h"
+#include "client/stream/process_lifetime.h"
 #include "common/base/status_macros.h"
 
 namespace mb::heap {
 namespace {
 
-// For the heaps that are never destroyed.
+// Flushes, at exit, the recordings of heaps that are never destroyed.
 struct OpenRecordings {
   static OpenRecordings& Get() {
     static auto* const all = [] {
@@ -33,14 +33,14 @@ struct OpenRecordings {
   }
 
   void Flush() {
-    if (origin.inherited()) return;
+    if (fork_detector.inherited()) return;
     const std::lock_guard lock(mutex);
     for (const std::weak_ptr<Recording>& weak : recordings) {
       if (const std::shared_ptr<Recording> recording = weak.lock()) recording->FlushOrWarn();
     }
   }
 
-  const stream::Origin origin;
+  const stream::ForkDetector fork_detector;
   std::mutex mutex;
   std::vector<std::weak_ptr<Recording>> recordings;
 };

@@ -8,12 +8,13 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
-#include "client/stream/timeline.h"
+#include "client/stream/stream_backend.h"
 #include "client/trace/writer.h"
 
 namespace mb::heap {
 
-// The trace that a heap is writing. Its rows reach the file when it ends or the process exits.
+// Writes a heap's allocations and frees to a trace file, which `membroker replay` reads. Rows are
+// buffered; the file is complete after Flush, which also runs when the process exits.
 // Threads: any.
 class Recording {
  public:
@@ -28,7 +29,7 @@ class Recording {
   void Freed(const void* block, std::optional<stream::Stream> stream);
   // Returns the first error that any write has met.
   absl::Status Flush();
-  // The same where nobody can be told but stderr.
+  // Flush for callers that cannot return an error: it prints the error on stderr.
   void FlushOrWarn();
 
  private:

@@ -1,3 +1,7 @@
+// The interfaces between a Heap and the client that it belongs to. The heap gets its memory from a
+// SegmentSource, and the client takes idle memory back through Reclaimable. So the heap knows
+// nothing of the daemon, and its tests run on a fake source.
+
 #pragma once
 
 #include <cstddef>
@@ -23,13 +27,14 @@ struct Segment {
   uint64_t handle = 0;  // The source's own name for a chunk.
 };
 
-inline uint64_t TotalOf(std::span<const Segment> segments) {
+inline uint64_t TotalSize(std::span<const Segment> segments) {
   uint64_t total = 0;
   for (const Segment& segment : segments) total += segment.size.count();
   return total;
 }
 
-struct Growth {
+// A heap's request for more memory, on behalf of one allocation.
+struct GrowthRequest {
   Bytes requested;            // What the application asked for, which is what a failure reports.
   Bytes needed;               // The least that would serve it.
   Bytes preferred;            // Granted only if there is room to spare.
@@ -38,9 +43,10 @@ struct Growth {
   bool has_fallback = false;
 };
 
-// How one try at an allocation ended, short of an error.
+// The allocation has its block.
 struct Placed {};
-struct LimitRefusal {  // By a member's or scope's own limit.
+// The allocation would exceed its member's or scope's own limit.
+struct LimitRefusal {
   uint64_t member_id = 0;
   Bytes requested;
   Bytes limit;
@@ -48,32 +54,37 @@ struct LimitRefusal {  // By a member's or scope's own limit.
   PoolUsage usage;
   std::string message;
 };
-using Try = std::variant<Placed, Growth, LimitRefusal>;
+// How one attempt at an allocation ended, short of an error.
+using PlacementResult = std::variant<Placed, GrowthRequest, LimitRefusal>;
 
-// One allocation that missed the warm path. Its methods run in the allocating thread.
-class Demand {
+// An allocation that missed the heap's warm (fast) path, as SegmentSource::Serve sees it. Place and
+// Adopt run in the allocating thread.
+class PendingAllocation {
  public:
-  virtual ~Demand() = default;
+  virtual ~PendingAllocation() = default;
 
-  // Serves the allocation from what the heap has, or says why it cannot. `refused` is set once the
-  // daemon has no room to grow the heap, so that dearer means are now worth their cost.
-  virtual absl::StatusOr<Try> Place(bool refused) = 0;
+  // Serves the allocation from memory that the heap has, or says why it cannot. `refused` is set
+  // once the daemon has no room to grow the heap, so that slower means are now worth their cost.
+  virtual absl::StatusOr<PlacementResult> Place(bool refused) = 0;
 
-  // Takes over what a Growth asked for, even after an error, and serves the allocation from it in
-  // one step, so that no other thread can take the room first. Another Growth means that the free
-  // bytes which the chunks were to extend have gone meanwhile.
-  virtual absl::StatusOr<Try> Adopt(std::vector<Segment> granted) = 0;
+  // Takes ownership of the segments granted for a GrowthRequest, even if it then fails, and serves
+  // the allocation from them in one step, so that no other thread can take the room first. It
+  // returns another GrowthRequest if the free bytes that the chunks were to extend have gone
+  // meanwhile.
+  virtual absl::StatusOr<PlacementResult> Adopt(std::vector<Segment> granted) = 0;
 
-  // Whether some free block could serve it by now. Any thread may ask, while no other method runs.
+  // Whether some free block could serve the allocation by now. Any thread may ask, while no other
+  // method runs.
   virtual bool HasFallback() const = 0;
 };
 
-// Where a heap on the vmm backing puts its chunks. Thread-safe.
+// The virtual memory calls that a heap needs on the vmm backing, where it maps chunks itself.
+// Thread-safe.
 class ChunkSpace {
  public:
   virtual ~ChunkSpace() = default;
 
-  // Addresses without memory, aligned to 2 MiB.
+  // Reserves addresses without memory, aligned to 2 MiB.
   virtual absl::StatusOr<std::byte*> Reserve(Bytes size) = 0;
   virtual absl::Status Unreserve(std::byte* base, Bytes size) = 0;
   // Maps `run` back to back. After an error, none of it is mapped.
@@ -84,7 +95,7 @@ class ChunkSpace {
 
 // Where segments go when a heap returns them.
 enum class ReturnTo {
-  kPool,    // The domain's, for its next request of that size.
+  kPool,    // The daemon's pool for the domain, where they serve its next request of that size.
   kDriver,  // The heap has outgrown them, so in the pool they would only take up the device.
 };
 
@@ -94,9 +105,10 @@ class SegmentSource {
  public:
   virtual ~SegmentSource() = default;
 
-  // Runs the attempts of one allocation, with the client's failure callback and under one
-  // deadline, until `demand` is placed. A final refusal is ResourceExhausted.
-  virtual absl::Status Serve(Demand& demand, Duration wait) = 0;
+  // Calls `allocation.Place`, and gets the segments that it asks for, until it is placed. All
+  // attempts share one deadline, and a refused one runs the client's failure callback. A final
+  // refusal is ResourceExhausted.
+  virtual absl::Status Serve(PendingAllocation& allocation, Duration wait) = 0;
 
   // Unmaps one segment, or chunks that lie back to back. Closing an IPC handle waits for all of the
   // process's running kernels, and unmapping chunks waits for none.
@@ -108,6 +120,7 @@ class SegmentSource {
   virtual ChunkSpace* chunk_space() = 0;
 };
 
+// The limit and the usage of one Member.
 struct MemberReport {
   uint64_t id = 0;
   std::string name;
@@ -126,7 +139,7 @@ struct HeapReport {
   std::vector<MemberReport> members;
 };
 
-// What a client needs from each of its heaps. Thread-safe.
+// What a client needs from each of its heaps, to answer memory pressure and to report. Thread-safe.
 class Reclaimable {
  public:
   virtual ~Reclaimable() = default;

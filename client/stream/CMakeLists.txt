@@ -1,2 +1,2 @@
-add_library(mb_stream STATIC parked_queue.cc process.cc submission.cc timeline.cc)
+add_library(mb_stream STATIC parked_queue.cc process_lifetime.cc stream_backend.cc submission.cc)
 target_link_libraries(mb_stream PUBLIC mb_common)

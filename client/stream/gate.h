@@ -4,8 +4,9 @@
 
 namespace mb::stream {
 
-// A point in some work, which tells when the memory that the work uses may be given up.
-// Threads: both methods may be called from any thread, with none of our locks held.
+// Tells whether some asynchronous work has finished, and so whether the memory that it uses may be
+// given up. A Fence is a gate on a CUDA stream; a program can implement others.
+// Threads: both methods may be called from any thread, with none of the library's locks held.
 class Gate {
  public:
   virtual ~Gate() = default;

@@ -13,7 +13,7 @@
 #include <thread>
 #include <utility>
 
-#include "client/stream/process.h"
+#include "client/stream/process_lifetime.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 
@@ -35,18 +35,18 @@ void Abandon(std::shared_ptr<void> owner) {
   abandoned->next = all.exchange(abandoned);
 }
 
-// The legacy stream cannot be fenced while a capture is going on. It is never destroyed, so a fence
-// recorded afterwards does as well.
-class LateFence final : public Gate {
+// A gate for the legacy stream, which cannot be fenced while a capture is going on. That stream is
+// never destroyed, so this records the fence once the capture has ended.
+class PostCaptureFence final : public Gate {
  public:
-  LateFence(std::shared_ptr<Timeline> timeline, Stream stream)
-      : timeline_(std::move(timeline)), stream_(stream) {}
+  PostCaptureFence(std::shared_ptr<StreamBackend> stream_backend, Stream stream)
+      : stream_backend_(std::move(stream_backend)), stream_(stream) {}
 
   absl::StatusOr<bool> Passed() override {
     if (fence_ == nullptr) {
-      MB_ASSIGN_OR_RETURN(const Capture capture, timeline_->CaptureOf(stream_));
+      MB_ASSIGN_OR_RETURN(const Capture capture, stream_backend_->CaptureOf(stream_));
       if (capture.state != Capture::State::kNone) return false;
-      MB_ASSIGN_OR_RETURN(fence_, timeline_->Record(stream_));
+      MB_ASSIGN_OR_RETURN(fence_, stream_backend_->Record(stream_));
     }
     return fence_->Passed();
   }
@@ -58,7 +58,7 @@ class LateFence final : public Gate {
   }
 
  private:
-  const std::shared_ptr<Timeline> timeline_;
+  const std::shared_ptr<StreamBackend> stream_backend_;
   Stream stream_;
   std::shared_ptr<Fence> fence_;
 };
@@ -67,10 +67,10 @@ class LateFence final : public Gate {
 
 class ParkedQueue::State : public std::enable_shared_from_this<State> {
  public:
-  enum class Role { kSweep, kCollect, kBackground, kDrain };
+  enum class PassKind { kSweep, kSweepIncludingBlocking, kBackground, kDrain };
 
-  bool inherited() const { return origin_.inherited(); }
-  static bool InsideDrop() { return dropping.queue != nullptr; }
+  bool inherited() const { return fork_detector_.inherited(); }
+  static bool InsideDrop() { return current_drop.queue != nullptr; }
 
   void StartThread() {
     // The application's signal handlers should run on its own threads.
@@ -91,7 +91,7 @@ class ParkedQueue::State : public std::enable_shared_from_this<State> {
     std::list<Entry> entry;
     entry.push_back({std::move(gate), std::move(payload)});
     std::unique_lock lock(mutex_);
-    entry.front().ticket = dropping.queue == this ? dropping.ticket : ++last_ticket_;
+    entry.front().sequence = current_drop.queue == this ? current_drop.sequence : ++last_sequence_;
     ++counters_.parked;
     counters_.parked_bytes += entry.front().payload.bytes;
     entries_.splice(entries_.end(), entry);
@@ -109,82 +109,83 @@ class ParkedQueue::State : public std::enable_shared_from_this<State> {
     counters_.leaked_bytes += payload.bytes;
   }
 
-  // Goes once through the entries up to `last`, and returns how many it dropped.
-  size_t Pass(Role role, uint64_t last = UINT64_MAX) {
+  // Goes once through the entries with a sequence up to `last`, and returns how many it dropped.
+  size_t RunPass(PassKind kind, uint64_t last = UINT64_MAX) {
     size_t dropped = 0;
     std::unique_lock lock(mutex_);
     for (auto next = entries_.begin(), end = entries_.end(); next != end;) {
       Entry& entry = *next;
-      if (entry.in_hand || entry.ticket > last || (role == Role::kSweep && entry.payload.blocks)) {
+      if (entry.claimed || entry.sequence > last ||
+          (kind == PassKind::kSweep && entry.payload.blocks)) {
         ++next;
         continue;
       }
-      if (role == Role::kBackground && ExitGuard::Exiting()) break;
-      last = std::min(last, last_ticket_);  // Or a busy producer would keep this pass going.
-      entry.in_hand = true;
-      entry.drained = role == Role::kDrain;
+      if (kind == PassKind::kBackground && ExitGuard::Exiting()) break;
+      last = std::min(last, last_sequence_);  // Or a busy producer would keep this pass going.
+      entry.claimed = true;
+      entry.claimed_by_drain = kind == PassKind::kDrain;
       lock.unlock();
-      const Outcome outcome = Settle(entry, role);
+      const Outcome outcome = TryDrop(entry, kind);
       lock.lock();
-      entry.in_hand = false;
+      entry.claimed = false;
       if (outcome == Outcome::kKept) {
-        entry.postponed |= role == Role::kDrain;
+        entry.postponed |= kind == PassKind::kDrain;
         ++next;
       } else {
         dropped += outcome == Outcome::kDropped ? 1 : 0;
-        ++settled_;
+        ++removed_count_;
         --counters_.parked;
         counters_.parked_bytes -= entry.payload.bytes;
         next = entries_.erase(next);
       }
-      if (draining_ > 0) put_down_.notify_all();
+      if (waiting_threads_ > 0) entry_unclaimed_.notify_all();
     }
     return dropped;
   }
 
-  bool Collect() {
+  bool SweepIncludingBlocking() {
     std::unique_lock lock(mutex_);
-    const uint64_t last = last_ticket_;
-    const uint64_t settled = settled_;
+    const uint64_t last = last_sequence_;
+    const uint64_t removed_before = removed_count_;
     lock.unlock();
-    Pass(Role::kCollect, last);
+    RunPass(PassKind::kSweepIncludingBlocking, last);
     lock.lock();
-    // An entry in the hands of a drain may be waiting for its work.
+    // An entry that a drain has claimed may be waiting for its work, which this call must not do.
     const auto busy = [&](const Entry& entry) {
-      return entry.ticket <= last && entry.in_hand && !entry.drained;
+      return entry.sequence <= last && entry.claimed && !entry.claimed_by_drain;
     };
-    ++draining_;
-    while (dropping.queue == nullptr && std::any_of(entries_.begin(), entries_.end(), busy)) {
-      put_down_.wait(lock);
+    ++waiting_threads_;
+    while (current_drop.queue == nullptr && std::any_of(entries_.begin(), entries_.end(), busy)) {
+      entry_unclaimed_.wait(lock);
     }
-    --draining_;
-    return settled_ != settled;
+    --waiting_threads_;
+    return removed_count_ != removed_before;
   }
 
   size_t Drain() {
     std::unique_lock lock(mutex_);
-    const uint64_t last = last_ticket_;
+    const uint64_t last = last_sequence_;
     for (Entry& entry : entries_) entry.postponed = false;
     const auto covered = [&](const Entry& entry) {
-      return entry.ticket <= last && !entry.postponed;
+      return entry.sequence <= last && !entry.postponed;
     };
-    const auto takable = [&](const Entry& entry) { return covered(entry) && !entry.in_hand; };
+    const auto claimable = [&](const Entry& entry) { return covered(entry) && !entry.claimed; };
     size_t dropped = 0;
-    ++draining_;
+    ++waiting_threads_;
     while (true) {
-      if (std::any_of(entries_.begin(), entries_.end(), takable)) {
+      if (std::any_of(entries_.begin(), entries_.end(), claimable)) {
         lock.unlock();
-        dropped += Pass(Role::kDrain, last);
+        dropped += RunPass(PassKind::kDrain, last);
         lock.lock();
-      } else if (dropping.queue == nullptr &&
+      } else if (current_drop.queue == nullptr &&
                  std::any_of(entries_.begin(), entries_.end(), covered)) {
-        // A drain from inside a payload does not wait for other hands: one of them is its own.
-        put_down_.wait(lock);
+        // A drain from inside a payload does not wait for claimed entries: one of them is its own.
+        entry_unclaimed_.wait(lock);
       } else {
         break;
       }
     }
-    --draining_;
+    --waiting_threads_;
     return dropped;
   }
 
@@ -204,27 +205,31 @@ class ParkedQueue::State : public std::enable_shared_from_this<State> {
   }
 
  private:
-  // An entry stays in the list while a thread has it in hand, which keeps that thread's place.
+  // A thread claims an entry to work on it without the lock. The entry stays in the list meanwhile,
+  // which keeps that thread's iterator valid.
   struct Entry {
     std::shared_ptr<Gate> gate;
     Payload payload;
-    // Orders entries against drains. What a payload parks as it is dropped inherits its ticket.
-    uint64_t ticket = 0;
-    bool in_hand = false;
-    bool drained = false;    // The hand is a drain's.
+    // Tells a drain which entries came before it. What a payload parks as it is dropped inherits
+    // its sequence.
+    uint64_t sequence = 0;
+    bool claimed = false;
+    bool claimed_by_drain = false;
     bool postponed = false;  // A drain has found that its gate waits for a capture to end.
   };
   enum class Outcome { kKept, kDropped, kLeaked };
-  struct Dropping {
+  // The entry that this thread is dropping, if `queue` is set.
+  struct CurrentDrop {
     const State* queue;
-    uint64_t ticket;
+    uint64_t sequence;
   };
 
-  Outcome Settle(Entry& entry, Role role) {
-    const Dropping outer = std::exchange(dropping, {this, entry.ticket});
+  // Drops the claimed entry's payload if its gate has passed. Only a drain waits for the gate.
+  Outcome TryDrop(Entry& entry, PassKind kind) {
+    const CurrentDrop outer = std::exchange(current_drop, {this, entry.sequence});
     Outcome outcome = Outcome::kDropped;
     if (entry.gate != nullptr && !entry.gate->Passed().value_or(false)) {
-      const bool waits = role == Role::kDrain;
+      const bool waits = kind == PassKind::kDrain;
       const absl::Status waited = waits ? entry.gate->Wait() : absl::OkStatus();
       if (!waits || absl::IsUnavailable(waited)) {
         outcome = Outcome::kKept;
@@ -237,7 +242,7 @@ class ParkedQueue::State : public std::enable_shared_from_this<State> {
       entry.gate.reset();
       entry.payload.owner.reset();
     }
-    dropping = outer;
+    current_drop = outer;
     return outcome;
   }
 
@@ -261,7 +266,7 @@ class ParkedQueue::State : public std::enable_shared_from_this<State> {
       size_t dropped = 0;
       {
         const ExitGuard guard;
-        dropped = Pass(Role::kBackground);
+        dropped = RunPass(PassKind::kBackground);
       }
       lock.lock();
       pause_ = dropped > 0 ? kFirstPause : std::min(pause_ * 2, kLongestPause);
@@ -269,19 +274,19 @@ class ParkedQueue::State : public std::enable_shared_from_this<State> {
     }
   }
 
-  static inline thread_local Dropping dropping = {nullptr, 0};
+  static inline thread_local CurrentDrop current_drop = {nullptr, 0};
 
-  const Origin origin_;
+  const ForkDetector fork_detector_;
   std::atomic<uint64_t> submissions_ = 0;
   std::mutex mutex_;
   std::condition_variable wake_;
-  std::condition_variable put_down_;
+  std::condition_variable entry_unclaimed_;
   std::list<Entry> entries_;
   ParkedCounters counters_;
-  uint64_t last_ticket_ = 0;
-  uint64_t settled_ = 0;
+  uint64_t last_sequence_ = 0;
+  uint64_t removed_count_ = 0;
   std::chrono::microseconds pause_ = kFirstPause;
-  int draining_ = 0;
+  int waiting_threads_ = 0;
   bool asleep_ = false;
   bool closed_ = false;
 };
@@ -303,21 +308,21 @@ void ParkedQueue::Park(std::shared_ptr<Gate> gate, Payload payload) const {
   Abandon(std::move(payload.owner));
 }
 
-absl::Status ParkedQueue::ParkAfter(const std::shared_ptr<Timeline>& timeline, Stream stream,
-                                    Payload payload) const {
+absl::Status ParkedQueue::ParkAfter(const std::shared_ptr<StreamBackend>& stream_backend,
+                                    Stream stream, Payload payload) const {
   if (state_->inherited()) {
     Abandon(std::move(payload.owner));
     return InheritedError();
   }
-  const absl::StatusOr<Capture> capture = timeline->CaptureOf(stream);
+  const absl::StatusOr<Capture> capture = stream_backend->CaptureOf(stream);
   if (capture.ok() && capture->state == Capture::State::kActive) {
-    return GiveToGraph(*timeline, capture->graph, std::move(payload));
+    return RetainForGraph(*stream_backend, capture->graph, std::move(payload));
   }
   const auto gate = [&]() -> absl::StatusOr<std::shared_ptr<Gate>> {
     MB_RETURN_IF_ERROR(capture.status());
-    if (capture->state == Capture::State::kNone) return timeline->Record(stream);
+    if (capture->state == Capture::State::kNone) return stream_backend->Record(stream);
     if (capture->state == Capture::State::kImplicit) {
-      return std::make_shared<LateFence>(timeline, stream);
+      return std::make_shared<PostCaptureFence>(stream_backend, stream);
     }
     return absl::FailedPreconditionError("the stream's capture has failed; end it before freeing");
   }();
@@ -329,22 +334,24 @@ absl::Status ParkedQueue::ParkAfter(const std::shared_ptr<Timeline>& timeline, S
   return gate.status();
 }
 
-absl::Status ParkedQueue::GiveToGraph(Timeline& timeline, Graph graph, Payload payload) const {
-  struct Gift {
+absl::Status ParkedQueue::RetainForGraph(StreamBackend& stream_backend, Graph graph,
+                                         Payload payload) const {
+  struct GraphPayload {
     ParkedQueue queue;
     Payload payload;
   };
-  auto* gift = new Gift{*this, std::move(payload)};
+  auto* retained = new GraphPayload{*this, std::move(payload)};
   // Parking makes no CUDA call, and leaves the payload's destructor to another thread.
   const auto released = [](void* argument) {
-    const std::unique_ptr<Gift> own(static_cast<Gift*>(argument));
+    const std::unique_ptr<GraphPayload> own(static_cast<GraphPayload*>(argument));
     own->queue.Park(nullptr, std::move(own->payload));
   };
-  absl::Status status =
-      state_->inherited() ? InheritedError() : timeline.WatchGraph(graph, released, gift);
+  absl::Status status = state_->inherited()
+                            ? InheritedError()
+                            : stream_backend.CallWhenGraphDestroyed(graph, released, retained);
   if (!status.ok()) {
-    Leak(std::move(gift->payload), status.ToString());
-    delete gift;
+    Leak(std::move(retained->payload), status.ToString());
+    delete retained;
   }
   return status;
 }
@@ -357,12 +364,12 @@ void ParkedQueue::Leak(Payload payload, std::string_view why) const {
 // These hold a copy of the handle, because a payload may own the caller's.
 size_t ParkedQueue::Sweep() const {
   const std::shared_ptr<State> state = state_;
-  return state->inherited() ? 0 : state->Pass(State::Role::kSweep);
+  return state->inherited() ? 0 : state->RunPass(State::PassKind::kSweep);
 }
 
-bool ParkedQueue::Collect() const {
+bool ParkedQueue::SweepIncludingBlocking() const {
   const std::shared_ptr<State> state = state_;
-  return !state->inherited() && state->Collect();
+  return !state->inherited() && state->SweepIncludingBlocking();
 }
 
 size_t ParkedQueue::Drain() const {

@@ -7,18 +7,18 @@
 
 #include "absl/status/status.h"
 #include "client/stream/gate.h"
-#include "client/stream/timeline.h"
+#include "client/stream/stream_backend.h"
 #include "common/base/bytes.h"
 
 namespace mb::stream {
 
-// Something that must stay alive while work uses it. To drop it is to release `owner`, whose
-// destructor may park, sweep and drain.
+// An object that must stay alive while asynchronous work uses it. To drop a payload is to release
+// `owner`, whose destructor may itself call Park, Sweep and Drain.
 struct Payload {
   std::shared_ptr<void> owner;
   Bytes bytes;  // For the counters only.
-  // Dropping it may block, as closing an IPC handle does. Such a payload is dropped only on the
-  // background thread, or by Collect or Drain.
+  // Dropping the payload may block, as closing an IPC handle does. Sweep leaves such a payload to
+  // the background thread, SweepIncludingBlocking or Drain.
   bool blocks = false;
 };
 
@@ -31,31 +31,34 @@ struct ParkedCounters {
   uint64_t submissions = 0;
 };
 
-// One client's payloads that wait for work to finish, with a background thread that drops them.
-// Ownership: a cheap handle; copies share the queue. Destroying the last one never blocks and may
-// happen inside a payload's destructor: the thread goes on until nothing is left, then ends.
-// Threads: any. Gates are asked, and payloads dropped, with no lock held.
+// A client's queue of deferred frees. Each payload is parked behind a Gate, and a background thread
+// drops it once that gate has passed.
+// Ownership: a cheap handle; copies share the queue. Destroying the last handle never blocks, and
+// may happen inside a payload's destructor: the thread goes on until nothing is left, then ends.
+// Threads: any. Gates are polled, and payloads dropped, with no lock held.
 // Invariant: a payload is dropped only once its work is proved finished. In a forked child every
-// call does nothing and payloads are abandoned; once the process exits, the thread drops no more.
+// call does nothing and payloads are abandoned. Once the process begins to exit, the thread drops
+// no more.
 class ParkedQueue {
  public:
   // Starts the thread, which sleeps while nothing is parked.
   ParkedQueue();
 
-  // Keeps `payload` until `gate` has passed; a null gate has. Never blocks and never drops.
+  // Keeps `payload` until `gate` has passed. A null gate counts as passed. Never blocks, and never
+  // drops a payload itself.
   void Park(std::shared_ptr<Gate> gate, Payload payload) const;
 
   // Keeps `payload` until the work queued on `stream` so far has finished or, if the stream is
   // capturing, for as long as the graph lives. Never blocks and never drops. If no fence can be
   // recorded the payload is leaked, and the error says why.
-  absl::Status ParkAfter(const std::shared_ptr<Timeline>& timeline, Stream stream,
+  absl::Status ParkAfter(const std::shared_ptr<StreamBackend>& stream_backend, Stream stream,
                          Payload payload) const;
 
   // Keeps `payload` until `graph` and its executables are destroyed; only then does it count as
   // parked. If the driver refuses, the payload is leaked.
-  absl::Status GiveToGraph(Timeline& timeline, Graph graph, Payload payload) const;
+  absl::Status RetainForGraph(StreamBackend& stream_backend, Graph graph, Payload payload) const;
 
-  // Gives `payload` up for good, counts it, and says so on stderr.
+  // Keeps `payload` alive for good, counts it as leaked, and prints `why` on stderr.
   void Leak(Payload payload, std::string_view why) const;
 
   // Drops the payloads whose gates have passed, other than those that block, and returns how many.
@@ -63,9 +66,9 @@ class ParkedQueue {
   // asked stays parked.
   size_t Sweep() const;
 
-  // Sweeps the payloads that block too, and waits for those that other threads are dropping, but
-  // for no gate. Returns whether any payload left the queue meanwhile.
-  bool Collect() const;
+  // Like Sweep, but also drops the payloads that block, and waits for those that other threads are
+  // dropping. It waits for no gate. Returns whether any payload left the queue meanwhile.
+  bool SweepIncludingBlocking() const;
 
   // Waits for everything parked so far, and for what dropping that parks; returns how many payloads
   // this call dropped. One whose wait fails is leaked, and one that waits for a capture to end
@@ -75,6 +78,7 @@ class ParkedQueue {
   // Whether the caller is the destructor of a payload that some queue is dropping.
   static bool InsideDrop();
 
+  // How many payloads are parked.
   size_t Pending() const;
   ParkedCounters Counters() const;
 

@@ -10,26 +10,26 @@
 namespace mb::stream {
 
 // The lists of finished submissions are kept for later ones, with their capacity.
-struct Submission::Owners {
-  static std::unique_ptr<Owners> Take() {
-    for (std::atomic<Owners*>& slot : spare) {
+struct Submission::Retained {
+  static std::unique_ptr<Retained> Take() {
+    for (std::atomic<Retained*>& slot : spare) {
       if (slot.load(std::memory_order_relaxed) == nullptr) continue;
-      if (Owners* owners = slot.exchange(nullptr)) return std::unique_ptr<Owners>(owners);
+      if (Retained* retained = slot.exchange(nullptr)) return std::unique_ptr<Retained>(retained);
     }
-    return std::make_unique<Owners>();
+    return std::make_unique<Retained>();
   }
 
-  static void Recycle(std::unique_ptr<Owners> owners) {
-    owners->leases.clear();
-    owners->payloads.clear();
-    for (std::atomic<Owners*>& slot : spare) {
+  static void Recycle(std::unique_ptr<Retained> retained) {
+    retained->leases.clear();
+    retained->payloads.clear();
+    for (std::atomic<Retained*>& slot : spare) {
       if (slot.load(std::memory_order_relaxed) != nullptr) continue;
-      owners.reset(slot.exchange(owners.release()));
-      if (owners == nullptr) return;
+      retained.reset(slot.exchange(retained.release()));
+      if (retained == nullptr) return;
     }
   }
 
-  static inline std::array<std::atomic<Owners*>, 1024> spare{};
+  static inline std::array<std::atomic<Retained*>, 1024> spare{};
 
   std::vector<AccessLease> leases;
   std::vector<Payload> payloads;
@@ -37,92 +37,93 @@ struct Submission::Owners {
 
 namespace {
 
-absl::Status CompleteError() {
+absl::Status AlreadyCompleteError() {
   return absl::FailedPreconditionError("the submission is complete; start a new one for more work");
 }
 
 }  // namespace
 
-Submission::Submission(std::shared_ptr<Timeline> timeline, ParkedQueue queue, Stream stream)
-    : timeline_(std::move(timeline)),
+Submission::Submission(std::shared_ptr<StreamBackend> stream_backend, ParkedQueue queue,
+                       Stream stream)
+    : stream_backend_(std::move(stream_backend)),
       queue_(std::move(queue)),
       stream_(stream),
       thread_(ThreadNumber()),
-      owners_(Owners::Take()) {
+      retained_(Retained::Take()) {
   queue_.CountSubmission(+1);
 }
 
 Submission::~Submission() {
-  if (origin_.inherited()) {
-    queue_.Leak({std::move(owners_)}, "inherited");
+  if (fork_detector_.inherited()) {
+    queue_.Leak({std::move(retained_)}, "inherited");
   } else {
     Finish().IgnoreError();
   }
 }
 
 absl::Status Submission::Retain(Payload payload) {
-  if (origin_.inherited()) return InheritedError();
-  if (const std::lock_guard lock(mutex_); owners_ != nullptr) {
-    owners_->payloads.push_back(std::move(payload));
+  if (fork_detector_.inherited()) return InheritedError();
+  if (const std::lock_guard lock(mutex_); retained_ != nullptr) {
+    retained_->payloads.push_back(std::move(payload));
     return absl::OkStatus();
   }
   Drop(std::move(payload));
-  return CompleteError();
+  return AlreadyCompleteError();
 }
 
 absl::Status Submission::Retain(AccessLease lease) {
-  if (origin_.inherited()) return InheritedError();
+  if (fork_detector_.inherited()) return InheritedError();
   const std::lock_guard lock(mutex_);
-  if (owners_ == nullptr) return CompleteError();
-  owners_->leases.push_back(lease);
+  if (retained_ == nullptr) return AlreadyCompleteError();
+  retained_->leases.push_back(lease);
   return absl::OkStatus();
 }
 
 absl::Status Submission::Record(Payload payload) {
-  if (origin_.inherited()) return InheritedError();
+  if (fork_detector_.inherited()) return InheritedError();
   std::unique_lock lock(mutex_);
-  const bool complete = owners_ == nullptr;
+  const bool complete = retained_ == nullptr;
   lock.unlock();
   if (!complete) {
-    const absl::StatusOr<Capture> capture = timeline_->CaptureOf(stream_);
+    const absl::StatusOr<Capture> capture = stream_backend_->CaptureOf(stream_);
     if (capture.ok() && capture->state == Capture::State::kActive) {
-      return queue_.GiveToGraph(*timeline_, capture->graph, std::move(payload));
+      return queue_.RetainForGraph(*stream_backend_, capture->graph, std::move(payload));
     }
   }
   return Retain(std::move(payload));
 }
 
 void Submission::Complete() {
-  if (std::unique_ptr<Owners> owners = TakeOwners()) Release(std::move(owners));
+  if (std::unique_ptr<Retained> retained = TakeRetained()) Release(std::move(retained));
 }
 
 absl::Status Submission::Finish() {
-  std::unique_ptr<Owners> owners = TakeOwners();
-  if (owners == nullptr) return absl::OkStatus();
+  std::unique_ptr<Retained> retained = TakeRetained();
+  if (retained == nullptr) return absl::OkStatus();
   absl::Status status;
-  if (!owners->leases.empty() || !owners->payloads.empty()) status = ProveFinished();
+  if (!retained->leases.empty() || !retained->payloads.empty()) status = ProveFinished();
   if (status.ok()) {
-    Release(std::move(owners));
+    Release(std::move(retained));
     return status;
   }
   // Ending a lease would let another access race with this work, so leases are leaked too.
   Bytes bytes;
-  for (const Payload& payload : owners->payloads) bytes += payload.bytes;
-  queue_.Leak({std::move(owners), bytes}, status.ToString());
+  for (const Payload& payload : retained->payloads) bytes += payload.bytes;
+  queue_.Leak({std::move(retained), bytes}, status.ToString());
   return status;
 }
 
-std::unique_ptr<Submission::Owners> Submission::TakeOwners() {
-  if (origin_.inherited()) return nullptr;
+std::unique_ptr<Submission::Retained> Submission::TakeRetained() {
+  if (fork_detector_.inherited()) return nullptr;
   const std::lock_guard lock(mutex_);
-  if (owners_ != nullptr) queue_.CountSubmission(-1);
-  return std::move(owners_);
+  if (retained_ != nullptr) queue_.CountSubmission(-1);
+  return std::move(retained_);
 }
 
-void Submission::Release(std::unique_ptr<Owners> owners) {
-  for (const AccessLease& lease : owners->leases) lease.release(lease.owner, lease.id);
-  for (Payload& payload : owners->payloads) Drop(std::move(payload));
-  Owners::Recycle(std::move(owners));
+void Submission::Release(std::unique_ptr<Retained> retained) {
+  for (const AccessLease& lease : retained->leases) lease.release(lease.owner, lease.id);
+  for (Payload& payload : retained->payloads) Drop(std::move(payload));
+  Retained::Recycle(std::move(retained));
 }
 
 void Submission::Drop(Payload payload) const {
@@ -132,12 +133,12 @@ void Submission::Drop(Payload payload) const {
 absl::Status Submission::ProveFinished() const {
   // Here the per-thread handle would name another stream than the one that has the work. A fence on
   // the legacy stream follows the work of every thread's own.
-  const bool elsewhere = stream_ == CU_STREAM_PER_THREAD && thread_ != ThreadNumber();
-  Stream stream = elsewhere ? CU_STREAM_LEGACY : stream_;
-  MB_ASSIGN_OR_RETURN(const Capture capture, timeline_->CaptureOf(stream));
+  const bool on_other_thread = stream_ == CU_STREAM_PER_THREAD && thread_ != ThreadNumber();
+  Stream stream = on_other_thread ? CU_STREAM_LEGACY : stream_;
+  MB_ASSIGN_OR_RETURN(const Capture capture, stream_backend_->CaptureOf(stream));
   if (capture.state == Capture::State::kNone) {
-    if (!elsewhere) return timeline_->Synchronize(stream);
-    MB_ASSIGN_OR_RETURN(const std::shared_ptr<Fence> fence, timeline_->Record(stream));
+    if (!on_other_thread) return stream_backend_->Synchronize(stream);
+    MB_ASSIGN_OR_RETURN(const std::shared_ptr<Fence> fence, stream_backend_->Record(stream));
     return fence->Wait();
   }
   return absl::FailedPreconditionError(

@@ -6,24 +6,28 @@
 
 #include "absl/status/status.h"
 #include "client/stream/parked_queue.h"
-#include "client/stream/process.h"
-#include "client/stream/timeline.h"
+#include "client/stream/process_lifetime.h"
+#include "client/stream/stream_backend.h"
 
 namespace mb::stream {
 
-// One access in flight to something that tracks its accesses. `release(owner, id)` ends it.
+// One access in flight to an object that tracks its accesses, such as a tensor that counts its
+// readers. `release(owner, id)` ends the access.
 struct AccessLease {
   void (*release)(void* owner, uint64_t id) = nullptr;
   void* owner = nullptr;
   uint64_t id = 0;
 };
 
-// Keeps what some work on one stream uses alive until that work has finished.
-// Ownership: the stream must outlive it. A lease that is refused stays the caller's.
-// Threads: any; owners are released with no lock held.
+// Keeps the objects that some work on one CUDA stream uses alive until that work has finished. The
+// caller retains them, queues the work, and then calls Finish or Complete; the destructor calls
+// Finish.
+// Ownership: the stream must outlive the submission. A lease that Retain refuses stays the
+// caller's.
+// Threads: any. Payloads and leases are released with no lock held.
 class Submission {
  public:
-  Submission(std::shared_ptr<Timeline> timeline, ParkedQueue queue, Stream stream);
+  Submission(std::shared_ptr<StreamBackend> stream_backend, ParkedQueue queue, Stream stream);
   Submission(const Submission&) = delete;
   Submission& operator=(const Submission&) = delete;
   ~Submission();
@@ -45,20 +49,20 @@ class Submission {
   absl::Status Finish();
 
  private:
-  struct Owners;
+  struct Retained;
 
-  std::unique_ptr<Owners> TakeOwners();
-  void Release(std::unique_ptr<Owners> owners);
+  std::unique_ptr<Retained> TakeRetained();
+  void Release(std::unique_ptr<Retained> retained);
   void Drop(Payload payload) const;
   absl::Status ProveFinished() const;
 
-  const Origin origin_;
-  const std::shared_ptr<Timeline> timeline_;
+  const ForkDetector fork_detector_;
+  const std::shared_ptr<StreamBackend> stream_backend_;
   const ParkedQueue queue_;
   const Stream stream_;
-  const uint64_t thread_;  // Whose stream the per-thread handle means.
+  const uint64_t thread_;  // The creating thread, whose stream the per-thread handle means.
   std::mutex mutex_;
-  std::unique_ptr<Owners> owners_;  // Null once complete.
+  std::unique_ptr<Retained> retained_;  // Null once complete.
 };
 
 }  // namespace mb::stream

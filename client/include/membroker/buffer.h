@@ -1,4 +1,6 @@
-// Buffers, which are whole segments, and reservations, which are charges without memory.
+// Buffers and reservations. A buffer is one whole segment: a device allocation that the daemon owns
+// and this process maps. A reservation only charges the client's domain, for memory that the
+// program gets from the driver itself.
 
 #ifndef MEMBROKER_BUFFER_H_
 #define MEMBROKER_BUFFER_H_

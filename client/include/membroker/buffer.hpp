@@ -1,4 +1,5 @@
-// Buffers and reservations. membroker/buffer.h has the details of each call.
+// Buffers, which are whole device allocations, and reservations, which account for memory that the
+// program allocates itself. Client makes both. membroker/buffer.h has the details of each call.
 
 #pragma once
 
@@ -69,6 +70,7 @@ class Buffer : public detail::Owner<membroker_buffer, membroker_buffer_free> {
   }
 };
 
+// The fields are those of membroker_grow_options.
 struct GrowOptions {
   Wait wait{};
   uint64_t preferred = 0;

@@ -1,4 +1,6 @@
-// Clients, jobs and devices.
+// Connecting to the daemon. A client is one process's attachment to one domain: a named account
+// with a guarantee and a cap, which is charged for the client's memory. This header also starts
+// jobs, which are temporary domains, and describes the daemon's devices.
 
 #ifndef MEMBROKER_CLIENT_H_
 #define MEMBROKER_CLIENT_H_

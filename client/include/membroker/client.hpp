@@ -1,4 +1,5 @@
-// A client: one process's attachment to one domain. The C headers have the details of each call.
+// Client, the entry point of the C++ API: one process's attachment to one domain of the daemon. The
+// C headers have the details of each call.
 
 #pragma once
 
@@ -19,6 +20,7 @@
 
 namespace membroker {
 
+// The limits of a job, which is a temporary child domain. See membroker_job_options.
 struct JobOptions {
   Size min{};
   Size max{};
@@ -27,6 +29,7 @@ struct JobOptions {
   bool bind_on_use = false;
 };
 
+// See membroker_connect_options. An empty field means the default.
 struct ConnectOptions {
   std::string socket{};
   std::string domain{};
@@ -35,6 +38,7 @@ struct ConnectOptions {
   std::vector<int> devices{};
 };
 
+// See membroker_allocate_options.
 struct AllocateOptions {
   int device = 0;
   Wait wait{};
@@ -76,6 +80,7 @@ void Delete(void* callback) {
 }
 
 template <typename Callback, typename Argument>
+// Calls a failure callback. One that returns nothing declines.
 Action Answer(Callback& callback, const Argument& argument) {
   if constexpr (std::is_void_v<std::invoke_result_t<Callback&, const Argument&>>) {
     callback(argument);
@@ -103,7 +108,8 @@ void CallOnPressure(const membroker_pressure* pressure, void* user) {
 
 }  // namespace detail
 
-// Destroying it removes its callbacks. It detaches once everything made from it is gone too.
+// Destroying a Client removes its callbacks. It detaches from its domain once everything made from
+// it is gone too.
 class Client : public detail::Owner<membroker_client, membroker_client_close> {
  public:
   using Owner::Owner;
@@ -127,7 +133,8 @@ class Client : public detail::Owner<membroker_client, membroker_client_close> {
                                                      devices.data(), devices.size()));
   }
 
-  // Waits until the min of each job over this client that binds on use is there on `device`.
+  // For jobs with `bind_on_use`: waits until the guarantee (`min`) of each such job over this
+  // client is in force on `device`.
   void BindDevice(int device, Wait wait = {}) const {
     detail::Check(membroker_client_bind_device(get(), device, detail::Nanoseconds(wait)));
   }
@@ -184,7 +191,8 @@ class Client : public detail::Owner<membroker_client, membroker_client_close> {
     detail::Check(membroker_client_on_pressure(get(), nullptr, nullptr, nullptr));
   }
 
-  // Installs the callback for idle memory, which takes a `const Pressure&`; 0 bytes is relief.
+  // Installs the callback for idle memory, which takes a `const Pressure&`. A call with 0 bytes
+  // means that the shortage has ended.
   template <typename Callback>
   void OnIdlePressure(Callback callback) const {
     detail::Check(membroker_client_on_idle_pressure(get(), detail::CallOnPressure<Callback>,

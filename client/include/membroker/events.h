@@ -1,4 +1,6 @@
-// The records of the event rings, and the subscription to failures.
+// Reading what the daemon has recorded. For each device the daemon keeps two ring buffers of recent
+// events: one of failures, and one of activity such as grants and frees. A program can read a
+// record by its sequence number, or subscribe to new failures.
 
 #ifndef MEMBROKER_EVENTS_H_
 #define MEMBROKER_EVENTS_H_

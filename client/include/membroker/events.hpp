@@ -1,4 +1,5 @@
-// The records of the event rings, and the subscription to failures.
+// The events that the daemon records in each device's two ring buffers, and the subscription to new
+// failures. Client reads and subscribes; membroker/events.h has the details.
 
 #pragma once
 
@@ -81,6 +82,7 @@ struct RingRead {
   std::optional<Event> event;  // Present if it is available.
 };
 
+// The result of Subscription::Next.
 struct Delivery {
   std::optional<Event> event;  // Absent if none came in time.
   uint64_t lost = 0;           // Records overwritten unread since the last delivery.

@@ -1,7 +1,8 @@
-// Refusals, and the callbacks by which a program makes room.
+// What a program learns when a request for memory is refused, and the callbacks by which it makes
+// room: for its own requests (failure callbacks) and for others' (pressure callbacks).
 //
-// The numbers are those of membroker/v1/events.proto. A newer daemon may send others, which are
-// passed on as they are.
+// The enums' numbers are those of membroker/v1/events.proto. A newer daemon may send others, which
+// are passed on as they are.
 
 #ifndef MEMBROKER_FAILURE_H_
 #define MEMBROKER_FAILURE_H_
@@ -16,6 +17,7 @@
 extern "C" {
 #endif
 
+// Which kind of limit refused a request.
 typedef uint32_t membroker_source;
 enum {
   MEMBROKER_SOURCE_PHYSICAL = 1,           // The budget or the driver.
@@ -35,6 +37,7 @@ enum {
   MEMBROKER_REASON_MEMBER_LIMIT = 8
 };
 
+// What a failure callback answers.
 typedef uint32_t membroker_action;
 enum {
   MEMBROKER_ACTION_DECLINE = 1,

@@ -1,4 +1,6 @@
-// What a refusal tells. The enums keep values from a newer daemon, which Name gives as unknown(n).
+// FailureInfo, which describes a refused request for memory, and its enums. OutOfMemory carries
+// one, and a failure callback receives one. The enums keep values from a newer daemon, which Name
+// gives as "unknown(n)".
 
 #pragma once
 
@@ -13,6 +15,7 @@ namespace membroker {
 
 enum class DomainKind : uint32_t { kQuery = MEMBROKER_DOMAIN_QUERY, kCache };
 
+// Which kind of limit refused a request.
 enum class Source : uint32_t {
   kPhysical = MEMBROKER_SOURCE_PHYSICAL,
   kReservationLimit,
@@ -30,6 +33,7 @@ enum class Reason : uint32_t {
   kMemberLimit,
 };
 
+// What a failure callback answers.
 enum class Action : uint32_t {
   kDecline = MEMBROKER_ACTION_DECLINE,
   kRetry,

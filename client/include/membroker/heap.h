@@ -1,4 +1,5 @@
-// Heaps, which carve stream-ordered blocks from segments, and their members and scopes.
+// Heaps: stream-ordered allocators, like cudaMallocAsync, that carve blocks from the segments which
+// the daemon grants. A member or scope is a limit inside a heap.
 //
 // A `stream` is a CUstream or cudaStream_t of the heap's device. Null is the legacy stream; name
 // the per-thread stream by cudaStreamPerThread. On the host backend any value serves as a label.

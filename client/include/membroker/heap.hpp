@@ -1,4 +1,5 @@
-// Heaps, members and scopes. membroker/heap.h has the details of each call.
+// Heap, a stream-ordered allocator like cudaMallocAsync, and Member, a limit inside a heap.
+// membroker/heap.h has the details of each call.
 
 #pragma once
 
@@ -56,7 +57,8 @@ class Member : public detail::Owner<membroker_member, membroker_member_detach> {
 // What a cache domain calls a member.
 using Scope = Member;
 
-// Destroying it frees every block, and gives the memory back once its work has finished.
+// Carves blocks from the segments that the daemon grants to a client. Destroying the heap frees
+// every block, and gives the memory back once its work has finished.
 class Heap : public detail::Owner<membroker_heap, membroker_heap_destroy> {
  public:
   using Owner::Owner;

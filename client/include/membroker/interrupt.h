@@ -1,4 +1,5 @@
-// Giving up a wait.
+// Cancelling a call that is waiting, for example on Ctrl-C. Each thread may install a check, which
+// the library polls while that thread waits.
 
 #ifndef MEMBROKER_INTERRUPT_H_
 #define MEMBROKER_INTERRUPT_H_

@@ -1,4 +1,4 @@
-// Giving up a wait.
+// Cancelling a call that is waiting for memory, the daemon or a shared buffer.
 
 #pragma once
 
@@ -9,9 +9,10 @@
 
 namespace membroker {
 
-// While it lasts, the waits of the thread that made it ask `interrupted` about every 20 ms. If that
-// answers true, the waiting call throws an Error with MEMBROKER_ERROR_CANCELLED, and charges
-// nothing. Destroy it in the same thread, which restores the check before it.
+// While an InterruptScope exists, the waits of the thread that made it call `interrupted` about
+// every 20 ms. If that returns true, the waiting call throws an Error with
+// MEMBROKER_ERROR_CANCELLED, and charges nothing. Destroy the scope in the same thread, which
+// restores the previous check.
 //
 //   const InterruptScope scope([&] { return stop_token.stop_requested(); });
 class InterruptScope {

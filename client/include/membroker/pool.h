@@ -1,4 +1,5 @@
-// A client's usage, and the daemon's pool of idle segments for its domain.
+// How much memory a client uses, and the pool of its domain: the freed segments that the daemon
+// keeps for that domain's next requests instead of returning them to the driver.
 
 #ifndef MEMBROKER_POOL_H_
 #define MEMBROKER_POOL_H_
@@ -72,7 +73,8 @@ MEMBROKER_API membroker_status membroker_pool_get_report(membroker_client* clien
 MEMBROKER_API membroker_status membroker_pool_trim(membroker_client* client, int device,
                                                    uint64_t* released_bytes);
 
-// While a hold lasts, segments freed into the pool stay charged and are not reused.
+// A hold suspends reuse: while it lasts, segments freed into the pool stay charged and are not
+// handed out again.
 typedef struct membroker_hold membroker_hold;
 
 MEMBROKER_API membroker_status membroker_hold_begin(membroker_client* client, int device,

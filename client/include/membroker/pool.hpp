@@ -1,4 +1,5 @@
-// A client's usage, and the daemon's pool of idle segments for its domain.
+// The types for a client's usage, and for its domain's pool: the freed segments that the daemon
+// keeps for reuse. Client returns them; membroker/pool.h has the details.
 
 #pragma once
 
@@ -10,7 +11,7 @@ namespace membroker {
 using Usage = membroker_usage;
 using PoolReport = membroker_pool_report;
 
-// While it lasts, segments freed into the domain's pool stay charged and are not reused.
+// While a ReuseHold exists, segments freed into the domain's pool stay charged and are not reused.
 class ReuseHold : public detail::Owner<membroker_hold, membroker_hold_end> {
  public:
   using Owner::Owner;

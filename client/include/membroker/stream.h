@@ -1,7 +1,9 @@
-// Keeping things alive while a stream's work uses them: the parked queue, and submissions.
+// Keeping objects alive while a CUDA stream's work uses them. A program can park an object in the
+// client's queue, which releases it in the background once the work has finished. Or it can retain
+// objects in a submission, which waits for the stream and then releases them.
 //
 // A `stream` is as in membroker/heap.h. Callbacks run with no lock of the library's held, and may
-// call it.
+// call the library.
 
 #ifndef MEMBROKER_STREAM_H_
 #define MEMBROKER_STREAM_H_
@@ -23,7 +25,7 @@ typedef struct membroker_payload {
   int32_t blocks;
 } membroker_payload;
 
-// A point in some work that the library cannot see for itself.
+// Tells the library when some work has finished that it cannot observe for itself.
 typedef struct membroker_gate {
   // Above zero once the work has finished, zero until then, below zero on failure. Must not block.
   int32_t (*passed)(void* user);

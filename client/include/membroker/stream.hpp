@@ -1,4 +1,6 @@
-// The parked queue and submissions. membroker/stream.h has the details of each call.
+// Keeping objects alive while a CUDA stream's work uses them. Parked destroys them in the
+// background once the work has finished, and Submission waits for the work. membroker/stream.h has
+// the details of each call.
 
 #pragma once
 
@@ -21,7 +23,8 @@ struct PayloadOptions {
   bool blocks = false;  // The owner's destructor may block.
 };
 
-// A point in some work that the library cannot see for itself. A method that throws proves nothing.
+// Implement this to tell Parked::Park when some work has finished that the library cannot observe
+// for itself. If a method throws, the work does not count as finished.
 class Gate {
  public:
   virtual ~Gate() = default;
@@ -67,7 +70,7 @@ membroker_payload ToPayload(Held owner, PayloadOptions options) {
   return {Delete<Held>, new Held(std::move(owner)), options.bytes, options.blocks ? 1 : 0};
 }
 
-// Its destructor would wait for the device, which breaks a capture in any thread.
+// Buffer's destructor would wait for the device, which breaks a capture in any thread.
 inline membroker_payload ToPayload(Buffer owner, PayloadOptions /*options*/) {
   const uint64_t bytes = owner.charged_size();
   return {[](void* own) { membroker_buffer_free_finished(static_cast<membroker_buffer*>(own)); },
@@ -76,7 +79,7 @@ inline membroker_payload ToPayload(Buffer owner, PayloadOptions /*options*/) {
 
 }  // namespace detail
 
-// A view of a client's parked queue. The client must outlive it.
+// A view of a client's queue of deferred frees. The client must outlive it.
 class Parked {
  public:
   explicit Parked(const Client& client) : client_(client.get()) {}
@@ -117,7 +120,8 @@ class Parked {
   membroker_client* client_;
 };
 
-// Destroying it is Finish(), without the error.
+// Keeps what some work on one stream uses alive until that work has finished. Destroying a
+// Submission is Finish(), without the error.
 class Submission : public detail::Owner<membroker_submission, membroker_submission_destroy> {
  public:
   using Owner::Owner;

@@ -10,13 +10,14 @@
 
 namespace mb::test {
 
-// A daemon on the host backend, where any address serves as a stream.
+// The fixture of the adapters' tests: a client of a daemon on the host backend, where any address
+// serves as a stream.
 class AdapterTest : public testing::Test {
  protected:
   void* stream(size_t number) { return &labels_.at(number); }
   static void* LegacyStream() { return reinterpret_cast<void*>(uintptr_t{1}); }
   static void* PerThreadStream() { return reinterpret_cast<void*>(uintptr_t{2}); }
-  // Whether the daemon comes to list just `count` clients.
+  // Whether the daemon eventually lists exactly `count` clients.
   bool HasClients(size_t count) const {
     return Eventually([&] { return daemon_.Device().clients.size() == count; });
   }

@@ -12,30 +12,30 @@ namespace {
 class BiasedLockTest : public testing::Test {
  protected:
   void SetUp() override {
-    if (!BiasedLock::CanFavour()) GTEST_SKIP() << "this system has no quick membarrier";
+    if (!BiasedLock::CanBias()) GTEST_SKIP() << "this system has no quick membarrier";
   }
 
   // Returns how often it had to take the lock.
-  int EarnTheFavour() {
+  int AcquireUntilBiased() {
     int taken = 0;
-    for (; !lock_.favours_caller(); ++taken) const BiasedLock::Guard guard(lock_);
+    for (; !lock_.biased_to_caller(); ++taken) const BiasedLock::Guard guard(lock_);
     return taken;
   }
 
   BiasedLock lock_;
 };
 
-TEST_F(BiasedLockTest, AnotherThreadEndsTheFavourAndMakesItDearer) {
-  const int first = EarnTheFavour();
+TEST_F(BiasedLockTest, AnotherThreadRevokesTheBiasAndRaisesItsThreshold) {
+  const int first = AcquireUntilBiased();
   lock_.lock();
   lock_.unlock();
-  EXPECT_TRUE(lock_.favours_caller()) << "its own slow paths keep it";
+  EXPECT_TRUE(lock_.biased_to_caller()) << "its own slow paths keep it";
   std::thread([&] { const std::lock_guard guard(lock_); }).join();
-  EXPECT_GT(EarnTheFavour(), first);
+  EXPECT_GT(AcquireUntilBiased(), first);
 }
 
-TEST_F(BiasedLockTest, AnotherThreadWaitsForTheFavouredHolder) {
-  EarnTheFavour();
+TEST_F(BiasedLockTest, AnotherThreadWaitsForTheBiasedHolder) {
+  AcquireUntilBiased();
   bool written = false;
   std::jthread other;
   const BiasedLock::Guard guard(lock_);
@@ -43,11 +43,11 @@ TEST_F(BiasedLockTest, AnotherThreadWaitsForTheFavouredHolder) {
     const std::lock_guard slow(lock_);
     EXPECT_TRUE(written);
   });
-  while (lock_.favours_caller()) std::this_thread::yield();
+  while (lock_.biased_to_caller()) std::this_thread::yield();
   written = true;
 }
 
-TEST_F(BiasedLockTest, ThreadsThatWinAndLoseTheFavourLoseNoUpdate) {
+TEST_F(BiasedLockTest, ThreadsThatWinAndLoseTheBiasLoseNoUpdate) {
   constexpr int kThreads = 3;
   constexpr int kEach = 1'000'000;
   int sum = 0;

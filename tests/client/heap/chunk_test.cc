@@ -11,7 +11,7 @@ namespace {
 
 using absl::StatusCode;
 using test::Address;
-using Work = test::FakeTimeline::Work;
+using Work = test::FakeStreamBackend::Work;
 
 class ChunkTest : public test::HeapFixture {
  protected:
@@ -30,7 +30,7 @@ class ChunkTest : public test::HeapFixture {
     source_->on_unmap = [=, this](Range range) {
       const bool overlaps =
           range.address < Address(block) + size.count() && Address(block) < range.end();
-      EXPECT_TRUE(!overlaps || timeline_->Finished(work));
+      EXPECT_TRUE(!overlaps || stream_backend_->Finished(work));
     };
   }
 
@@ -41,13 +41,15 @@ TEST_F(ChunkTest, AGrowthStepExtendsTheFreeBytesAtTheEndInOneRequest) {
   void* first = Allocate(member_, MiB(40));
   EXPECT_EQ(Address(Allocate(member_, MiB(224))), Address(first) + MiB(40).count());
   EXPECT_EQ(source_->held(), MiB(264));
-  EXPECT_EQ(heap_->traffic().growths, 2);
-  EXPECT_EQ(timeline_->counts().records, 0);
+  EXPECT_EQ(heap_->source_calls().growths, 2);
+  EXPECT_EQ(stream_backend_->counts().records, 0);
 }
 
 TEST_F(ChunkTest, LargeBlocksPinAtMostOneChunkEachWhateverIsReclaimedMeanwhile) {
-  const auto heap = std::make_shared<Heap>(HeapSettings{
-      .source = source_, .timeline = timeline_, .parked = queue_, .address_range = GiB(320)});
+  const auto heap = std::make_shared<Heap>(HeapSettings{.source = source_,
+                                                        .stream_backend = stream_backend_,
+                                                        .parked = queue_,
+                                                        .address_range = GiB(320)});
   const Member member = Must(Member::Open(heap, a_, {}));
   std::mt19937 random(1);
   source_->busy = [&] { return random() % 2 == 0; };
@@ -107,9 +109,9 @@ TEST_F(ChunkTest, AtACapScatteredChunksMoveTogetherBehindTheirFence) {
   void* large = Allocate(member_, MiB(32));
   EXPECT_TRUE(source_->Covers(Address(large), MiB(32).count()));
   for (const int i : {1, 3, 5, 7}) EXPECT_TRUE(source_->Covers(Address(blocks[i]), MiB(8).count()));
-  EXPECT_EQ(heap_->traffic().moves, 1);
-  EXPECT_EQ(heap_->traffic().growths, 1);
-  EXPECT_EQ(heap_->traffic().releases, 0);
+  EXPECT_EQ(heap_->source_calls().moves, 1);
+  EXPECT_EQ(heap_->source_calls().growths, 1);
+  EXPECT_EQ(heap_->source_calls().releases, 0);
 }
 
 TEST_F(ChunkTest, AtACapASmallBlockGetsAChunkOfItsOwnRatherThanPinALargeBlocks) {
@@ -117,7 +119,7 @@ TEST_F(ChunkTest, AtACapASmallBlockGetsAChunkOfItsOwnRatherThanPinALargeBlocks) 
   void* large = Allocate(member_, MiB(31));
   Allocate(member_, KiB(1));
   Free(large, a_);
-  EXPECT_EQ(heap_->traffic().moves, 1);
+  EXPECT_EQ(heap_->source_calls().moves, 1);
   Allocate(member_, MiB(62));
 }
 
@@ -125,7 +127,7 @@ TEST_F(ChunkTest, PressureTakesIdleChunksFromTheMiddleOnceTheirWorkHasFinished) 
   const std::vector<void*> blocks = FillTheCap();
   Guard(blocks[3], MiB(8), FreeBusy(blocks[3], a_));
   EXPECT_EQ(TrimAll(/*wait=*/false), Bytes());
-  timeline_->Finish(a_);
+  stream_backend_->Finish(a_);
   EXPECT_EQ(TrimAll(/*wait=*/false), MiB(8));
   EXPECT_FALSE(source_->Covers(Address(blocks[3]), 1));
 }
@@ -133,15 +135,15 @@ TEST_F(ChunkTest, PressureTakesIdleChunksFromTheMiddleOnceTheirWorkHasFinished) 
 TEST_F(ChunkTest, AChunkThatAGraphMayUseNeverMoves) {
   source_->cap = MiB(64);
   ASSERT_EQ(member_.BeginCapture(), absl::OkStatus());
-  stream::Graph graph = timeline_->BeginCapture(a_);
+  stream::Graph graph = stream_backend_->BeginCapture(a_);
   void* temporary = Allocate(member_, MiB(32));
   Free(temporary, a_);
-  timeline_->EndCapture(a_);
+  stream_backend_->EndCapture(a_);
   ASSERT_EQ(member_.EndCapture(graph), absl::OkStatus());
 
   EXPECT_EQ(member_.Allocate(MiB(34).count()).status().code(), StatusCode::kResourceExhausted);
   EXPECT_TRUE(source_->Covers(Address(temporary), MiB(32).count()));
-  timeline_->DestroyGraph(graph);
+  stream_backend_->DestroyGraph(graph);
   queue_.Drain();
   Allocate(member_, MiB(64));
 }
@@ -150,11 +152,11 @@ TEST_F(ChunkTest, ChunksMoveDuringACapture) {
   const std::vector<void*> blocks = FillTheCap();
   for (const int i : {0, 2, 4}) FreeBusy(blocks[i], a_);
   ASSERT_EQ(member_.BeginCapture(), absl::OkStatus());
-  timeline_->BeginCapture(a_);
+  stream_backend_->BeginCapture(a_);
   Allocate(member_, MiB(24));
-  timeline_->EndCapture(a_);
+  stream_backend_->EndCapture(a_);
   ASSERT_EQ(member_.EndCapture(nullptr), absl::OkStatus());
-  EXPECT_EQ(heap_->traffic().moves, 1);
+  EXPECT_EQ(heap_->source_calls().moves, 1);
 }
 
 TEST_F(ChunkTest, AnEmptyHeapServesACapThatIsNoMultipleOfItsChunks) {
@@ -200,15 +202,16 @@ TEST_F(ChunkTest, ItLeavesTheLastAddressesToTheProgram) {
 
 TEST_F(ChunkTest, AThousandHeapsShareABudgetOfAddressesAndReturnIt) {
   const auto open = [&] {
-    auto heap = std::make_shared<Heap>(HeapSettings{.source = source_,
-                                                    .timeline = stream::Timeline::ForHost(),
-                                                    .parked = queue_,
-                                                    .release_blocks = false,
-                                                    .address_range = GiB(320)});
+    auto heap =
+        std::make_shared<Heap>(HeapSettings{.source = source_,
+                                            .stream_backend = stream::StreamBackend::ForHost(),
+                                            .parked = queue_,
+                                            .release_blocks = false,
+                                            .address_range = GiB(320)});
     Must(heap->Allocate(1, a_));
     return heap;
   };
-  const Bytes share = AddressBudget::OfProcess().Share(Bytes::Unlimited());
+  const Bytes share = AddressBudget::OfProcess().NextRangeAllowance(Bytes::Unlimited());
   std::vector<std::shared_ptr<Heap>> heaps(1000);
   std::generate(heaps.begin(), heaps.end(), open);
   EXPECT_LT(source_->addresses(), GiB(16384 + 100));
@@ -219,14 +222,14 @@ TEST_F(ChunkTest, AThousandHeapsShareABudgetOfAddressesAndReturnIt) {
 
   for (const std::shared_ptr<Heap>& heap : heaps) heap->Close();
   queue_.Drain();
-  EXPECT_EQ(AddressBudget::OfProcess().Share(Bytes::Unlimited()), share);
+  EXPECT_EQ(AddressBudget::OfProcess().NextRangeAllowance(Bytes::Unlimited()), share);
 }
 
 TEST(AddressBudgetTest, ItIsAQuarterOfALimitedAddressSpace) {
   AddressBudget budget;
-  EXPECT_EQ(budget.Share(GiB(8)), MiB(128));
+  EXPECT_EQ(budget.NextRangeAllowance(GiB(8)), MiB(128));
   budget.Reserved(GiB(3));
-  EXPECT_EQ(budget.Share(GiB(8)), Bytes());
+  EXPECT_EQ(budget.NextRangeAllowance(GiB(8)), Bytes());
 }
 
 TEST_F(ChunkTest, ChunksThatCannotBeMappedGoBack) {
@@ -254,8 +257,8 @@ TEST_F(ChunkTest, ClosingWaitsForTheDeviceOnlyForLiveBlocksOfUnattachedStreams) 
   TrimAll();
   EXPECT_EQ(device_waits_, 0);
   void* live = Allocate(b_, MiB(64));
-  Guard(live, MiB(64), timeline_->Enqueue(b_));
-  timeline_->Destroy(b_);
+  Guard(live, MiB(64), stream_backend_->Enqueue(b_));
+  stream_backend_->Destroy(b_);
   heap_->Close();
   queue_.Drain();
   EXPECT_EQ(device_waits_, 1);
@@ -263,17 +266,17 @@ TEST_F(ChunkTest, ClosingWaitsForTheDeviceOnlyForLiveBlocksOfUnattachedStreams) 
 
 TEST_F(ChunkTest, AnInputOfAnUnattachedCaptureGoesBackBehindTheDeviceButNotDuringACapture) {
   void* input = Allocate(b_, MiB(64));
-  Guard(input, MiB(64), timeline_->Enqueue(b_));
-  stream::Graph graph = timeline_->BeginCapture(b_);
+  Guard(input, MiB(64), stream_backend_->Enqueue(b_));
+  stream::Graph graph = stream_backend_->BeginCapture(b_);
   Free(input, b_);
-  timeline_->EndCapture(b_);
-  timeline_->DestroyGraph(graph);
+  stream_backend_->EndCapture(b_);
+  stream_backend_->DestroyGraph(graph);
   queue_.Drain();
 
   ASSERT_EQ(member_.BeginCapture(), absl::OkStatus());
-  timeline_->BeginCapture(a_);
+  stream_backend_->BeginCapture(a_);
   EXPECT_EQ(TrimAll(), Bytes());
-  timeline_->EndCapture(a_);
+  stream_backend_->EndCapture(a_);
   ASSERT_EQ(member_.EndCapture(nullptr), absl::OkStatus());
   EXPECT_EQ(TrimAll(), MiB(64));
 }

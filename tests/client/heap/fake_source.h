@@ -14,23 +14,25 @@
 
 namespace mb::test {
 
-// Segments or chunks without memory, up to a cap. Segments and ranges lie next to each other and
-// their addresses are used again, as the driver's are. It fails the test if the heap misuses one.
+// A SegmentSource that grants segments or chunks up to a cap, with addresses but no memory behind
+// them. Segments and ranges lie next to each other and their addresses are used again, as the
+// driver's are. It fails the test if the heap misuses one.
 class FakeSource final : public heap::SegmentSource, public heap::ChunkSpace {
  public:
   explicit FakeSource(bool chunked) : chunked_(chunked) {}
 
-  absl::Status Serve(heap::Demand& demand, Duration) override {
+  absl::Status Serve(heap::PendingAllocation& allocation, Duration) override {
     bool refused = false;
-    MB_ASSIGN_OR_RETURN(heap::Try result, demand.Place(refused));
-    while (const auto* growth = std::get_if<heap::Growth>(&result)) {
+    MB_ASSIGN_OR_RETURN(heap::PlacementResult result, allocation.Place(refused));
+    while (const auto* growth = std::get_if<heap::GrowthRequest>(&result)) {
       const bool denied = growth->has_fallback && !refused && busy && busy();
       std::vector<heap::Segment> granted = denied ? std::vector<heap::Segment>() : Grant(*growth);
       if (granted.empty() && std::exchange(refused, true)) {
         return absl::ResourceExhaustedError("the cap is reached");
       }
       if (!granted.empty() && before_adopt) before_adopt();
-      MB_ASSIGN_OR_RETURN(result, granted.empty() ? demand.Place(true) : demand.Adopt(granted));
+      MB_ASSIGN_OR_RETURN(result,
+                          granted.empty() ? allocation.Place(true) : allocation.Adopt(granted));
     }
     const auto* refusal = std::get_if<heap::LimitRefusal>(&result);
     if (refusal == nullptr) return absl::OkStatus();
@@ -90,7 +92,7 @@ class FakeSource final : public heap::SegmentSource, public heap::ChunkSpace {
     ++calls_;
     MB_RETURN_IF_ERROR(map_fault);
     auto at = reinterpret_cast<uintptr_t>(base);
-    const uintptr_t end = at + heap::TotalOf(run);
+    const uintptr_t end = at + heap::TotalSize(run);
     EXPECT_GE(EndOfLastBefore(ranges_, at + 1), end) << "not within one range";
     EXPECT_LE(EndOfLastBefore(mapped_, end), at) << "over another chunk";
     for (const heap::Segment& chunk : run) {
@@ -104,7 +106,7 @@ class FakeSource final : public heap::SegmentSource, public heap::ChunkSpace {
 
   Bytes held() { return Locked(held_); }
   Bytes peak() { return Locked(peak_); }
-  // Those that stand for an RPC or a driver call.
+  // How many calls so far stand for an RPC or a driver call.
   uint64_t calls() { return Locked(calls_); }
   size_t ranges() { return Locked(ranges_).size(); }
   Bytes addresses() {
@@ -159,7 +161,7 @@ class FakeSource final : public heap::SegmentSource, public heap::ChunkSpace {
   }
 
   // Nothing if there is no room.
-  std::vector<heap::Segment> Grant(const heap::Growth& growth) {
+  std::vector<heap::Segment> Grant(const heap::GrowthRequest& growth) {
     const std::lock_guard lock(mutex_);
     ++calls_;
     const Bytes size = held_ + growth.preferred <= cap ? growth.preferred : growth.needed;
@@ -174,7 +176,7 @@ class FakeSource final : public heap::SegmentSource, public heap::ChunkSpace {
       segment.base = reinterpret_cast<std::byte*>(base);
       mapped_[base] = segment;
     }
-    EXPECT_EQ(Bytes(heap::TotalOf(segments)), size);
+    EXPECT_EQ(Bytes(heap::TotalSize(segments)), size);
     peak_ = std::max(peak_, held_ += size);
     return segments;
   }

@@ -28,16 +28,16 @@ class GraphTest : public test::HeapFixture,
     if (announces()) {
       ASSERT_EQ(member_->BeginCapture(), absl::OkStatus());
     }
-    graph_ = timeline_->BeginCapture(a_);
+    graph_ = stream_backend_->BeginCapture(a_);
   }
   void End() {
-    timeline_->EndCapture(a_);
+    stream_backend_->EndCapture(a_);
     if (announces() && member_) {
       ASSERT_EQ(member_->EndCapture(graph_), absl::OkStatus());
     }
   }
   void DestroyGraph() {
-    timeline_->DestroyGraph(graph_);
+    stream_backend_->DestroyGraph(graph_);
     queue_.Drain();
   }
 
@@ -87,7 +87,7 @@ TEST_P(GraphTest, AnOutputFreedLaterWaitsForTheGraphAndForItsLastReader) {
   DestroyGraph();
   EXPECT_EQ(TrimAll(/*wait=*/false), Bytes());
   EXPECT_EQ(TrimAll(), MiB(64));
-  EXPECT_TRUE(timeline_->Finished(reader));
+  EXPECT_TRUE(stream_backend_->Finished(reader));
 }
 
 TEST_P(GraphTest, AnOutputMayOutliveItsGraph) {
@@ -102,7 +102,7 @@ TEST_P(GraphTest, AnOutputMayOutliveItsGraph) {
 
 TEST_P(GraphTest, AnInputFreedInTheCaptureIsNotOverwrittenByIt) {
   void* input = Allocate(a_, MiB(64));
-  const auto writer = timeline_->Enqueue(a_);
+  const auto writer = stream_backend_->Enqueue(a_);
   Begin();
   Free(input, a_);
   EXPECT_NE(Allocate(a_, MiB(64)), input);
@@ -110,7 +110,7 @@ TEST_P(GraphTest, AnInputFreedInTheCaptureIsNotOverwrittenByIt) {
   EXPECT_EQ(TrimAll(), Bytes());
   DestroyGraph();
   EXPECT_NE(Allocate(b_, MiB(64)), input) << "the work from before the capture is still running";
-  EXPECT_FALSE(timeline_->Finished(writer));
+  EXPECT_FALSE(stream_backend_->Finished(writer));
   EXPECT_EQ(TrimAll(), MiB(64));
   EXPECT_EQ(heap_->Report().quarantined, Bytes());
 }
@@ -125,7 +125,7 @@ TEST_P(GraphTest, ACaptureTakesOnlyMemoryWhoseWorkHasFinished) {
     EXPECT_EQ(heap_->Allocate(MiB(8).count(), a_).status().code(), StatusCode::kResourceExhausted);
   } else {
     EXPECT_EQ(Allocate(a_, MiB(8)), block);
-    EXPECT_TRUE(timeline_->Finished(work)) << "the graph may be launched on another stream";
+    EXPECT_TRUE(stream_backend_->Finished(work)) << "the graph may be launched on another stream";
   }
   End();
   DestroyGraph();
@@ -172,7 +172,7 @@ TEST_P(GraphTest, DetachingInMidCaptureHandsTheMemoryToTheGraph) {
 TEST_P(GraphTest, AFailedCaptureGivesItsMemoryBack) {
   Begin();
   void* block = Allocate(a_, MiB(8));
-  timeline_->SetCaptureState(a_, State::kInvalidated);
+  stream_backend_->SetCaptureState(a_, State::kInvalidated);
   Free(block, a_);
   DestroyGraph();
   graph_ = nullptr;
@@ -204,7 +204,7 @@ TEST_P(GraphTest, AnInputIsReusedAfterItsGraphWhileItsSegmentStaysInUse) {
   void* input = Allocate(a_, MiB(32));
   Allocate(a_, MiB(31));
   void* later = Allocate(a_, MiB(1));
-  const auto writer = timeline_->Enqueue(a_);
+  const auto writer = stream_backend_->Enqueue(a_);
   Begin();
   Free(input, a_);
   End();
@@ -212,7 +212,7 @@ TEST_P(GraphTest, AnInputIsReusedAfterItsGraphWhileItsSegmentStaysInUse) {
   DestroyGraph();
   EXPECT_EQ(heap_->Report().quarantined, Bytes());
   EXPECT_EQ(Allocate(b_, MiB(32)), input);
-  EXPECT_TRUE(timeline_->Follows(b_, writer));
+  EXPECT_TRUE(stream_backend_->Follows(b_, writer));
   EXPECT_EQ(device_waits_, 0);
 }
 
@@ -220,15 +220,15 @@ TEST_P(GraphTest, AnInputFreedInAFailedCaptureWaitsForItsEarlierWork) {
   source_->cap = MiB(64);
   void* input = Allocate(a_, MiB(62));
   void* later = Allocate(a_, MiB(2));
-  const auto writer = timeline_->Enqueue(a_);
+  const auto writer = stream_backend_->Enqueue(a_);
   Begin();
-  timeline_->SetCaptureState(a_, State::kInvalidated);
+  stream_backend_->SetCaptureState(a_, State::kInvalidated);
   Free(input, a_);
   graph_ = nullptr;
   End();
   Free(later, a_);
   EXPECT_EQ(Allocate(b_, MiB(64)), input);
-  EXPECT_TRUE(timeline_->Follows(b_, writer));
+  EXPECT_TRUE(stream_backend_->Follows(b_, writer));
 }
 
 using UnannouncedCaptureTest = test::EachBackingTest;
@@ -239,15 +239,15 @@ TEST_P(UnannouncedCaptureTest, TheWarmPathServesNoCallInIt) {
   void* input = Allocate(member, KiB(4));
   void* earlier = Allocate(member, KiB(4));
   Free(earlier, a_);
-  stream::Graph graph = timeline_->BeginCapture(a_);
+  stream::Graph graph = stream_backend_->BeginCapture(a_);
   EXPECT_EQ(member.TryAllocate(4096), nullptr);
   EXPECT_FALSE(member.TryFree(input));
   EXPECT_FALSE(heap_->TryFree(input));
   EXPECT_EQ(heap_->Free(input), absl::OkStatus());
-  timeline_->EndCapture(a_);
+  stream_backend_->EndCapture(a_);
   EXPECT_EQ(member.TryAllocate(4096), earlier);
   EXPECT_NE(Allocate(member, KiB(4)), input);
-  timeline_->DestroyGraph(graph);
+  stream_backend_->DestroyGraph(graph);
   queue_.Drain();
   EXPECT_EQ(heap_->Report().graph, Bytes());
 }
@@ -255,9 +255,9 @@ TEST_P(UnannouncedCaptureTest, TheWarmPathServesNoCallInIt) {
 TEST_P(UnannouncedCaptureTest, TheCheckIsSkippedOnlyWhileEveryMemberSkipsIt) {
   const Member skipping = Attach(a_, {.skip_capture_check = true});
   const auto checks_of_a_pair = [&] {
-    const int before = timeline_->counts().capture_checks;
+    const int before = stream_backend_->counts().capture_checks;
     Free(Allocate(skipping, KiB(4)), a_);
-    return timeline_->counts().capture_checks - before;
+    return stream_backend_->counts().capture_checks - before;
   };
   checks_of_a_pair();
   std::optional<Member> checking(Attach(a_));
@@ -271,11 +271,11 @@ TEST_P(UnannouncedCaptureTest, PressureDuringItIsAnsweredOnceItEnds) {
   FreeBusy(Allocate(member, MiB(64)), a_);
   std::atomic<int> wakes = 0;
   heap_->WatchIdle([&] { ++wakes; });
-  timeline_->BeginCapture(a_);
+  stream_backend_->BeginCapture(a_);
   EXPECT_EQ(TrimAll(), Bytes());
   queue_.Drain();
   EXPECT_EQ(wakes, 0);
-  timeline_->EndCapture(a_);
+  stream_backend_->EndCapture(a_);
   EXPECT_TRUE(test::Eventually([&] { return wakes > 0; }));
   heap_->WatchIdle(nullptr);
   EXPECT_EQ(TrimAll(), MiB(64));
@@ -285,12 +285,12 @@ TEST_P(UnannouncedCaptureTest, AFenceThatFallsIntoItIsNotTrusted) {
   const Member member = Attach(a_);
   for (const bool ends_at_once : {false, true}) {
     const auto work = FreeBusy(Allocate(member, MiB(64)), a_);
-    timeline_->RaceNextRecord(ends_at_once);
+    stream_backend_->RaceNextRecord(ends_at_once);
     EXPECT_EQ(TrimAll(/*wait=*/false), Bytes());
-    timeline_->EndCapture(a_);
+    stream_backend_->EndCapture(a_);
     queue_.Drain();
     EXPECT_EQ(TrimAll(), MiB(64));
-    EXPECT_TRUE(timeline_->Finished(work));
+    EXPECT_TRUE(stream_backend_->Finished(work));
     EXPECT_EQ(heap_->Report().quarantined, Bytes());
   }
 }
@@ -298,13 +298,13 @@ TEST_P(UnannouncedCaptureTest, AFenceThatFallsIntoItIsNotTrusted) {
 TEST_P(UnannouncedCaptureTest, FreeBlocksOfAStreamThatIsDetachedInItStillGoBack) {
   std::optional<Member> member(Attach(a_));
   FreeBusy(Allocate(*member, MiB(64)), a_);
-  stream::Graph graph = timeline_->BeginCapture(a_);
+  stream::Graph graph = stream_backend_->BeginCapture(a_);
   member.reset();
   const Bytes during = TrimAll();
   EXPECT_EQ(device_waits_, 0);
-  timeline_->EndCapture(a_);
-  timeline_->Destroy(a_);
-  timeline_->DestroyGraph(graph);
+  stream_backend_->EndCapture(a_);
+  stream_backend_->Destroy(a_);
+  stream_backend_->DestroyGraph(graph);
   queue_.Drain();
   EXPECT_EQ(during + TrimAll(), MiB(64));
 }
@@ -312,30 +312,30 @@ TEST_P(UnannouncedCaptureTest, FreeBlocksOfAStreamThatIsDetachedInItStillGoBack)
 TEST_P(UnannouncedCaptureTest, ClosingTheHeapInItLeavesLiveBlocksToTheGraph) {
   const Member member = Attach(a_);
   Allocate(member, MiB(64));
-  stream::Graph graph = timeline_->BeginCapture(a_);
+  stream::Graph graph = stream_backend_->BeginCapture(a_);
   heap_->Close();
-  timeline_->EndCapture(a_);
+  stream_backend_->EndCapture(a_);
   queue_.Drain();
   EXPECT_EQ(source_->held(), MiB(64));
-  timeline_->DestroyGraph(graph);
+  stream_backend_->DestroyGraph(graph);
 }
 
 TEST_P(UnannouncedCaptureTest, AClosedHeapWaitsForTheDeviceOnlyAfterABlockingStreamsCapture) {
   Allocate(b_, MiB(64));
-  timeline_->SetCaptureState(nullptr, State::kImplicit);
+  stream_backend_->SetCaptureState(nullptr, State::kImplicit);
   heap_->Close();
   queue_.Drain();
   EXPECT_EQ(device_waits_, 0);
-  timeline_->EndCapture(nullptr);
+  stream_backend_->EndCapture(nullptr);
 }
 
 TEST_P(UnannouncedCaptureTest, AnotherThreadGetsNoUnfencedBlockOfTheNullStreamDuringIt) {
   const Member member = Attach(nullptr);
   void* block = Allocate(member, KiB(4));
   FreeBusy(block, nullptr);
-  timeline_->SetCaptureState(nullptr, State::kImplicit);
+  stream_backend_->SetCaptureState(nullptr, State::kImplicit);
   std::thread([&] { EXPECT_NE(Allocate(member, KiB(4)), block); }).join();
-  timeline_->EndCapture(nullptr);
+  stream_backend_->EndCapture(nullptr);
 }
 
 using CaptureMisuseTest = test::EachBackingTest;
@@ -346,33 +346,33 @@ TEST_P(CaptureMisuseTest, CallsOutOfOrderAreRefused) {
   EXPECT_EQ(member.EndCapture(nullptr).code(), StatusCode::kFailedPrecondition);
   ASSERT_EQ(member.BeginCapture(), absl::OkStatus());
   EXPECT_EQ(member.BeginCapture().code(), StatusCode::kFailedPrecondition);
-  stream::Graph graph = timeline_->BeginCapture(a_);
+  stream::Graph graph = stream_backend_->BeginCapture(a_);
   EXPECT_EQ(member.EndCapture(graph).code(), StatusCode::kFailedPrecondition);
-  timeline_->EndCapture(a_);
+  stream_backend_->EndCapture(a_);
   EXPECT_EQ(member.EndCapture(nullptr), absl::OkStatus());
 
-  timeline_->BeginCapture(b_);
+  stream_backend_->BeginCapture(b_);
   EXPECT_EQ(Member::Open(heap_, b_).status().code(), StatusCode::kFailedPrecondition);
 }
 
 TEST_P(CaptureMisuseTest, WithoutTheCheckAnUnannouncedCaptureIsReportedAtTheFirstMiss) {
   const Member member = Attach(a_, {.skip_capture_check = true});
   FreeBusy(Allocate(member, MiB(8)), a_);
-  stream::Graph graph = timeline_->BeginCapture(a_);
+  stream::Graph graph = stream_backend_->BeginCapture(a_);
   EXPECT_EQ(TrimAll(), Bytes());
   EXPECT_EQ(member.Allocate(MiB(100).count()).status().code(), StatusCode::kFailedPrecondition);
-  timeline_->EndCapture(a_);
-  timeline_->DestroyGraph(graph);
+  stream_backend_->EndCapture(a_);
+  stream_backend_->DestroyGraph(graph);
 }
 
 TEST_P(CaptureMisuseTest, TheLegacyStreamIsLeftAloneWhileAnotherCaptures) {
   void* block = Allocate(nullptr, MiB(8));
-  timeline_->SetCaptureState(nullptr, State::kImplicit);
+  stream_backend_->SetCaptureState(nullptr, State::kImplicit);
   const auto work = FreeBusy(block, nullptr);
   EXPECT_EQ(TrimAll(), Bytes());
-  timeline_->EndCapture(nullptr);
+  stream_backend_->EndCapture(nullptr);
   EXPECT_EQ(TrimAll(), MiB(64));
-  EXPECT_TRUE(timeline_->Finished(work));
+  EXPECT_TRUE(stream_backend_->Finished(work));
 }
 
 }  // namespace

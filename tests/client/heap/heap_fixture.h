@@ -13,7 +13,7 @@
 #include "client/heap/member.h"
 #include "common/base/backing.h"
 #include "tests/client/heap/fake_source.h"
-#include "tests/client/stream/fake_timeline.h"
+#include "tests/client/stream/fake_stream_backend.h"
 #include "tests/support/printers.h"
 
 namespace mb::test {
@@ -25,7 +25,7 @@ class HeapFixture : public testing::Test {
   explicit HeapFixture(Backing backing) : backing_(backing) {
     source_->on_await_device = [this] {
       ++device_waits_;
-      timeline_->FinishDevice();
+      stream_backend_->FinishDevice();
       return absl::OkStatus();
     };
   }
@@ -35,7 +35,7 @@ class HeapFixture : public testing::Test {
     queue_.Drain();
     EXPECT_EQ(source_->held(), expect_lost_);
     EXPECT_TRUE(source_->ranges() == 0 || !expect_lost_.zero());
-    EXPECT_EQ(timeline_->counts().misuses, 0);
+    EXPECT_EQ(stream_backend_->counts().misuses, 0);
   }
 
   // Throws, since no test can go on without the value.
@@ -56,8 +56,8 @@ class HeapFixture : public testing::Test {
     return Must(heap_->Allocate(size.count(), stream));
   }
   // Frees `block` behind work that is still running, and returns that work.
-  FakeTimeline::Work FreeBusy(void* block, stream::Stream stream) {
-    const FakeTimeline::Work work = timeline_->Enqueue(stream);
+  FakeStreamBackend::Work FreeBusy(void* block, stream::Stream stream) {
+    const FakeStreamBackend::Work work = stream_backend_->Enqueue(stream);
     Free(block, stream);
     return work;
   }
@@ -76,12 +76,12 @@ class HeapFixture : public testing::Test {
   std::atomic<int> device_waits_ = 0;
   stream::Stream a_ = StreamNumber(1);
   stream::Stream b_ = StreamNumber(2);
-  const std::shared_ptr<FakeTimeline> timeline_ = std::make_shared<FakeTimeline>();
+  const std::shared_ptr<FakeStreamBackend> stream_backend_ = std::make_shared<FakeStreamBackend>();
   const std::shared_ptr<FakeSource> source_ = std::make_shared<FakeSource>(ByBacking(false, true));
   stream::ParkedQueue queue_;
   const std::shared_ptr<heap::Heap> heap_ =
       std::make_shared<heap::Heap>(heap::HeapSettings{.source = source_,
-                                                      .timeline = timeline_,
+                                                      .stream_backend = stream_backend_,
                                                       .parked = queue_,
                                                       .address_range = GiB(4),
                                                       .least_growth = MiB(64)});

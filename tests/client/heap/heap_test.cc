@@ -10,7 +10,7 @@ namespace {
 
 using absl::StatusCode;
 using test::Eventually;
-using Work = test::FakeTimeline::Work;
+using Work = test::FakeStreamBackend::Work;
 using test::Address;
 
 using HeapTest = test::EachBackingTest;
@@ -20,17 +20,17 @@ TEST_P(HeapTest, TheWarmPathReusesAtOnceAndOnlyChecksForACapture) {
   const Member member = Attach(a_);
   void* first = Allocate(member, KiB(4));
   FreeBusy(first, a_);
-  const int calls = timeline_->counts().calls;
-  const int checks = timeline_->counts().capture_checks;
+  const int calls = stream_backend_->counts().calls;
+  const int checks = stream_backend_->counts().capture_checks;
   for (int i = 0; i < 100; ++i) {
     ASSERT_EQ(member.TryAllocate(4096), first);
     ASSERT_TRUE(member.TryFree(first));
     ASSERT_EQ(heap_->TryAllocate(4096, a_), first);
     ASSERT_TRUE(i % 2 == 0 ? heap_->TryFree(first) : heap_->TryFree(first, a_));
   }
-  EXPECT_EQ(timeline_->counts().calls, calls);
-  EXPECT_EQ(timeline_->counts().capture_checks, checks + 400);
-  EXPECT_EQ(heap_->traffic().growth_requests, 1);
+  EXPECT_EQ(stream_backend_->counts().calls, calls);
+  EXPECT_EQ(stream_backend_->counts().capture_checks, checks + 400);
+  EXPECT_EQ(heap_->source_calls().growth_requests, 1);
 }
 
 TEST_P(HeapTest, PicksTheBestFitAndCoalesces) {
@@ -46,8 +46,8 @@ TEST_P(HeapTest, PicksTheBestFitAndCoalesces) {
 
 TEST_P(HeapTest, ASmallBlockDoesNotPinALargeSegment) {
   const Member member = Attach(a_);
-  void* large = Allocate(member, Bytes(kLargestSmall + 1));
-  Allocate(member, Bytes(kLargestSmall));
+  void* large = Allocate(member, Bytes(kMaxSmallBlock + 1));
+  Allocate(member, Bytes(kMaxSmallBlock));
   Free(large, a_);
   EXPECT_EQ(TrimAll(), MiB(64));
   EXPECT_EQ(source_->held(), MiB(2));
@@ -83,7 +83,7 @@ TEST_P(HeapTest, UnknownInteriorAndFreedPointersAreRefused) {
   EXPECT_EQ(Used(), KiB(4));
 }
 
-TEST_P(HeapTest, ACachedBlockIsAsFreeAsAnyOther) {
+TEST_P(HeapTest, ABlockInAFastBinIsAsFreeAsAnyOther) {
   source_->cap = MiB(2);
   const Member first = Attach(a_);
   const Member second = Attach(a_);
@@ -152,7 +152,7 @@ TEST_P(HeapTest, BlocksOutliveTheirMemberAndItsStream) {
   void* kept = Allocate(*member, MiB(8));
   const Work work = FreeBusy(Allocate(*member, MiB(8)), a_);
   member.reset();
-  timeline_->Destroy(a_);
+  stream_backend_->Destroy(a_);
   EXPECT_EQ(heap_->Report().members.at(0).used, MiB(8));
   EXPECT_EQ(heap_->Free(kept).code(), StatusCode::kFailedPrecondition);
 
@@ -160,7 +160,7 @@ TEST_P(HeapTest, BlocksOutliveTheirMemberAndItsStream) {
   EXPECT_TRUE(heap_->Report().members.empty());
   EXPECT_EQ(TrimAll(/*wait=*/false), Bytes());
   EXPECT_EQ(TrimAll(), MiB(64));
-  EXPECT_TRUE(timeline_->Finished(work));
+  EXPECT_TRUE(stream_backend_->Finished(work));
 }
 
 TEST_P(HeapTest, AnotherStreamGetsAnIdleSegmentOnlyOnceItsWorkHasFinished) {
@@ -169,13 +169,13 @@ TEST_P(HeapTest, AnotherStreamGetsAnIdleSegmentOnlyOnceItsWorkHasFinished) {
   std::vector<void*> blocks(16);
   for (void*& block : blocks) block = Allocate(first, MiB(4));
   for (void* block : blocks) FreeBusy(block, a_);
-  EXPECT_EQ(timeline_->counts().records, 0);
+  EXPECT_EQ(stream_backend_->counts().records, 0);
 
   EXPECT_NE(Allocate(second, MiB(64)), blocks[0]);
-  EXPECT_EQ(timeline_->counts().records, 1) << "one fence covers all the frees";
-  timeline_->Finish(a_);
+  EXPECT_EQ(stream_backend_->counts().records, 1) << "one fence covers all the frees";
+  stream_backend_->Finish(a_);
   EXPECT_EQ(Allocate(second, MiB(64)), blocks[0]);
-  EXPECT_EQ(timeline_->counts().waits, 0);
+  EXPECT_EQ(stream_backend_->counts().waits, 0);
 }
 
 TEST_P(HeapTest, OnceGrowthIsRefusedFreeBlocksServeAnotherStreamBehindAFence) {
@@ -189,8 +189,8 @@ TEST_P(HeapTest, OnceGrowthIsRefusedFreeBlocksServeAnotherStreamBehindAFence) {
 
   const Bytes size = ByBacking(KiB(1), MiB(1));  // For a small block, a chunk would move.
   EXPECT_EQ(Allocate(second, size), middle);
-  EXPECT_TRUE(timeline_->Follows(b_, work));
-  EXPECT_FALSE(timeline_->Finished(work));
+  EXPECT_TRUE(stream_backend_->Follows(b_, work));
+  EXPECT_FALSE(stream_backend_->Finished(work));
   Allocate(first, MiB(32) - size);
   EXPECT_EQ(Used(), MiB(64));
 }
@@ -203,7 +203,7 @@ TEST_P(HeapTest, ABlockFreedOnAnotherStreamIsReusableThereAtOnce) {
   EXPECT_EQ(first.Report().used, Bytes());
   EXPECT_NE(Allocate(first, MiB(4)), block);
   EXPECT_EQ(second.TryAllocate(MiB(4).count()), block);
-  EXPECT_EQ(timeline_->counts().records, 0);
+  EXPECT_EQ(stream_backend_->counts().records, 0);
 }
 
 TEST_P(HeapTest, AProducerAndAConsumerDoNotGrowForEver) {
@@ -212,7 +212,7 @@ TEST_P(HeapTest, AProducerAndAConsumerDoNotGrowForEver) {
   for (int i = 0; i < 500; ++i) {
     Free(Allocate(consumer, MiB(3)), b_);
     FreeBusy(Allocate(producer, MiB(i % 2 == 0 ? 64 : 5)), b_);
-    timeline_->Finish(b_);
+    stream_backend_->Finish(b_);
   }
   EXPECT_LE(heap_->Report().usage.reserved_high, MiB(256));
 }
@@ -226,7 +226,7 @@ TEST_P(HeapTest, StreamsThatTakeTurnsSoonStopTakingEachOthersSegment) {
         EXPECT_EQ(member->Free(Allocate(*member, MiB(8))), absl::OkStatus());
       }
     }
-    return timeline_->counts().calls;
+    return stream_backend_->counts().calls;
   };
   const int calls = turns();
   EXPECT_EQ(turns(), calls);
@@ -237,9 +237,9 @@ TEST_P(HeapTest, AnUnattachedStreamFencesEachFreeAndIsNotMistakenForItsSuccessor
   FreeBusy(block, a_);
   EXPECT_EQ(Allocate(a_, MiB(64)), block);
   FreeBusy(block, a_);
-  EXPECT_EQ(timeline_->counts().records, 2);
+  EXPECT_EQ(stream_backend_->counts().records, 2);
 
-  timeline_->Recreate(a_);
+  stream_backend_->Recreate(a_);
   EXPECT_NE(Allocate(a_, MiB(64)), block);
 }
 
@@ -247,7 +247,7 @@ TEST_P(HeapTest, ThePerThreadHandleIsNeverAttached) {
   const Member member = Attach(CU_STREAM_PER_THREAD);
   void* block = Allocate(member, MiB(64));
   FreeBusy(block, CU_STREAM_PER_THREAD);
-  timeline_->Recreate(CU_STREAM_PER_THREAD);  // As another thread sees it.
+  stream_backend_->Recreate(CU_STREAM_PER_THREAD);  // As another thread sees it.
   EXPECT_NE(Allocate(member, MiB(64)), block);
 }
 
@@ -256,9 +256,9 @@ TEST_P(HeapTest, WhatIsTooSmallIsReturnedOrExtendedWithoutWaitingForItsWork) {
   FreeBusy(Allocate(member, KiB(1)), a_);
   FreeBusy(Allocate(member, MiB(100)), a_);
   Allocate(member, MiB(200));
-  EXPECT_EQ(timeline_->counts().waits, 0);
+  EXPECT_EQ(stream_backend_->counts().waits, 0);
   EXPECT_EQ(source_->held(), ByBacking(MiB(302), MiB(202)));
-  timeline_->Finish(a_);
+  stream_backend_->Finish(a_);
   EXPECT_TRUE(Eventually([&] { return source_->held() == ByBacking(MiB(200), MiB(202)); }));
 }
 
@@ -304,7 +304,7 @@ TEST_P(HeapTest, AWatcherHearsOfIdleSegmentsAndOfTheirFences) {
   EXPECT_EQ(wakes, 1);
   EXPECT_EQ(TrimAll(/*wait=*/false), Bytes());
 
-  timeline_->Finish(a_);
+  stream_backend_->Finish(a_);
   EXPECT_TRUE(Eventually([&] { return wakes == 2; }));
   EXPECT_EQ(TrimAll(/*wait=*/false), MiB(64));
   heap_->WatchIdle(nullptr);
@@ -315,7 +315,7 @@ TEST_P(HeapTest, AFaultedStreamsMemoryIsQuarantined) {
   const Member first = Attach(a_);
   void* live = Allocate(first, MiB(16));
   FreeBusy(Allocate(first, MiB(16)), a_);
-  timeline_->Fault(a_);
+  stream_backend_->Fault(a_);
 
   EXPECT_EQ(heap_->Allocate(1024, b_).status().code(), StatusCode::kResourceExhausted);
   EXPECT_EQ(heap_->Report().quarantined, MiB(48));
@@ -332,7 +332,7 @@ TEST_P(HeapTest, AFaultAfterTheFenceQuarantinesToo) {
   void* block = Allocate(a_, MiB(64));
   FreeBusy(block, a_);
   EXPECT_EQ(TrimAll(/*wait=*/false), Bytes());
-  timeline_->Fault(a_);
+  stream_backend_->Fault(a_);
   EXPECT_NE(Allocate(b_, MiB(64)), block);
   EXPECT_EQ(heap_->Report().quarantined, MiB(64));
 }
@@ -340,14 +340,14 @@ TEST_P(HeapTest, AFaultAfterTheFenceQuarantinesToo) {
 TEST_P(HeapTest, ClosingGivesEverythingBackBehindFences) {
   const Member member = Attach(a_);
   void* live = Allocate(member, MiB(8));
-  timeline_->Enqueue(a_);
+  stream_backend_->Enqueue(a_);
   heap_->Close();
-  timeline_->Destroy(a_);
-  queue_.Collect();
+  stream_backend_->Destroy(a_);
+  queue_.SweepIncludingBlocking();
   EXPECT_EQ(source_->held(), MiB(64));
   EXPECT_EQ(member.Allocate(1).status().code(), StatusCode::kFailedPrecondition);
   EXPECT_EQ(member.Free(live).code(), StatusCode::kFailedPrecondition);
-  timeline_->Finish(a_);
+  stream_backend_->Finish(a_);
   EXPECT_TRUE(Eventually([&] { return source_->held().zero(); }));
 }
 

@@ -15,7 +15,7 @@ namespace {
 
 using stream::Stream;
 using test::StreamNumber;
-using Work = test::FakeTimeline::Work;
+using Work = test::FakeStreamBackend::Work;
 
 uint64_t RandomSize(std::mt19937& random, unsigned most_bits) {
   return 1 + random() % (uint64_t{1} << (4 + random() % (most_bits - 3)));
@@ -39,7 +39,7 @@ class ModelTest : public test::HeapFixture,
       for (const Block& block : live_) EXPECT_FALSE(block.Overlaps(whole));
       for (const Block& block : of_graphs_) EXPECT_FALSE(block.Overlaps(whole));
       for (const Block& block : freed_) {
-        EXPECT_TRUE(!block.Overlaps(whole) || timeline_->Finished(block.work));
+        EXPECT_TRUE(!block.Overlaps(whole) || stream_backend_->Finished(block.work));
       }
     };
   }
@@ -68,9 +68,11 @@ class ModelTest : public test::HeapFixture,
     for (const Block& block : of_graphs_) {
       EXPECT_TRUE(!block.Overlaps(taken) || block.graph == graph);
     }
-    std::erase_if(freed_, [&](const Block& block) { return timeline_->Finished(block.work); });
+    std::erase_if(freed_,
+                  [&](const Block& block) { return stream_backend_->Finished(block.work); });
     for (const Block& block : freed_) {
-      EXPECT_TRUE(!block.Overlaps(taken) || (!graph && timeline_->Follows(stream, block.work)));
+      EXPECT_TRUE(!block.Overlaps(taken) ||
+                  (!graph && stream_backend_->Follows(stream, block.work)));
     }
     live_.push_back(taken);
     return *result;
@@ -83,9 +85,9 @@ class ModelTest : public test::HeapFixture,
     if (capture == nullptr) {
       // As a program must, make earlier work on these addresses come before the free.
       for (const Block& old : freed_) {
-        if (old.Overlaps(block) && !timeline_->Follows(stream, old.work)) FinishEverything();
+        if (old.Overlaps(block) && !stream_backend_->Follows(stream, old.work)) FinishEverything();
       }
-      block.work = timeline_->Enqueue(stream);
+      block.work = stream_backend_->Enqueue(stream);
       freed_.push_back(block);
     }
     if (block.graph != nullptr) of_graphs_.push_back(block);
@@ -94,7 +96,7 @@ class ModelTest : public test::HeapFixture,
   }
 
   void FinishEverything() {
-    for (int i = 0; i < kStreams; ++i) timeline_->Finish(StreamNumber(i));
+    for (int i = 0; i < kStreams; ++i) stream_backend_->Finish(StreamNumber(i));
   }
 
   void Capture(int number) {
@@ -102,14 +104,14 @@ class ModelTest : public test::HeapFixture,
     const std::optional<Member>& member = members_[number];
     const bool announced = member && random_() % 2 == 0;
     EXPECT_TRUE(!announced || member->BeginCapture().ok());
-    stream::Graph graph = graphs_.emplace_back(timeline_->BeginCapture(stream));
+    stream::Graph graph = graphs_.emplace_back(stream_backend_->BeginCapture(stream));
     for (int i = 0; i < 6; ++i) {
       if (Take(stream, RandomSize(random_, 23), graph) != nullptr && random_() % 3 != 0) {
         Give(live_.size() - 1, stream, graph);
       }
       if (random_() % 4 == 0) TrimAll(false);
     }
-    timeline_->EndCapture(stream);
+    stream_backend_->EndCapture(stream);
     EXPECT_TRUE(!announced || member->EndCapture(graph).ok());
   }
 
@@ -122,7 +124,7 @@ class ModelTest : public test::HeapFixture,
       if (block.graph == graph) block.graph = nullptr;
     }
     lock.unlock();
-    timeline_->DestroyGraph(graph);
+    stream_backend_->DestroyGraph(graph);
   }
 
   void Step() {
@@ -134,7 +136,7 @@ class ModelTest : public test::HeapFixture,
     } else if (roll < 87) {
       if (!live_.empty()) Give(random_() % live_.size(), stream);
     } else if (roll < 92) {
-      timeline_->Finish(stream);
+      stream_backend_->Finish(stream);
     } else if (roll < 94) {
       heap_->Trim(MiB(random_() % 200), random_() % 4 == 0);
     } else if (roll < 97 && members_[number]) {
@@ -226,8 +228,8 @@ TEST_P(ModelTest, ARepeatedWorkloadSoonMakesNoCalls) {
     }
     for (void* block : kept) Free(block, a_);
     queue_.Drain();
-    return timeline_->counts().calls + timeline_->counts().capture_checks +
-           heap_->traffic().growth_requests;
+    return stream_backend_->counts().calls + stream_backend_->counts().capture_checks +
+           heap_->source_calls().growth_requests;
   };
   for (int i = 0; i < 4; ++i) repeat();
   const uint64_t calls = repeat();
@@ -241,7 +243,7 @@ TEST_P(HeapLoadTest, ManyLiveBlocksAreAllFoundAgain) {
   const Member member = Attach(a_);
   std::vector<void*> blocks(100'000);
   for (void*& block : blocks) block = Allocate(member, Bytes(256));
-  EXPECT_LT(heap_->traffic().growths, 15);
+  EXPECT_LT(heap_->source_calls().growths, 15);
   std::shuffle(blocks.begin(), blocks.end(), std::mt19937(1));
   for (void* block : blocks) ASSERT_TRUE(member.TryFree(block));
   TrimAll();
@@ -274,7 +276,7 @@ TEST_P(HeapLoadTest, ThreadsNeverShareABlockWhileAnotherTrims) {
           live.extract(std::next(live.begin(), static_cast<int>(random() % 40))).key();
       lock.unlock();
       FreeBusy(reinterpret_cast<void*>(anyones), stream);
-      if (random() % 8 == 0) timeline_->Finish(stream);
+      if (random() % 8 == 0) stream_backend_->Finish(stream);
     }
   };
   {

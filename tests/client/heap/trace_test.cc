@@ -27,8 +27,10 @@ class Replay {
   // Every size is multiplied by `scale`, and the blocks are dealt out among `streams`.
   Replay(const Model& model, Backing backing, double scale, uintptr_t streams = 1)
       : source_(std::make_shared<test::FakeSource>(backing == Backing::kVmm)),
-        heap_(std::make_shared<Heap>(HeapSettings{
-            .source = source_, .timeline = stream::Timeline::ForHost(), .release_blocks = false})),
+        heap_(
+            std::make_shared<Heap>(HeapSettings{.source = source_,
+                                                .stream_backend = stream::StreamBackend::ForHost(),
+                                                .release_blocks = false})),
         trace_(trace::Read(std::string(TRACES "/") + model.name + ".csv").value()),
         scale_(scale) {
     for (uintptr_t i = 0; i < streams; ++i) {

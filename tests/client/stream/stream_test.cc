@@ -11,7 +11,7 @@
 
 #include "client/stream/parked_queue.h"
 #include "client/stream/submission.h"
-#include "tests/client/stream/fake_timeline.h"
+#include "tests/client/stream/fake_stream_backend.h"
 #include "tests/support/eventually.h"
 #include "tests/support/printers.h"
 
@@ -19,7 +19,7 @@ namespace mb::stream {
 namespace {
 
 using test::Eventually;
-using test::FakeTimeline;
+using test::FakeStreamBackend;
 using test::StreamNumber;
 
 struct SwitchGate final : Gate {
@@ -48,7 +48,7 @@ class ParkedQueueTest : public testing::Test {
  protected:
   void TearDown() override {
     queue_.Drain();
-    EXPECT_EQ(timeline_->counts().misuses, 0);
+    EXPECT_EQ(stream_backend_->counts().misuses, 0);
   }
 
   Payload Counted(bool blocks = false) {
@@ -70,7 +70,7 @@ class ParkedQueueTest : public testing::Test {
     return hold;
   }
 
-  const std::shared_ptr<FakeTimeline> timeline_ = std::make_shared<FakeTimeline>();
+  const std::shared_ptr<FakeStreamBackend> stream_backend_ = std::make_shared<FakeStreamBackend>();
   Stream stream_ = StreamNumber(1);
   const std::shared_ptr<SwitchGate> gate_ = std::make_shared<SwitchGate>();
   std::atomic<int> drops_ = 0;
@@ -175,52 +175,52 @@ TEST_F(ParkedQueueTest, AForkedChildDropsNothingAndExits) {
 }
 
 TEST_F(ParkedQueueTest, ParkAfterFollowsOnlyTheWorkQueuedSoFar) {
-  timeline_->Enqueue(stream_);
-  ASSERT_TRUE(queue_.ParkAfter(timeline_, stream_, Counted()).ok());
+  stream_backend_->Enqueue(stream_);
+  ASSERT_TRUE(queue_.ParkAfter(stream_backend_, stream_, Counted()).ok());
   EXPECT_EQ(queue_.Sweep(), 0);
-  timeline_->Finish(stream_);
-  timeline_->Enqueue(stream_);
+  stream_backend_->Finish(stream_);
+  stream_backend_->Enqueue(stream_);
   EXPECT_TRUE(Eventually([&] { return drops_ == 1; }));
-  EXPECT_EQ(timeline_->counts().waits, 0);
+  EXPECT_EQ(stream_backend_->counts().waits, 0);
 }
 
 TEST_F(ParkedQueueTest, ParkAfterACapturingStreamLastsAsLongAsTheGraph) {
-  Graph graph = timeline_->BeginCapture(stream_);
-  ASSERT_TRUE(queue_.ParkAfter(timeline_, stream_, Counted()).ok());
-  timeline_->EndCapture(stream_);
+  Graph graph = stream_backend_->BeginCapture(stream_);
+  ASSERT_TRUE(queue_.ParkAfter(stream_backend_, stream_, Counted()).ok());
+  stream_backend_->EndCapture(stream_);
   queue_.Drain();
   EXPECT_EQ(drops_, 0);
 
   const auto occupied = OccupyThread();
-  timeline_->DestroyGraph(graph);
+  stream_backend_->DestroyGraph(graph);
   EXPECT_EQ(drops_, 0) << "the driver's thread must not run a payload's destructor";
   EXPECT_EQ(queue_.Sweep(), 1);
 }
 
 TEST_F(ParkedQueueTest, TheLegacyStreamIsFencedOnceTheCaptureIsOver) {
-  const FakeTimeline::Work work = timeline_->Enqueue(nullptr);
-  timeline_->SetCaptureState(nullptr, Capture::State::kImplicit);
-  ASSERT_TRUE(queue_.ParkAfter(timeline_, nullptr, Counted()).ok());
+  const FakeStreamBackend::Work work = stream_backend_->Enqueue(nullptr);
+  stream_backend_->SetCaptureState(nullptr, Capture::State::kImplicit);
+  ASSERT_TRUE(queue_.ParkAfter(stream_backend_, nullptr, Counted()).ok());
   EXPECT_EQ(queue_.Sweep(), 0);
-  timeline_->EndCapture(nullptr);
+  stream_backend_->EndCapture(nullptr);
   EXPECT_EQ(queue_.Drain(), 1);
-  EXPECT_TRUE(timeline_->Finished(work));
+  EXPECT_TRUE(stream_backend_->Finished(work));
 }
 
 TEST_F(ParkedQueueTest, ADrainDuringACaptureLeavesTheLegacyStreamsPayloadsParked) {
-  timeline_->SetCaptureState(nullptr, Capture::State::kImplicit);
-  ASSERT_TRUE(queue_.ParkAfter(timeline_, nullptr, Counted()).ok());
+  stream_backend_->SetCaptureState(nullptr, Capture::State::kImplicit);
+  ASSERT_TRUE(queue_.ParkAfter(stream_backend_, nullptr, Counted()).ok());
   EXPECT_EQ(queue_.Drain(), 0);
   EXPECT_EQ(queue_.Pending(), 1);
-  timeline_->EndCapture(nullptr);
+  stream_backend_->EndCapture(nullptr);
   queue_.Drain();
   EXPECT_EQ(drops_, 1);
   EXPECT_EQ(queue_.Counters().leaked, 0);
 }
 
 TEST_F(ParkedQueueTest, AFailedCaptureLeaks) {
-  timeline_->SetCaptureState(stream_, Capture::State::kInvalidated);
-  EXPECT_FALSE(queue_.ParkAfter(timeline_, stream_, Counted()).ok());
+  stream_backend_->SetCaptureState(stream_, Capture::State::kInvalidated);
+  EXPECT_FALSE(queue_.ParkAfter(stream_backend_, stream_, Counted()).ok());
   EXPECT_EQ(queue_.Counters().leaked, 1);
   EXPECT_EQ(drops_, 0);
 }
@@ -255,7 +255,7 @@ TEST_F(ParkedQueueTest, ThreadsAtRandomDropEachPayloadOnceAndNeverEarly) {
 class SubmissionTest : public ParkedQueueTest {
  protected:
   SubmissionTest() {
-    submission_.emplace(timeline_, queue_, stream_);
+    submission_.emplace(stream_backend_, queue_, stream_);
     EXPECT_TRUE(submission_->Retain(Counted()).ok());
     EXPECT_TRUE(submission_->Retain(Lease(7)).ok());
   }
@@ -288,27 +288,27 @@ TEST_F(SubmissionTest, AnIdleStreamReleases) {
   EXPECT_EQ(drops_, 0);
   submission_.reset();
   ExpectReleased();
-  EXPECT_EQ(timeline_->counts().waits, 0);
+  EXPECT_EQ(stream_backend_->counts().waits, 0);
 }
 
 TEST_F(SubmissionTest, ABusyStreamIsWaitedFor) {
-  const FakeTimeline::Work work = timeline_->Enqueue(stream_);
+  const FakeStreamBackend::Work work = stream_backend_->Enqueue(stream_);
   bool finished_first = false;
   ASSERT_TRUE(
-      submission_->Retain(OnDrop([&] { finished_first = timeline_->Finished(work); })).ok());
+      submission_->Retain(OnDrop([&] { finished_first = stream_backend_->Finished(work); })).ok());
   submission_.reset();
   EXPECT_TRUE(finished_first);
   ExpectReleased();
 }
 
 TEST_F(SubmissionTest, AFaultedStreamLeaks) {
-  timeline_->Fault(stream_);
+  stream_backend_->Fault(stream_);
   submission_.reset();
   ExpectLeaked();
 }
 
 TEST_F(SubmissionTest, ACapturingStreamLeaksAllButWhatWasRecorded) {
-  Graph graph = timeline_->BeginCapture(stream_);
+  Graph graph = stream_backend_->BeginCapture(stream_);
   std::atomic<bool> recorded_dropped = false;
   ASSERT_TRUE(submission_->Record(OnDrop([&] { recorded_dropped = true; })).ok());
   EXPECT_EQ(submission_->Finish().code(), absl::StatusCode::kFailedPrecondition);
@@ -316,13 +316,13 @@ TEST_F(SubmissionTest, ACapturingStreamLeaksAllButWhatWasRecorded) {
 
   queue_.Drain();
   EXPECT_FALSE(recorded_dropped);
-  timeline_->DestroyGraph(graph);
+  stream_backend_->DestroyGraph(graph);
   queue_.Drain();
   EXPECT_TRUE(recorded_dropped);
 }
 
 TEST_F(SubmissionTest, CompleteReleasesAtOnceAndEndsRetaining) {
-  timeline_->Enqueue(stream_);
+  stream_backend_->Enqueue(stream_);
   submission_->Complete();
   ExpectReleased();
   for (const absl::Status& status :
@@ -330,13 +330,13 @@ TEST_F(SubmissionTest, CompleteReleasesAtOnceAndEndsRetaining) {
     EXPECT_EQ(status.code(), absl::StatusCode::kFailedPrecondition);
   }
   submission_.reset();
-  EXPECT_EQ(timeline_->counts().calls, 0);
+  EXPECT_EQ(stream_backend_->counts().calls, 0);
 }
 
 TEST_F(SubmissionTest, AnEmptyOneAsksNothingOfItsStream) {
-  timeline_->Fault(stream_);
-  EXPECT_TRUE(Submission(timeline_, queue_, stream_).Finish().ok());
-  EXPECT_EQ(timeline_->counts().calls, 0);
+  stream_backend_->Fault(stream_);
+  EXPECT_TRUE(Submission(stream_backend_, queue_, stream_).Finish().ok());
+  EXPECT_EQ(stream_backend_->counts().calls, 0);
   submission_->Complete();
 }
 

@@ -24,13 +24,14 @@ struct RouterOptions {
 
 namespace detail {
 
-// The heaps of a router's jobs. One that nobody holds any more stays until its last block is freed.
-// Threads: any. Heaps end outside the lock, since that may call the daemon.
+// Owns the heaps of a router's jobs. A heap that no Job or Route refers to any more stays until its
+// last block is freed.
+// Threads: any. Heaps are destroyed outside the lock, since that may call the daemon.
 class JobHeaps {
  public:
   struct Entry {
     Heap heap;
-    bool held = true;
+    bool held = true;  // Some Job or Route refers to it.
   };
   using List = std::list<Entry>;
 
@@ -39,33 +40,33 @@ class JobHeaps {
     return entries_.insert(entries_.begin(), Entry{std::move(heap)});
   }
 
-  void LetGo(List::iterator entry) {
-    List ended;
+  void Release(List::iterator entry) {
+    List to_destroy;
     const std::lock_guard lock(mutex_);
     entry->held = false;
-    EndIfDone(entry, ended);
+    DestroyIfUnused(entry, to_destroy);
   }
 
-  // Offers the block to each heap, starting with those that took one last.
+  // Offers the block to each heap until one owns it, starting with the heaps that freed one last.
   membroker_status Free(void* block, void* stream) {
-    List ended;
+    List to_destroy;
     const std::lock_guard lock(mutex_);
     for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
       const membroker_status status = membroker_heap_free_on(entry->heap.get(), block, stream);
       if (status == MEMBROKER_ERROR_INVALID_ARGUMENT) continue;
       entries_.splice(entries_.begin(), entries_, entry);
-      EndIfDone(entry, ended);
+      DestroyIfUnused(entry, to_destroy);
       return status;
     }
     return MEMBROKER_ERROR_INVALID_ARGUMENT;
   }
 
  private:
-  void EndIfDone(List::iterator entry, List& ended) {
+  void DestroyIfUnused(List::iterator entry, List& to_destroy) {
     auto report = Sized<HeapReport>();
     if (!entry->held && membroker_heap_get_report(entry->heap.get(), &report) == MEMBROKER_OK &&
         report.used_bytes == 0) {
-      ended.splice(ended.end(), entries_, entry);
+      to_destroy.splice(to_destroy.end(), entries_, entry);
     }
   }
 
@@ -73,16 +74,16 @@ class JobHeaps {
   List entries_;
 };
 
-// The heap, for as long as any copy of the result lasts, and then for as long as it has blocks.
-inline std::shared_ptr<const Heap> Hold(const std::shared_ptr<JobHeaps>& heaps, Heap heap) {
+// Adds `heap` to `heaps`. It lives while any copy of the result does, and then while it has blocks.
+inline std::shared_ptr<const Heap> AddAndShare(const std::shared_ptr<JobHeaps>& heaps, Heap heap) {
   const auto entry = heaps->Add(std::move(heap));
-  return {&entry->heap, [heaps, entry](const Heap*) { heaps->LetGo(entry); }};
+  return {&entry->heap, [heaps, entry](const Heap*) { heaps->Release(entry); }};
 }
 
 }  // namespace detail
 
-// Sends a stream's allocations to a job, until it is destroyed. The stream must outlive it; its
-// blocks need not end with it.
+// Sends one stream's allocations to a job, until the route is destroyed. The stream must outlive
+// the route. The blocks may outlive it too.
 class Route {
  public:
   Route() = default;
@@ -93,8 +94,8 @@ class Route {
     return entry_->member;
   }
 
-  // Waits for the router's calls that are under way on the stream, so do not call it from the
-  // failure callback of one.
+  // Ends the route. This waits for the router's calls that are under way on the stream, so do not
+  // call it from the failure callback of such a call.
   void Detach() { entry_.reset(); }
 
  private:
@@ -110,8 +111,8 @@ class Route {
   std::unique_ptr<detail::StreamTable::Entry, Remove> entry_;
 };
 
-// A client's heap within a router. Copies share it. Its memory goes back once every copy and route
-// is gone and every block is freed.
+// One client's heap within a router. Copies of a Job share that heap. Its memory goes back once
+// every copy and route is gone and every block is freed.
 class Job {
  public:
   // A stream has at most one route. `options` make a limit for that stream alone.
@@ -119,7 +120,7 @@ class Job {
     return {table_->Add(detail::ResolveDefaultStream(stream), heap_, options), {table_}};
   }
 
-  // For its report, and to trim it.
+  // The job's heap, for its report and for trimming.
   const Heap& heap() const { return *heap_; }
 
  private:
@@ -132,7 +133,8 @@ class Job {
   std::shared_ptr<const Heap> heap_;
 };
 
-// Serves one device. Copies are the same router; keep one for as long as any block is live.
+// Allocates on one device, from the job that each call's stream is attached to. Copies are the same
+// router; keep one for as long as any block is live.
 // Threads: any.
 class Router {
  public:
@@ -143,9 +145,11 @@ class Router {
   Router(const Router&) = default;
   Router& operator=(const Router&) = default;
 
-  // A heap on `client`. The client may be destroyed, but its callbacks end with it.
+  // Makes a job with a new heap on `client`. The Client object may then be destroyed, but that
+  // removes its callbacks.
   Job AddJob(const Client& client) const {
-    return {state_->table, detail::Hold(state_->heaps, Heap(client, state_->options.device))};
+    return {state_->table,
+            detail::AddAndShare(state_->heaps, Heap(client, state_->options.device))};
   }
   // The job of the streams that have no route. A stream that is attached to it is faster.
   Job default_job() const { return {state_->table, state_->default_heap}; }
@@ -179,14 +183,15 @@ class Router {
   struct State {
     State(const Client& client, const RouterOptions& given)
         : options(given),
-          default_heap(detail::Hold(heaps, Heap(client, given.device))),
+          default_heap(detail::AddAndShare(heaps, Heap(client, given.device))),
           legacy_stream(default_heap->Attach(nullptr)) {}
 
     RouterOptions options;
     std::shared_ptr<detail::StreamTable> table = std::make_shared<detail::StreamTable>();
     std::shared_ptr<detail::JobHeaps> heaps = std::make_shared<detail::JobHeaps>();
     std::shared_ptr<const Heap> default_heap;
-    // That stream never ends and cannot capture, so it can be warm without a route.
+    // The legacy stream is never destroyed and cannot capture, so it is attached, which makes it
+    // fast, even without a route.
     Member legacy_stream;
   };
 

@@ -1,4 +1,5 @@
-// The router's map from streams to their members. Not for direct use.
+// The table in which a Router (see router.hpp) looks up the heap member that serves a stream. Not
+// for direct use.
 
 #pragma once
 
@@ -16,14 +17,16 @@
 
 namespace membroker::detail {
 
-// Ownership: an entry lasts as long as the table, and passes to another stream once it is removed.
+// A hash table from CUDA streams to members.
+// Ownership: an entry lasts as long as the table, and is reused for another stream once it is
+// removed.
 // Threads: any. A lookup takes no lock, and writes only to its own stream's entry.
 class StreamTable {
  public:
   struct alignas(64) Entry {
     std::atomic<uintptr_t> key = kNoStream;
-    std::atomic<uint32_t> users = 0;
-    bool taken = false;  // Guarded by the table's lock.
+    std::atomic<uint32_t> users = 0;  // The pins that exist.
+    bool taken = false;               // In use by some stream. Guarded by the table's lock.
     Entry* next = nullptr;
     std::shared_ptr<const Heap> heap;
     Member member;
@@ -35,6 +38,7 @@ class StreamTable {
   // Keeps the entry from being removed.
   using Pin = std::unique_ptr<Entry, Unpin>;
 
+  // Null if the stream has no entry.
   Pin Find(void* stream) const {
     const uintptr_t key = KeyOf(stream);
     for (Entry* entry = buckets_[BucketOf(key)]; entry != nullptr; entry = entry->next) {
@@ -47,6 +51,7 @@ class StreamTable {
     return nullptr;
   }
 
+  // Attaches `stream` to `heap`. Throws if the stream has an entry already.
   Entry* Add(void* stream, std::shared_ptr<const Heap> heap, const MemberOptions& options) {
     const std::lock_guard lock(mutex_);
     if (Find(stream)) {
@@ -68,7 +73,7 @@ class StreamTable {
     return entry;
   }
 
-  // Waits for the entry's pins.
+  // Waits until no thread has the entry pinned, and detaches its member.
   void Remove(Entry& entry) {
     entry.key = kNoStream;
     while (entry.users != 0) std::this_thread::sleep_for(std::chrono::microseconds(50));

@@ -1,4 +1,4 @@
-#include "client/heap/address_plan.h"
+#include "client/heap/address_map.h"
 
 #include <algorithm>
 
@@ -11,18 +11,18 @@ constexpr uint64_t kGuard = kSegmentUnit.count();
 
 }  // namespace
 
-uint64_t AddressPlan::RangeFor(uint64_t size) { return size + kGuard; }
+uint64_t AddressMap::RangeSizeFor(uint64_t size) { return size + kGuard; }
 
-void AddressPlan::AddRange(Range range) {
+void AddressMap::AddRange(Range range) {
   ranges_[range.address] = range.size;
   holes_[range.address] = range.size - kGuard;
 }
 
-std::vector<Range> AddressPlan::TakeEmptyRanges(size_t keep) {
+std::vector<Range> AddressMap::TakeEmptyRanges(size_t keep) {
   std::vector<Range> empty;
   for (auto range = ranges_.begin(); range != ranges_.end() && ranges_.size() > keep;) {
     const auto hole = holes_.find(range->first);
-    if (hole == holes_.end() || RangeFor(hole->second) != range->second) {
+    if (hole == holes_.end() || RangeSizeFor(hole->second) != range->second) {
       ++range;
       continue;
     }
@@ -33,7 +33,7 @@ std::vector<Range> AddressPlan::TakeEmptyRanges(size_t keep) {
   return empty;
 }
 
-void AddressPlan::Fill(Range part) {
+void AddressMap::MarkMapped(Range part) {
   const auto hole = std::prev(holes_.upper_bound(part.address));
   const uintptr_t end = hole->first + hole->second;
   if (part.end() < end) holes_[part.end()] = end - part.end();
@@ -41,7 +41,7 @@ void AddressPlan::Fill(Range part) {
   if (hole->second == 0) holes_.erase(hole);
 }
 
-void AddressPlan::Vacate(Range part) {
+void AddressMap::MarkUnmapped(Range part) {
   if (const auto above = holes_.extract(part.end())) part.size += above.mapped();
   if (auto below = holes_.lower_bound(part.address); below != holes_.begin()) {
     --below;
@@ -53,7 +53,7 @@ void AddressPlan::Vacate(Range part) {
   holes_[part.address] = part.size;
 }
 
-std::optional<uintptr_t> AddressPlan::OpenGround(uint64_t size) const {
+std::optional<uintptr_t> AddressMap::FindRunStart(uint64_t size) const {
   const auto largest =
       std::max_element(holes_.begin(), holes_.end(),
                        [](const auto& a, const auto& b) { return a.second < b.second; });

@@ -1,18 +1,18 @@
-#include "client/stream/timeline.h"
+#include "client/stream/stream_backend.h"
 
 #include <atomic>
 #include <mutex>
 #include <utility>
 #include <vector>
 
-#include "client/stream/process.h"
+#include "client/stream/process_lifetime.h"
 #include "common/base/status_macros.h"
 
 namespace mb::stream {
 namespace {
 
 // Made in advance, so that a first free does not pay for one.
-constexpr int kFirstEvents = 32;
+constexpr int kPreallocatedEvents = 32;
 
 // The scope of some driver calls: our context is current, and calls that a capture elsewhere in the
 // process would otherwise forbid are allowed.
@@ -29,23 +29,24 @@ class DriverScope {
   ScopedRelaxedCapture relaxed_;
 };
 
-class CudaTimeline final : public Timeline, public std::enable_shared_from_this<CudaTimeline> {
+class CudaStreamBackend final : public StreamBackend,
+                                public std::enable_shared_from_this<CudaStreamBackend> {
  public:
-  CudaTimeline(const Driver& driver, CUcontext context, std::shared_ptr<void> context_owner)
+  CudaStreamBackend(const Driver& driver, CUcontext context, std::shared_ptr<void> context_owner)
       : driver_(driver), context_(context), context_owner_(std::move(context_owner)) {
     const DriverScope scope = Enter();
     CUevent event = nullptr;
     if (!scope.status().ok()) return;
-    while (spare_.size() < kFirstEvents && CreateEvent(event).ok()) spare_.push_back(event);
+    while (spare_.size() < kPreallocatedEvents && CreateEvent(event).ok()) spare_.push_back(event);
   }
 
-  ~CudaTimeline() override {
-    if (origin_.inherited() || ExitGuard::Exiting()) return;
+  ~CudaStreamBackend() override {
+    if (fork_detector_.inherited() || ExitGuard::Exiting()) return;
     const DriverScope scope = Enter();
     for (CUevent event : spare_) driver_.EventDestroy(event);
   }
 
-  absl::StatusOr<uint64_t> Identify(Stream stream) override {
+  absl::StatusOr<uint64_t> StreamId(Stream stream) override {
     const DriverScope scope = Enter();
     MB_RETURN_IF_ERROR(scope.status());
     unsigned long long id = 0;
@@ -94,7 +95,8 @@ class CudaTimeline final : public Timeline, public std::enable_shared_from_this<
     return driver_.Check(driver_.StreamSynchronize(stream), "cuStreamSynchronize");
   }
 
-  absl::Status WatchGraph(Graph graph, void (*released)(void*), void* argument) override {
+  absl::Status CallWhenGraphDestroyed(Graph graph, void (*released)(void*),
+                                      void* argument) override {
     const DriverScope scope = Enter();
     CUuserObject object = nullptr;
     MB_RETURN_IF_ERROR(driver_.Check(
@@ -108,13 +110,15 @@ class CudaTimeline final : public Timeline, public std::enable_shared_from_this<
  private:
   class EventFence final : public Fence {
    public:
-    EventFence(std::shared_ptr<CudaTimeline> timeline, CUevent event)
-        : timeline_(std::move(timeline)), driver_(timeline_->driver_), event_(event) {}
-    ~EventFence() override { timeline_->Recycle(event_); }
+    EventFence(std::shared_ptr<CudaStreamBackend> stream_backend, CUevent event)
+        : stream_backend_(std::move(stream_backend)),
+          driver_(stream_backend_->driver_),
+          event_(event) {}
+    ~EventFence() override { stream_backend_->Recycle(event_); }
 
     absl::StatusOr<bool> Passed() override {
       if (passed_) return true;
-      const DriverScope scope = timeline_->Enter();
+      const DriverScope scope = stream_backend_->Enter();
       const CUresult result = driver_.EventQuery(event_);
       if (result == CUDA_ERROR_NOT_READY) return false;
       // The second is the driver's answer once that capture has ended.
@@ -128,21 +132,21 @@ class CudaTimeline final : public Timeline, public std::enable_shared_from_this<
 
     absl::Status Wait() override {
       if (passed_) return absl::OkStatus();
-      const DriverScope scope = timeline_->Enter();
+      const DriverScope scope = stream_backend_->Enter();
       MB_RETURN_IF_ERROR(driver_.Check(driver_.EventSynchronize(event_), "cuEventSynchronize"));
       passed_ = true;
       return absl::OkStatus();
     }
 
-    absl::Status HoldBack(Stream stream) override {
+    absl::Status MakeStreamWait(Stream stream) override {
       if (passed_) return absl::OkStatus();
-      const DriverScope scope = timeline_->Enter();
+      const DriverScope scope = stream_backend_->Enter();
       MB_RETURN_IF_ERROR(scope.status());
       return driver_.Check(driver_.StreamWaitEvent(stream, event_, 0), "cuStreamWaitEvent");
     }
 
    private:
-    const std::shared_ptr<CudaTimeline> timeline_;
+    const std::shared_ptr<CudaStreamBackend> stream_backend_;
     const Driver& driver_;
     CUevent event_;
     std::atomic<bool> passed_ = false;
@@ -167,12 +171,12 @@ class CudaTimeline final : public Timeline, public std::enable_shared_from_this<
   // An event may be recorded again before it has passed: a stream waits for the recording that was
   // the latest when it was told to wait.
   void Recycle(CUevent event) {
-    if (origin_.inherited()) return;
+    if (fork_detector_.inherited()) return;
     const std::lock_guard lock(mutex_);
     spare_.push_back(event);
   }
 
-  const Origin origin_;
+  const ForkDetector fork_detector_;
   const Driver& driver_;
   CUcontext context_;
   const std::shared_ptr<void> context_owner_;
@@ -180,9 +184,9 @@ class CudaTimeline final : public Timeline, public std::enable_shared_from_this<
   std::vector<CUevent> spare_;
 };
 
-class HostTimeline final : public Timeline {
+class HostStreamBackend final : public StreamBackend {
  public:
-  absl::StatusOr<uint64_t> Identify(Stream stream) override {
+  absl::StatusOr<uint64_t> StreamId(Stream stream) override {
     // Counts down from the top, where no label that is an address lies.
     static std::atomic<uint64_t> next_thread = UINT64_MAX;
     thread_local const uint64_t this_thread = next_thread--;
@@ -192,7 +196,7 @@ class HostTimeline final : public Timeline {
   bool MayBeCapturing(Stream) override { return false; }
   absl::StatusOr<std::shared_ptr<Fence>> Record(Stream) override { return fence_; }
   absl::Status Synchronize(Stream) override { return absl::OkStatus(); }
-  absl::Status WatchGraph(Graph, void (*)(void*), void*) override {
+  absl::Status CallWhenGraphDestroyed(Graph, void (*)(void*), void*) override {
     return absl::InvalidArgumentError("the host backend has no graphs; pass a null one");
   }
 
@@ -200,7 +204,7 @@ class HostTimeline final : public Timeline {
   class PassedFence final : public Fence {
     absl::StatusOr<bool> Passed() override { return true; }
     absl::Status Wait() override { return absl::OkStatus(); }
-    absl::Status HoldBack(Stream) override { return absl::OkStatus(); }
+    absl::Status MakeStreamWait(Stream) override { return absl::OkStatus(); }
   };
 
   const std::shared_ptr<Fence> fence_ = std::make_shared<PassedFence>();
@@ -208,7 +212,7 @@ class HostTimeline final : public Timeline {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Fence>> Timeline::RecordUnlessCaptured(Stream stream) {
+absl::StatusOr<std::shared_ptr<Fence>> StreamBackend::RecordUnlessCaptured(Stream stream) {
   absl::StatusOr<std::shared_ptr<Fence>> fence = Record(stream);
   // This comes before the query, which would break the capture that the event belongs to.
   MB_ASSIGN_OR_RETURN(const Capture capture, CaptureOf(stream));
@@ -218,12 +222,14 @@ absl::StatusOr<std::shared_ptr<Fence>> Timeline::RecordUnlessCaptured(Stream str
   return fence;
 }
 
-std::shared_ptr<Timeline> Timeline::ForCuda(const Driver& driver, CUcontext context,
-                                            std::shared_ptr<void> context_owner) {
+std::shared_ptr<StreamBackend> StreamBackend::ForCuda(const Driver& driver, CUcontext context,
+                                                      std::shared_ptr<void> context_owner) {
   [[maybe_unused]] static const bool armed = (ExitGuard::Arm(), true);
-  return std::make_shared<CudaTimeline>(driver, context, std::move(context_owner));
+  return std::make_shared<CudaStreamBackend>(driver, context, std::move(context_owner));
 }
 
-std::shared_ptr<Timeline> Timeline::ForHost() { return std::make_shared<HostTimeline>(); }
+std::shared_ptr<StreamBackend> StreamBackend::ForHost() {
+  return std::make_shared<HostStreamBackend>();
+}
 
 }  // namespace mb::stream

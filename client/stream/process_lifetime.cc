@@ -1,4 +1,4 @@
-#include "client/stream/process.h"
+#include "client/stream/process_lifetime.h"
 
 #include <pthread.h>
 
@@ -10,7 +10,7 @@ namespace mb::stream {
 namespace {
 
 // A guarded thread may be stuck behind a kernel that never ends, and must not hang the exit.
-constexpr std::chrono::seconds kExitPatience(1);
+constexpr std::chrono::seconds kExitTimeout(1);
 
 std::atomic<bool> exiting = false;
 std::atomic<int> guards = 0;
@@ -18,7 +18,7 @@ thread_local int own_guards = 0;
 
 void AwaitGuards() {
   exiting = true;
-  const auto deadline = std::chrono::steady_clock::now() + kExitPatience;
+  const auto deadline = std::chrono::steady_clock::now() + kExitTimeout;
   while (guards > own_guards && std::chrono::steady_clock::now() < deadline) {
     std::this_thread::sleep_for(std::chrono::microseconds(200));
   }
@@ -26,9 +26,9 @@ void AwaitGuards() {
 
 }  // namespace
 
-alignas(64) std::atomic<uint32_t> Origin::process_forks_ = 0;
+alignas(64) std::atomic<uint32_t> ForkDetector::process_forks_ = 0;
 
-Origin::Origin() {
+ForkDetector::ForkDetector() {
   [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] {
     ++process_forks_;
     guards = own_guards;

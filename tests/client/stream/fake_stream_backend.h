@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "client/stream/timeline.h"
+#include "client/stream/stream_backend.h"
 
 namespace mb::test {
 
@@ -17,9 +17,10 @@ inline stream::Stream StreamNumber(uintptr_t number) {
   return reinterpret_cast<stream::Stream>(number * 0x100);
 }
 
-// Streams whose work finishes only when a test says so, or when somebody waits for it.
+// A StreamBackend whose streams' work finishes only when a test says so, or when somebody waits for
+// it.
 // Ownership: must outlive its fences. Threads: any.
-class FakeTimeline final : public stream::Timeline {
+class FakeStreamBackend final : public stream::StreamBackend {
  public:
   using Stream = stream::Stream;
   using State = stream::Capture::State;
@@ -41,29 +42,29 @@ class FakeTimeline final : public stream::Timeline {
 
   Work Enqueue(Stream stream) {
     const std::lock_guard lock(mutex_);
-    Line& line = lines_[IdOf(stream)];
-    return {IdOf(stream), ++line.follows[IdOf(stream)]};
+    StreamState& simulated = streams_[IdOf(stream)];
+    return {IdOf(stream), ++simulated.follows[IdOf(stream)]};
   }
   void Finish(Stream stream) {
     const std::lock_guard lock(mutex_);
-    FinishAll(lines_[IdOf(stream)].follows);
+    FinishAll(streams_[IdOf(stream)].follows);
   }
   // A wait for the whole device.
   void FinishDevice() {
     const std::lock_guard lock(mutex_);
-    for (auto& [id, line] : lines_) {
-      counts_.misuses += line.capture.state != State::kNone ? 1 : 0;
-      line.finished = line.follows[id];
+    for (auto& [id, simulated] : streams_) {
+      counts_.misuses += simulated.capture.state != State::kNone ? 1 : 0;
+      simulated.finished = simulated.follows[id];
     }
   }
   void Fault(Stream stream) {
     const std::lock_guard lock(mutex_);
-    lines_[IdOf(stream)].faulted = true;
+    streams_[IdOf(stream)].faulted = true;
   }
   // Its work runs on. The handle is dead until Recreate gives it to a new stream.
   void Destroy(Stream stream) {
     const std::lock_guard lock(mutex_);
-    lines_[IdOf(stream)].destroyed = true;
+    streams_[IdOf(stream)].destroyed = true;
   }
   void Recreate(Stream stream) {
     const std::lock_guard lock(mutex_);
@@ -72,24 +73,24 @@ class FakeTimeline final : public stream::Timeline {
 
   bool Finished(Work work) {
     const std::lock_guard lock(mutex_);
-    return lines_[work.stream_id].finished >= work.position;
+    return streams_[work.stream_id].finished >= work.position;
   }
   // Whether work queued on `stream` now cannot overlap with `work`.
   bool Follows(Stream stream, Work work) {
     if (Finished(work)) return true;
     const std::lock_guard lock(mutex_);
-    return lines_[IdOf(stream)].follows[work.stream_id] >= work.position;
+    return streams_[IdOf(stream)].follows[work.stream_id] >= work.position;
   }
 
   stream::Graph BeginCapture(Stream stream) {
     const std::lock_guard lock(mutex_);
     const auto graph = reinterpret_cast<stream::Graph>(++last_id_);
-    lines_[IdOf(stream)].capture = {State::kActive, last_id_, graph};
+    streams_[IdOf(stream)].capture = {State::kActive, last_id_, graph};
     return graph;
   }
   void SetCaptureState(Stream stream, State state) {
     const std::lock_guard lock(mutex_);
-    lines_[IdOf(stream)].capture = {state};
+    streams_[IdOf(stream)].capture = {state};
   }
   // As if another thread began a capture on the next stream to be fenced, just before the record.
   // With `and_end`, it also ends the capture just after.
@@ -110,7 +111,7 @@ class FakeTimeline final : public stream::Timeline {
     return counts_;
   }
 
-  absl::StatusOr<uint64_t> Identify(Stream stream) override {
+  absl::StatusOr<uint64_t> StreamId(Stream stream) override {
     const std::lock_guard lock(mutex_);
     Use(stream);
     return IdOf(stream);
@@ -118,19 +119,19 @@ class FakeTimeline final : public stream::Timeline {
   absl::StatusOr<stream::Capture> CaptureOf(Stream stream) override {
     const std::lock_guard lock(mutex_);
     ++counts_.calls;
-    counts_.misuses += lines_[IdOf(stream)].destroyed ? 1 : 0;
-    return lines_[IdOf(stream)].capture;
+    counts_.misuses += streams_[IdOf(stream)].destroyed ? 1 : 0;
+    return streams_[IdOf(stream)].capture;
   }
   bool MayBeCapturing(Stream stream) override {
     const std::lock_guard lock(mutex_);
     ++counts_.capture_checks;
-    counts_.misuses += lines_[IdOf(stream)].destroyed ? 1 : 0;
-    return lines_[IdOf(stream)].capture.state != State::kNone;
+    counts_.misuses += streams_[IdOf(stream)].destroyed ? 1 : 0;
+    return streams_[IdOf(stream)].capture.state != State::kNone;
   }
   absl::StatusOr<std::shared_ptr<stream::Fence>> Record(Stream stream) override {
     const std::lock_guard lock(mutex_);
     if (const std::optional<bool> and_end = std::exchange(race_and_end_, std::nullopt)) {
-      if (!*and_end) lines_[IdOf(stream)].capture = {State::kActive};
+      if (!*and_end) streams_[IdOf(stream)].capture = {State::kActive};
       return std::make_shared<CapturedFence>(*this, IdOf(stream));
     }
     ++counts_.records;
@@ -140,17 +141,19 @@ class FakeTimeline final : public stream::Timeline {
     const std::lock_guard lock(mutex_);
     return Await(IdOf(stream), Use(stream).follows);
   }
-  absl::Status WatchGraph(stream::Graph graph, void (*released)(void*), void* argument) override {
+  absl::Status CallWhenGraphDestroyed(stream::Graph graph, void (*released)(void*),
+                                      void* argument) override {
     const std::lock_guard lock(mutex_);
     watchers_[graph].emplace_back(released, argument);
     return absl::OkStatus();
   }
 
  private:
-  // For each stream, the position up to which its work comes before.
+  // By stream id, the position of the last piece of that stream's work that comes before some
+  // point.
   using Positions = std::map<uint64_t, uint64_t>;
 
-  struct Line {
+  struct StreamState {
     Positions follows;
     uint64_t finished = 0;
     bool faulted = false;
@@ -160,28 +163,28 @@ class FakeTimeline final : public stream::Timeline {
 
   class Fence final : public stream::Fence {
    public:
-    Fence(FakeTimeline& timeline, uint64_t id, Positions follows)
-        : timeline_(timeline), id_(id), follows_(std::move(follows)) {}
+    Fence(FakeStreamBackend& stream_backend, uint64_t id, Positions follows)
+        : stream_backend_(stream_backend), id_(id), follows_(std::move(follows)) {}
 
     absl::StatusOr<bool> Passed() override {
-      const std::lock_guard lock(timeline_.mutex_);
-      ++timeline_.counts_.calls;
-      if (timeline_.lines_[id_].faulted) return FaultError();
-      return timeline_.AllFinished(follows_);
+      const std::lock_guard lock(stream_backend_.mutex_);
+      ++stream_backend_.counts_.calls;
+      if (stream_backend_.streams_[id_].faulted) return FaultError();
+      return stream_backend_.AllFinished(follows_);
     }
     absl::Status Wait() override {
-      const std::lock_guard lock(timeline_.mutex_);
-      return timeline_.Await(id_, follows_);
+      const std::lock_guard lock(stream_backend_.mutex_);
+      return stream_backend_.Await(id_, follows_);
     }
-    absl::Status HoldBack(Stream stream) override {
-      const std::lock_guard lock(timeline_.mutex_);
-      Positions& later = timeline_.Use(stream).follows;
+    absl::Status MakeStreamWait(Stream stream) override {
+      const std::lock_guard lock(stream_backend_.mutex_);
+      Positions& later = stream_backend_.Use(stream).follows;
       for (const auto& [id, position] : follows_) later[id] = std::max(later[id], position);
       return absl::OkStatus();
     }
 
    private:
-    FakeTimeline& timeline_;
+    FakeStreamBackend& stream_backend_;
     const uint64_t id_;
     const Positions follows_;
   };
@@ -189,20 +192,22 @@ class FakeTimeline final : public stream::Timeline {
   // An event that was recorded in a capture.
   class CapturedFence final : public stream::Fence {
    public:
-    CapturedFence(FakeTimeline& timeline, uint64_t id) : timeline_(timeline), id_(id) {}
+    CapturedFence(FakeStreamBackend& stream_backend, uint64_t id)
+        : stream_backend_(stream_backend), id_(id) {}
 
     absl::StatusOr<bool> Passed() override { return Refuse(); }
     absl::Status Wait() override { return Refuse(); }
-    absl::Status HoldBack(Stream) override { return Refuse(); }
+    absl::Status MakeStreamWait(Stream) override { return Refuse(); }
 
    private:
     absl::Status Refuse() {
-      const std::lock_guard lock(timeline_.mutex_);
-      timeline_.counts_.misuses += timeline_.lines_[id_].capture.state != State::kNone ? 1 : 0;
+      const std::lock_guard lock(stream_backend_.mutex_);
+      stream_backend_.counts_.misuses +=
+          stream_backend_.streams_[id_].capture.state != State::kNone ? 1 : 0;
       return absl::FailedPreconditionError("the event was captured");
     }
 
-    FakeTimeline& timeline_;
+    FakeStreamBackend& stream_backend_;
     const uint64_t id_;
   };
 
@@ -212,23 +217,23 @@ class FakeTimeline final : public stream::Timeline {
     uint64_t& id = ids_[stream];
     return id != 0 ? id : id = ++last_id_;
   }
-  Line& Use(Stream stream) {
-    Line& line = lines_[IdOf(stream)];
+  StreamState& Use(Stream stream) {
+    StreamState& simulated = streams_[IdOf(stream)];
     ++counts_.calls;
-    counts_.misuses += line.destroyed || line.capture.state != State::kNone ? 1 : 0;
-    return line;
+    counts_.misuses += simulated.destroyed || simulated.capture.state != State::kNone ? 1 : 0;
+    return simulated;
   }
   bool AllFinished(const Positions& positions) {
     return std::all_of(positions.begin(), positions.end(),
-                       [&](const auto& one) { return lines_[one.first].finished >= one.second; });
+                       [&](const auto& one) { return streams_[one.first].finished >= one.second; });
   }
   void FinishAll(const Positions& positions) {
     for (const auto& [id, position] : positions) {
-      lines_[id].finished = std::max(lines_[id].finished, position);
+      streams_[id].finished = std::max(streams_[id].finished, position);
     }
   }
   absl::Status Await(uint64_t id, const Positions& positions) {
-    if (lines_[id].faulted) return FaultError();
+    if (streams_[id].faulted) return FaultError();
     counts_.waits += AllFinished(positions) ? 0 : 1;
     FinishAll(positions);
     return absl::OkStatus();
@@ -236,7 +241,7 @@ class FakeTimeline final : public stream::Timeline {
 
   std::mutex mutex_;
   std::map<Stream, uint64_t> ids_;
-  std::map<uint64_t, Line> lines_;
+  std::map<uint64_t, StreamState> streams_;
   std::map<stream::Graph, std::vector<std::pair<void (*)(void*), void*>>> watchers_;
   uint64_t last_id_ = 0;
   std::optional<bool> race_and_end_;
