@@ -10,10 +10,10 @@
 
 namespace mb {
 
-// The versions of the protocol that this build speaks, as a client and as a daemon.
-// docs/restarts.md says what each brought. Raise kOldestProtocol only when an older peer can no
-// longer be served.
-inline constexpr uint32_t kOldestProtocol = 1;
+// The range of wire protocol versions that this build speaks, as a client and as a daemon. Each
+// side states its range in the Attach call; see docs/restarts.md. Raise kOldestProtocol only when
+// an older peer can no longer be served.
+inline constexpr uint32_t kOldestProtocol = 2;
 inline constexpr uint32_t kNewestProtocol = 2;
 
 inline v1::Protocols OwnProtocols() {
@@ -23,18 +23,17 @@ inline v1::Protocols OwnProtocols() {
   return own;
 }
 
-// OK if the two have a version in common. `daemon_version` is for the message.
+// OK if the client and the daemon have a version in common. A client that states no version, as a
+// plain gRPC client may, accepts any daemon. `daemon_version` is only for the error message.
 inline absl::Status CheckProtocols(const v1::Protocols& client, const v1::Protocols& daemon,
                                    const std::string& daemon_version) {
-  const auto stated = [](uint32_t version) { return version == 0 ? 1 : version; };
-  const auto range = [&](const v1::Protocols& side) {
-    const uint32_t oldest = stated(side.oldest());
-    const uint32_t newest = stated(side.newest());
-    return oldest == newest ? absl::StrFormat("version %d", oldest)
-                            : absl::StrFormat("versions %d to %d", oldest, newest);
+  const auto range = [](const v1::Protocols& side) {
+    return side.oldest() >= side.newest()
+               ? absl::StrFormat("version %d", side.oldest())
+               : absl::StrFormat("versions %d to %d", side.oldest(), side.newest());
   };
-  const bool client_behind = stated(client.newest()) < stated(daemon.oldest());
-  if (!client_behind && stated(client.oldest()) <= stated(daemon.newest())) return absl::OkStatus();
+  const bool client_behind = client.newest() != 0 && client.newest() < daemon.oldest();
+  if (!client_behind && client.oldest() <= daemon.newest()) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrFormat(
       "this client speaks %s of the protocol, and membrokerd %s speaks %s; update %s",
       range(client), daemon_version, range(daemon),

@@ -1,6 +1,6 @@
 add_library(membroker_client SHARED
-  access.cc boundary.cc buffer.cc callbacks.cc client.cc events.cc heap.cc interrupt.cc pool.cc
-  records.cc shared.cc stream.cc)
+  boundary.cc buffer.cc callbacks.cc client.cc device_access.cc events.cc heap.cc interrupt.cc
+  pool.cc records.cc shared.cc stream.cc)
 add_library(membroker::membroker ALIAS membroker_client)
 target_link_libraries(membroker_client PRIVATE mb_heap mb_memory)
 target_include_directories(membroker_client PUBLIC

@@ -18,18 +18,18 @@ namespace {
 // read or written, or programs built before that are refused.
 static_assert(sizeof(membroker_connect_options) == 64);
 static_assert(sizeof(membroker_job_options) == 72);
-static_assert(sizeof(membroker_client_info) == 64);
+static_assert(offsetof(membroker_client_info, reclaim_ns) == 64);
 static_assert(sizeof(membroker_device_info) == 48);
 static_assert(sizeof(membroker_allocate_options) == 24);
 static_assert(sizeof(membroker_buffer_info) == 112);
-static_assert(offsetof(membroker_grow_options, flags) == 32);
+static_assert(sizeof(membroker_grow_options) == 40);
 static_assert(sizeof(membroker_reservation_info) == 24);
 static_assert(sizeof(membroker_usage) == 64);
 static_assert(sizeof(membroker_pool_report) == 256);
 static_assert(sizeof(membroker_failure_info) == 256);
 static_assert(sizeof(membroker_event) == 248);
 static_assert(sizeof(membroker_ring_bounds) == 32);
-static_assert(offsetof(membroker_heap_report, moves) == 88);
+static_assert(sizeof(membroker_heap_report) == 96);
 static_assert(offsetof(membroker_member_options, flags) == 32);
 static_assert(sizeof(membroker_member_report) == 48);
 static_assert(sizeof(membroker_parked_report) == 48);

@@ -19,6 +19,7 @@ namespace mb::abi {
 membroker_status ToCode(const absl::Status& status) noexcept;
 // The same for the exception being handled.
 membroker_status CurrentExceptionToCode() noexcept;
+// The same for a call in a forked child.
 membroker_status ForkedCode() noexcept;
 
 // Runs `body`, which returns an absl::Status, as one call of the ABI. In a forked child it does not

@@ -1,3 +1,5 @@
+// The C functions of membroker/buffer.h: buffers and reservations.
+
 #include "membroker/buffer.h"
 
 #include <cstring>
@@ -173,8 +175,7 @@ membroker_status membroker_reservation_grow_ahead(membroker_reservation* reserva
                                                   uint64_t* granted_bytes) {
   return Guard([&]() -> absl::Status {
     MB_REQUIRE(reservation);
-    MB_ASSIGN_OR_RETURN(const membroker_grow_options how,
-                        mb::abi::ReadOptions(options, offsetof(membroker_grow_options, flags)));
+    MB_ASSIGN_OR_RETURN(const membroker_grow_options how, mb::abi::ReadOptions(options));
     if ((how.flags & ~uint64_t{MEMBROKER_GROW_DRIVER_REFUSED}) != 0) {
       return mb::abi::UnknownFlags(how.flags);
     }

@@ -1,3 +1,6 @@
+// The C functions of membroker/failure.h: installing the failure and pressure callbacks, and
+// describing a wait.
+
 #include <memory>
 #include <utility>
 
@@ -10,7 +13,7 @@ namespace {
 
 using mb::FailureAction;
 using mb::abi::Guard;
-using mb::memory::Listener;
+using mb::memory::NoticeHandler;
 
 // A callback's `user` pointer, which is released once on every path.
 class UserData {
@@ -36,14 +39,15 @@ membroker_status InstallOnFailure(membroker_client* client, bool present, UserDa
                                   uint64_t* generation, Call call) {
   return Guard([&]() -> absl::Status {
     MB_REQUIRE(client);
-    mb::memory::Listener& listener = client->client->listener();
+    mb::memory::NoticeHandler& notice_handler = client->client->notice_handler();
     mb::connection::FailureCallback::Function function;
     if (present) {
-      MB_RETURN_IF_ERROR(listener.Listen());  // So that `status` can show the callback's state.
+      MB_RETURN_IF_ERROR(
+          notice_handler.Listen());  // So that `status` can show the callback's state.
       function = [call, data = std::make_shared<UserData>(std::move(user))](
                      const mb::FailureInfo& failure) { return call(failure, data->get()); };
     }
-    const uint64_t installed = listener.failure_callback().Install(std::move(function));
+    const uint64_t installed = notice_handler.failure_callback().Install(std::move(function));
     if (generation != nullptr) *generation = installed;
     return absl::OkStatus();
   });
@@ -51,15 +55,15 @@ membroker_status InstallOnFailure(membroker_client* client, bool present, UserDa
 
 membroker_status InstallOnPressure(membroker_client* client, membroker_pressure_fn callback,
                                    UserData user,
-                                   decltype(&Listener::SetPressureCallback) install) {
+                                   decltype(&NoticeHandler::SetPressureCallback) install) {
   return Guard([&]() -> absl::Status {
     MB_REQUIRE(client);
-    Listener& listener = client->client->listener();
-    if (callback == nullptr) return (listener.*install)(nullptr);
+    NoticeHandler& notice_handler = client->client->notice_handler();
+    if (callback == nullptr) return (notice_handler.*install)(nullptr);
     // The devices outlive the callback, which closing the handle removes.
-    return (listener.*install)([callback, &devices = client->client->devices(),
-                                data = std::make_shared<UserData>(std::move(user))](
-                                   mb::DeviceIndex index, mb::Bytes bytes) {
+    return (notice_handler.*install)([callback, &devices = client->client->devices(),
+                                      data = std::make_shared<UserData>(std::move(user))](
+                                         mb::DeviceIndex index, mb::Bytes bytes) {
       const int device = devices.OrdinalOf(index).value_or(MEMBROKER_DAEMON_DEVICE(index));
       const membroker_pressure pressure{sizeof pressure, index, device, bytes.count()};
       callback(&pressure, data->get());
@@ -93,13 +97,13 @@ membroker_status membroker_client_on_failure_simple(membroker_client* client,
 membroker_status membroker_client_on_pressure(membroker_client* client,
                                               membroker_pressure_fn callback, void* user,
                                               membroker_release_fn release) {
-  return InstallOnPressure(client, callback, {user, release}, &Listener::SetPressureCallback);
+  return InstallOnPressure(client, callback, {user, release}, &NoticeHandler::SetPressureCallback);
 }
 
 membroker_status membroker_client_on_idle_pressure(membroker_client* client,
                                                    membroker_pressure_fn callback, void* user,
                                                    membroker_release_fn release) {
-  return InstallOnPressure(client, callback, {user, release}, &Listener::SetIdleCallback);
+  return InstallOnPressure(client, callback, {user, release}, &NoticeHandler::SetIdleCallback);
 }
 
 membroker_status membroker_client_describe_wait(membroker_client* client, char* line,

@@ -1,3 +1,6 @@
+// The C functions of membroker/client.h: connecting, jobs, and facts about a client and its
+// devices.
+
 #include "membroker/client.h"
 
 #include <string>
@@ -31,8 +34,7 @@ absl::Status PutSize(const membroker_size& size, const char* name, Message& mess
 }
 
 absl::Status PutJob(const membroker_job_options* given, v1::Job& job) {
-  MB_ASSIGN_OR_RETURN(const membroker_job_options options,
-                      ReadOptions(given, offsetof(membroker_job_options, bind_on_use)));
+  MB_ASSIGN_OR_RETURN(const membroker_job_options options, ReadOptions(given));
   MB_RETURN_IF_ERROR(PutSize(options.min, "the job's min", job, &v1::Job::mutable_min));
   MB_RETURN_IF_ERROR(PutSize(options.max, "the job's max", job, &v1::Job::mutable_max));
   MB_RETURN_IF_ERROR(PutSize(options.peak, "the job's peak", job, &v1::Job::mutable_peak));
@@ -100,9 +102,9 @@ membroker_status membroker_client_bind_device(membroker_client* client, int devi
 
 void membroker_client_close(membroker_client* client) {
   mb::abi::EndHandle(client, [](const membroker_client& handle) {
-    handle.client->listener().failure_callback().Install(nullptr);
-    handle.client->listener().SetIdleCallback(nullptr).IgnoreError();
-    return handle.client->listener().SetPressureCallback(nullptr);
+    handle.client->notice_handler().failure_callback().Install(nullptr);
+    handle.client->notice_handler().SetIdleCallback(nullptr).IgnoreError();
+    return handle.client->notice_handler().SetPressureCallback(nullptr);
   });
 }
 
@@ -111,17 +113,20 @@ uint64_t membroker_rpc_count() { return mb::connection::rpc_count; }
 membroker_status membroker_client_get_info(membroker_client* client, membroker_client_info* info) {
   return Guard([&]() -> absl::Status {
     MB_REQUIRE(client);
-    const mb::connection::Attachment& attachment = *client->client->attachment();
-    const mb::v1::AttachResponse& facts = attachment.facts();
+    const mb::connection::ClientAttachment& attachment = *client->client->attachment();
+    const mb::v1::AttachResponse& attached = attachment.attach_response();
+    const mb::v1::Timers timers = attachment.timers();
     return WriteReport({.id = attachment.client_id(),
-                        .domain = facts.domain().c_str(),
-                        .domain_id = facts.domain_id(),
-                        .generation = facts.generation(),
-                        .kind = static_cast<membroker_domain_kind>(facts.kind()),
-                        .device_count = static_cast<uint32_t>(facts.devices_size()),
+                        .domain = attached.domain().c_str(),
+                        .domain_id = attached.domain_id(),
+                        .generation = attached.generation(),
+                        .kind = static_cast<membroker_domain_kind>(attached.kind()),
+                        .device_count = static_cast<uint32_t>(attached.devices_size()),
                         .socket = attachment.connection()->path().c_str(),
-                        .daemon_version = facts.daemon_version().c_str()},
-                       info);
+                        .daemon_version = attached.daemon_version().c_str(),
+                        .reclaim_ns = uint64_t{timers.reclaim_ms()} * 1'000'000,
+                        .deadlock_ns = uint64_t{timers.deadlock_ms()} * 1'000'000},
+                       info, /*least=*/offsetof(membroker_client_info, reclaim_ns));
   });
 }
 
@@ -129,13 +134,13 @@ membroker_status membroker_client_get_device(membroker_client* client, int devic
                                              membroker_device_info* info) {
   return Guard([&]() -> absl::Status {
     MB_ASSIGN_OR_RETURN(const mb::DeviceIndex index, mb::abi::IndexOf(client, device));
-    const mb::v1::Device& facts = client->client->devices().info(index);
+    const mb::v1::Device& described = client->client->devices().info(index);
     return WriteReport({.index = index,
-                        .backend = static_cast<membroker_backend>(facts.backend()),
-                        .uuid = facts.uuid().c_str(),
-                        .name = facts.name().c_str(),
-                        .total_bytes = facts.total_bytes(),
-                        .budget_bytes = facts.budget_bytes()},
+                        .backend = static_cast<membroker_backend>(described.backend()),
+                        .uuid = described.uuid().c_str(),
+                        .name = described.name().c_str(),
+                        .total_bytes = described.total_bytes(),
+                        .budget_bytes = described.budget_bytes()},
                        info);
   });
 }

@@ -1,3 +1,5 @@
+// The C functions of membroker/events.h: reading the rings, and subscribing to failures.
+
 #include "membroker/events.h"
 
 #include <array>
@@ -8,11 +10,11 @@
 #include "absl/strings/str_format.h"
 #include "client/abi/handles.h"
 #include "client/abi/records.h"
-#include "client/connection/subscription.h"
+#include "client/connection/failure_subscription.h"
 #include "common/events/event_ring.h"
 
 struct membroker_subscription {
-  std::unique_ptr<mb::connection::Subscription> records;
+  std::unique_ptr<mb::connection::FailureSubscription> records;
 };
 
 namespace mb::abi {
@@ -106,7 +108,7 @@ membroker_status membroker_subscription_open(membroker_client* client,
     MB_REQUIRE(client);
     MB_REQUIRE(subscription);
     MB_ASSIGN_OR_RETURN(auto records,
-                        mb::connection::Subscription::Open(client->client->attachment()));
+                        mb::connection::FailureSubscription::Open(client->client->attachment()));
     *subscription = new membroker_subscription{std::move(records)};
     return absl::OkStatus();
   });

@@ -7,7 +7,7 @@
 #include "client/memory/buffer.h"
 #include "client/memory/client.h"
 
-// The handles that several files of the ABI look into.
+// The definitions of the opaque C handles that several files of the ABI look into.
 
 struct membroker_client {
   std::shared_ptr<mb::memory::Client> client;
@@ -19,12 +19,14 @@ struct membroker_buffer {
 
 namespace mb::abi {
 
+// The daemon's index for the public API's `device` argument.
 inline absl::StatusOr<DeviceIndex> IndexOf(const membroker_client* client, int device) {
   MB_REQUIRE(client);
   return client->client->devices().Resolve(device);
 }
 
-// Destroys `handle`, unless it is null or inherited, after `last_act(*handle)`.
+// Calls `last_act(*handle)` and then destroys `handle`. It does neither if `handle` is null, or in
+// a forked child.
 template <typename Handle, typename Act>
 membroker_status EndHandle(Handle* handle, const Act& last_act) {
   if (handle == nullptr) return MEMBROKER_OK;

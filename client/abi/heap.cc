@@ -1,3 +1,5 @@
+// The C functions of membroker/heap.h: heaps, and their members and scopes.
+
 #include "membroker/heap.h"
 
 #include <cstddef>
@@ -7,7 +9,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "client/abi/access.h"
+#include "client/abi/device_access.h"
 #include "client/abi/handles.h"
 #include "client/heap/heap.h"
 #include "client/heap/member.h"
@@ -188,7 +190,7 @@ membroker_status membroker_heap_get_report(membroker_heap* heap, membroker_heap_
                         .growths = traffic.growths,
                         .releases = traffic.releases,
                         .moves = traffic.moves},
-                       report, /*least=*/offsetof(membroker_heap_report, moves));
+                       report);
   });
 }
 

@@ -1,3 +1,5 @@
+// The C functions of membroker/interrupt.h: the check by which a thread gives up a wait.
+
 #include "membroker/interrupt.h"
 
 #include "client/connection/interrupt.h"

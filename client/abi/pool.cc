@@ -1,9 +1,11 @@
+// The C functions of membroker/pool.h: a client's usage, and its domain's pool at the daemon.
+
 #include "membroker/pool.h"
 
 #include "client/abi/handles.h"
 
 struct membroker_hold {
-  std::shared_ptr<mb::connection::Attachment> attachment;
+  std::shared_ptr<mb::connection::ClientAttachment> attachment;
   uint64_t id;
 };
 
@@ -74,7 +76,7 @@ membroker_status membroker_client_get_usage(membroker_client* client, int device
                         .domain_used_bytes = response.domain_used_bytes(),
                         .domain_peak_bytes = response.domain_peak_bytes(),
                         .job_waited_ns = response.job_waited_ms() * 1'000'000},
-                       usage, offsetof(membroker_usage, domain_used_bytes));
+                       usage);
   });
 }
 

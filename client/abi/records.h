@@ -7,10 +7,10 @@
 #include "membroker/events.h"
 #include "membroker/failure.h"
 
-// Failures and events as the C API's structs.
+// Converts the library's records of failures and events to the C API's structs.
 namespace mb::abi {
 
-// Copies as many whole characters as fit, and a terminator.
+// Copies as many whole UTF-8 characters as fit, and a terminating zero.
 void CopyText(std::string_view text, std::span<char> out);
 
 membroker_failure_info ToC(const FailureInfo& failure);

@@ -1,3 +1,5 @@
+// The C functions of membroker/shared.h: named shared buffers.
+
 #include "membroker/shared.h"
 
 #include <cstddef>

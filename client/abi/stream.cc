@@ -1,3 +1,5 @@
+// The C functions of membroker/stream.h: the parked queue and submissions.
+
 #include "membroker/stream.h"
 
 #include <exception>
@@ -5,7 +7,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "client/abi/access.h"
+#include "client/abi/device_access.h"
 #include "client/abi/handles.h"
 #include "client/stream/parked_queue.h"
 #include "client/stream/submission.h"

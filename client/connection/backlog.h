@@ -16,27 +16,29 @@ inline bool ReplyLost(const absl::Status& status) {
   return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
 }
 
-// Whether a request that gives something back must be sent again. The daemon finds those out of
-// range only while their user is at a limit of connections or calls.
+// Whether a request that gives something back must be sent again. The daemon answers such a request
+// with OutOfRange only while its user is at a limit of connections or calls.
 inline bool Undelivered(const absl::Status& status) {
   return ReplyLost(status) || absl::IsOutOfRange(status);
 }
 
-// Requests that give something back and have not been answered yet, oldest first.
+// The queue of frees, and of other requests that give something back, which the daemon has not
+// answered yet. They are sent again in order, so that a free never fails because the daemon is
+// away.
 // Threads: any, but only one calls Flush at a time.
 class Backlog {
  public:
   // Sends one request, which must be safe to repeat.
   using Send = std::function<absl::Status()>;
 
-  // Returns whether it is the only one.
+  // Appends a request, and returns whether the backlog was empty before.
   bool Add(Send send);
   // Sends requests until one is undelivered, and returns whether none is left.
   bool Flush();
 
-  // Names the requests that are there now. Zero if there are none.
+  // The position of the end of the queue, for Await. Zero if the queue is empty.
   uint64_t Mark() const;
-  // Whether those have been answered by `deadline`.
+  // Waits until the requests before `mark` have been answered. False if `deadline` comes first.
   bool Await(uint64_t mark, Instant deadline);
   // How the latest send went.
   absl::Status outcome() const;

@@ -6,11 +6,11 @@ namespace mb::connection {
 namespace {
 
 // The failure callbacks that this thread is inside, innermost first.
-struct Frame {
+struct CallbackFrame {
   const FailureCallback* callback;
-  const Frame* outer;
+  const CallbackFrame* outer;
 };
-thread_local const Frame* innermost = nullptr;
+thread_local const CallbackFrame* innermost = nullptr;
 
 // Returns whether `body` threw.
 template <typename Body>
@@ -41,7 +41,7 @@ std::shared_ptr<FailureCallback::Installation> FailureCallback::Installed() cons
 }
 
 std::shared_ptr<FailureCallback::Installation> FailureCallback::ForThisThread() const {
-  for (const Frame* frame = innermost; frame != nullptr; frame = frame->outer) {
+  for (const CallbackFrame* frame = innermost; frame != nullptr; frame = frame->outer) {
     if (frame->callback == this) return nullptr;
   }
   return Installed();
@@ -50,7 +50,7 @@ std::shared_ptr<FailureCallback::Installation> FailureCallback::ForThisThread() 
 FailureAction FailureCallback::Ask(Installation& installation, const FailureInfo& failure) const {
   if (installation.latched) return FailureAction::kCallbackPanicked;
   FailureAction action = FailureAction::kDecline;
-  const Frame frame{this, innermost};
+  const CallbackFrame frame{this, innermost};
   innermost = &frame;
   const bool threw = Throws([&] { action = installation.function(failure); });
   innermost = frame.outer;

@@ -11,15 +11,17 @@
 #include "common/base/bytes.h"
 #include "common/events/event.h"
 
-// The application's callbacks of one client. Both classes are thread-safe, and call and destroy a
-// callback with no lock held.
+// Holders for the callbacks that an application installs on a client. Both classes are thread-safe,
+// and call and destroy a callback with no lock held.
 namespace mb::connection {
 
+// The callback that hears of a refused allocation, and decides whether to try again.
 class FailureCallback {
  public:
   using Function = std::function<FailureAction(const FailureInfo&)>;
 
-  // One function under one generation. It stays valid after it has been replaced.
+  // One installed function. `generation` counts the installations, and `latched` means that the
+  // function has panicked and is not called again. It stays valid after it has been replaced.
   struct Installation {
     Function function;
     uint64_t generation = 0;
@@ -34,7 +36,8 @@ class FailureCallback {
   // Null also inside the callback, so that an allocation there does not recurse into it.
   std::shared_ptr<Installation> ForThisThread() const;
 
-  // Asks `installation`, unless it is latched, and latches it if it throws.
+  // Calls `installation`, unless it is latched. Latches it if it throws or answers
+  // kCallbackPanicked.
   FailureAction Ask(Installation& installation, const FailureInfo& failure) const;
 
  private:
@@ -43,6 +46,7 @@ class FailureCallback {
   uint64_t generations_ = 0;
 };
 
+// A callback that is asked to free memory on a device.
 class PressureCallback {
  public:
   using Function = std::function<void(DeviceIndex, Bytes)>;
@@ -52,7 +56,8 @@ class PressureCallback {
   bool installed() const;
   bool RunsInThisThread() const;
 
-  // One call at a time. A function that throws has simply freed less.
+  // Calls the function, if there is one. Only one thread may do so at a time. An exception from the
+  // function is ignored: it has simply freed less.
   void Ask(DeviceIndex device, Bytes bytes);
 
  private:

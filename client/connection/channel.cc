@@ -49,7 +49,7 @@ absl::Status ToStatus(const grpc::Status& status) {
 }
 
 // One operation is outstanding at a time, with the stream itself as its tag.
-class QueuedStream final : public Stream {
+class QueuedStream final : public ReplyStream {
  public:
   QueuedStream(const Message& request, StreamHandlers handlers)
       : buffer_(Serialise(request)), handlers_(std::move(handlers)) {}
@@ -180,7 +180,7 @@ absl::Status Channel::Call(const Message& request, Message& response, Instant de
   return absl::InternalError("the daemon's reply to " + method + " is malformed");
 }
 
-std::shared_ptr<Stream> Channel::Open(const Message& request, StreamHandlers handlers) const {
+std::shared_ptr<ReplyStream> Channel::Open(const Message& request, StreamHandlers handlers) const {
   CountRpc();
   auto stream = std::make_shared<QueuedStream>(request, std::move(handlers));
   stream->Start(stream, grpc::GenericStub(channel_), MethodOf(request), StreamQueue());

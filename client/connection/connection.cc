@@ -20,15 +20,15 @@
 namespace mb::connection {
 namespace {
 
-// Before the first pause.
+// How often a request is sent before the retries begin to pause.
 constexpr int kQuickSends = 2;
 // Each takes a descriptor here and in the daemon. More calls at once than this go over gRPC.
-constexpr size_t kMaxLines = 16;
+constexpr size_t kMaxPacketConnections = 16;
 
-absl::Status Silent(const std::string& path, const Patience& patience) {
+absl::Status NoAnswerError(const std::string& path, const RetryPolicy& policy) {
   return absl::DeadlineExceededError(
       absl::StrCat("the daemon at ", Quote(path), " did not answer in ",
-                   FormatDuration(patience.silence), "; check whether it is stopped"));
+                   FormatDuration(policy.answer_timeout), "; check whether it is stopped"));
 }
 
 // Whether a stream was confirmed, or why not. The first verdict stands.
@@ -62,17 +62,18 @@ class Confirmation {
 absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const std::string& socket) {
   const std::string path = ClientSocketPath(socket);
   MB_RETURN_IF_ERROR(CheckSocketPath(path));
-  MB_ASSIGN_OR_RETURN(Keeper * keeper, Keeper::Get());
+  MB_ASSIGN_OR_RETURN(Reconnector * reconnector, Reconnector::Get());
   // The program may change its directory before we reconnect.
-  auto connection = std::make_shared<Connection>(std::filesystem::absolute(path).string(), *keeper);
-  absl::Status status = connection->link_.Open();
-  keeper->Adopt(connection);
-  // The socket may have closed before the keeper knew whose it is.
-  if (status.ok()) connection->link_.Check();
+  auto connection =
+      std::make_shared<Connection>(std::filesystem::absolute(path).string(), *reconnector);
+  absl::Status status = connection->channel_.Open();
+  reconnector->Register(connection);
+  // The socket may have closed before the reconnector knew of this connection.
+  if (status.ok()) connection->channel_.Check();
   if (absl::IsUnavailable(status) &&
       (HasBeenServed(path) || (path == kSystemSocket && NodeHasDaemon()))) {
-    keeper->Wake();
-    const absl::Status waited = connection->link_.Await(Patience::Usual()).status();
+    reconnector->Wake();
+    const absl::Status waited = connection->channel_.Await(RetryPolicy::Default()).status();
     if (!absl::IsUnavailable(waited)) status = waited;
   }
   if (status.ok()) return connection;
@@ -80,28 +81,28 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const std::string& 
   return absl::UnavailableError(absl::StrCat(status.message(), "; ", AdviceForAbsentDaemon(path)));
 }
 
-Instant Connection::Tend() {
-  const Link::Round round = link_.Tend();
-  if (!round.returned) return round.next;
+Instant Connection::AdvanceReconnect() {
+  const ReconnectingChannel::Progress progress = channel_.AdvanceReconnect();
+  if (!progress.reconnected) return progress.next;
   {
-    const std::lock_guard lock(lines_mutex_);
-    idle_lines_.clear();
+    const std::lock_guard lock(packet_mutex_);
+    idle_packet_connections_.clear();
   }
   if (backlog_.Mark() != 0) FlushSoon();
-  watcher_strand_.Post([self = shared_from_this()] {
-    self->watchers_.ForEach([](ReturnWatcher& watcher) {
-      if (!stream::ExitGuard::Exiting()) watcher.OnReturn();
+  observer_strand_.Post([self = shared_from_this()] {
+    self->observers_.ForEach([](ReconnectObserver& observer) {
+      if (!stream::ExitGuard::Exiting()) observer.OnReconnected();
     });
   });
-  return round.next;
+  return progress.next;
 }
 
-absl::Status Connection::Deliver(std::function<absl::Status(Post)> send) {
+absl::Status Connection::SendOrQueue(std::function<absl::Status(Sender)> send) {
   // An exiting process sends nothing: its death gives everything back.
   if (stream::ExitGuard::Exiting()) return absl::OkStatus();
   Backlog::Send once = [self = shared_from_this(), send = std::move(send)] {
     return send([&](const Message& request, Message& response) {
-      return self->Exchange(request, response, Patience::Brief());
+      return self->CallNow(request, response, RetryPolicy::Brief());
     });
   };
   if (backlog_.Mark() == 0) {
@@ -111,83 +112,86 @@ absl::Status Connection::Deliver(std::function<absl::Status(Post)> send) {
   return absl::OkStatus();
 }
 
-// While there is no channel it leaves off, since the next one starts it again.
+// The flushing stops while there is no channel, since AdvanceReconnect starts it again with the
+// next one.
 void Connection::FlushSoon() {
   backlog_strand_.Post([self = shared_from_this()] {
-    if (self->backlog_.Flush() || !self->link_.Check()) return;
+    if (self->backlog_.Flush() || !self->channel_.Check()) return;
     std::this_thread::sleep_for(kCheckPeriod);
     self->FlushSoon();
   });
 }
 
-absl::Status Connection::AwaitBacklog(const Patience& patience) {
+absl::Status Connection::AwaitBacklog(const RetryPolicy& policy) {
   const uint64_t mark = backlog_.Mark();
   if (mark == 0) return absl::OkStatus();
-  const Instant deadline = patience.AnswerBy();
+  const Instant deadline = policy.AnswerDeadline();
   while (true) {
-    MB_RETURN_IF_ERROR(link_.Await(patience).status());
+    MB_RETURN_IF_ERROR(channel_.Await(policy).status());
     if (backlog_.Await(mark, SystemClock().Now() + kCheckPeriod)) return absl::OkStatus();
     // The call would meet the same limit.
     if (absl::Status limit = backlog_.outcome(); absl::IsOutOfRange(limit)) return limit;
     if (SystemClock().Now() >= deadline || stream::ExitGuard::Exiting()) {
-      return Silent(path_, patience);
+      return NoAnswerError(path_, policy);
     }
     MB_RETURN_IF_ERROR(CheckInterrupt());
   }
 }
 
 absl::Status Connection::Retry(absl::FunctionRef<absl::Status(const Channel&)> send,
-                               const Patience& patience) {
+                               const RetryPolicy& policy) {
   for (int sends = 1;; ++sends) {
-    MB_ASSIGN_OR_RETURN(const std::shared_ptr<Channel> channel, link_.Await(patience));
-    if (patience.before_send) patience.before_send();
+    MB_ASSIGN_OR_RETURN(const std::shared_ptr<Channel> channel, channel_.Await(policy));
+    if (policy.before_send) policy.before_send();
     absl::Status status = send(*channel);
-    if (absl::IsDeadlineExceeded(status)) return Silent(path_, patience);
+    if (absl::IsDeadlineExceeded(status)) return NoAnswerError(path_, policy);
     if (!absl::IsUnavailable(status)) return status;
-    link_.Check();
+    channel_.Check();
     if (sends < kQuickSends) continue;
     // The daemon may be there and say so itself: it is shutting down, or cannot record a change.
-    MB_RETURN_IF_ERROR(patience.Nap(absl::UnavailableError(
+    MB_RETURN_IF_ERROR(policy.SleepBeforeRetry(absl::UnavailableError(
         absl::StrCat("the daemon at ", Quote(path_), " is unavailable: ", status.message()))));
   }
 }
 
-absl::Status Connection::Call(const Message& request, Message& response, const Patience& patience) {
-  MB_RETURN_IF_ERROR(AwaitBacklog(patience));
-  return Exchange(request, response, patience);
+absl::Status Connection::Call(const Message& request, Message& response,
+                              const RetryPolicy& policy) {
+  MB_RETURN_IF_ERROR(AwaitBacklog(policy));
+  return CallNow(request, response, policy);
 }
 
-absl::Status Connection::Exchange(const Message& request, Message& response,
-                                  const Patience& patience) {
+absl::Status Connection::CallNow(const Message& request, Message& response,
+                                 const RetryPolicy& policy) {
   bool first = true;
   const auto send = [&](const Channel& channel) {
     if (std::exchange(first, false)) {
-      absl::Status direct = CallDirectly(request, response, patience.AnswerBy());
+      absl::Status direct = CallDirectly(request, response, policy.AnswerDeadline());
       if (!absl::IsUnimplemented(direct)) return direct;
     }
-    return channel.Call(request, response, patience.AnswerBy());
+    return channel.Call(request, response, policy.AnswerDeadline());
   };
-  return Retry(send, patience);
+  return Retry(send, policy);
 }
 
 absl::Status Connection::CallDirectly(const Message& request, Message& response, Instant deadline) {
   absl::Status status = absl::UnimplementedError("");
-  if (!direct_calls_ || !IsDirectType(request.GetTypeName())) return status;
-  if (++open_direct_calls_ <= kMaxLines) {
+  if (!IsDirectType(request.GetTypeName())) return status;
+  if (++open_direct_calls_ <= kMaxPacketConnections) {
     bool fresh = false;
-    if (absl::StatusOr<std::unique_ptr<Line>> line = TakeLine(fresh); line.ok()) {
-      status = (*line)->Call(request, response, deadline);
-      PutBack(*std::move(line));
+    if (absl::StatusOr<std::unique_ptr<PacketConnection>> packets = TakePacketConnection(fresh);
+        packets.ok()) {
+      status = (*packets)->Call(request, response, deadline);
+      PutBack(*std::move(packets));
     }
   }
   --open_direct_calls_;
   return status;
 }
 
-absl::StatusOr<std::shared_ptr<Stream>> Connection::Subscribe(const Message& request,
-                                                              const StreamHandlers& handlers,
-                                                              const Patience& patience) {
-  std::shared_ptr<Stream> stream;
+absl::StatusOr<std::shared_ptr<ReplyStream>> Connection::Subscribe(const Message& request,
+                                                                   const StreamHandlers& handlers,
+                                                                   const RetryPolicy& policy) {
+  std::shared_ptr<ReplyStream> stream;
   const auto open = [&](const Channel& channel) {
     const auto confirmation = std::make_shared<Confirmation>();
     const auto on_message = [confirmation, handle = handlers.on_message](const std::string& bytes) {
@@ -197,51 +201,54 @@ absl::StatusOr<std::shared_ptr<Stream>> Connection::Subscribe(const Message& req
       if (confirmation->Decide(status)) handle(status);
     };
     stream = channel.Open(request, {on_message, on_end});
-    absl::Status verdict = confirmation->Await(patience.AnswerBy());
+    absl::Status verdict = confirmation->Await(policy.AnswerDeadline());
     if (!verdict.ok()) stream->Cancel();
     return verdict;
   };
-  MB_RETURN_IF_ERROR(Retry(open, patience));
+  MB_RETURN_IF_ERROR(Retry(open, policy));
   return stream;
 }
 
-absl::Status Connection::Redeem(std::span<const uint64_t> tickets, Line::Use use) {
-  const Patience patience;
+absl::Status Connection::RedeemTickets(std::span<const uint64_t> tickets,
+                                       PacketConnection::DescriptorFunction use) {
+  const RetryPolicy policy;
   for (size_t next = 0;;) {
     bool fresh = false;
-    MB_ASSIGN_OR_RETURN(std::unique_ptr<Line> line, TakeLine(fresh));
-    absl::Status status = line->Redeem(tickets, next, patience.silence, use);
-    PutBack(std::move(line));
-    if (absl::IsDeadlineExceeded(status)) return Silent(path_, patience);
-    // An idle line may have closed long ago.
+    MB_ASSIGN_OR_RETURN(std::unique_ptr<PacketConnection> packets, TakePacketConnection(fresh));
+    absl::Status status = packets->RedeemTickets(tickets, next, policy.answer_timeout, use);
+    PutBack(std::move(packets));
+    if (absl::IsDeadlineExceeded(status)) return NoAnswerError(path_, policy);
+    // An idle packet connection may have closed long ago.
     if (fresh || !absl::IsUnavailable(status)) return status;
   }
 }
 
-absl::Status Connection::HandBack(uint64_t buffer, int descriptor) {
+absl::Status Connection::HandBackDescriptor(uint64_t buffer, int descriptor) {
   while (true) {
     bool fresh = false;
-    MB_ASSIGN_OR_RETURN(std::unique_ptr<Line> line, TakeLine(fresh));
-    absl::Status status = line->HandBack(buffer, descriptor, Patience::Brief().silence);
-    PutBack(std::move(line));
+    MB_ASSIGN_OR_RETURN(std::unique_ptr<PacketConnection> packets, TakePacketConnection(fresh));
+    absl::Status status =
+        packets->HandBackDescriptor(buffer, descriptor, RetryPolicy::Brief().answer_timeout);
+    PutBack(std::move(packets));
     if (fresh || !absl::IsUnavailable(status)) return status;
   }
 }
 
-absl::StatusOr<std::unique_ptr<Line>> Connection::TakeLine(bool& fresh) {
-  if (const std::lock_guard lock(lines_mutex_); !idle_lines_.empty()) {
-    std::unique_ptr<Line> line = std::move(idle_lines_.back());
-    idle_lines_.pop_back();
-    return line;
+absl::StatusOr<std::unique_ptr<PacketConnection>> Connection::TakePacketConnection(bool& fresh) {
+  if (const std::lock_guard lock(packet_mutex_); !idle_packet_connections_.empty()) {
+    std::unique_ptr<PacketConnection> packets = std::move(idle_packet_connections_.back());
+    idle_packet_connections_.pop_back();
+    return packets;
   }
   fresh = true;
   MB_ASSIGN_OR_RETURN(UniqueFd socket, Dial(DescriptorSocketPath(path_), SOCK_SEQPACKET));
-  return std::make_unique<Line>(std::move(socket));
+  return std::make_unique<PacketConnection>(std::move(socket));
 }
 
-void Connection::PutBack(std::unique_ptr<Line> line) {
-  const std::lock_guard lock(lines_mutex_);
-  if (line->usable() && idle_lines_.size() < kMaxLines) idle_lines_.push_back(std::move(line));
+void Connection::PutBack(std::unique_ptr<PacketConnection> packets) {
+  const std::lock_guard lock(packet_mutex_);
+  if (packets->usable() && idle_packet_connections_.size() < kMaxPacketConnections)
+    idle_packet_connections_.push_back(std::move(packets));
 }
 
 }  // namespace mb::connection

@@ -12,86 +12,94 @@
 #include "absl/status/statusor.h"
 #include "client/connection/backlog.h"
 #include "client/connection/channel.h"
-#include "client/connection/line.h"
-#include "client/connection/link.h"
-#include "client/connection/patience.h"
+#include "client/connection/packet_connection.h"
+#include "client/connection/reconnecting_channel.h"
+#include "client/connection/retry_policy.h"
 #include "client/connection/strand.h"
 #include "client/connection/weak_list.h"
 #include "common/base/clock.h"
 
 namespace mb::connection {
 
-class ReturnWatcher {
+// Something that must act when a Connection has been restored.
+class ReconnectObserver {
  public:
-  virtual ~ReturnWatcher() = default;
+  virtual ~ReconnectObserver() = default;
   // A lost connection has been made again, to the same daemon or a new one. Runs on a strand that
-  // all watchers of the connection share, and may call the daemon.
-  virtual void OnReturn() = 0;
+  // all observers of the connection share, and may call the daemon.
+  virtual void OnReconnected() = 0;
 };
 
-// The way to the daemon at one path, across its restarts. Thread-safe.
-// Invariant: a call is sent only after all that Deliver had taken before it has been answered.
-class Connection final : public Keeper::Ward, public std::enable_shared_from_this<Connection> {
+// Sends requests to the daemon at one socket path, and repeats them across the daemon's restarts.
+// The frequent kinds go as direct calls over a PacketConnection, and the rest over gRPC.
+// Thread-safe.
+// Invariant: a Call is sent only after every request that SendOrQueue took before it has been
+// answered.
+class Connection final : public Reconnector::Reconnectable,
+                         public std::enable_shared_from_this<Connection> {
  public:
-  // Makes one call for Deliver.
-  using Post = absl::FunctionRef<absl::Status(const Message& request, Message& response)>;
+  // Makes one call for SendOrQueue.
+  using Sender = absl::FunctionRef<absl::Status(const Message& request, Message& response)>;
 
-  // An empty `socket` means the default one. Where a daemon has been before, it waits kGrace for
-  // the next. The error names the path and the cause.
+  // Connects. An empty `socket` means the default one. If a daemon has served that path before,
+  // this waits kDefaultReconnectWait for the next one. The error names the path and the cause.
   static absl::StatusOr<std::shared_ptr<Connection>> Open(const std::string& socket);
-  Connection(const std::string& path, Keeper& keeper) : path_(path), link_(path, keeper) {}
+  Connection(const std::string& path, Reconnector& reconnector)
+      : path_(path), channel_(path, reconnector) {}
 
   // Sends `request`, and again if the reply is lost, so it must be safe to repeat.
   absl::Status Call(const Message& request, Message& response,
-                    const Patience& patience = Patience::Usual());
+                    const RetryPolicy& policy = RetryPolicy::Default());
 
   // Runs `send`, whose calls give something back. If the daemon does not answer soon, that is no
-  // error: a strand runs it again until it does, and the connection lasts until then.
-  absl::Status Deliver(std::function<absl::Status(Post)> send);
+  // error: `send` joins the Backlog and runs again until the daemon answers. The connection stays
+  // alive until then.
+  absl::Status SendOrQueue(std::function<absl::Status(Sender)> send);
 
   // Opens a stream and waits for its first message, which confirms it and goes to no handler. After
   // an error no handler is called.
-  absl::StatusOr<std::shared_ptr<Stream>> Subscribe(const Message& request,
-                                                    const StreamHandlers& handlers,
-                                                    const Patience& patience);
+  absl::StatusOr<std::shared_ptr<ReplyStream>> Subscribe(const Message& request,
+                                                         const StreamHandlers& handlers,
+                                                         const RetryPolicy& policy);
 
-  // Calls `use` with the descriptor behind each ticket, in order, until one fails.
-  absl::Status Redeem(std::span<const uint64_t> tickets, Line::Use use);
-  // See Line::HandBack. It does not wait for a daemon that is away, since the next one asks again.
-  absl::Status HandBack(uint64_t buffer, int descriptor);
+  // Trades each ticket of a grant for its segment's file descriptor, and calls `use` with that, in
+  // order, until one fails.
+  absl::Status RedeemTickets(std::span<const uint64_t> tickets,
+                             PacketConnection::DescriptorFunction use);
+  // See PacketConnection::HandBackDescriptor. It does not wait for a daemon that is away, since the
+  // next one asks again.
+  absl::Status HandBackDescriptor(uint64_t buffer, int descriptor);
 
-  void Watch(std::weak_ptr<ReturnWatcher> watcher) { watchers_.Add(std::move(watcher)); }
-
-  // Whether the calls that can go without gRPC do so, which only an attachment tells.
-  void AllowDirectCalls(bool allowed) { direct_calls_ = allowed; }
+  void AddObserver(std::weak_ptr<ReconnectObserver> observer) {
+    observers_.Add(std::move(observer));
+  }
 
   const std::string& path() const { return path_; }
 
  private:
-  Instant Tend() override;
+  Instant AdvanceReconnect() override;
   void FlushSoon();
-  absl::Status AwaitBacklog(const Patience& patience);
+  absl::Status AwaitBacklog(const RetryPolicy& policy);
   // Call, without regard to the backlog.
-  absl::Status Exchange(const Message& request, Message& response, const Patience& patience);
+  absl::Status CallNow(const Message& request, Message& response, const RetryPolicy& policy);
   absl::Status Retry(absl::FunctionRef<absl::Status(const Channel&)> send,
-                     const Patience& patience);
+                     const RetryPolicy& policy);
   // Unimplemented if the call was not made, or must be repeated, and should go over gRPC.
   absl::Status CallDirectly(const Message& request, Message& response, Instant deadline);
-  // An idle line, else a new one. `fresh` tells which.
-  absl::StatusOr<std::unique_ptr<Line>> TakeLine(bool& fresh);
-  void PutBack(std::unique_ptr<Line> line);
+  // An idle packet connection, or else a new one. `fresh` tells which.
+  absl::StatusOr<std::unique_ptr<PacketConnection>> TakePacketConnection(bool& fresh);
+  void PutBack(std::unique_ptr<PacketConnection> packets);
 
   const std::string path_;
-  Link link_;
+  ReconnectingChannel channel_;
   Backlog backlog_;
-  WeakList<ReturnWatcher> watchers_;
-  // Apart, because a watcher's calls wait for the backlog.
+  WeakList<ReconnectObserver> observers_;
+  // Two strands, because an observer's calls wait for the backlog.
   const Strand backlog_strand_;
-  const Strand watcher_strand_;
-  std::atomic<bool> direct_calls_ = false;
+  const Strand observer_strand_;
   std::atomic<size_t> open_direct_calls_ = 0;
-  std::mutex lines_mutex_;
-  std::vector<std::unique_ptr<Line>> idle_lines_;
+  std::mutex packet_mutex_;
+  std::vector<std::unique_ptr<PacketConnection>> idle_packet_connections_;
 };
 
 }  // namespace mb::connection

@@ -3,16 +3,18 @@
 #include <atomic>
 #include <mutex>
 
-// A child of a process that has used gRPC shares its parent's poller and has none of its threads,
-// so the library refuses every call there, and the child keeps none of the library's sockets.
+// Keeps the library safe across fork. A child of a process that has used gRPC shares its parent's
+// poller and has none of its threads. So the library refuses every call in such a child, and closes
+// its own sockets there.
 namespace mb::connection {
 
 inline std::atomic<bool> in_forked_child{false};
 
+// Whether this process is such a child.
 inline bool InForkedChild() { return in_forked_child.load(std::memory_order_relaxed); }
 
-// Keeps fork from happening, for the short time in which a descriptor or a mapping exists that a
-// child would still inherit.
+// Makes fork wait while the returned lock is held. Hold it for the short time between making a
+// descriptor or a mapping and marking it as not to be inherited.
 std::unique_lock<std::mutex> HoldOffFork();
 
 // Has a forked child close `socket`, unless it has been closed before. Needs HoldOffFork's lock.

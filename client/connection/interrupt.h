@@ -8,7 +8,9 @@
 #include "absl/status/status.h"
 #include "common/base/clock.h"
 
-// The check by which a program gives up a wait. Everything here concerns the calling thread only.
+// Lets a program give up a wait inside the library, for example on Ctrl-C. A thread installs a
+// check with membroker_set_interrupt_check, and its waits call that check every kCheckPeriod.
+// Everything here concerns the calling thread only.
 namespace mb::connection {
 
 inline constexpr std::chrono::milliseconds kCheckPeriod{20};
@@ -18,10 +20,11 @@ struct InterruptCheck {
   void* user = nullptr;
 };
 
-// Returns the check before.
+// Installs the calling thread's check, and returns the previous one.
 InterruptCheck SetInterruptCheck(InterruptCheck check);
 
-// While one lasts, the thread's waits may be given up. Other calls, such as frees, always finish.
+// Marks a scope in which the thread's waits may be given up. Calls outside such a scope, such as
+// frees, always finish.
 class Interruptible {
  public:
   Interruptible();
@@ -36,8 +39,9 @@ class Interruptible {
 // When a waiting thread should next call CheckInterrupt; kNever if it need not.
 Instant NextInterruptCheck();
 
-// Cancelled if the program gives the wait up. The check may block and may call the library, so the
-// thread must hold no lock, nor any duty that other calls wait for.
+// Calls the thread's check, and returns Cancelled if it gives the wait up. The check may block and
+// may call the library, so the thread must hold no lock, and must not be doing anything that other
+// calls wait for.
 absl::Status CheckInterrupt();
 
 // As `changed.wait_until`, inside an Interruptible. OK once `ready()` or at the deadline.

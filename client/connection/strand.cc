@@ -19,11 +19,11 @@ struct Strand::Queue {
   bool scheduled = false;  // It is ready or running.
 };
 
-class Strand::Pool {
+class Strand::ThreadPool {
  public:
   // Never destroyed, and its threads never end, so an exiting process has nothing to join.
-  static Pool& Get() {
-    static auto* const pool = new Pool;
+  static ThreadPool& Get() {
+    static auto* const pool = new ThreadPool;
     return *pool;
   }
 
@@ -39,14 +39,14 @@ class Strand::Pool {
   }
 
  private:
-  Pool() {
+  ThreadPool() {
     const std::lock_guard lock(mutex_);
     AddThread();
   }
 
   void AddThread() {
     try {
-      std::thread(&Pool::Work, this).detach();
+      std::thread(&ThreadPool::Work, this).detach();
       ++idle_;
     } catch (const std::system_error&) {
       // The task waits for a thread that exists, or that a later Post can start.
@@ -87,8 +87,10 @@ class Strand::Pool {
 
 Strand::Strand() : queue_(std::make_shared<Queue>()) {}
 
-void Strand::Post(std::function<void()> task) const { Pool::Get().Post(queue_, std::move(task)); }
+void Strand::Post(std::function<void()> task) const {
+  ThreadPool::Get().Post(queue_, std::move(task));
+}
 
-void Strand::Prepare() { Pool::Get(); }
+void Strand::Prepare() { ThreadPool::Get(); }
 
 }  // namespace mb::connection

@@ -5,8 +5,9 @@
 
 namespace mb::connection {
 
-// Runs tasks one at a time and in order, on threads that the whole process shares. A task may
-// block: another strand then gets another thread. No task starts once the process is exiting.
+// A serial executor: it runs tasks one at a time and in order, on threads that the whole process
+// shares. A task may block, since other strands then get another thread. No task starts once the
+// process is exiting.
 // Ownership: a cheap handle; copies share the queue, and posted tasks outlive it.
 // Threads: any.
 class Strand {
@@ -21,7 +22,7 @@ class Strand {
 
  private:
   struct Queue;
-  class Pool;
+  class ThreadPool;
 
   std::shared_ptr<Queue> queue_;
 };

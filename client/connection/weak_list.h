@@ -7,7 +7,8 @@
 
 namespace mb::connection {
 
-// Objects that it does not keep alive, in the order of their adding. Thread-safe.
+// A list of weak pointers, in the order in which they were added, for observers that may be
+// destroyed at any time. Thread-safe.
 template <typename Member>
 class WeakList {
  public:
@@ -20,7 +21,8 @@ class WeakList {
     members_.push_back(std::move(member));
   }
 
-  // Holds no lock while it calls `visit`, and may be the one to destroy a member after that.
+  // Calls `visit` for each member that is still alive, with no lock held. If a member's last owner
+  // lets go meanwhile, the member is destroyed in this call.
   template <typename Visit>
   void ForEach(const Visit& visit) {
     std::unique_lock lock(mutex_);

@@ -66,7 +66,7 @@ class CudaAddressSpace final : public AddressSpace {
     return driver_.Check(driver_.MemRelease(chunk.handle), "cuMemRelease");
   }
 
-  absl::Status Map(std::byte* at, std::span<const Chunk> run, Access access) override {
+  absl::Status Map(std::byte* at, std::span<const Chunk> run, Protection protection) override {
     if (run.empty()) return absl::OkStatus();
     const Scope scope(*this);
     const CUdeviceptr base = DeviceAddress(at);
@@ -78,14 +78,14 @@ class CudaAddressSpace final : public AddressSpace {
       if (!status.ok()) break;
       mapped += chunk.size.count();
     }
-    if (status.ok()) status = SetAccess(base, mapped, access);
+    if (status.ok()) status = SetAccess(base, mapped, protection);
     if (!status.ok() && mapped > 0) driver_.MemUnmap(base, mapped);
     return status;
   }
 
   absl::Status Protect(std::byte* at, Bytes size) override {
     const Scope scope(*this);
-    return SetAccess(DeviceAddress(at), size.count(), Access::kReadOnly);
+    return SetAccess(DeviceAddress(at), size.count(), Protection::kReadOnly);
   }
 
   absl::Status Unmap(std::byte* at, Bytes size) override {
@@ -104,18 +104,19 @@ class CudaAddressSpace final : public AddressSpace {
 
   // cudaDeviceEnablePeerAccess has no effect on mapped memory, and the program may call it at any
   // time. So every peer gets access now. A peer that is lost or full must not fail the mapping.
-  absl::Status SetAccess(CUdeviceptr base, size_t size, Access access) const {
-    MB_RETURN_IF_ERROR(SetAccessOf(device_, base, size, access));
-    for (const CUdevice peer : peers_) SetAccessOf(peer, base, size, access).IgnoreError();
+  absl::Status SetAccess(CUdeviceptr base, size_t size, Protection protection) const {
+    MB_RETURN_IF_ERROR(SetAccessOf(device_, base, size, protection));
+    for (const CUdevice peer : peers_) SetAccessOf(peer, base, size, protection).IgnoreError();
     return absl::OkStatus();
   }
 
-  absl::Status SetAccessOf(CUdevice device, CUdeviceptr base, size_t size, Access access) const {
+  absl::Status SetAccessOf(CUdevice device, CUdeviceptr base, size_t size,
+                           Protection protection) const {
     CUmemAccessDesc rights{};
     rights.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
     rights.location.id = device;
-    rights.flags = access == Access::kReadOnly ? CU_MEM_ACCESS_FLAGS_PROT_READ
-                                               : CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    rights.flags = protection == Protection::kReadOnly ? CU_MEM_ACCESS_FLAGS_PROT_READ
+                                                       : CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
     return driver_.Check(driver_.MemSetAccess(base, size, &rights, 1), "cuMemSetAccess");
   }
 
@@ -151,7 +152,8 @@ class HostAddressSpace final : public AddressSpace {
   absl::Status Free(std::byte* base, Bytes size) override { return UnmapHostSegment(base, size); }
 
   absl::StatusOr<uint64_t> Import(int descriptor, Bytes size) override {
-    MB_ASSIGN_OR_RETURN(std::byte * first, MapHostSegment(descriptor, size, Access::kReadWrite));
+    MB_ASSIGN_OR_RETURN(std::byte * first,
+                        MapHostSegment(descriptor, size, Protection::kReadWrite));
     return reinterpret_cast<uint64_t>(first);
   }
 
@@ -159,14 +161,15 @@ class HostAddressSpace final : public AddressSpace {
     return UnmapHostSegment(reinterpret_cast<std::byte*>(chunk.handle), chunk.size);
   }
 
-  absl::Status Map(std::byte* at, std::span<const Chunk> run, Access access) override {
+  absl::Status Map(std::byte* at, std::span<const Chunk> run, Protection protection) override {
     Bytes covered;
     bool done = true;
     for (auto chunk = run.begin(); done && chunk != run.end(); covered += chunk++->size) {
       done = mremap(reinterpret_cast<void*>(chunk->handle), 0, chunk->size.count(),
                     MREMAP_MAYMOVE | MREMAP_FIXED, at + covered.count()) != MAP_FAILED;
     }
-    if (done && (access == Access::kReadWrite || mprotect(at, covered.count(), PROT_READ) == 0)) {
+    if (done &&
+        (protection == Protection::kReadWrite || mprotect(at, covered.count(), PROT_READ) == 0)) {
       return absl::OkStatus();
     }
     const int error = errno;
@@ -202,10 +205,10 @@ std::unique_ptr<AddressSpace> AddressSpace::ForHost() {
   return std::make_unique<HostAddressSpace>();
 }
 
-absl::StatusOr<std::byte*> MapHostSegment(int descriptor, Bytes size, Access access) {
+absl::StatusOr<std::byte*> MapHostSegment(int descriptor, Bytes size, Protection protection) {
   const auto no_fork = connection::HoldOffFork();
-  const int protection = access == Access::kReadOnly ? PROT_READ : PROT_READ | PROT_WRITE;
-  void* base = mmap(nullptr, size.count(), protection, MAP_SHARED, descriptor, 0);
+  const int flags = protection == Protection::kReadOnly ? PROT_READ : PROT_READ | PROT_WRITE;
+  void* base = mmap(nullptr, size.count(), flags, MAP_SHARED, descriptor, 0);
   if (base != MAP_FAILED && madvise(base, size.count(), MADV_DONTFORK) == 0) {
     return static_cast<std::byte*>(base);
   }

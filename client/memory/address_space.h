@@ -12,7 +12,7 @@
 
 namespace mb::memory {
 
-enum class Access { kReadWrite, kReadOnly };
+enum class Protection { kReadWrite, kReadOnly };
 
 // A segment that this process has imported, and can map anywhere without the daemon. It keeps its
 // memory alive until it is dropped, and takes no descriptor.
@@ -22,8 +22,9 @@ struct Chunk {
   uint64_t handle = 0;  // The address space's own name for it.
 };
 
-// Address ranges on one device, and the chunks that are mapped into them. Addresses and sizes are
-// multiples of 2 MiB.
+// Virtual memory management on one device: it reserves address ranges, and maps imported chunks
+// into them. It uses CUDA's cuMemMap family on a GPU, and mmap on the host backend. Addresses and
+// sizes are multiples of 2 MiB.
 // Threads: any. No call changes the caller's current context, or disturbs a graph capture.
 class AddressSpace {
  public:
@@ -46,7 +47,7 @@ class AddressSpace {
 
   // Maps `run` back to back from `at`, within one range and over nothing. It sets access once for
   // the run. After an error, none of it is mapped.
-  virtual absl::Status Map(std::byte* at, std::span<const Chunk> run, Access access) = 0;
+  virtual absl::Status Map(std::byte* at, std::span<const Chunk> run, Protection protection) = 0;
   // Makes whole mapped chunks read-only, or a segment that Mapper mapped from a descriptor.
   virtual absl::Status Protect(std::byte* at, Bytes size) = 0;
   // Unmaps whole chunks that lie back to back, however they were mapped. Their data stays. This
@@ -55,7 +56,7 @@ class AddressSpace {
 };
 
 // Maps a segment of the host backend wherever there is room. No forked child inherits it.
-absl::StatusOr<std::byte*> MapHostSegment(int descriptor, Bytes size, Access access);
+absl::StatusOr<std::byte*> MapHostSegment(int descriptor, Bytes size, Protection protection);
 absl::Status UnmapHostSegment(std::byte* base, Bytes size);
 
 }  // namespace mb::memory

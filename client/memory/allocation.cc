@@ -28,7 +28,7 @@ absl::Status Allocation::Acquire(Duration wait, bool lazy) {
   }
   const ChargeId target = next.segment.id;
   bool granted = false;
-  SegmentRequest request(*client_, next.device, Purpose::kBuffer, next.size,
+  SegmentRequest request(*client_, next.device, SegmentPurpose::kBuffer, next.size,
                          [&](const v1::Segment& segment) {
                            granted = true;
                            next.segment = {ChargeId{segment.id()}};
@@ -82,7 +82,7 @@ absl::Status Allocation::Release(bool finished) {
   if (last.segment.id == ChargeId{} || stream::ExitGuard::Exiting()) return absl::OkStatus();
   const absl::Status waited =
       finished || last.mapper == nullptr ? absl::OkStatus() : last.mapper->Synchronize();
-  return AfterWait(waited, client_->Release(last.device, {last.segment}, waited.ok()));
+  return WithWaitError(waited, client_->Release(last.device, {last.segment}, waited.ok()));
 }
 
 Allocation::Info Allocation::info() const {

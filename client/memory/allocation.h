@@ -12,7 +12,8 @@
 
 namespace mb::memory {
 
-// The one segment behind a buffer, lazy or mapped.
+// The memory behind a Buffer: one segment from the daemon, mapped into this process. A lazy
+// allocation has only an id, and gets its memory in Resolve.
 // Ownership: Release ends it. Destroyed without that, it stays charged until the process dies.
 // Threads: any.
 class Allocation {
@@ -30,15 +31,16 @@ class Allocation {
                                                             Duration wait, bool lazy);
   Allocation(std::shared_ptr<Client> client, DeviceIndex device, Bytes size)
       : client_(std::move(client)), info_{.size = size, .device = device} {}
-  // Memory that another has mapped, and that `release` gives back in place of Release.
+  // Wraps memory that is mapped already, such as a shared buffer's. Release then calls `release`.
   using Releaser = std::function<absl::Status(bool finished)>;
   Allocation(std::shared_ptr<Client> client, Info info, Releaser release)
       : client_(std::move(client)), release_(std::move(release)), info_(std::move(info)) {}
 
-  // Backs a lazy segment, once. Other threads wait for the one that does.
+  // Gets and maps the memory of a lazy segment, once. Other threads wait for the one that does.
   absl::StatusOr<std::byte*> Resolve(Duration wait);
 
-  // Unless the caller knows that the work on it has `finished`, waits for the device first.
+  // Unmaps and frees the segment. Waits for the device first, unless the caller knows that the work
+  // on the segment has `finished`.
   absl::Status Release(bool finished);
 
   Info info() const;

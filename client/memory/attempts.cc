@@ -14,19 +14,19 @@ constexpr const char* kFailurePayload = "type.googleapis.com/membroker.v1.Failur
 // How often one grant is tried while the descriptor socket keeps failing.
 constexpr int kOpenings = 3;
 
-absl::Status ToStatus(const Refusal& refusal) {
+absl::Status ToStatus(const AttemptRefusal& refusal) {
   absl::Status status = absl::ResourceExhaustedError(Printable(refusal.message));
   status.SetPayload(kFailurePayload, absl::Cord(ToWire(refusal.failure).SerializeAsString()));
   return status;
 }
 
-class Attempts {
+class AttemptLoop {
  public:
-  Attempts(const Client& client, DeviceIndex device, Duration wait, Request& request)
+  AttemptLoop(const Client& client, DeviceIndex device, Duration wait, MemoryRequest& request)
       : client_(client),
-        callbacks_(client.listener().failure_callback()),
+        callbacks_(client.notice_handler().failure_callback()),
         device_(device),
-        names_wait_(wait > Duration()),
+        has_wait_(wait > Duration()),
         deadline_(After(SystemClock().Now(), wait)),
         request_(request) {}
 
@@ -34,32 +34,32 @@ class Attempts {
     for (uint32_t number = 1;; ++number) {
       const bool last = number == kMaxAttempts;
       Prepare(number);
-      MB_ASSIGN_OR_RETURN(const std::optional<Refusal> refusal, request_.Try(attempt_));
+      MB_ASSIGN_OR_RETURN(const std::optional<AttemptRefusal> refusal, request_.Try(attempt_));
       if (!refusal) return absl::OkStatus();
       queues_ = attempt_.queue_until == deadline_;  // The request may have chosen not to.
 
-      const bool collected = client_.holdings().Collect();
-      const uint64_t freed = client_.holdings().freed(device_);
-      const absl::StatusOr<bool> rescued = request_.Rescue();
+      const bool collected = client_.idle_memory().Collect();
+      const uint64_t freed = client_.idle_memory().freed(device_);
+      const absl::StatusOr<bool> served = request_.TryWithoutDaemon();
       // A heap that cannot serve the request waits for its idle segments and returns them.
-      const bool gave_back = collected || client_.holdings().freed(device_) != freed;
-      const bool settled = !rescued.ok() || *rescued;
-      const bool hopeful = gave_back && !last && RoomWouldHelp(*refusal);
+      const bool gave_back = collected || client_.idle_memory().freed(device_) != freed;
+      const bool settled = !served.ok() || *served;
+      const bool worth_retrying = gave_back && !last && RoomWouldHelp(*refusal);
       // Never twice running, or a steady flow of frees would use up the callback's attempts.
-      passed_over_ = hopeful && !passed_over_;
-      if (settled || passed_over_) {
+      skipped_callback_ = worth_retrying && !skipped_callback_;
+      if (settled || skipped_callback_) {
         if (refusal->id && callback_) Report(*refusal, std::nullopt);
-        if (settled) return rescued.status();
+        if (settled) return served.status();
         continue;
       }
 
-      const std::optional<FailureAction> action = Consult(*refusal);
-      if (last || !(GoOn(*refusal, action) || hopeful)) return ToStatus(*refusal);
+      const std::optional<FailureAction> action = AskCallback(*refusal);
+      if (last || !(ShouldRetry(*refusal, action) || worth_retrying)) return ToStatus(*refusal);
     }
   }
 
  private:
-  static bool RoomWouldHelp(const Refusal& refusal) {
+  static bool RoomWouldHelp(const AttemptRefusal& refusal) {
     const FailureReason reason = refusal.failure.reason;
     return reason != FailureReason::kNeverFits && reason != FailureReason::kFrozen &&
            reason != FailureReason::kUnhealthy;
@@ -70,13 +70,13 @@ class Attempts {
     callback_ = callbacks_.ForThisThread();
     queues_ = !callback_ || callback_->latched || declined_ || number == kMaxAttempts;
     attempt_.queue_until = queues_ ? deadline_ : Instant();
-    attempt_.return_by = names_wait_ ? deadline_ : connection::Patience::Usual().return_by;
+    attempt_.reconnect_by = has_wait_ ? deadline_ : connection::RetryPolicy::Default().reconnect_by;
     attempt_.wire.set_has_callback(callback_ != nullptr);
     attempt_.wire.set_callback_attempt(number);
     attempt_.wire.set_trim_retry_count(trims_);
   }
 
-  std::optional<FailureAction> Consult(const Refusal& refusal) {
+  std::optional<FailureAction> AskCallback(const AttemptRefusal& refusal) {
     // The callback may have been removed or replaced while the attempt waited.
     const bool awaited = callback_ != nullptr || !refusal.id;
     if (awaited) callback_ = callbacks_.ForThisThread();
@@ -87,11 +87,11 @@ class Attempts {
   }
 
   // Acts on the callback's answer, and returns whether another attempt follows.
-  bool GoOn(const Refusal& refusal, std::optional<FailureAction> action) {
+  bool ShouldRetry(const AttemptRefusal& refusal, std::optional<FailureAction> action) {
     if (action == FailureAction::kRetry) return true;
     if (action == FailureAction::kTrimAndRetry) {
       ++trims_;
-      client_.holdings().GiveAll(device_);
+      client_.idle_memory().GiveAll(device_);
       return true;
     }
     declined_ = true;
@@ -101,7 +101,7 @@ class Attempts {
   }
 
   // A record that cannot be delivered must not hide the refusal itself.
-  void Report(const Refusal& refusal, std::optional<FailureAction> action) const {
+  void Report(const AttemptRefusal& refusal, std::optional<FailureAction> action) const {
     v1::ReportFailureRequest report;
     if (refusal.id) {
       report.set_failure_id(Raw(*refusal.id));
@@ -113,30 +113,30 @@ class Attempts {
       report.set_callback_generation(callback_->generation);
     }
     client_.attachment()
-        ->Call<v1::ReportFailureResponse>(report, connection::Patience::Brief())
+        ->Call<v1::ReportFailureResponse>(report, connection::RetryPolicy::Brief())
         .IgnoreError();
   }
 
   const Client& client_;
   const connection::FailureCallback& callbacks_;
   const DeviceIndex device_;
-  const bool names_wait_;
+  const bool has_wait_;
   const Instant deadline_;
-  Request& request_;
+  MemoryRequest& request_;
 
   Attempt attempt_{.request_id = connection::NewRequestId()};
   std::shared_ptr<connection::FailureCallback::Installation> callback_;
   uint32_t trims_ = 0;
   bool declined_ = false;
-  bool passed_over_ = false;  // The latest refusal did not reach the callback.
+  bool skipped_callback_ = false;  // The latest refusal did not reach the callback.
   bool queues_ = false;
 };
 
 }  // namespace
 
 absl::Status RunAttempts(const Client& client, DeviceIndex device, Duration wait,
-                         Request& request) {
-  return Attempts(client, device, wait, request).Run();
+                         MemoryRequest& request) {
+  return AttemptLoop(client, device, wait, request).Run();
 }
 
 std::optional<FailureInfo> FailureOf(const absl::Status& status) {
@@ -146,17 +146,17 @@ std::optional<FailureInfo> FailureOf(const absl::Status& status) {
   return FromWire(wire);
 }
 
-v1::AllocateRequest AllocateOn(const Client& client, DeviceIndex device, Purpose purpose) {
+v1::AllocateRequest AllocateOn(const Client& client, DeviceIndex device, SegmentPurpose purpose) {
   v1::AllocateRequest request;
   request.set_device(client.devices().info(device).uuid());
   request.set_backing(static_cast<v1::Backing>(client.devices().backing(device, purpose)));
   return request;
 }
 
-Outcome SendAllocate(const Client& client, const v1::AllocateRequest& request,
-                     const Attempt& attempt, v1::Grant& granted) {
+AttemptOutcome SendAllocate(const Client& client, const v1::AllocateRequest& request,
+                            const Attempt& attempt, v1::Grant& granted) {
   v1::AllocateResponse response;
-  Outcome outcome = Send(client, request, attempt, response);
+  AttemptOutcome outcome = SendAttempt(client, request, attempt, response);
   if (!outcome.ok() || outcome->has_value()) return outcome;
   if (response.grant().segments().empty() && !request.only_if_room()) {
     return absl::InternalError("the daemon's answer is neither a grant nor a refusal");
@@ -165,15 +165,16 @@ Outcome SendAllocate(const Client& client, const v1::AllocateRequest& request,
   return std::nullopt;
 }
 
-Outcome OpenGrant(const Client& client, const v1::AllocateRequest& request, const Attempt& attempt,
-                  v1::Grant granted, absl::FunctionRef<absl::Status(const v1::Grant&)> open) {
+AttemptOutcome OpenGrant(const Client& client, const v1::AllocateRequest& request,
+                         const Attempt& attempt, v1::Grant granted,
+                         absl::FunctionRef<absl::Status(const v1::Grant&)> open) {
   for (int tries = 1;; ++tries) {
     const absl::Status opened = open(granted);
     if (opened.ok()) return std::nullopt;
     // No error of the driver's says that the owner has died, so only the daemon can tell.
     v1::Grant again;
-    Outcome outcome = opened;
-    if (!absl::IsDeadlineExceeded(opened) || SystemClock().Now() < attempt.return_by) {
+    AttemptOutcome outcome = opened;
+    if (!absl::IsDeadlineExceeded(opened) || SystemClock().Now() < attempt.reconnect_by) {
       outcome = SendAllocate(client, request, attempt, again);
     }
     if (!again.segments().empty()) {
@@ -192,13 +193,13 @@ Outcome OpenGrant(const Client& client, const v1::AllocateRequest& request, cons
   }
 }
 
-Outcome SegmentRequest::Try(Attempt& attempt) {
+AttemptOutcome SegmentRequest::Try(Attempt& attempt) {
   const auto open_one = [&](const v1::Grant& granted) {
     if (granted.segments_size() == 1) return open(granted.segments(0));
     return absl::InternalError("the daemon's answer is neither one segment nor a refusal");
   };
   v1::Grant grant;
-  Outcome outcome = SendAllocate(client, wire, attempt, grant);
+  AttemptOutcome outcome = SendAllocate(client, wire, attempt, grant);
   if (!grant.segments().empty()) outcome = OpenGrant(client, wire, attempt, grant, open_one);
   if (wire.resolve_id() == 0 || !absl::IsNotFound(outcome.status())) return outcome;
   // The daemon has forgotten the lazy segment, so a new one takes its place.

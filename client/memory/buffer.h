@@ -8,8 +8,9 @@
 
 namespace mb::memory {
 
-// One counted reference to a buffer, which is an allocation or a placeholder for one. The last
-// reference releases the allocation. Destroying a reference vouches that its work has finished.
+// One counted reference to a buffer; this is what a membroker_buffer handle holds. A buffer is an
+// Allocation, or a placeholder that gets one later from Bind. The last reference releases the
+// allocation. Whoever destroys a reference promises that the GPU work which used it has finished.
 // Threads: any, until it is freed or moved from.
 class Buffer {
  public:
@@ -19,6 +20,7 @@ class Buffer {
   Buffer& operator=(Buffer&&) = delete;
   ~Buffer() { End(/*finished=*/true).IgnoreError(); }
 
+  // Another reference to the same buffer.
   Buffer Share() const;
   // Null for a placeholder.
   std::shared_ptr<Allocation> allocation() const;
@@ -26,6 +28,9 @@ class Buffer {
   // Takes the allocation of `reserved`, which becomes a placeholder.
   absl::Status Bind(const Buffer& reserved) const;
 
+  // These end the reference. Free is for work that may still be running, and FreeFinished for work
+  // that is known to have finished. FreeAfter keeps the reference until the work now on `stream`
+  // has finished. ToPayload hands it to the caller, to be parked.
   absl::Status Free() && { return End(/*finished=*/false); }
   absl::Status FreeFinished() && { return End(/*finished=*/true); }
   absl::Status FreeAfter(stream::Stream stream) &&;

@@ -8,7 +8,7 @@
 namespace mb::memory {
 namespace {
 
-using connection::Attachment;
+using connection::ClientAttachment;
 
 // A peak or a guarantee on a device that the process cannot use would only keep others off it.
 bool KeepsRoom(const v1::AttachRequest& request) {
@@ -34,11 +34,11 @@ absl::Status NameDevices(const Devices& devices, const std::vector<int>& named,
 
 }  // namespace
 
-Client::Client(std::shared_ptr<Attachment> attachment, std::shared_ptr<Devices> devices,
+Client::Client(std::shared_ptr<ClientAttachment> attachment, std::shared_ptr<Devices> devices,
                bool owns_connection)
     : devices_(std::move(devices)),
       attachment_(std::move(attachment)),
-      listener_(std::make_shared<Listener>(attachment_)),
+      notice_handler_(std::make_shared<NoticeHandler>(attachment_)),
       owns_connection_(owns_connection) {}
 
 absl::StatusOr<std::shared_ptr<Client>> Client::Connect(const std::string& socket,
@@ -50,12 +50,12 @@ absl::StatusOr<std::shared_ptr<Client>> Client::Connect(const std::string& socke
   v1::AttachRequest plain;
   plain.set_domain(request.domain());
   MB_ASSIGN_OR_RETURN(auto attachment,
-                      Attachment::Create(connection, names_devices ? plain : request));
+                      ClientAttachment::Create(connection, names_devices ? plain : request));
   [[maybe_unused]] static const bool armed = (stream::ExitGuard::Arm(), true);
-  auto table = std::make_shared<Devices>(connection, attachment->facts());
+  auto table = std::make_shared<Devices>(connection, attachment->attach_response());
   if (names_devices) {
     MB_RETURN_IF_ERROR(NameDevices(*table, devices, request));
-    MB_ASSIGN_OR_RETURN(attachment, Attachment::Create(connection, std::move(request)));
+    MB_ASSIGN_OR_RETURN(attachment, ClientAttachment::Create(connection, std::move(request)));
   }
   return std::make_shared<Client>(std::move(attachment), std::move(table), true);
 }
@@ -64,19 +64,19 @@ absl::StatusOr<std::shared_ptr<Client>> Client::Attach(v1::AttachRequest request
                                                        const std::vector<int>& devices) const {
   MB_RETURN_IF_ERROR(NameDevices(*devices_, devices, request));
   MB_ASSIGN_OR_RETURN(auto attachment,
-                      Attachment::Create(attachment_->connection(), std::move(request)));
+                      ClientAttachment::Create(attachment_->connection(), std::move(request)));
   return std::make_shared<Client>(std::move(attachment), devices_, false);
 }
 
 stream::ParkedQueue Client::Parked() const {
-  listener_->OfferIdleSoon();
-  return holdings().parked();
+  notice_handler_->OfferIdleSoon();
+  return idle_memory().parked();
 }
 
 void Client::PrepareToPark() const {
   if (!owns_connection_) return;
   connection::Strand::Prepare();
-  holdings().parked();
+  idle_memory().parked();
 }
 
 template <typename Pieces, typename LetGo>
@@ -99,7 +99,7 @@ absl::Status Client::Free(DeviceIndex device, const Pieces& pieces, bool finishe
   }
   if (request.ids().empty()) return status;
   status.Update(attachment_->Free(request));
-  holdings().CountFreed(device, bytes);
+  idle_memory().CountFreed(device, bytes);
   return status;
 }
 

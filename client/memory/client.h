@@ -6,14 +6,15 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/connection/attachment.h"
+#include "client/connection/client_attachment.h"
 #include "client/heap/segment_source.h"
 #include "client/memory/devices.h"
-#include "client/memory/listener.h"
+#include "client/memory/notice_handler.h"
 
 namespace mb::memory {
 
-// One attachment with its devices and its listener.
+// The state behind a membroker_client handle: its attachment to the daemon, the daemon's devices,
+// and the handler of the daemon's notices. Buffers and heaps give their segments back through it.
 // Ownership: shared by the public handle and everything made from it; the last one detaches.
 // Threads: any.
 class Client {
@@ -26,16 +27,17 @@ class Client {
   absl::StatusOr<std::shared_ptr<Client>> Attach(v1::AttachRequest request,
                                                  const std::vector<int>& devices) const;
 
-  Client(std::shared_ptr<connection::Attachment> attachment, std::shared_ptr<Devices> devices,
+  Client(std::shared_ptr<connection::ClientAttachment> attachment, std::shared_ptr<Devices> devices,
          bool owns_connection);
 
-  const std::shared_ptr<connection::Attachment>& attachment() const { return attachment_; }
+  const std::shared_ptr<connection::ClientAttachment>& attachment() const { return attachment_; }
   Devices& devices() const { return *devices_; }
   const std::shared_ptr<Devices>& shared_devices() const { return devices_; }
-  Listener& listener() const { return *listener_; }
-  Holdings& holdings() const { return listener_->holdings(); }
+  NoticeHandler& notice_handler() const { return *notice_handler_; }
+  IdleMemory& idle_memory() const { return notice_handler_->idle_memory(); }
 
-  // The parked queue, for a caller that may park. Never waits for the daemon.
+  // The client's queue of frees that wait for GPU work to finish. The first call also offers the
+  // client's idle memory to the daemon, but never waits for the daemon.
   stream::ParkedQueue Parked() const;
   // Starts the threads that the first parked free would, so that it is as quick as later ones. A
   // job that shares a connection goes without, to stay cheap.
@@ -54,8 +56,8 @@ class Client {
   absl::Status Free(DeviceIndex device, const Pieces& pieces, bool finished, LetGo let_go) const;
 
   const std::shared_ptr<Devices> devices_;
-  const std::shared_ptr<connection::Attachment> attachment_;
-  const std::shared_ptr<Listener> listener_;
+  const std::shared_ptr<connection::ClientAttachment> attachment_;
+  const std::shared_ptr<NoticeHandler> notice_handler_;
   const bool owns_connection_;
 };
 

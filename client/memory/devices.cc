@@ -43,21 +43,21 @@ absl::StatusOr<const std::vector<std::string>*> OwnGpus() {
 }  // namespace
 
 Devices::Devices(std::shared_ptr<connection::Connection> connection,
-                 const v1::AttachResponse& facts)
+                 const v1::AttachResponse& attached)
     : connection_(std::move(connection)),
-      daemon_pid_(facts.daemon_pid()),
+      daemon_pid_(attached.daemon_pid()),
       has_daemons_pid_(std::cmp_equal(getpid(), daemon_pid_)),
-      slots_(facts.devices_size()) {
-  for (int i = 0; i < facts.devices_size(); ++i) slots_[i].info = facts.devices(i);
+      slots_(attached.devices_size()) {
+  for (int i = 0; i < attached.devices_size(); ++i) slots_[i].info = attached.devices(i);
 }
 
 bool Devices::on_host() const { return slots_.empty() || info(0).backend() == v1::BACKEND_HOST; }
 
-Backing Devices::backing(DeviceIndex index, Purpose purpose) const {
+Backing Devices::backing(DeviceIndex index, SegmentPurpose purpose) const {
   const v1::Device& device = info(index);
   const bool ipc_fails = !on_host() && has_daemons_pid_;
   const bool vmm = ipc_fails || device.backing() == v1::BACKING_VMM ||
-                   (device.backing() == v1::BACKING_AUTO && purpose != Purpose::kBuffer);
+                   (device.backing() == v1::BACKING_AUTO && purpose != SegmentPurpose::kBuffer);
   return vmm && device.has_vmm() ? Backing::kVmm : Backing::kIpc;
 }
 

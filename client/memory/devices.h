@@ -14,28 +14,30 @@
 namespace mb::memory {
 
 // What a segment is for, which decides its backing under BackingPolicy::kAuto.
-enum class Purpose { kBuffer, kHeap, kSharedBuffer };
+enum class SegmentPurpose { kBuffer, kHeap, kSharedBuffer };
 
-// The daemon's devices as this process sees them. The driver is loaded only to match an ordinal
-// with a UUID, and a context is retained only by Open. Thread-safe.
+// The daemon's devices as this process sees them. It translates between the process's CUDA ordinals
+// and the daemon's indexes, by UUID, and owns each device's Mapper. The driver is loaded only to
+// match an ordinal with a UUID, and a context is retained only by Open. Thread-safe.
 class Devices {
  public:
-  Devices(std::shared_ptr<connection::Connection> connection, const v1::AttachResponse& facts);
+  Devices(std::shared_ptr<connection::Connection> connection, const v1::AttachResponse& attached);
 
   size_t count() const { return slots_.size(); }
   const v1::Device& info(DeviceIndex index) const { return slots_[index].info; }
   // The backing that this process asks for: by the daemon's policy, or vmm where ipc cannot work.
-  Backing backing(DeviceIndex index, Purpose purpose) const;
+  Backing backing(DeviceIndex index, SegmentPurpose purpose) const;
 
   // The device that the public API's `device` argument names.
   absl::StatusOr<DeviceIndex> Resolve(int device) const;
   absl::StatusOr<DeviceIndex> FindUuid(const std::string& uuid) const;
-  // An error that names the UUID if this process cannot see the device.
+  // The device's CUDA ordinal in this process, or an error with its UUID if the process cannot see
+  // it.
   absl::StatusOr<int> OrdinalOf(DeviceIndex index) const;
-  // Never empty.
+  // The devices that this process can see. An error if there are none.
   absl::StatusOr<std::vector<DeviceIndex>> Visible() const;
 
-  // The mapper lasts as long as this object.
+  // The device's mapper, which the first call makes. It lasts as long as this object.
   absl::StatusOr<Mapper*> Open(DeviceIndex index);
 
  private:

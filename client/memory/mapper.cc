@@ -38,14 +38,14 @@ class CudaMapper final : public Mapper {
         context_(context),
         daemon_pid_(daemon_pid) {}
 
-  absl::StatusOr<std::byte*> Map(const v1::Segment& segment, Access access,
+  absl::StatusOr<std::byte*> Map(const v1::Segment& segment, Protection protection,
                                  UniqueFd* kept) override {
     if (!segment.has_ticket()) return OpenIpc(segment);
     const Bytes size(segment.size_bytes());
     // Before the ticket, since the daemon is still exporting.
     MB_ASSIGN_OR_RETURN(std::byte* const base, address_space().Reserve(size));
     absl::StatusOr<std::byte*> mapped = MapTicket(
-        segment, kept, [&](int descriptor) { return MapAt(base, descriptor, size, access); });
+        segment, kept, [&](int descriptor) { return MapAt(base, descriptor, size, protection); });
     if (!mapped.ok()) address_space().Free(base, size).IgnoreError();
     return mapped;
   }
@@ -87,10 +87,11 @@ class CudaMapper final : public Mapper {
     return reinterpret_cast<std::byte*>(address);
   }
 
-  absl::StatusOr<std::byte*> MapAt(std::byte* base, int descriptor, Bytes size, Access access) {
+  absl::StatusOr<std::byte*> MapAt(std::byte* base, int descriptor, Bytes size,
+                                   Protection protection) {
     MB_ASSIGN_OR_RETURN(const uint64_t handle, address_space().Import(descriptor, size));
     const std::array<Chunk, 1> run = {{{.size = size, .handle = handle}}};
-    const absl::Status mapped = address_space().Map(base, run, access);
+    const absl::Status mapped = address_space().Map(base, run, protection);
     // The mapping alone keeps the memory from here on.
     const absl::Status dropped = address_space().Drop(run.front());
     MB_RETURN_IF_ERROR(mapped);
@@ -124,10 +125,10 @@ class HostMapper final : public Mapper {
   explicit HostMapper(std::shared_ptr<connection::Connection> connection)
       : Mapper(std::move(connection), stream::Timeline::ForHost(), AddressSpace::ForHost()) {}
 
-  absl::StatusOr<std::byte*> Map(const v1::Segment& segment, Access access,
+  absl::StatusOr<std::byte*> Map(const v1::Segment& segment, Protection protection,
                                  UniqueFd* kept) override {
     return MapTicket(segment, kept, [&](int descriptor) {
-      return MapHostSegment(descriptor, Bytes(segment.size_bytes()), access);
+      return MapHostSegment(descriptor, Bytes(segment.size_bytes()), protection);
     });
   }
 
@@ -152,7 +153,7 @@ absl::StatusOr<std::unique_ptr<Mapper>> Mapper::ForCuda(
   return std::make_unique<CudaMapper>(std::move(connection), *driver, device, context, daemon_pid);
 }
 
-absl::Status AfterWait(const absl::Status& waited, absl::Status released) {
+absl::Status WithWaitError(const absl::Status& waited, absl::Status released) {
   if (waited.ok() || released.ok()) return released;
   return {released.code(), absl::StrCat(released.message(), " (", waited.message(), ")")};
 }
@@ -171,13 +172,14 @@ absl::StatusOr<std::vector<Chunk>> Mapper::Import(const v1::Grant& grant) {
   }
   std::vector<Chunk> chunks;
   chunks.reserve(tickets.size());
-  const absl::Status status = connection_->Redeem(tickets, [&](size_t index, int descriptor) {
-    const v1::Segment& segment = grant.segments(static_cast<int>(index));
-    const Bytes size(segment.size_bytes());
-    const absl::StatusOr<uint64_t> handle = address_space_->Import(descriptor, size);
-    if (handle.ok()) chunks.push_back({ChargeId{segment.id()}, size, *handle});
-    return handle.status();
-  });
+  const absl::Status status =
+      connection_->RedeemTickets(tickets, [&](size_t index, int descriptor) {
+        const v1::Segment& segment = grant.segments(static_cast<int>(index));
+        const Bytes size(segment.size_bytes());
+        const absl::StatusOr<uint64_t> handle = address_space_->Import(descriptor, size);
+        if (handle.ok()) chunks.push_back({ChargeId{segment.id()}, size, *handle});
+        return handle.status();
+      });
   if (status.ok()) return chunks;
   for (const Chunk& chunk : chunks) address_space_->Drop(chunk).IgnoreError();
   return status;
@@ -188,7 +190,7 @@ absl::StatusOr<std::byte*> Mapper::MapTicket(
     absl::FunctionRef<absl::StatusOr<std::byte*>(int)> map) {
   absl::StatusOr<std::byte*> base;
   const std::array<uint64_t, 1> tickets = {segment.ticket()};
-  MB_RETURN_IF_ERROR(connection_->Redeem(tickets, [&](size_t /*index*/, int descriptor) {
+  MB_RETURN_IF_ERROR(connection_->RedeemTickets(tickets, [&](size_t /*index*/, int descriptor) {
     base = map(descriptor);
     if (base.ok() && kept != nullptr) {
       const auto no_fork = connection::HoldOffFork();

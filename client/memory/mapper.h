@@ -15,8 +15,9 @@
 
 namespace mb::memory {
 
-// Maps one device's segments into this process. Thread-safe. No call changes the caller's current
-// context.
+// Maps the segments that the daemon grants on one device into this process: by CUDA IPC handle for
+// the ipc backing, and by file descriptor for the vmm backing and the host backend. Thread-safe. No
+// call changes the caller's current context.
 class Mapper {
  public:
   // Retains the device's primary context.
@@ -34,7 +35,7 @@ class Mapper {
   // Maps a segment of either backing at an address of its own. An ipc segment on a GPU is writable
   // whatever `access` says. If the segment has a descriptor, `kept` gets a copy of it.
   virtual absl::StatusOr<std::byte*> Map(const v1::Segment& segment,
-                                         Access access = Access::kReadWrite,
+                                         Protection protection = Protection::kReadWrite,
                                          UniqueFd* kept = nullptr) = 0;
   // Closing an ipc segment waits for the process's running kernels. Unmapping a vmm segment waits
   // for nothing, so unless the work on it is known to have `finished`, that is an error.
@@ -59,7 +60,8 @@ class Mapper {
   const std::unique_ptr<AddressSpace> address_space_;
 };
 
-// The outcome of a release, which names why the wait before it failed, if both did.
-absl::Status AfterWait(const absl::Status& waited, absl::Status released);
+// Returns `released`. If both the release and the wait before it failed, the message also names the
+// wait's error.
+absl::Status WithWaitError(const absl::Status& waited, absl::Status released);
 
 }  // namespace mb::memory

@@ -9,15 +9,18 @@
 
 namespace mb::memory {
 
-// A charge without memory. MakeEmpty or the first Grow makes it, and Release ends it. If a daemon
-// has forgotten it, it is made again under a new id, and with its size if there is room.
-// Threads: any, between those two.
+// Room at the daemon for memory that the application gets from the driver itself. MakeEmpty or the
+// first Grow makes the reservation, and Release ends it. If a restarted daemon has forgotten it, it
+// is made again under a new id, and with its size if there is room.
+// Threads: any, between its making and Release.
 class Reservation {
  public:
   Reservation(std::shared_ptr<Client> client, DeviceIndex device);
 
   absl::Status MakeEmpty();
-  // Returns how much was added. An absent `slack` leaves the declared one as it is.
+  // Grows by at least `by`, and by up to `preferred` if there is spare room. Returns how much was
+  // added. `slack` declares how much of the reservation is unused; if absent, the declared figure
+  // stays.
   absl::StatusOr<Bytes> Grow(Bytes by, Duration wait, Bytes preferred = Bytes(),
                              std::optional<Bytes> slack = std::nullopt,
                              bool driver_refused = false);
@@ -28,12 +31,13 @@ class Reservation {
   Bytes size() const;
 
  private:
-  struct Books;
+  struct State;
 
-  const std::shared_ptr<Books> books_;
+  const std::shared_ptr<State> state_;
 };
 
-// Waits for the min of the jobs over `client` that bind on use.
+// For jobs whose guarantee counts on a device only from their first use of it (`bind_on_use`).
+// Starts the guarantees of the jobs over `client` on `device`, and waits until they fit.
 absl::Status BindDevice(const Client& client, DeviceIndex device, Duration wait);
 
 }  // namespace mb::memory

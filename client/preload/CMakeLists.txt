@@ -10,16 +10,18 @@ target_link_options(membroker_preload PRIVATE
 # mold would make the weak references of shim/old_glibc.h strong.
 target_link_options(membroker_preload PRIVATE -fuse-ld=bfd)
 
-# The agent's bookkeeping, which knows neither the daemon nor the driver.
-add_library(mb_preload_books STATIC
-  agent/account.cc agent/footprint.cc agent/holdings.cc agent/idleness.cc agent/refusals.cc
-  agent/threads.cc)
-target_link_libraries(mb_preload_books PUBLIC mb_common)
+# The parts of the agent that call neither the daemon nor the driver, and so have unit tests.
+add_library(mb_agent_policy STATIC
+  agent/accounting/allocation_tables.cc agent/accounting/footprint.cc
+  agent/accounting/reservation_tracker.cc agent/base/threads.cc agent/caches/idle_detector.cc
+  agent/daemon/refusal_reporter.cc)
+target_link_libraries(mb_agent_policy PUBLIC mb_common)
 
 add_library(membroker_agent MODULE
-  agent/absence.cc agent/agent.cc agent/broker.cc agent/calls.cc agent/interrupts.cc agent/log.cc
-  agent/pools.cc agent/python.cc agent/queries.cc agent/watcher.cc)
-target_link_libraries(membroker_agent PRIVATE mb_preload_books membroker_client)
+  agent/agent.cc agent/base/driver_api.cc agent/base/interrupt_watch.cc agent/base/log.cc
+  agent/caches/cache_watcher.cc agent/caches/cuda_pools.cc agent/caches/python_caches.cc
+  agent/daemon/daemon_client.cc agent/daemon/daemon_wait.cc agent/intercepted_calls.cc)
+target_link_libraries(membroker_agent PRIVATE mb_agent_policy membroker_client)
 set(exports "${CMAKE_CURRENT_SOURCE_DIR}/agent/exports.map")
 target_link_options(membroker_agent PRIVATE
   "LINKER:--version-script=${exports}" LINKER:-z,nodelete LINKER:--as-needed

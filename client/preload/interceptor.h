@@ -4,12 +4,16 @@
 
 #include <cstddef>
 
-// What the shim asks of the agent. The shim depends on libc alone, so nothing here may need the C++
+// The interface between the two libraries that `membroker run` loads into a program. The shim hooks
+// the program's calls to the CUDA driver, and passes each to the agent's Interceptor, which
+// accounts for its memory. The shim depends on libc alone, so nothing here may need the C++
 // runtime.
 namespace mb::preload {
 
-// The program's call, with its own arguments, to the version of the driver's function that it
-// named. It may be made any number of times. Borrows the callable.
+// A driver call that the program has made and the shim has not yet passed on. Invoking it calls the
+// version of the driver's function that the program named, with the program's arguments. It may be
+// invoked any number of times.
+// Ownership: borrows the callable.
 class DriverCall {
  public:
   template <typename Callable>
@@ -26,8 +30,9 @@ class DriverCall {
 
 using Handle = CUmemGenericAllocationHandle;
 
-// Each method makes `call`, unless it refuses, and returns what the program is to see. Pointers are
-// the program's own arguments, and may be null. A null stream is the legacy one.
+// One method for each kind of hooked driver call. A method makes `call`, unless it refuses the
+// memory, and returns the result that the program is to see. Pointers are the program's own
+// arguments, and may be null. A null stream is the legacy one.
 // Threads: any. Ownership: the one instance is never destroyed.
 class Interceptor {
  public:
@@ -80,11 +85,11 @@ class Interceptor {
   ~Interceptor() = default;
 };
 
-// The driver's own function of that name, or null.
+// Returns the driver's own function of that name, not the shim's hook. Null if there is none.
 using FindSymbol = void* (*)(const char* symbol);
 
-// The agent's one export. It attaches to the broker at its first call, and gives every caller the
-// same answer: null, after a line on stderr, if it could not.
+// The one function that the agent exports. Its first call attaches to the daemon, and every call
+// returns the same result: the Interceptor, or null, after a line on stderr, if attaching failed.
 using StartAgent = Interceptor* (*)(FindSymbol find);
 inline constexpr char kStartAgent[] = "membroker_agent_start";
 

@@ -36,6 +36,8 @@ absl::Status Broker::Restore(Saved saved, const std::set<ChargeId>& at_hand) {
 
 uint64_t Broker::run_id() const { return parts_->run_id; }
 
+const Timing& Broker::timing() const { return parts_->world.settings.timing; }
+
 absl::StatusOr<DeviceIndex> Broker::FindDevice(const std::string& name) const {
   const std::vector<Device>& devices = parts_->world.devices;
   DeviceIndex index = 0;

@@ -35,6 +35,7 @@ class Broker {
   absl::Status Restore(Saved saved, const std::set<ChargeId>& at_hand = {});
   // An id that differs for each Restore.
   uint64_t run_id() const;
+  const Timing& timing() const;
 
   // A UUID in any letter case, an index as text, or empty for device 0.
   absl::StatusOr<DeviceIndex> FindDevice(const std::string& name) const;

@@ -79,6 +79,9 @@ typedef struct membroker_client_info {
   uint32_t device_count;  // Of the daemon.
   const char* socket;
   const char* daemon_version;
+  // Timers of the daemon that the client attached to last. Zero if that daemon does not state them.
+  uint64_t reclaim_ns;   // How long it waits for reclaimed memory for a request with no time left.
+  uint64_t deadlock_ns;  // How long a deadlock must last before it is broken.
 } membroker_client_info;
 
 MEMBROKER_API membroker_status membroker_client_get_info(membroker_client* client,

@@ -6,49 +6,48 @@
 #include <cstdlib>
 #include <thread>
 
-#include "client/preload/agent/log.h"
-#include "client/preload/agent/now.h"
+#include "client/preload/agent/base/log.h"
+#include "client/preload/agent/base/now.h"
+#include "client/preload/agent/base/timing.h"
 #include "common/base/status_macros.h"
 
 namespace mb::preload {
 namespace {
 
-// A request that does not wait is refused after a second of reclaim anyway.
-constexpr Duration kAnswerWithin = std::chrono::milliseconds(900);
 constexpr Duration kAnswerPoll = std::chrono::microseconds(500);
-constexpr Duration kExitPatience = std::chrono::seconds(1);
 
 }  // namespace
 
-Agent::Agent(const Cuda& cuda, Bell& bell, Broker& broker)
+Agent::Agent(const DriverApi& cuda, WakeEvent& wake, DaemonClient& daemon)
     : cuda_(cuda),
-      broker_(broker),
-      pools_(cuda, broker, bell),
-      python_(cuda, broker,
+      daemon_(daemon),
+      pools_(cuda, daemon, wake),
+      python_(cuda, daemon,
               [this] {
                 // A thread that waits may hold an allocator's lock, which a watcher needs.
-                broker_.EndWaits();
-                for (Watcher& watcher : watchers_) watcher.EmptyForGood();
+                daemon_.EndWaits();
+                for (CacheWatcher& watcher : watchers_) watcher.EmptyBeforeExit();
               }),
-      watchers_{Watcher(cuda, broker, python_, calm_, running_),
-                Watcher(cuda, broker, pools_, calm_, running_)} {}
+      watchers_{CacheWatcher(cuda, daemon, python_, cache_access_, running_),
+                CacheWatcher(cuda, daemon, pools_, cache_access_, running_)} {}
 
 // Nothing here is ever destroyed, since the program may call the driver until its last moment.
-absl::StatusOr<Agent*> Agent::Start(const Cuda& driver) {
+absl::StatusOr<Agent*> Agent::Start(const DriverApi& driver) {
   const Instant began = Now();
-  static const Cuda cuda = driver;
-  static Bell* const bell = new Bell;
-  MB_ASSIGN_OR_RETURN(Broker * broker, Broker::Attach(cuda, *bell));
+  static const DriverApi cuda = driver;
+  static WakeEvent* const wake = new WakeEvent;
+  MB_ASSIGN_OR_RETURN(DaemonClient * daemon, DaemonClient::Attach(cuda, *wake));
   const ScopedSignalBlock block;
-  static auto* const agent = new Agent(cuda, *bell, *broker);
-  MB_RETURN_IF_ERROR(broker->Listen([](CUdevice device) { agent->OnAsk(device); }));
+  static auto* const agent = new Agent(cuda, *wake, *daemon);
+  MB_RETURN_IF_ERROR(
+      daemon->HandlePressureWith([](CUdevice device) { agent->OnPressure(device); }));
   agent->StopAtExit();
-  StartRounds("membroker-slack", *bell, agent->running_, [] {
+  StartWorker("membroker-slack", *wake, agent->running_, [] {
     // So that reading a pool's size does not break another thread's graph capture.
     CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
     if (agent->pools_.Exists()) cuda.ThreadExchangeCaptureMode(&mode);
-    const Instant next = agent->pools_.Tend();
-    return std::min(next, agent->broker_.Tend());
+    const Instant next = agent->pools_.RunUpkeep();
+    return std::min(next, agent->daemon_.RunUpkeep());
   });
   Debug("attached in %d us", (Now() - began).count() / 1000);
   return agent;
@@ -60,49 +59,49 @@ void Agent::OnFirstAllocation() {
   StopAtExit();
 }
 
-// The charges stay as they are: only the process's death proves that its memory is free.
+// The reservations stay as they are: only the process's death proves that its memory is free.
 void Agent::StopAtExit() {
   static Agent* const self = this;
   static const pid_t process = getpid();
   std::atexit([] {
     if (getpid() != process) return;
-    self->broker_.Freeze();
-    if (!self->running_.Close()) self->running_.AwaitEmpty(Now() + kExitPatience);
+    self->daemon_.Freeze();
+    if (!self->running_.Close()) self->running_.AwaitEmpty(Now() + AgentTiming::kStopAtExitTimeout);
   });
 }
 
 // While the answer is outstanding, the daemon empties nobody else's cache for the same bytes.
-void Agent::OnAsk(CUdevice device) {
-  const Account& account = broker_.account(device);
+void Agent::OnPressure(CUdevice device) {
+  const ReservationTracker& tracker = daemon_.tracker(device);
   // A process that waits has nothing to give soon, and its watcher may be stuck behind the wait.
-  const auto may_pay = [&] {
-    const Account::State state = account.state();
+  const auto may_still_free = [&] {
+    const ReservationTracker::State state = tracker.state();
     return !state.owed.zero() && state.waiting_since == kNever;
   };
-  for (Watcher& watcher : watchers_) watcher.Ask(device);
-  const auto answered = [device](const Watcher& watcher) { return watcher.Answered(device); };
-  const Instant deadline = Now() + kAnswerWithin;
-  while (may_pay() && Now() < deadline &&
+  for (CacheWatcher& watcher : watchers_) watcher.OnPressure(device);
+  const auto answered = [device](const CacheWatcher& watcher) { return watcher.Answered(device); };
+  const Instant deadline = Now() + daemon_.timing().answer_pressure_within;
+  while (may_still_free() && Now() < deadline &&
          !std::all_of(watchers_.begin(), watchers_.end(), answered)) {
     std::this_thread::sleep_for(kAnswerPoll);
   }
-  Debug("answered, owing %d MiB", account.state().owed.count() >> 20);
+  Debug("answered, owing %d MiB", tracker.state().owed.count() >> 20);
 }
 
-void Agent::HoldOffWatchers(Duration patience) {
-  if (calm_.Close() || Watcher::IsThisThread()) return;
-  python_.WithoutGil([&] { calm_.AwaitEmpty(After(Now(), patience)); });
+void Agent::PauseWatchers(Duration timeout) {
+  if (cache_access_.Close() || CacheWatcher::IsThisThread()) return;
+  python_.WithoutGil([&] { cache_access_.AwaitEmpty(After(Now(), timeout)); });
 }
 
 extern "C" [[gnu::visibility("default")]] Interceptor* membroker_agent_start(FindSymbol find) {
   // Symbols are looked up outside the guard, since that takes the loader's lock. A library's
   // constructor that calls cuInit holds that lock while it waits for the guard.
-  const Cuda cuda(find);
+  const DriverApi cuda(find);
   static Agent* const agent = [&cuda]() -> Agent* {
     const absl::StatusOr<Agent*> started = Agent::Start(cuda);
     if (started.ok()) return *started;
-    Say("CUDA is disabled in this process, because it cannot attach to the broker: " +
-        std::string(started.status().message()));
+    PrintLine("CUDA is disabled in this process, because it cannot attach to the broker: " +
+              std::string(started.status().message()));
     return nullptr;
   }();
   if (agent != nullptr) agent->FindPython();

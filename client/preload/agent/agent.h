@@ -3,20 +3,24 @@
 #include <array>
 #include <mutex>
 
-#include "client/preload/agent/broker.h"
-#include "client/preload/agent/holdings.h"
-#include "client/preload/agent/pools.h"
-#include "client/preload/agent/python.h"
-#include "client/preload/agent/watcher.h"
+#include "client/preload/agent/accounting/allocation_tables.h"
+#include "client/preload/agent/caches/cache_watcher.h"
+#include "client/preload/agent/caches/cuda_pools.h"
+#include "client/preload/agent/caches/python_caches.h"
+#include "client/preload/agent/daemon/daemon_client.h"
 #include "client/preload/interceptor.h"
 
 namespace mb::preload {
 
-// Charges each allocation before the driver makes it, and ends the charge after the driver has
-// freed it. agent.cc has its life and its threads, and calls.cc the driver's calls.
+// Handles the driver calls that the shim intercepts. It reserves each allocation's memory with the
+// daemon before the driver makes it, and stops counting it after the driver has freed it. agent.cc
+// has the start, the exit and the threads, and intercepted_calls.cc the Interceptor's methods.
+// Threads: any. Ownership: the one instance is never destroyed.
 class Agent final : public Interceptor {
  public:
-  static absl::StatusOr<Agent*> Start(const Cuda& driver);
+  // Attaches to the daemon and starts the agent's threads. Call it once.
+  static absl::StatusOr<Agent*> Start(const DriverApi& driver);
+  // Looks for a Python interpreter in the process, unless one has been found.
   void FindPython() { python_.Connect(); }
 
   CUresult TotalMemory(DriverCall call, size_t* total, CUdevice device) override;
@@ -63,37 +67,38 @@ class Agent final : public Interceptor {
   CUresult ResetPrimaryContext(DriverCall call, CUdevice device) override;
 
  private:
-  Agent(const Cuda& cuda, Bell& bell, Broker& broker);
+  Agent(const DriverApi& cuda, WakeEvent& wake, DaemonClient& daemon);
 
   void OnFirstAllocation();
-  void OnAsk(CUdevice device);
+  void OnPressure(CUdevice device);
   void StopAtExit();
-  // Closes `calm_`, and waits up to `patience` for the watchers to finish what they are doing.
-  void HoldOffWatchers(Duration patience);
+  // Closes `cache_access_`, and waits up to `timeout` for the watchers to leave it.
+  void PauseWatchers(Duration timeout);
 
-  // Makes `call` with `size` charged, waiting for the ledger and for the driver.
-  CUresult Charged(DriverCall call, CUdevice device, Bytes size, Charge& charge);
-  // The same in the current context, for a block that the driver names in `*name`.
+  // Adds `size` to `tracked` and makes `call`. Waits if the daemon or the driver has no room.
+  CUresult CallWithReserved(DriverCall call, CUdevice device, Bytes size, TrackedBytes& tracked);
+  // CallWithReserved on the current context's device. On success, records the block in `blocks`,
+  // under the address or handle that the driver has written to `*name`.
   template <typename Name>
-  CUresult AddBlock(DriverCall call, Blocks& blocks, const Name* name, Bytes size);
+  CUresult AddBlock(DriverCall call, BlockTable& blocks, const Name* name, Bytes size);
   // Refuses a node of a graph that could never be launched.
   CUresult AddGraphMemory(DriverCall call, std::optional<CUdevice> device, Bytes size);
   // `ended` says, after a successful `call`, whether the context is gone.
   CUresult EndContext(DriverCall call, CUcontext context, const std::function<bool()>& ended);
   std::optional<CUdevice> DeviceAt(const CUmemLocation& location) const;
 
-  const Cuda& cuda_;
-  Broker& broker_;
-  Gate running_;  // Closed when the process exits.
-  Gate calm_;     // Closed during a graph capture, and while a context may end.
+  const DriverApi& cuda_;
+  DaemonClient& daemon_;
+  ClosableSection running_;       // Closed when the process exits.
+  ClosableSection cache_access_;  // Closed during a graph capture, and while a context may end.
   std::once_flag allocated_;
 
-  Blocks addresses_;
-  Blocks arrays_;
-  Handles handles_;
-  Pools pools_;
+  BlockTable addresses_;
+  BlockTable arrays_;
+  HandleTable handles_;
+  CudaPools pools_;
   PythonCaches python_;
-  std::array<Watcher, 2> watchers_;
+  std::array<CacheWatcher, 2> watchers_;
 };
 
 }  // namespace mb::preload

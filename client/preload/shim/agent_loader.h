@@ -4,8 +4,10 @@
 
 namespace mb::preload {
 
-// The agent, loaded and attached at the first call. Null if that failed, which has been said on
-// stderr, and in a child forked since. Threads: any; the driver must be initialised.
+// Loads libmembroker_agent.so from the shim's own folder and starts it, at the first call, and
+// returns the agent. Null if that failed, which has been reported on stderr. Also null in a child
+// that was forked since.
+// Threads: any. The driver must be initialised.
 Interceptor* LoadAgent();
 
 // Whether LoadAgent has returned in this process or in the one that it was forked from.

@@ -12,7 +12,7 @@
 namespace mb::preload {
 namespace {
 
-struct Names {
+struct HookNames {
   const char* symbol;
   const char* name;
   int since;
@@ -20,7 +20,7 @@ struct Names {
 };
 
 #define MB_HOOK_NAMES(symbol, name, since, null, ...) {#symbol, name, since, null},
-constexpr Names kNames[] = {MB_SHIM_CALLS(MB_HOOK_NAMES) MB_AGENT_CALLS(MB_HOOK_NAMES)};
+constexpr HookNames kNames[] = {MB_SHIM_CALLS(MB_HOOK_NAMES) MB_AGENT_CALLS(MB_HOOK_NAMES)};
 #undef MB_HOOK_NAMES
 
 // Threads that race to fill one of these find the same value.
@@ -39,7 +39,7 @@ void* Cached(std::atomic<void*>& slot, Find find) {
 }
 
 // NVIDIA does not promise that cuGetProcAddress hands out the addresses that the library exports.
-void* AskDriverFor(const Names& names) {
+void* AskDriverFor(const HookNames& names) {
   const auto ask =
       reinterpret_cast<decltype(&Hook_cuGetProcAddress_v2)>(DriverFunction(k_cuGetProcAddress_v2));
   const cuuint64_t flags = names.null == kPerThread ? CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM

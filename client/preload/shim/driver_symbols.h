@@ -2,7 +2,9 @@
 
 #include "client/preload/shim/hooks.h"
 
-// The driver's own functions, and the hooks that stand for them. Threads: any, without locks.
+// Finds the CUDA driver's own functions, and the shim's hook for each. A program gets a driver
+// function by linking, dlsym or cuGetProcAddress, and the last two must be answered with the hook.
+// Threads: any, without locks.
 namespace mb::preload {
 
 using Dlsym = void* (*)(void* handle, const char* symbol);
@@ -10,12 +12,14 @@ using Dlsym = void* (*)(void* handle, const char* symbol);
 // The dlsym that the program would have called without the shim.
 Dlsym NextDlsym();
 
-// Null if the program has not loaded the driver, or if the driver lacks the symbol.
+// The driver's own function, by symbol or by hook. Null if the program has not loaded the driver,
+// or if the driver lacks the symbol.
 void* FindInDriver(const char* symbol);
 void* DriverFunction(HookId hook);
 
 // kHookCount if the symbol is not hooked.
 HookId HookForSymbol(const char* symbol);
+// The address of the shim's hook.
 void* HookFunction(HookId hook);
 
 // What to give the program in place of `function`, which cuGetProcAddress returned for `name` and

@@ -11,21 +11,21 @@ namespace {
 // The driver and the agent may call hooks from inside a hook. Only the outermost call counts.
 [[gnu::tls_model("initial-exec")]] thread_local int depth = 0;
 
-struct Entry {
-  Entry() { ++depth; }
-  Entry(const Entry&) = delete;
-  Entry& operator=(const Entry&) = delete;
-  ~Entry() { --depth; }
+struct NestingGuard {
+  NestingGuard() { ++depth; }
+  NestingGuard(const NestingGuard&) = delete;
+  NestingGuard& operator=(const NestingGuard&) = delete;
+  ~NestingGuard() { --depth; }
 
   const bool nested = depth > 0;
 };
 
 template <typename Function>
-Function Real(HookId hook, Function /*like*/) {
+Function DriverVersionOf(HookId hook, Function /*like*/) {
   return reinterpret_cast<Function>(DriverFunction(hook));
 }
 
-CUstream Named(CUstream stream, NullStream null) {
+CUstream ExplicitStream(CUstream stream, NullStream null) {
   return stream == nullptr && null == kPerThread ? CU_STREAM_PER_THREAD : stream;
 }
 
@@ -41,13 +41,13 @@ bool DriverInitialised() {
 
 template <typename Call, typename Intercept>
 CUresult Route(HookKind kind, const Call& call, const Intercept& intercept) {
-  const Entry entry;
-  if (entry.nested || (!AgentDecided() && (InDaemon() || !DriverInitialised()))) return call();
+  const NestingGuard nesting;
+  if (nesting.nested || (!AgentDecided() && (InDaemon() || !DriverInitialised()))) return call();
   if (Interceptor* agent = LoadAgent()) return intercept(*agent, DriverCall(&call));
-  return kind == kTakes ? CUDA_ERROR_NOT_INITIALIZED : call();
+  return kind == kAllocates ? CUDA_ERROR_NOT_INITIALIZED : call();
 }
 
-CUresult Substitute(CUresult result, const char* name, void** function, int version) {
+CUresult SubstituteHook(CUresult result, const char* name, void** function, int version) {
   if (result == CUDA_SUCCESS && name != nullptr && function != nullptr && *function != nullptr) {
     *function = HookForFunction(*function, name, version);
   }
@@ -57,31 +57,31 @@ CUresult Substitute(CUresult result, const char* name, void** function, int vers
 }  // namespace
 
 CUresult Hook_cuInit(unsigned flags) {
-  const auto real = Real(k_cuInit, Hook_cuInit);
+  const auto real = DriverVersionOf(k_cuInit, Hook_cuInit);
   if (real == nullptr) return CUDA_ERROR_NOT_FOUND;
-  const Entry entry;
+  const NestingGuard nesting;
   const CUresult result = real(flags);
-  if (result != CUDA_SUCCESS || entry.nested || InDaemon()) return result;
+  if (result != CUDA_SUCCESS || nesting.nested || InDaemon()) return result;
   return LoadAgent() != nullptr ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
 }
 
 CUresult Hook_cuGetProcAddress(const char* name, void** function, int version, cuuint64_t flags) {
-  const auto real = Real(k_cuGetProcAddress, Hook_cuGetProcAddress);
+  const auto real = DriverVersionOf(k_cuGetProcAddress, Hook_cuGetProcAddress);
   if (real == nullptr) return CUDA_ERROR_NOT_FOUND;
-  return Substitute(real(name, function, version, flags), name, function, version);
+  return SubstituteHook(real(name, function, version, flags), name, function, version);
 }
 
 CUresult Hook_cuGetProcAddress_v2(const char* name, void** function, int version, cuuint64_t flags,
                                   CUdriverProcAddressQueryResult* found) {
-  const auto real = Real(k_cuGetProcAddress_v2, Hook_cuGetProcAddress_v2);
+  const auto real = DriverVersionOf(k_cuGetProcAddress_v2, Hook_cuGetProcAddress_v2);
   if (real == nullptr) return CUDA_ERROR_NOT_FOUND;
-  return Substitute(real(name, function, version, flags, found), name, function, version);
+  return SubstituteHook(real(name, function, version, flags, found), name, function, version);
 }
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are parts of calls.
 #define MB_DEFINE_HOOK(symbol, name, since, null, kind, parameters, arguments, method) \
   CUresult Hook_##symbol parameters {                                                  \
-    const auto real = Real(k_##symbol, Hook_##symbol);                                 \
+    const auto real = DriverVersionOf(k_##symbol, Hook_##symbol);                      \
     if (real == nullptr) return CUDA_ERROR_NOT_FOUND;                                  \
     return Route(                                                                      \
         kind, [&] { return real arguments; },                                          \

@@ -1,13 +1,16 @@
 #pragma once
 
 #include "client/preload/interceptor.h"
-#include "client/preload/shim/calls.h"
+#include "client/preload/shim/hooked_calls.h"
 
+// Declares a hook, Hook_<symbol>, and an id, k_<symbol>, for each driver function in
+// hooked_calls.h. A hook is what the program calls in place of that function.
 namespace mb::preload {
 
-// What a null stream means to a call.
+// What a null stream means to a call: the legacy default stream, or the calling thread's own.
 enum NullStream { kLegacy, kPerThread };
-enum HookKind { kPasses, kTakes };
+// If the agent could not be started, a kAllocates call fails and a kOther call goes to the driver.
+enum HookKind { kOther, kAllocates };
 
 // Each hook is exported under the driver's symbol.
 #define MB_DECLARE_HOOK(symbol, name, since, null, kind, parameters, ...) \

@@ -2,10 +2,11 @@
 
 #include <dlfcn.h>
 
-// The shim is loaded into every program of a container, whose glibc may be older than ours. Since
-// 2.34 these functions have new versions, for want of which the loader would refuse to start any
-// program at all. So the shim asks for the first versions. They are weak because an older glibc has
-// them in libdl, which only a program that can reach the shim's hooks is sure to have loaded.
+// Lets the shim load in a container whose glibc is older than the one that it was built with. glibc
+// 2.34 gave the functions below new symbol versions. If the shim needed those, an older loader
+// would refuse to start any program at all, so the shim asks for the first versions. The references
+// are weak because an older glibc has these functions in libdl, which only a program that can reach
+// the shim's hooks is sure to have loaded.
 
 #if defined(__x86_64__)
 #define MB_FIRST_VERSION(name) __asm__(".symver " #name "," #name "@GLIBC_2.2.5")

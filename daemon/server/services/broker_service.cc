@@ -134,6 +134,9 @@ absl::Status BrokerService::Attach(const Identity& identity, const v1::AttachReq
   response.set_direct_calls(true);
   response.set_run_id(broker_.run_id());
   *response.mutable_protocols() = OwnProtocols();
+  const std::chrono::milliseconds millisecond(1);
+  response.mutable_timers()->set_reclaim_ms(broker_.timing().reclaim / millisecond);
+  response.mutable_timers()->set_deadlock_ms(broker_.timing().deadlock / millisecond);
   return absl::OkStatus();
 }
 

@@ -61,14 +61,5 @@ TEST_F(AheadTest, ADebtStandsUntilReliefAndTheWaiterCanSayWhy) {
   EXPECT_TRUE(Eventually([&] { return owed == 0; }));
 }
 
-TEST_F(AheadTest, AProgramBuiltWithTheShorterUsageStructStillWorks) {
-  const Client client = Connect();
-  membroker_usage usage{.struct_size = offsetof(membroker_usage, domain_used_bytes),
-                        .domain_used_bytes = 7};
-  ASSERT_EQ(membroker_client_get_usage(client.get(), 0, &usage), MEMBROKER_OK);
-  EXPECT_EQ(usage.limit_bytes, 1_GiB);
-  EXPECT_EQ(usage.domain_used_bytes, 7);
-}
-
 }  // namespace
 }  // namespace mb::test

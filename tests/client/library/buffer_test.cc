@@ -1,3 +1,5 @@
+// Buffers and reservations through the public library.
+
 #include <cstring>
 #include <filesystem>
 #include <vector>

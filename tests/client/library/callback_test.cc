@@ -1,3 +1,5 @@
+// The failure and pressure callbacks.
+
 #include <algorithm>
 #include <atomic>
 #include <csignal>

@@ -1,3 +1,5 @@
+// The connection to the daemon: lost replies, other versions, rings and subscriptions.
+
 #include <cstring>
 #include <fstream>
 
@@ -116,14 +118,40 @@ TEST_F(RelayTest, ADaemonOfAnotherVersionWorksOrSaysWhyNot) {
   const auto protocols = [](char oldest, char newest) {
     return std::string{0x5a, 4, 0x08, oldest, 0x10, newest};
   };
-  for (const std::string& fitting : {protocols(0, 0), protocols(2, 9)}) {
-    relay_.Rewrite(protocols(1, 2), fitting);
+  for (const std::string& fitting : {protocols(1, 2), protocols(2, 9)}) {
+    relay_.Rewrite(protocols(2, 2), fitting);
     EXPECT_EQ(Connect().Allocate(2_MiB).size(), 2_MiB);
   }
-  relay_.Rewrite(protocols(1, 2), protocols(8, 9));
+  relay_.Rewrite(protocols(2, 2), protocols(8, 9));
   const membroker::Error error = Thrown([&] { Connect(); });
   EXPECT_EQ(error.code(), MEMBROKER_ERROR_FAILED_PRECONDITION);
   EXPECT_TRUE(Mentions(error.what(), "speaks versions 8 to 9; update the client's libmembroker"));
+}
+
+TEST_F(RelayTest, TheTimersAreThoseOfTheLatestDaemonAndZeroIfItStatesNone) {
+  const Client client = Connect();
+  EXPECT_EQ(client.info().reclaim_ns, 1'000'000'000);
+  EXPECT_EQ(client.info().deadlock_ns, 1'000'000'000);
+
+  const std::string timers = "\x62\x06\x08\xe8\x07\x10\xe8\x07";  // Field 12, with 1,000 ms each.
+  relay_.Rewrite(timers, "\x62\x06\x08\xc8\x01\x10\x88\x27");
+  relay_.Cut();
+  EXPECT_TRUE(Eventually([&] { return client.info().reclaim_ns == 200'000'000; }));
+  EXPECT_EQ(client.info().deadlock_ns, 5'000'000'000);
+
+  relay_.Rewrite(timers, '\x7a' + timers.substr(1));  // As an unknown field.
+  relay_.Cut();
+  EXPECT_TRUE(Eventually([&] { return client.info().reclaim_ns == 0; }));
+  EXPECT_EQ(client.info().deadlock_ns, 0);
+}
+
+TEST_F(ConnectionTest, AClientInfoOfTheFirstReleaseIsFilledWithoutTheTimers) {
+  membroker_client_info info{.struct_size = offsetof(membroker_client_info, reclaim_ns),
+                             .reclaim_ns = 7};
+  const Client client = Connect();
+  ASSERT_EQ(membroker_client_get_info(client.get(), &info), MEMBROKER_OK);
+  EXPECT_STREQ(info.daemon_version, MEMBROKER_VERSION);
+  EXPECT_EQ(info.reclaim_ns, 7);
 }
 
 TEST_F(RelayTest, ReadingARingGivesOneOfFourResults) {
@@ -194,19 +222,14 @@ TEST_F(CudaRelayTest, TheSamePidAsADaemonWithoutVmmIsNamedAsTheCause) {
   EXPECT_EQ(client.GetUsage(3).peak_bytes, 0);
 }
 
-TEST_F(RelayTest, CallsGoOverGrpcOnlyIfTheDaemonTakesNoDirectOnes) {
-  const auto work = [&] {
+TEST_F(RelayTest, AllocatingReservingAndFreeingAreDirectCalls) {
+  {
     const Client client = Connect();
     const Buffer buffer = client.Allocate(2_MiB);
     const membroker::Reservation reservation = client.Reserve(100);
     reservation.Shrink(3);
     EXPECT_EQ(Held(), 2_MiB + 97);
-  };
-  work();
-  EXPECT_EQ(relay_.direct_calls(), 5);
-  const std::string before = VersionAndPid(MEMBROKER_VERSION, daemon_.pid()) + '\x48';
-  relay_.Rewrite(before + '\1', before + '\0');
-  work();
+  }
   EXPECT_EQ(relay_.direct_calls(), 5);
   EXPECT_EQ(Held(), 0);
 }

@@ -41,15 +41,6 @@ TEST_F(LibraryHeapTest, WhatItOutgrowsLeavesTheDeviceAndWhatItTrimsIsPooled) {
   EXPECT_EQ(client.GetPoolReport().cached_bytes, 100_MiB);
 }
 
-TEST_F(LibraryHeapTest, AReportOfTheFirstReleaseIsFilledWithoutItsNewerFields) {
-  const membroker::Heap heap(Connect());
-  heap.Allocate(1, nullptr);
-  membroker_heap_report report{.struct_size = offsetof(membroker_heap_report, moves), .moves = 7};
-  ASSERT_EQ(membroker_heap_get_report(heap.get(), &report), MEMBROKER_OK);
-  EXPECT_EQ(report.growths, 1);
-  EXPECT_EQ(report.moves, 7);
-}
-
 TEST_F(LibraryHeapTest, TheEnvironmentRecordsAHeapThatLastsUntilTheExit) {
   const std::string stem = daemon_.folder().Path("trace-");
   Actor other(daemon_, "capped", {.environment = {{"MEMBROKER_TRACE", stem + "%p.csv"}}});

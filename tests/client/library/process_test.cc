@@ -1,3 +1,5 @@
+// The library within a process: races, forks, exits, device ordinals, and its exported symbols.
+
 #include <sstream>
 #include <vector>
 

@@ -28,21 +28,21 @@ bool HasMessage(const std::string& bytes) {
 Relay::Relay(const TestDaemon& daemon)
     : daemon_socket_(daemon.socket()),
       listener_(ListenUnix(socket(), SOCK_STREAM).value()),
-      line_listener_(ListenUnix(DescriptorSocketPath(socket()), SOCK_SEQPACKET).value()),
+      packet_listener_(ListenUnix(DescriptorSocketPath(socket()), SOCK_SEQPACKET).value()),
       thread_(&Relay::Run, this),
-      line_thread_(&Relay::RunLines, this) {}
+      packet_thread_(&Relay::RunPackets, this) {}
 
 Relay::~Relay() {
   shutdown(listener_.get(), SHUT_RDWR);
-  shutdown(line_listener_.get(), SHUT_RDWR);
+  shutdown(packet_listener_.get(), SHUT_RDWR);
   thread_.join();
-  line_thread_.join();
+  packet_thread_.join();
 }
 
 void Relay::Cut() {
   const std::lock_guard lock(mutex_);
   shutdown(client_.get(), SHUT_RDWR);
-  for (const UniqueFd& end : lines_) shutdown(end.get(), SHUT_RDWR);
+  for (const UniqueFd& end : packet_connections_) shutdown(end.get(), SHUT_RDWR);
 }
 
 void Relay::Hide(bool hidden) const {
@@ -83,24 +83,25 @@ bool Relay::Pass(int from, int to, bool reply) {
   return send(to, bytes.data(), bytes.size(), MSG_NOSIGNAL) == size;
 }
 
-void Relay::RunLines() {
+void Relay::RunPackets() {
   while (true) {
     std::vector<pollfd> ends;
-    for (const UniqueFd& end : lines_) ends.push_back({end.get(), POLLIN});
-    ends.push_back({line_listener_.get(), POLLIN});
+    for (const UniqueFd& end : packet_connections_) ends.push_back({end.get(), POLLIN});
+    ends.push_back({packet_listener_.get(), POLLIN});
     poll(ends.data(), ends.size(), -1);
     const std::lock_guard lock(mutex_);
-    for (size_t at = 0; at < lines_.size(); ++at) {
+    for (size_t at = 0; at < packet_connections_.size(); ++at) {
       if (ends[at].revents == 0 || PassPacket(ends[at].fd, ends[at ^ 1U].fd, at % 2 == 1)) continue;
-      const auto pair = lines_.begin() + static_cast<ptrdiff_t>(at - at % 2);
-      lines_.erase(pair, pair + 2);
+      const auto pair = packet_connections_.begin() + static_cast<ptrdiff_t>(at - at % 2);
+      packet_connections_.erase(pair, pair + 2);
       break;
     }
     if (ends.back().revents == 0) continue;
-    UniqueFd client(accept4(line_listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
+    UniqueFd client(accept4(packet_listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
     if (!client) return;
-    lines_.push_back(std::move(client));
-    lines_.push_back(ConnectUnix(DescriptorSocketPath(daemon_socket_), SOCK_SEQPACKET).value());
+    packet_connections_.push_back(std::move(client));
+    packet_connections_.push_back(
+        ConnectUnix(DescriptorSocketPath(daemon_socket_), SOCK_SEQPACKET).value());
   }
 }
 

@@ -38,7 +38,7 @@ class Relay {
 
  private:
   void Run();
-  void RunLines();
+  void RunPackets();
   // These return whether the connection stays open.
   bool Pass(int from, int to, bool reply);
   bool PassPacket(int from, int to, bool reply);
@@ -47,17 +47,17 @@ class Relay {
   const std::string daemon_socket_;
   TempDir folder_;
   UniqueFd listener_;
-  UniqueFd line_listener_;
+  UniqueFd packet_listener_;
   std::atomic<int> direct_calls_ = 0;
   std::atomic<int> losses_ = 0;
   std::atomic<int> refusals_ = 0;
   std::mutex mutex_;
   UniqueFd client_;
-  std::vector<UniqueFd> lines_;  // In pairs: the client's end, then the daemon's.
+  std::vector<UniqueFd> packet_connections_;  // In pairs: the client's end, then the daemon's.
   std::string from_;
   std::string to_;
   std::thread thread_;
-  std::thread line_thread_;
+  std::thread packet_thread_;
 };
 
 }  // namespace mb::test

@@ -1,5 +1,5 @@
-membroker_test(preload_unit_test SOURCES unit_books_test.cc unit_judgement_test.cc
-  LIBRARIES mb_preload_books)
+membroker_test(preload_unit_test SOURCES unit_accounting_test.cc unit_policy_test.cc
+  LIBRARIES mb_agent_policy)
 
 add_executable(preload_program program.cc)
 target_compile_options(preload_program PRIVATE -O0)

@@ -1,0 +1,107 @@
+#include "client/connection/packet_connection.h"
+
+#include <poll.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <utility>
+
+#include "client/connection/fork.h"
+#include "client/connection/interrupt.h"
+#include "client/connection/rpc_count.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/os/poll_timeout.h"
+#include "common/os/unix_socket.h"
+#include "membroker/v1/broker.pb.h"
+#include "proto/convert.h"
+
+namespace mb::connection {
+namespace {
+
+// Tickets that are sent before their turn. Each can be a descriptor in flight.
+constexpr size_t kTicketsAhead = 8;
+
+// A forked child closes the descriptor, which would otherwise keep the memory alive.
+absl::StatusOr<TicketMessage> ReceiveUninherited(int socket) {
+  const auto no_fork = HoldOffFork();
+  absl::StatusOr<TicketMessage> message = ReceiveTicket(socket);
+  if (message.ok() && message->descriptor) CloseInChild(message->descriptor.get(), no_fork);
+  return message;
+}
+
+}  // namespace
+
+PacketConnection::PacketConnection(UniqueFd socket)
+    : socket_(std::move(socket)), buffer_(new char[kMaxPacketBytes]) {}
+
+absl::Status PacketConnection::Call(const Message& request, Message& response, Instant deadline) {
+  v1::DirectRequest question;
+  question.set_type(request.GetTypeName());
+  request.SerializeToString(question.mutable_request());
+  const std::string bytes = question.SerializeAsString();
+  if (bytes.size() > kMaxPacketBytes) return absl::UnimplementedError("the request is too long");
+
+  CountRpc();
+  ++unanswered_;
+  if (const absl::Status sent = SendPacket(socket_.get(), bytes); !sent.ok()) {
+    return absl::UnavailableError(sent.message());
+  }
+  MB_RETURN_IF_ERROR(AwaitAnswer(deadline));
+  const absl::StatusOr<Packet> packet =
+      ReceivePacket(socket_.get(), {buffer_.get(), kMaxPacketBytes});
+  if (!packet.ok()) return absl::UnavailableError(packet.status().message());
+  --unanswered_;
+
+  v1::DirectResponse answer;
+  const bool parsed =
+      answer.ParseFromArray(packet->bytes.data(), static_cast<int>(packet->bytes.size()));
+  if (parsed && answer.code() != 0) return DaemonError(answer.code(), answer.message());
+  if (parsed && response.ParseFromString(answer.response())) return absl::OkStatus();
+  return absl::InternalError("the daemon's reply to a " + question.type() + " is malformed");
+}
+
+absl::Status PacketConnection::RedeemTickets(std::span<const uint64_t> tickets, size_t& next,
+                                             Duration timeout, DescriptorFunction use) {
+  CountRpc();
+  for (; next < tickets.size(); ++next) {
+    while (unanswered_ < std::min(kTicketsAhead, tickets.size() - next)) {
+      MB_RETURN_IF_ERROR(SendTicket(socket_.get(), tickets[next + unanswered_++]));
+    }
+    MB_RETURN_IF_ERROR(AwaitAnswer(After(SystemClock().Now(), timeout)));
+    MB_ASSIGN_OR_RETURN(const TicketMessage message, ReceiveUninherited(socket_.get()));
+    if (message.ticket != tickets[next] || !message.descriptor) {
+      return absl::InternalError("the daemon has no descriptor for the segment that it granted" +
+                                 (message.problem.empty() ? "" : ": " + message.problem));
+    }
+    --unanswered_;
+    MB_RETURN_IF_ERROR(use(next, message.descriptor.get()));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status PacketConnection::HandBackDescriptor(uint64_t buffer, int descriptor,
+                                                  Duration timeout) {
+  CountRpc();
+  ++unanswered_;
+  MB_RETURN_IF_ERROR(SendPacket(socket_.get(), TicketBytes(buffer), descriptor));
+  MB_RETURN_IF_ERROR(AwaitAnswer(After(SystemClock().Now(), timeout)));
+  MB_ASSIGN_OR_RETURN(const TicketMessage answer, ReceiveUninherited(socket_.get()));
+  --unanswered_;
+  return answer.problem.empty() ? absl::OkStatus() : absl::FailedPreconditionError(answer.problem);
+}
+
+absl::Status PacketConnection::AwaitAnswer(Instant deadline) const {
+  pollfd answer{.fd = socket_.get(), .events = POLLIN};
+  while (true) {
+    const int ready = poll(&answer, 1, PollTimeout(std::min(deadline, NextInterruptCheck())));
+    if (ready > 0) return absl::OkStatus();
+    if (ready < 0 && errno != EINTR) {
+      return absl::UnavailableError(ErrnoError(errno, "cannot wait for the daemon").message());
+    }
+    if (SystemClock().Now() >= deadline) return absl::DeadlineExceededError("");
+    MB_RETURN_IF_ERROR(CheckInterrupt());
+  }
+}
+
+}  // namespace mb::connection

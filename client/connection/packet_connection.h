@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "client/connection/channel.h"
+#include "common/base/clock.h"
+#include "common/os/unique_fd.h"
+
+namespace mb::connection {
+
+// One SOCK_SEQPACKET connection to the daemon's descriptor socket. It carries direct calls, which
+// skip gRPC, and trades the tickets in a grant for the file descriptors of their segments. The
+// calling thread itself writes and reads, which spares it gRPC's work and hand-offs between
+// threads.
+// Errors: Unavailable if the socket has closed, DeadlineExceeded if the daemon stays silent, and
+// Cancelled if the thread's interrupt check gave the call up.
+// Threads: one at a time.
+class PacketConnection {
+ public:
+  // Borrows the descriptor of the ticket with this index.
+  using DescriptorFunction = absl::FunctionRef<absl::Status(size_t index, int descriptor)>;
+
+  // `socket` must be non-blocking.
+  explicit PacketConnection(UniqueFd socket);
+
+  // Makes a direct call. Returns Unimplemented if the call must go over gRPC instead.
+  absl::Status Call(const Message& request, Message& response, Instant deadline);
+  // Calls `use` for each ticket from `next` on, and counts `next` up after each. The daemon exports
+  // the following ones meanwhile.
+  absl::Status RedeemTickets(std::span<const uint64_t> tickets, size_t& next, Duration timeout,
+                             DescriptorFunction use);
+  // Gives the daemon the descriptor of the shared buffer with this id.
+  absl::Status HandBackDescriptor(uint64_t buffer, int descriptor, Duration timeout);
+
+  // False once a call has ended without its answer. Destroying the connection then cancels that
+  // call.
+  bool usable() const { return unanswered_ == 0; }
+
+ private:
+  absl::Status AwaitAnswer(Instant deadline) const;
+
+  UniqueFd socket_;
+  std::unique_ptr<char[]> buffer_;  // NOLINT(*-avoid-c-arrays): unlike a vector, it is not zeroed.
+  size_t unanswered_ = 0;
+};
+
+}  // namespace mb::connection

@@ -1,0 +1,148 @@
+#pragma once
+
+#include <mutex>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "client/preload/agent/base/threads.h"
+#include "common/base/bytes.h"
+#include "common/base/clock.h"
+
+// Keeps the memory that a process uses on one device within its reservation at the daemon. The
+// process reserves more than it uses, so that most allocations need no call to the daemon. That
+// surplus is its slack.
+namespace mb::preload {
+
+// Why the daemon refused to grow a reservation.
+struct RefusalMessage {
+  std::string message;
+  bool final = false;  // Freeing and asking again cannot help.
+};
+
+// The limit and the use, on one device, of the job that this process belongs to.
+struct JobUsage {
+  Bytes limit;
+  Bytes used;  // By the whole job, less slack.
+};
+
+// The calls to the daemon about one reservation. It is an interface so that tests need no daemon.
+// Threads: any, also while one waits in Grow.
+class DaemonReservation {
+ public:
+  struct GrowResult {
+    Bytes granted;
+    std::optional<RefusalMessage> refusal;
+  };
+
+  virtual ~DaemonReservation() = default;
+  // Grows by at least `by` and at most `preferred`, and declares the excess over `by` as the slack.
+  virtual GrowResult Grow(Bytes by, Bytes preferred, Duration wait, bool driver_refused) = 0;
+  // Gives `by` back, and declares that `slack_left` of the rest is unused.
+  virtual void Shrink(Bytes by, Bytes slack_left) = 0;
+  virtual std::optional<JobUsage> GetUsage() = 0;
+};
+
+class ReservationTracker;
+
+// Owns some of the bytes that a ReservationTracker counts as used, usually those of one allocation.
+// They become slack when this object shrinks or is destroyed.
+class TrackedBytes {
+ public:
+  TrackedBytes() = default;
+  TrackedBytes(TrackedBytes&& other) noexcept { *this = std::move(other); }
+  TrackedBytes& operator=(TrackedBytes&& other) noexcept;
+  ~TrackedBytes() { ShrinkTo(Bytes()); }
+
+  Bytes size() const { return size_; }
+  void ShrinkTo(Bytes size);
+  // Takes over the bytes of `other`, which must be of the same tracker, or empty.
+  void Absorb(TrackedBytes other);
+
+ private:
+  friend class ReservationTracker;
+  ReservationTracker* tracker_ = nullptr;
+  Bytes size_;
+};
+
+// Counts what this process uses on one device, and decides when to grow and shrink its reservation.
+//
+// Invariant: the reservation is never smaller than the sum of all TrackedBytes.
+// Threads: any. No lock that a free needs is held during a call to the daemon. A free makes no such
+// call itself: it signals `wake`, whose thread must then call RunUpkeep.
+class ReservationTracker {
+ public:
+  // The usual range of the slack that a request adds.
+  static constexpr Bytes kSmallestStep = MiB(64);
+  static constexpr Bytes kLargestStep = MiB(512);
+
+  ReservationTracker(DaemonReservation& reservation, const Clock& clock, WakeEvent& wake)
+      : reservation_(reservation), clock_(clock), wake_(wake) {}
+
+  // Adds `size` to `tracked`, out of the slack or else from the daemon, for which it waits until
+  // `deadline`. Returns nothing on success. `driver_refused` tells the daemon that the driver has
+  // just had no room for this memory.
+  std::optional<RefusalMessage> Take(Bytes size, Instant deadline, TrackedBytes& tracked,
+                                     bool driver_refused = false);
+
+  // Whether this process alone would pass the job's limit with `size` more. Then waiting for others
+  // cannot help.
+  bool WouldExceedLimit(Bytes size);
+
+  // Asks the daemon, after declaring the present slack so that this process's own part is exact. If
+  // the daemon does not answer, returns the last known limit, if any, and this process's own use.
+  JobUsage GetUsage();
+
+  // Gives back the slack that has been kept long enough, and declares the rest to the daemon.
+  // Returns when to call again.
+  Instant RunUpkeep();
+  // Gives all slack back now.
+  void ReturnSlack();
+
+  // The daemon wants `wanted` bytes back; zero means that the shortage is over. Gives all slack
+  // back now, and during the shortage keeps slack only within a run of allocations.
+  void SetPressure(Bytes wanted);
+
+  // For a process that is exiting: from now on the reservation never shrinks.
+  void Freeze();
+
+  struct State {
+    Bytes used;
+    Bytes owed;                      // What the daemon has asked for and not yet got.
+    Instant last_taken;              // When Take last returned.
+    Instant waiting_since = kNever;  // kNever unless a Take is waiting for the daemon.
+  };
+  State state() const;
+
+ private:
+  friend class TrackedBytes;
+  void MakeSlack(Bytes size);
+  // These need the lock.
+  Bytes StepAhead(Bytes size) const;
+  Duration ReportInterval() const;
+  void WakeSoon(Instant now);
+
+  void ReportSlack(Bytes keep);
+
+  DaemonReservation& reservation_;
+  const Clock& clock_;
+  WakeEvent& wake_;
+
+  std::mutex report_mutex_;  // Keeps declarations in order. Taken before `mutex_`.
+  mutable std::mutex mutex_;
+  State state_;
+  Bytes slack_;
+  Bytes declared_slack_;
+  Bytes limit_;      // As last read; zero before that.
+  Bytes peak_used_;  // The most that has been in use.
+  Bytes run_bytes_;  // What has been taken since the last pause.
+  int waiters_ = 0;
+  bool under_pressure_ = false;
+  bool frozen_ = false;
+  uint64_t pressure_count_ = 0;
+  Instant last_changed_;
+  Instant last_reported_;
+  Instant next_upkeep_ = kNever;
+};
+
+}  // namespace mb::preload

@@ -1,0 +1,81 @@
+#include "client/preload/agent/base/interrupt_watch.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <csignal>
+#include <mutex>
+
+#include "client/preload/agent/base/timing.h"
+
+namespace mb::preload {
+namespace {
+
+constexpr size_t kForwarders = 4;
+
+std::atomic<Instant> interrupted_until{};
+
+std::mutex mutex;
+int watches = 0;
+// A program may save a Forwarder, and call or restore it at any later time. So each Forwarder stays
+// tied to one of the program's handlers.
+std::array<struct sigaction, kForwarders> handlers;
+size_t known = 0;
+
+template <size_t kIndex>
+void Forwarder(int signal, siginfo_t* info, void* context) {
+  interrupted_until = std::chrono::steady_clock::now() + AgentTiming::kNoWaitAfterInterrupt;
+  const struct sigaction& handler = handlers[kIndex];
+  if ((handler.sa_flags & SA_SIGINFO) != 0) {
+    handler.sa_sigaction(signal, info, context);
+  } else {
+    handler.sa_handler(signal);
+  }
+}
+
+constexpr std::array kForwarderOf{Forwarder<0>, Forwarder<1>, Forwarder<2>, Forwarder<3>};
+
+size_t ForwarderIndex(const struct sigaction& action) {
+  return std::find(kForwarderOf.begin(), kForwarderOf.end(), action.sa_sigaction) -
+         kForwarderOf.begin();
+}
+
+}  // namespace
+
+InterruptWatch::InterruptWatch() {
+  const std::lock_guard lock(mutex);
+  ++watches;
+}
+
+InterruptWatch::~InterruptWatch() {
+  const std::lock_guard lock(mutex);
+  struct sigaction action {};
+  if (--watches > 0 || sigaction(SIGINT, nullptr, &action) != 0) return;
+  const size_t index = ForwarderIndex(action);
+  if (index == kForwarders) return;
+  action.sa_sigaction = handlers[index].sa_sigaction;
+  action.sa_flags = (action.sa_flags & ~SA_SIGINFO) | (handlers[index].sa_flags & SA_SIGINFO);
+  sigaction(SIGINT, &action, nullptr);
+}
+
+void InterruptWatch::Arm() {
+  const std::lock_guard lock(mutex);
+  struct sigaction action {};
+  if (sigaction(SIGINT, nullptr, &action) != 0 || action.sa_handler == SIG_DFL ||
+      action.sa_handler == SIG_IGN || ForwarderIndex(action) < kForwarders) {
+    return;
+  }
+  size_t index = 0;
+  while (index < known && handlers[index].sa_handler != action.sa_handler) ++index;
+  if (index == kForwarders) return;
+  if (index == known) handlers[known++] = action;
+  action.sa_sigaction = kForwarderOf[index];
+  action.sa_flags |= SA_SIGINFO;
+  sigaction(SIGINT, &action, nullptr);
+}
+
+bool InterruptWatch::Interrupted() {
+  return std::chrono::steady_clock::now() < interrupted_until.load();
+}
+
+}  // namespace mb::preload

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "common/base/clock.h"
+
+namespace mb::preload {
+
+// Lets Ctrl-C end an allocation that waits for memory. A program's own SIGINT handler, such as
+// Python's, only sets a flag, which the program cannot act on until the allocation has returned. So
+// while any InterruptWatch exists, the agent's handler records each SIGINT and then calls the
+// program's handler. A SIGINT that is ignored, or that kills the process, is left alone.
+// Threads: any.
+class InterruptWatch {
+ public:
+  InterruptWatch();
+  InterruptWatch(const InterruptWatch&) = delete;
+  InterruptWatch& operator=(const InterruptWatch&) = delete;
+  ~InterruptWatch();
+
+  // Puts the agent's handler in front of the program's. Call it throughout the wait, since the
+  // program may change its handler at any time.
+  void Arm();
+
+  // Whether a SIGINT came within the last AgentTiming::kNoWaitAfterInterrupt.
+  static bool Interrupted();
+};
+
+}  // namespace mb::preload

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <vector>
+
+#include "client/preload/agent/caches/cache.h"
+#include "client/preload/agent/daemon/daemon_client.h"
+
+namespace mb::preload {
+
+// Polls one Cache for as long as the daemon wants memory back from this process, and empties the
+// cache when IdleDetector finds it idle. Each watcher has a thread of its own from the first
+// OnPressure on, since reading a cache may block for long.
+class CacheWatcher {
+ public:
+  // The thread touches the cache and the driver only inside `cache_access`, and ends when `running`
+  // is closed.
+  CacheWatcher(const DriverApi& cuda, DaemonClient& daemon, Cache& cache,
+               ClosableSection& cache_access, ClosableSection& running);
+
+  // The daemon has asked for memory on `device`. Does not block.
+  void OnPressure(CUdevice device);
+  // Whether, since the last OnPressure, the cache has been emptied or found not worth emptying for
+  // now.
+  bool Answered(CUdevice device) const {
+    return devices_[device].answered == devices_[device].requests;
+  }
+
+  // A Python program takes about a second to exit, during which its cache is out of reach. So if
+  // memory was short lately, the cache is emptied before that. Waits a bounded time for it.
+  void EmptyBeforeExit();
+
+  // Whether the calling thread is a watcher's.
+  static bool IsThisThread();
+
+ private:
+  struct DeviceState {
+    std::atomic<uint64_t> requests = 0;
+    std::atomic<uint64_t> answered = 0;
+    IdleDetector idle_detector;
+    Instant last_read;
+    Instant emptied_during;        // The start of the last wait during which the cache was emptied.
+    bool nothing_to_free = false;  // The last reading showed nothing to give.
+  };
+
+  Instant RunOnce();
+  // Both return whether the daemon's request can be answered now.
+  bool CheckDevice(CUdevice device, const ReservationTracker::State& usage);
+  bool ReadAndJudge(CUdevice device);
+  // Runs `work` with the device's context current. False if the cache must be left alone.
+  bool InContext(CUdevice device, const std::function<void()>& work);
+  void EmptyWithoutReading(CUdevice device, const char* when);
+  void Empty(CUdevice device);
+
+  const DriverApi& cuda_;
+  DaemonClient& daemon_;
+  Cache& cache_;
+  ClosableSection& cache_access_;
+  ClosableSection& running_;
+  WakeEvent wake_;
+  std::once_flag started_;
+  std::atomic<Instant> last_request_{Instant::min()};
+  std::atomic<bool> exit_requested_ = false;
+  WakeEvent emptied_for_exit_;
+  std::vector<DeviceState> devices_;
+};
+
+}  // namespace mb::preload

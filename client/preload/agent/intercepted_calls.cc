@@ -1,0 +1,301 @@
+// Agent's handler for each driver call that the shim intercepts.
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <utility>
+
+#include "client/preload/agent/accounting/footprint.h"
+#include "client/preload/agent/agent.h"
+#include "client/preload/agent/base/timing.h"
+
+namespace mb::preload {
+namespace {
+
+// The start of a CUgraphNodeParams, whose union begins at this offset in every version.
+struct NodeParameters {
+  CUgraphNodeType type;
+  int reserved[3];
+  CUDA_MEM_ALLOC_NODE_PARAMS allocation;
+};
+
+uint64_t NameOf(CUdeviceptr address) { return address; }
+uint64_t NameOf(const void* object) { return reinterpret_cast<uintptr_t>(object); }
+
+CUresult RemoveBlock(DriverCall call, BlockTable& blocks, uint64_t name) {
+  std::optional<BlockTable::Block> block = blocks.Remove(name);
+  const CUresult result = call();
+  if (block && result != CUDA_SUCCESS) blocks.Add(name, *std::move(block));
+  return result;
+}
+
+}  // namespace
+
+CUresult Agent::TotalMemory(DriverCall call, size_t* total, CUdevice device) {
+  const CUresult result = call();
+  if (result != CUDA_SUCCESS || total == nullptr || !daemon_.Knows(device)) return result;
+  *total = std::min<size_t>(*total, daemon_.tracker(device).GetUsage().limit.count());
+  return result;
+}
+
+CUresult Agent::MemoryInfo(DriverCall call, size_t* free, size_t* total) {
+  DriverApi::ContextAndDevice current;
+  CUresult result = call();
+  if (result == CUDA_SUCCESS) result = cuda_.Current(current);
+  if (result != CUDA_SUCCESS || !daemon_.Knows(current.device)) return result;
+  pools_.Refresh();
+  const JobUsage usage = daemon_.tracker(current.device).GetUsage();
+  if (usage.limit.unlimited()) return result;
+  const Bytes limit = total == nullptr ? usage.limit : std::min(usage.limit, Bytes(*total));
+  if (total != nullptr) *total = limit.count();
+  if (free != nullptr) *free = (limit - usage.used).count();
+  return result;
+}
+
+CUresult Agent::CallWithReserved(DriverCall call, CUdevice device, Bytes size,
+                                 TrackedBytes& tracked) {
+  if (size.zero() || !daemon_.Knows(device)) return call();
+  std::call_once(allocated_, &Agent::OnFirstAllocation, this);
+  pools_.MakeRoom(device, size);
+  const Instant deadline = daemon_.Deadline();
+  do {
+    if (!daemon_.Take(device, size, size, deadline, tracked)) break;
+    const CUresult result = call();
+    if (result == CUDA_SUCCESS) daemon_.OnAllocated(size);
+    if (result != CUDA_ERROR_OUT_OF_MEMORY) return result;
+    tracked = {};
+  } while (daemon_.AwaitDriver(device, size, deadline));
+  return CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+template <typename Name>
+CUresult Agent::AddBlock(DriverCall call, BlockTable& blocks, const Name* name, Bytes size) {
+  if (name == nullptr) return call();
+  DriverApi::ContextAndDevice current;
+  if (const CUresult found = cuda_.Current(current); found != CUDA_SUCCESS) return found;
+  TrackedBytes tracked;
+  const CUresult result = CallWithReserved(call, current.device, size, tracked);
+  if (result == CUDA_SUCCESS && !size.zero()) {
+    blocks.Add(NameOf(*name), {current.context, std::move(tracked)});
+  }
+  return result;
+}
+
+CUresult Agent::Allocate(DriverCall call, const CUdeviceptr* address, size_t size) {
+  return AddBlock(call, addresses_, address, Footprint(Bytes(size)));
+}
+
+CUresult Agent::AllocatePitched(DriverCall call, const CUdeviceptr* address, const size_t* pitch,
+                                size_t width, size_t height) {
+  DriverApi::ContextAndDevice current;
+  if (const CUresult found = cuda_.Current(current); found != CUDA_SUCCESS) return found;
+  const Bytes likely = Footprint(LikelyPitch(Bytes(width)) * height);
+  const CUresult result = AddBlock(call, addresses_, address, likely);
+  if (result != CUDA_SUCCESS || address == nullptr || pitch == nullptr) return result;
+  const Bytes size = Footprint(Bytes(*pitch) * height);
+  if (size == likely) return result;
+  std::optional<BlockTable::Block> block = addresses_.Remove(*address);
+  if (!block) return result;
+  block->tracked.ShrinkTo(size);
+  if (!daemon_.Take(current.device, size - likely, size, daemon_.Deadline(), block->tracked)) {
+    cuda_.MemFree(*address);
+    return CUDA_ERROR_OUT_OF_MEMORY;
+  }
+  addresses_.Add(*address, *std::move(block));
+  return result;
+}
+
+// Either kind of free takes either kind of address.
+CUresult Agent::Free(DriverCall call, CUdeviceptr address) {
+  const auto free_in_pool = [&] { return pools_.Free(call, address); };
+  return RemoveBlock(DriverCall(&free_in_pool), addresses_, address);
+}
+
+CUresult Agent::CreateArray(DriverCall call, const CUarray* array,
+                            const CUDA_ARRAY_DESCRIPTOR* shape) {
+  if (shape == nullptr) return call();
+  const CUDA_ARRAY3D_DESCRIPTOR flat{shape->Width, shape->Height, 0, shape->Format,
+                                     shape->NumChannels};
+  return CreateArray(call, array, &flat);
+}
+
+CUresult Agent::CreateArray(DriverCall call, const CUarray* array,
+                            const CUDA_ARRAY3D_DESCRIPTOR* shape) {
+  return shape == nullptr ? call() : AddBlock(call, arrays_, array, ArrayFootprint(*shape, 1));
+}
+
+CUresult Agent::CreateMipmap(DriverCall call, const CUmipmappedArray* mipmap,
+                             const CUDA_ARRAY3D_DESCRIPTOR* shape, unsigned levels) {
+  if (shape == nullptr) return call();
+  return AddBlock(call, arrays_, mipmap, ArrayFootprint(*shape, levels));
+}
+
+CUresult Agent::DestroyArray(DriverCall call, const void* array_or_mipmap) {
+  return RemoveBlock(call, arrays_, NameOf(array_or_mipmap));
+}
+
+std::optional<CUdevice> Agent::DeviceAt(const CUmemLocation& location) const {
+  if (location.type != CU_MEM_LOCATION_TYPE_DEVICE || !daemon_.Knows(location.id)) {
+    return std::nullopt;
+  }
+  return location.id;
+}
+
+CUresult Agent::CreateHandle(DriverCall call, const Handle* handle, size_t size,
+                             const CUmemAllocationProp* properties) {
+  if (handle == nullptr || properties == nullptr) return call();
+  const std::optional<CUdevice> device = DeviceAt(properties->location);
+  if (!device) return call();
+  const auto tracked = std::make_shared<TrackedBytes>();
+  const CUresult result = CallWithReserved(call, *device, Bytes(size), *tracked);
+  if (result == CUDA_SUCCESS) handles_.AddReference(*handle, tracked);
+  return result;
+}
+
+CUresult Agent::ReleaseHandle(DriverCall call, Handle handle) {
+  const HandleTable::Memory memory = handles_.RemoveReference(handle);
+  const CUresult result = call();
+  if (result != CUDA_SUCCESS) handles_.AddReference(handle, memory);
+  return result;
+}
+
+CUresult Agent::RetainHandle(DriverCall call, const Handle* handle, const void* address) {
+  const CUresult result = call();
+  if (result == CUDA_SUCCESS) handles_.AddReference(*handle, handles_.AtAddress(NameOf(address)));
+  return result;
+}
+
+// Memory is charged to its maker. An import counts only if the driver answers with a known handle.
+CUresult Agent::ImportHandle(DriverCall call, const Handle* handle) {
+  const CUresult result = call();
+  if (result == CUDA_SUCCESS) handles_.AddReference(*handle, handles_.OfHandle(*handle));
+  return result;
+}
+
+CUresult Agent::Map(DriverCall call, CUdeviceptr address, size_t size, Handle handle) {
+  HandleTable::Memory memory = handles_.OfHandle(handle);
+  const CUresult result = call();
+  if (result == CUDA_SUCCESS) handles_.AddMapping({address, size, std::move(memory)});
+  return result;
+}
+
+CUresult Agent::Unmap(DriverCall call, CUdeviceptr address, size_t size) {
+  const std::vector<HandleTable::Mapping> mappings = handles_.RemoveMappings(address, size);
+  const CUresult result = call();
+  if (result != CUDA_SUCCESS) {
+    for (const HandleTable::Mapping& mapping : mappings) handles_.AddMapping(mapping);
+  }
+  return result;
+}
+
+CUresult Agent::AllocateAsync(DriverCall call, const CUdeviceptr* address, size_t size,
+                              CUmemoryPool pool, CUstream stream) {
+  if (address == nullptr || size == 0) return call();
+  std::call_once(allocated_, &Agent::OnFirstAllocation, this);
+  if (!cuda_.IsCapturing(stream)) return pools_.Allocate(call, address, Bytes(size), pool, stream);
+  CUdevice device = 0;
+  const bool found = cuda_.DeviceOf(stream, device) == CUDA_SUCCESS;
+  return AddGraphMemory(call, found ? std::optional(device) : std::nullopt, Bytes(size));
+}
+
+// A captured free frees nothing yet.
+CUresult Agent::FreeAsync(DriverCall call, CUdeviceptr address, CUstream stream) {
+  return cuda_.IsCapturing(stream) ? call() : Free(call, address);
+}
+
+CUresult Agent::CreatePool(DriverCall call, const CUmemoryPool* pool,
+                           const CUmemPoolProps* properties) {
+  const CUresult result = call();
+  if (result != CUDA_SUCCESS) return result;
+  const bool pinned = properties->allocType == CU_MEM_ALLOCATION_TYPE_PINNED;
+  pools_.OnCreated(*pool, pinned ? DeviceAt(properties->location) : std::nullopt);
+  return result;
+}
+
+CUresult Agent::DestroyPool(DriverCall call, CUmemoryPool pool) {
+  return pools_.Destroy(call, pool);
+}
+
+CUresult Agent::Trim(DriverCall call) {
+  const CUresult result = call();
+  pools_.Refresh();
+  return result;
+}
+
+CUresult Agent::AddGraphMemory(DriverCall call, std::optional<CUdevice> device, Bytes size) {
+  pools_.OnAllocationNode();
+  if (!device || !daemon_.Knows(*device)) return call();
+  ReservationTracker& tracker = daemon_.tracker(*device);
+  TrackedBytes tracked;
+  if (tracker.WouldExceedLimit(size - tracker.state().used) &&
+      !daemon_.Take(*device, size, size, Instant(), tracked)) {
+    return CUDA_ERROR_OUT_OF_MEMORY;
+  }
+  return call();
+}
+
+CUresult Agent::AddAllocationNode(DriverCall call, const CUDA_MEM_ALLOC_NODE_PARAMS* node) {
+  if (node == nullptr) return call();
+  return AddGraphMemory(call, DeviceAt(node->poolProps.location), Bytes(node->bytesize));
+}
+
+CUresult Agent::AddNode(DriverCall call, const void* node) {
+  if (node == nullptr) return call();
+  NodeParameters parameters{};
+  std::memcpy(&parameters, node, sizeof parameters);
+  if (parameters.type != CU_GRAPH_NODE_TYPE_MEM_ALLOC) return call();
+  return AddAllocationNode(call, &parameters.allocation);
+}
+
+CUresult Agent::LaunchGraph(DriverCall call, CUgraphExec graph, CUstream stream) {
+  return pools_.Launch(call, graph, stream);
+}
+
+CUresult Agent::DestroyGraph(DriverCall call, CUgraphExec graph) {
+  pools_.ForgetGraph(graph);
+  return call();
+}
+
+CUresult Agent::BeginCapture(DriverCall call) {
+  PauseWatchers(Duration::max());
+  const CUresult result = call();
+  if (result != CUDA_SUCCESS) cache_access_.Open();
+  return result;
+}
+
+// Some errors end the capture and others do not.
+CUresult Agent::EndCapture(DriverCall call, CUstream stream) {
+  const bool was_capturing = cuda_.IsCapturing(stream);
+  const CUresult result = call();
+  if (was_capturing && !cuda_.IsCapturing(stream)) cache_access_.Open();
+  return result;
+}
+
+// Handles and pools outlive every context.
+CUresult Agent::EndContext(DriverCall call, CUcontext context, const std::function<bool()>& ended) {
+  // Not for ever: the CUDA runtime may hold a lock, while it ends a context, that a watcher needs.
+  PauseWatchers(AgentTiming::kEndContextTimeout);
+  const CUresult result = call();
+  if (result == CUDA_SUCCESS && context != nullptr && ended()) {
+    addresses_.DropAllOf(context);
+    arrays_.DropAllOf(context);
+    pools_.Refresh();
+  }
+  cache_access_.Open();
+  return result;
+}
+
+CUresult Agent::DestroyContext(DriverCall call, CUcontext context) {
+  return EndContext(call, context, [] { return true; });
+}
+
+CUresult Agent::ReleasePrimaryContext(DriverCall call, CUdevice device) {
+  return EndContext(call, cuda_.PrimaryContext(device),
+                    [&] { return cuda_.PrimaryContext(device) == nullptr; });
+}
+
+CUresult Agent::ResetPrimaryContext(DriverCall call, CUdevice device) {
+  return DestroyContext(call, cuda_.PrimaryContext(device));
+}
+
+}  // namespace mb::preload
