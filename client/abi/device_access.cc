@@ -11,7 +11,7 @@ absl::StatusOr<DeviceAccess> OpenDevice(membroker_client* client, int device) {
   MB_ASSIGN_OR_RETURN(const DeviceIndex index, IndexOf(client, device));
   const std::shared_ptr<memory::Client>& owner = client->client;
   MB_ASSIGN_OR_RETURN(memory::Mapper * mapper, owner->devices().Open(index));
-  return DeviceAccess{memory::MakeHeapSource(owner, index, *mapper), mapper->timeline(),
+  return DeviceAccess{memory::MakeHeapSource(owner, index, *mapper), mapper->stream_backend(),
                       owner->Parked(), index,
                       static_cast<DomainKind>(owner->attachment()->attach_response().kind())};
 }

@@ -5,7 +5,7 @@
 #include "absl/status/statusor.h"
 #include "client/heap/segment_source.h"
 #include "client/stream/parked_queue.h"
-#include "client/stream/timeline.h"
+#include "client/stream/stream_backend.h"
 #include "common/events/event.h"
 #include "membroker/base.h"
 
@@ -16,7 +16,7 @@ namespace mb::abi {
 // One device of one client. `source` keeps the client attached.
 struct DeviceAccess {
   std::shared_ptr<heap::SegmentSource> source;
-  std::shared_ptr<stream::Timeline> timeline;
+  std::shared_ptr<stream::StreamBackend> stream_backend;
   stream::ParkedQueue parked;
   DeviceIndex index = 0;
   DomainKind kind = DomainKind::kQuery;

@@ -119,7 +119,7 @@ membroker_status membroker_heap_create(membroker_client* client, int device,
     MB_REQUIRE(heap);
     MB_ASSIGN_OR_RETURN(const mb::abi::DeviceAccess access, mb::abi::OpenDevice(client, device));
     auto made = std::make_shared<mb::heap::Heap>(
-        mb::heap::HeapSettings{access.source, access.timeline, access.parked, access.kind,
+        mb::heap::HeapSettings{access.source, access.stream_backend, access.parked, access.kind,
                                /*release_blocks=*/info.backend != MEMBROKER_BACKEND_HOST,
                                /*address_range=*/Bytes(info.total_bytes) * 4});
     if (const std::optional<std::string> path = mb::heap::Recording::PathFromEnvironment()) {
@@ -178,7 +178,7 @@ membroker_status membroker_heap_get_report(membroker_heap* heap, membroker_heap_
   return Guard([&]() -> absl::Status {
     MB_REQUIRE(heap);
     const mb::heap::HeapReport now = heap->heap->Report();
-    const mb::heap::Traffic traffic = heap->heap->traffic();
+    const mb::heap::SourceCallCounts traffic = heap->heap->source_calls();
     return WriteReport({.segments = now.segments,
                         .reserved_bytes = now.usage.reserved_current.count(),
                         .peak_reserved_bytes = now.usage.reserved_high.count(),

@@ -111,7 +111,7 @@ membroker_status membroker_park_after(membroker_client* client, int device, void
   return Guard([&]() -> absl::Status {
     MB_ASSIGN_OR_RETURN(Payload adopted, Adopt(payload));
     MB_ASSIGN_OR_RETURN(const mb::abi::DeviceAccess access, OpenDevice(client, device));
-    return access.parked.ParkAfter(access.timeline, static_cast<Stream>(stream),
+    return access.parked.ParkAfter(access.stream_backend, static_cast<Stream>(stream),
                                    std::move(adopted));
   });
 }
@@ -143,8 +143,8 @@ membroker_status membroker_submission_create(membroker_client* client, int devic
   return Guard([&]() -> absl::Status {
     MB_REQUIRE(submission);
     MB_ASSIGN_OR_RETURN(const mb::abi::DeviceAccess access, OpenDevice(client, device));
-    *submission =
-        new membroker_submission{{access.timeline, access.parked, static_cast<Stream>(stream)}};
+    *submission = new membroker_submission{
+        {access.stream_backend, access.parked, static_cast<Stream>(stream)}};
     return absl::OkStatus();
   });
 }

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "client/stream/process.h"
+#include "client/stream/process_lifetime.h"
 
 namespace mb::connection {
 

@@ -11,7 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/connection/interrupt.h"
-#include "client/stream/process.h"
+#include "client/stream/process_lifetime.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/os/socket_path.h"

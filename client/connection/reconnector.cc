@@ -14,7 +14,7 @@
 #include <thread>
 
 #include "client/connection/fork.h"
-#include "client/stream/process.h"
+#include "client/stream/process_lifetime.h"
 #include "common/base/text.h"
 #include "common/os/poll_timeout.h"
 
@@ -32,7 +32,7 @@ constexpr uint64_t kSignalTag = 1;
 absl::StatusOr<Reconnector*> Reconnector::Get() {
   static Reconnector* reconnector = nullptr;  // Under the lock.
   const auto no_fork = HoldOffFork();
-  if (reconnector != nullptr && !reconnector->origin_.inherited()) return reconnector;
+  if (reconnector != nullptr && !reconnector->fork_detector_.inherited()) return reconnector;
   UniqueFd poller(epoll_create1(EPOLL_CLOEXEC));
   UniqueFd wake_fd(poller ? eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK) : -1);
   // Edge-triggered, so that nobody has to read it.

@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/connection/weak_list.h"
-#include "client/stream/process.h"
+#include "client/stream/process_lifetime.h"
 #include "common/base/clock.h"
 #include "common/os/unique_fd.h"
 
@@ -51,7 +51,7 @@ class Reconnector {
   void OpenSignals();
   [[noreturn]] void Run();
 
-  const stream::Origin origin_;
+  const stream::ForkDetector fork_detector_;
   const UniqueFd poller_;
   const UniqueFd wake_fd_;
   WeakList<Reconnectable> connections_;

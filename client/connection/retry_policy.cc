@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "client/connection/interrupt.h"
-#include "client/stream/process.h"
+#include "client/stream/process_lifetime.h"
 #include "common/base/status_macros.h"
 
 namespace mb::connection {

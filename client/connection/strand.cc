@@ -9,7 +9,7 @@
 #include <thread>
 #include <utility>
 
-#include "client/stream/process.h"
+#include "client/stream/process_lifetime.h"
 
 namespace mb::connection {
 

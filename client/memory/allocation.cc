@@ -5,7 +5,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "client/connection/interrupt.h"
 #include "client/memory/attempts.h"
-#include "client/stream/process.h"
+#include "client/stream/process_lifetime.h"
 #include "common/base/status_macros.h"
 
 namespace mb::memory {

@@ -3,7 +3,7 @@
 #include <mutex>
 #include <utility>
 
-#include "client/stream/process.h"
+#include "client/stream/process_lifetime.h"
 
 namespace mb::memory {
 namespace {
@@ -13,7 +13,7 @@ namespace {
 // capture has ended. A wait for the whole device would break that capture.
 absl::Status ReleaseAfterBlockingStreams(const std::shared_ptr<Allocation>& memory) {
   const Allocation::Info info = memory->info();
-  return memory->client()->Parked().ParkAfter(info.mapper->timeline(), /*stream=*/nullptr,
+  return memory->client()->Parked().ParkAfter(info.mapper->stream_backend(), /*stream=*/nullptr,
                                               Buffer(memory).ToPayload());
 }
 
@@ -70,7 +70,7 @@ absl::Status Buffer::FreeAfter(stream::Stream stream) && {
   if (!memory) return End(/*finished=*/true);
   const stream::ParkedQueue parked = memory->client()->Parked();
   if (const Mapper* mapper = memory->info().mapper) {
-    return parked.ParkAfter(mapper->timeline(), stream, std::move(*this).ToPayload());
+    return parked.ParkAfter(mapper->stream_backend(), stream, std::move(*this).ToPayload());
   }
   parked.Park(nullptr, std::move(*this).ToPayload());
   return absl::OkStatus();

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "client/stream/process.h"
+#include "client/stream/process_lifetime.h"
 #include "common/base/status_macros.h"
 
 namespace mb::memory {

@@ -8,7 +8,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
-#include "client/stream/process.h"
+#include "client/stream/process_lifetime.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/cuda/driver.h"

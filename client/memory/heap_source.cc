@@ -9,7 +9,7 @@
 
 #include "client/memory/attempts.h"
 #include "client/memory/poller.h"
-#include "client/stream/process.h"
+#include "client/stream/process_lifetime.h"
 #include "common/base/status_macros.h"
 
 namespace mb::memory {
@@ -29,13 +29,14 @@ std::vector<Chunk> ToChunks(std::span<const heap::Segment> segments) {
 
 class DemandRequest final : public MemoryRequest {
  public:
-  DemandRequest(const Client& client, DeviceIndex device, Mapper& mapper, heap::Demand& demand)
+  DemandRequest(const Client& client, DeviceIndex device, Mapper& mapper,
+                heap::PendingAllocation& demand)
       : client_(client), device_(device), mapper_(mapper), demand_(demand) {}
 
   AttemptOutcome Try(Attempt& attempt) override {
     bool refused = false;
-    MB_ASSIGN_OR_RETURN(heap::Try result, demand_.Place(refused));
-    while (const auto* growth = std::get_if<heap::Growth>(&result)) {
+    MB_ASSIGN_OR_RETURN(heap::PlacementResult result, demand_.Place(refused));
+    while (const auto* growth = std::get_if<heap::GrowthRequest>(&result)) {
       v1::Grant grant;
       AttemptOutcome outcome = growth->has_fallback && !refused ? AskIfRoom(*growth, attempt, grant)
                                                                 : Ask(*growth, attempt, grant);
@@ -59,14 +60,15 @@ class DemandRequest final : public MemoryRequest {
   }
 
   absl::StatusOr<bool> TryWithoutDaemon() override {
-    MB_ASSIGN_OR_RETURN(const heap::Try result, demand_.Place(/*refused=*/true));
+    MB_ASSIGN_OR_RETURN(const heap::PlacementResult result, demand_.Place(/*refused=*/true));
     return std::holds_alternative<heap::Placed>(result);
   }
 
  private:
   // Asks only for room that is free now, which presses no other client and records no failure. It
   // is for a request that the heap may yet serve itself. A daemon that is away counts as no room.
-  AttemptOutcome AskIfRoom(const heap::Growth& growth, Attempt& attempt, v1::Grant& grant) const {
+  AttemptOutcome AskIfRoom(const heap::GrowthRequest& growth, Attempt& attempt,
+                           v1::Grant& grant) const {
     v1::AllocateRequest request = Wire(growth);
     request.set_only_if_room(true);
     AttemptOutcome outcome =
@@ -78,7 +80,7 @@ class DemandRequest final : public MemoryRequest {
 
   // Neither a grant nor a refusal if the request was withdrawn, because frees made room in the heap
   // while it queued or while the daemon was away. The daemon cannot see those.
-  AttemptOutcome Ask(const heap::Growth& growth, Attempt& attempt, v1::Grant& grant) {
+  AttemptOutcome Ask(const heap::GrowthRequest& growth, Attempt& attempt, v1::Grant& grant) {
     const Instant first_poll = After(SystemClock().Now(), pause_);
     std::optional<Poller> poller;
     if (attempt.queue_until > first_poll) {
@@ -105,7 +107,7 @@ class DemandRequest final : public MemoryRequest {
     return std::nullopt;
   }
 
-  absl::Status Receive(const heap::Growth& growth, const v1::Grant& grant,
+  absl::Status Receive(const heap::GrowthRequest& growth, const v1::Grant& grant,
                        std::vector<heap::Segment>& segments) const {
     if (growth.chunks.empty()) {
       const v1::Segment& one = grant.segments(0);
@@ -118,7 +120,7 @@ class DemandRequest final : public MemoryRequest {
     return absl::OkStatus();
   }
 
-  v1::AllocateRequest Wire(const heap::Growth& growth) const {
+  v1::AllocateRequest Wire(const heap::GrowthRequest& growth) const {
     v1::AllocateRequest request = AllocateOn(client_, device_, SegmentPurpose::kHeap);
     if (!growth.chunks.empty()) {
       request.set_size_bytes(growth.requested.count());
@@ -154,7 +156,7 @@ class DemandRequest final : public MemoryRequest {
   const Client& client_;
   const DeviceIndex device_;
   Mapper& mapper_;
-  heap::Demand& demand_;
+  heap::PendingAllocation& demand_;
   Duration pause_ = kFirstPause;
 };
 
@@ -163,7 +165,7 @@ class DaemonSegmentSource final : public heap::SegmentSource, public heap::Chunk
   DaemonSegmentSource(std::shared_ptr<Client> client, DeviceIndex device, Mapper& mapper)
       : client_(std::move(client)), device_(device), mapper_(mapper) {}
 
-  absl::Status Serve(heap::Demand& demand, Duration wait) override {
+  absl::Status Serve(heap::PendingAllocation& demand, Duration wait) override {
     DemandRequest request(*client_, device_, mapper_, demand);
     return RunAttempts(*client_, device_, wait, request);
   }

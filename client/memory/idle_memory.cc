@@ -57,7 +57,7 @@ std::vector<std::shared_ptr<heap::Reclaimable>> IdleMemory::HeapsOn(DeviceIndex 
 
 bool IdleMemory::Collect() {
   const std::optional<stream::ParkedQueue> parked = ParkedIfAny();
-  return parked && parked->Collect();
+  return parked && parked->SweepIncludingBlocking();
 }
 
 void IdleMemory::GiveIdle(DeviceIndex device, Bytes wanted) {

@@ -11,7 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/connection/fork.h"
-#include "client/stream/process.h"
+#include "client/stream/process_lifetime.h"
 #include "common/base/backing.h"
 #include "common/base/status_macros.h"
 #include "common/cuda/driver.h"
@@ -19,20 +19,20 @@
 namespace mb::memory {
 namespace {
 
-// The timeline owns the context, because its fences may outlive the mapper.
-std::shared_ptr<stream::Timeline> OwningTimeline(const Driver& driver, CUdevice device,
-                                                 CUcontext context) {
+// The stream_backend owns the context, because its fences may outlive the mapper.
+std::shared_ptr<stream::StreamBackend> OwningStreamBackend(const Driver& driver, CUdevice device,
+                                                           CUcontext context) {
   const auto release = [&driver, device](void* /*context*/) {
     if (!stream::ExitGuard::Exiting()) driver.PrimaryCtxRelease(device);
   };
-  return stream::Timeline::ForCuda(driver, context, std::shared_ptr<void>(context, release));
+  return stream::StreamBackend::ForCuda(driver, context, std::shared_ptr<void>(context, release));
 }
 
 class CudaMapper final : public Mapper {
  public:
   CudaMapper(std::shared_ptr<connection::Connection> connection, const Driver& driver,
              CUdevice device, CUcontext context, uint32_t daemon_pid)
-      : Mapper(std::move(connection), OwningTimeline(driver, device, context),
+      : Mapper(std::move(connection), OwningStreamBackend(driver, device, context),
                AddressSpace::ForCuda(driver, device, context)),
         driver_(driver),
         context_(context),
@@ -123,7 +123,7 @@ class CudaMapper final : public Mapper {
 class HostMapper final : public Mapper {
  public:
   explicit HostMapper(std::shared_ptr<connection::Connection> connection)
-      : Mapper(std::move(connection), stream::Timeline::ForHost(), AddressSpace::ForHost()) {}
+      : Mapper(std::move(connection), stream::StreamBackend::ForHost(), AddressSpace::ForHost()) {}
 
   absl::StatusOr<std::byte*> Map(const v1::Segment& segment, Protection protection,
                                  UniqueFd* kept) override {

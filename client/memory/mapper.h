@@ -7,7 +7,7 @@
 #include "absl/status/statusor.h"
 #include "client/connection/connection.h"
 #include "client/memory/address_space.h"
-#include "client/stream/timeline.h"
+#include "client/stream/stream_backend.h"
 #include "common/base/bytes.h"
 #include "common/os/unique_fd.h"
 #include "membroker/v1/broker.pb.h"
@@ -26,9 +26,10 @@ class Mapper {
   static std::unique_ptr<Mapper> ForHost(std::shared_ptr<connection::Connection> connection);
 
   Mapper(std::shared_ptr<connection::Connection> connection,
-         std::shared_ptr<stream::Timeline> timeline, std::unique_ptr<AddressSpace> address_space)
+         std::shared_ptr<stream::StreamBackend> stream_backend,
+         std::unique_ptr<AddressSpace> address_space)
       : connection_(std::move(connection)),
-        timeline_(std::move(timeline)),
+        stream_backend_(std::move(stream_backend)),
         address_space_(std::move(address_space)) {}
   virtual ~Mapper() = default;
 
@@ -46,7 +47,7 @@ class Mapper {
   // Imports the vmm segments of a grant, all or none, for address_space() to map.
   absl::StatusOr<std::vector<Chunk>> Import(const v1::Grant& grant);
 
-  const std::shared_ptr<stream::Timeline>& timeline() const { return timeline_; }
+  const std::shared_ptr<stream::StreamBackend>& stream_backend() const { return stream_backend_; }
   AddressSpace& address_space() const { return *address_space_; }
 
  protected:
@@ -56,7 +57,7 @@ class Mapper {
 
  private:
   const std::shared_ptr<connection::Connection> connection_;
-  const std::shared_ptr<stream::Timeline> timeline_;
+  const std::shared_ptr<stream::StreamBackend> stream_backend_;
   const std::unique_ptr<AddressSpace> address_space_;
 };
 

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "client/connection/strand.h"
-#include "client/stream/process.h"
+#include "client/stream/process_lifetime.h"
 
 namespace mb::memory {
 

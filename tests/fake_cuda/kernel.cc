@@ -1,5 +1,5 @@
-// Modules and kernels. No PTX is run: each kernel of client/cli/pattern_ptx.h has a twin here that
-// does the same on the CPU.
+// Modules and kernels. No PTX is run: each kernel of client/cli/pattern/pattern_ptx.h has a twin
+// here that does the same on the CPU.
 
 #include <array>
 #include <atomic>
@@ -7,7 +7,7 @@
 #include <deque>
 #include <string>
 
-#include "client/cli/pattern.h"
+#include "client/cli/pattern/pattern.h"
 #include "tests/fake_cuda/memory.h"
 #include "tests/fake_cuda/process.h"
 #include "tests/fake_cuda/stream.h"

@@ -1,6 +1,6 @@
 // The configuration file, from its text to a core that has its domains.
 
-#include "daemon/server/setup.h"
+#include "daemon/server/config/core_setup.h"
 #include "tests/fuzz/target.h"
 
 namespace mb::fuzz {

@@ -4,28 +4,28 @@
 #include <string>
 #include <vector>
 
-#include "daemon/server/call_meter.h"
+#include "daemon/server/rpc/call_meter.h"
 #include "tests/fuzz/target.h"
 
 namespace mb::fuzz {
 namespace {
 
-constexpr server::Amounts kFewCalls = {0, 0, 3, 64 << 10, 0, 0};
+constexpr server::ResourceAmounts kFewCalls = {0, 0, 3, 64 << 10, 0, 0};
 
 // What gRPC and then the client get when the input arrives in pieces of `step` bytes.
 std::string Metered(std::string_view input, size_t step) {
-  const auto allotment = std::make_shared<server::Allotment>(core::Tenant(), kFewCalls, nullptr);
+  const auto quota = std::make_shared<server::ResourceQuota>(core::Tenant(), kFewCalls, nullptr);
   std::string passed;
   {
-    server::CallMeter meter(allotment, [](const std::vector<server::Lease>& /*leases*/) {});
+    server::CallMeter meter(quota, [](const std::vector<server::QuotaLease>& /*leases*/) {});
     meter.FromServer(std::string_view("\0\0\0\4\0\0\0\0\0", 9));  // Its settings.
     meter.FromClient("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n");
     for (size_t at = 0; at < input.size(); at += step) meter.FromClient(input.substr(at, step));
     passed = meter.to_server() + meter.to_client();
     meter.OnClosed();
   }
-  RequireOk(allotment->Take(server::Resource::kCalls, kFewCalls[2]).status());
-  RequireOk(allotment->Take(server::Resource::kRequestBytes, kFewCalls[3]).status());
+  RequireOk(quota->Take(server::ServerResource::kCalls, kFewCalls[2]).status());
+  RequireOk(quota->Take(server::ServerResource::kRequestBytes, kFewCalls[3]).status());
   return passed;
 }
 

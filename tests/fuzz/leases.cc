@@ -18,7 +18,7 @@ void Try(std::string_view input) {
 
   const kubelet::Gpu gpu{.uuid = "A", .total = GiB(8), .budget = GiB(8)};
   for (const auto& [name, lease] : leases.all()) {
-    kubelet::ShareOf(lease.units, {gpu}, {}).IgnoreError();
+    kubelet::LimitsOf(lease.units, {gpu}, {}).IgnoreError();
     again.OnStart(lease.units);
   }
 }

@@ -18,7 +18,7 @@ void TryFile(std::string_view bytes) {
   for (const auto& [name, domain] : stored->domains) {
     const absl::StatusOr<core::DomainChange> change = state::FromValues(domain.changed, uuids);
     RequireOk(change.status());
-    const state::Values values = state::ToValues(*change, uuids);
+    const state::SettingValues values = state::ToValues(*change, uuids);
     const absl::StatusOr<core::DomainChange> same = state::FromValues(values, uuids);
     Require(same.ok() && state::ToValues(*same, uuids) == values, "settings keep their values");
   }
@@ -28,7 +28,7 @@ void TryFile(std::string_view bytes) {
 
 void Try(std::string_view input) {
   TryFile(input);
-  TryFile(state::SealStoredState(input));
+  TryFile(state::AddStoredStateHeader(input));
 }
 
 }  // namespace mb::fuzz

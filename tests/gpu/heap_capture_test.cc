@@ -174,7 +174,7 @@ TEST_F(DetectedCaptureTest, TrimsFromAnotherThreadBreakNoneOfMany) {
   EXPECT_EQ(heap_.report().quarantined_bytes, 0);
 }
 
-// Timeline::RecordUnlessCaptured relies on this.
+// StreamBackend::RecordUnlessCaptured relies on this.
 TEST_F(DetectedCaptureTest, AnEventThatWasRecordedInOneCannotBeQueriedAfterIt) {
   void* block = heap_.Allocate(kTouched.count(), first());
   GpuGraph graph(first());

@@ -13,8 +13,8 @@
 namespace mb::test {
 namespace {
 
-using memory::Access;
 using memory::Chunk;
+using memory::Protection;
 
 size_t CountDescriptors(pid_t pid) {
   const std::filesystem::directory_iterator entries("/proc/" + std::to_string(pid) + "/fd");
@@ -29,7 +29,7 @@ class VmmTest : public GpuTest {
   }
 
   std::vector<Chunk> Grow(const std::vector<Bytes>& sizes) {
-    v1::AllocateRequest request = memory::AllocateOn(*client_, 0, memory::Purpose::kHeap);
+    v1::AllocateRequest request = memory::AllocateOn(*client_, 0, memory::SegmentPurpose::kHeap);
     for (const Bytes size : sizes) request.add_chunk_bytes(size.count());
     request.set_count(sizes.size());
     v1::Grant grant;
@@ -76,7 +76,7 @@ INSTANTIATE_TEST_SUITE_P(On, ChunkTest, testing::Bool(),
 TEST_P(ChunkTest, ChunksFormOneRangeAndKeepTheirDataWhenTheyMoveWithoutTheDaemon) {
   std::byte* const base = space().Reserve(GiB(512)).value();
   const std::vector<Chunk> chunks = Grow({MiB(4), MiB(2), MiB(6)});
-  ASSERT_EQ(space().Map(base, chunks, Access::kReadWrite), absl::OkStatus());
+  ASSERT_EQ(space().Map(base, chunks, Protection::kReadWrite), absl::OkStatus());
   Fill(base, MiB(12), 1);
   EXPECT_EQ(Mismatches(base, MiB(12), 1), 0);
   Fill(base + MiB(4).count(), MiB(8), 2);
@@ -84,7 +84,8 @@ TEST_P(ChunkTest, ChunksFormOneRangeAndKeepTheirDataWhenTheyMoveWithoutTheDaemon
   daemon_->Signal(SIGSTOP);
   ASSERT_EQ(space().Unmap(base + MiB(4).count(), MiB(8)), absl::OkStatus());
   std::byte* const far = base + GiB(300).count();
-  ASSERT_EQ(space().Map(far, std::span(chunks).subspan(1), Access::kReadOnly), absl::OkStatus());
+  ASSERT_EQ(space().Map(far, std::span(chunks).subspan(1), Protection::kReadOnly),
+            absl::OkStatus());
   EXPECT_EQ(Mismatches(far, MiB(8), 2), 0);
   EXPECT_EQ(Mismatches(base, MiB(4), 1), 0);
   daemon_->Signal(SIGCONT);
@@ -106,7 +107,7 @@ TEST_P(ChunkTest, OneStepOfManyChunksNeedsFewDescriptors) {
   setrlimit(RLIMIT_NOFILE, &tight);
   const std::vector<Chunk> chunks = Grow(std::vector(kCount, MiB(2)));
   std::byte* const base = space().Reserve(MiB(2) * kCount).value();
-  const absl::Status mapped = space().Map(base, chunks, Access::kReadWrite);
+  const absl::Status mapped = space().Map(base, chunks, Protection::kReadWrite);
   setrlimit(RLIMIT_NOFILE, &usual);
   ASSERT_EQ(mapped, absl::OkStatus());
 
@@ -133,7 +134,7 @@ TEST_F(VmmTest, TheDaemonTakesNoContextAndCountsItsSegmentsOnce) {
   const Bytes unmanaged_before = daemon().Device().unmanaged;
   const std::vector<Chunk> chunks = Grow({GiB(2)});
   std::byte* const base = space().Reserve(GiB(2)).value();
-  ASSERT_EQ(space().Map(base, chunks, Access::kReadWrite), absl::OkStatus());
+  ASSERT_EQ(space().Map(base, chunks, Protection::kReadWrite), absl::OkStatus());
   EXPECT_LT(free_before - free_on_device(), GiB(2) + MiB(64));
 
   // Its arrival shows that the daemon has taken another reading.
@@ -170,7 +171,7 @@ TEST_F(VmmTest, ChunksOutliveTheDaemon) {
   const std::vector<Chunk> chunks = Grow({MiB(2), MiB(2)});
   std::byte* const base = space().Reserve(MiB(4)).value();
   daemon().Stop(SIGKILL);
-  ASSERT_EQ(space().Map(base, chunks, Access::kReadWrite), absl::OkStatus());
+  ASSERT_EQ(space().Map(base, chunks, Protection::kReadWrite), absl::OkStatus());
   gpu().Fill(base, MiB(4), 4);
   EXPECT_EQ(gpu().Mismatches(base, MiB(4), 4), 0);
   EXPECT_EQ(space().Unmap(base, MiB(4)), absl::OkStatus());

@@ -297,11 +297,11 @@ TEST(Descriptors, ADaemonThatRunsOutSaysSoAndRecovers) {
 TEST(Versions, TheDaemonServesAClientThatSharesAProtocolAndTellsAnyOtherWhy) {
   const TestDaemon daemon;
   RawClient client(daemon);
-  EXPECT_EQ(client.Attach("").protocols().oldest(), 1);
+  EXPECT_EQ(client.Attach("").protocols().oldest(), 2);
   EXPECT_EQ(client.Attach("protocols { oldest: 2 newest: 9 }").protocols().newest(), 2);
   EXPECT_TRUE(FailsWith(client.Try("Attach", "protocols { oldest: 8 newest: 9 }"),
                         StatusCode::kFailedPrecondition,
-                        {"versions 8 to 9", "versions 1 to 2", "update and restart membrokerd"}));
+                        {"versions 8 to 9", "speaks version 2;", "update and restart membrokerd"}));
 }
 
 TEST(Shutdown, EveryWaiterAndFollowerIsTold) {

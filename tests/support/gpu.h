@@ -10,7 +10,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "client/cli/pattern.h"
+#include "client/cli/pattern/pattern.h"
 #include "common/base/bytes.h"
 #include "common/cuda/driver.h"
 

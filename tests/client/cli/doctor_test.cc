@@ -109,7 +109,7 @@ TEST_F(DoctorTest, ADaemonOfAnotherVersionIsAWarning) {
 
 TEST_F(DoctorTest, ADaemonThatSharesNoProtocolIsAFailure) {
   Relay relay(daemon_);
-  relay.Rewrite("\x08\x01\x10\x02", "\x08\x08\x10\x09");  // Protocols 1 to 2 become 8 to 9.
+  relay.Rewrite("\x08\x02\x10\x02", "\x08\x08\x10\x09");  // Protocols 2 to 2 become 8 to 9.
   EXPECT_TRUE(Finds(Try("doctor --socket " + relay.socket()), 1, "FAIL  versions",
                     {"versions 8 to 9", "install one release"}));
 }

@@ -12,7 +12,7 @@ membroker_test(core_test
   SOURCES access_test.cc admission_test.cc chunks_test.cc job_test.cc ledger_test.cc peak_test.cc
     plan_test.cc reclaim_test.cc records_test.cc restart_test.cc shared_names_test.cc
     operator_limits_test.cc shared_pressure_test.cc
-    shared_restart_test.cc shared_test.cc ../state/domain_keeper_test.cc
+    shared_restart_test.cc shared_test.cc ../state/persistent_domains_test.cc
   LIBRARIES mb_broker_fixture)
 # A program of its own, since it replaces operator new.
 membroker_test(pool_test SOURCES pool_test.cc LIBRARIES mb_broker_fixture)
