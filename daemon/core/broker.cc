@@ -5,13 +5,13 @@
 #include "absl/strings/str_format.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
-#include "daemon/core/domain_rules.h"
-#include "daemon/core/invariants.h"
-#include "daemon/core/no_effects.h"
-#include "daemon/core/once.h"
+#include "daemon/core/api/no_effects.h"
+#include "daemon/core/domains/desired_config.h"
+#include "daemon/core/model/domain_rules.h"
+#include "daemon/core/model/run_once.h"
 #include "daemon/core/parts.h"
 #include "daemon/core/restore.h"
-#include "daemon/core/shared_reports.h"
+#include "daemon/core/status/shared_reports.h"
 
 namespace mb::core {
 namespace {
@@ -25,13 +25,32 @@ Broker::Broker(Settings settings, const Clock& clock, Effects& effects)
 
 Broker::~Broker() = default;
 
-absl::Status Broker::Restore(Saved saved, const std::set<ChargeId>& at_hand) {
+absl::Status Broker::Restore(JournalState saved, const std::set<ChargeId>& with_descriptor) {
   MB_RETURN_IF_ERROR(saved.Check());
-  const Parts::Step step(*parts_);
-  core::Restore(*parts_, std::move(saved), at_hand);
-  parts_->run_id = parts_->world.NextId();
-  parts_->scribe.Begin();
+  const DesiredConfig config = parts_->domains.CurrentConfig();
+  parts_->state.now = parts_->state.clock.Now();
+  core::Restore(*parts_, std::move(saved), with_descriptor);
+  if (const absl::Status checked = CheckInvariants(); !checked.ok()) {
+    MB_RETURN_IF_ERROR(StartOver(config));
+    return absl::DataLossError(
+        absl::StrFormat("the state that it describes does not add up (%s)", checked.message()));
+  }
+  const Parts::EventScope event(*parts_);
+  parts_->run_id = parts_->state.NextId();
+  parts_->journal_writer.Begin();
   return absl::OkStatus();
+}
+
+absl::Status Broker::StartOver(const DesiredConfig& config) {
+  const std::unique_ptr<Parts> old = std::move(parts_);
+  parts_ = std::make_unique<Parts>(old->state.settings, old->state.clock, old->state.effects);
+  parts_->state.next_id = old->state.next_id;
+  for (DeviceIndex index = 0; index < old->state.devices.size(); ++index) {
+    const Device& device = old->state.devices[index];
+    OnDeviceHealth(index, device.unhealthy, device.hangs);
+    OnSample(index, old->unmanaged.latest(index), /*asked=*/false);
+  }
+  return Reconfigure(config);
 }
 
 uint64_t Broker::run_id() const { return parts_->run_id; }
@@ -39,10 +58,10 @@ uint64_t Broker::run_id() const { return parts_->run_id; }
 const Timing& Broker::timing() const { return parts_->world.settings.timing; }
 
 absl::StatusOr<DeviceIndex> Broker::FindDevice(const std::string& name) const {
-  const std::vector<Device>& devices = parts_->world.devices;
+  const std::vector<Device>& devices = parts_->state.devices;
   DeviceIndex index = 0;
   if (name.empty() || absl::SimpleAtoi(name, &index)) {
-    MB_RETURN_IF_ERROR(CheckDevice(parts_->world, index));
+    MB_RETURN_IF_ERROR(CheckDevice(parts_->state, index));
     return index;
   }
   for (index = 0; index < devices.size(); ++index) {
@@ -53,13 +72,13 @@ absl::StatusOr<DeviceIndex> Broker::FindDevice(const std::string& name) const {
 }
 
 absl::StatusOr<Attachment> Broker::Attach(const Peer& peer, const AttachRequest& request) {
-  const Parts::Step step(*parts_);
+  const Parts::EventScope event(*parts_);
   MB_RETURN_IF_ERROR(parts_->quotas.Admit(peer, request));
   return parts_->clients.Attach(peer, request);
 }
 
 absl::Status Broker::Detach(Caller caller) {
-  const Parts::Step step(*parts_);
+  const Parts::EventScope event(*parts_);
   MB_ASSIGN_OR_RETURN(Client * client, parts_->clients.Find(caller));
   parts_->clients.Detach(*client);
   return absl::OkStatus();
@@ -70,100 +89,101 @@ absl::Status Broker::CheckCaller(Caller caller) const {
 }
 
 void Broker::Charge(CallId call, Caller caller, const ChargeRequest& request) {
-  const Parts::Step step(*parts_);
+  const Parts::EventScope event(*parts_);
   const absl::StatusOr<Client*> client = parts_->clients.Find(caller);
   absl::Status status = parts_->stopped ? ShuttingDown() : client.status();
   if (status.ok()) status = parts_->quotas.Admit(**client, request);
   if (status.ok()) {
     status = parts_->requests.Charge(call, **client, parts_->quotas.LimitWait(**client, request));
   }
-  if (!status.ok()) parts_->world.Reply(call, status);
+  if (!status.ok()) parts_->state.Reply(call, status);
 }
 
 void Broker::Reissue(CallId call, Caller caller, const std::vector<ChargeId>& segments) {
-  const Parts::Step step(*parts_);
+  const Parts::EventScope event(*parts_);
   const absl::StatusOr<Client*> client = parts_->clients.Find(caller);
   absl::Status status = parts_->stopped ? ShuttingDown() : client.status();
   if (status.ok()) status = parts_->reissues.Reissue(call, **client, segments);
-  if (!status.ok()) parts_->world.Reply(call, status);
+  if (!status.ok()) parts_->state.Reply(call, status);
 }
 
 void Broker::Cancel(CallId call) {
-  const Parts::Step step(*parts_);
+  const Parts::EventScope event(*parts_);
   const absl::Status cancelled = absl::CancelledError("the call was cancelled");
   if (Waiter* waiter = parts_->grants.Find(call)) parts_->grants.Abandon(*waiter, cancelled);
-  parts_->sharing.Abandon(call, cancelled);
+  parts_->buffer_requests.Abandon(call, cancelled);
 }
 
 void Broker::Free(CallId call, Caller caller, const FreeRequest& request) {
-  const Parts::Step step(*parts_);
+  const Parts::EventScope event(*parts_);
   const absl::StatusOr<Client*> client = parts_->clients.Find(caller);
-  parts_->stock.BeginReply(call);
-  parts_->stock.EndReply(client.ok() ? parts_->requests.Free(**client, request) : client.status());
+  parts_->segment_cache.BeginReply(call);
+  parts_->segment_cache.EndReply(client.ok() ? parts_->requests.Free(**client, request)
+                                             : client.status());
 }
 
 void Broker::TrimPool(CallId call, Caller caller, DeviceIndex device) {
-  const Parts::Step step(*parts_);
+  const Parts::EventScope event(*parts_);
   const absl::StatusOr<Client*> client = parts_->clients.Find(caller);
-  const absl::Status status = client.ok() ? CheckDevice(parts_->world, device) : client.status();
-  parts_->stock.BeginReply(call);
-  if (status.ok()) parts_->stock.Empty(*(*client)->domain, device);
-  parts_->stock.EndReply(status);
+  const absl::Status status = client.ok() ? CheckDevice(parts_->state, device) : client.status();
+  parts_->segment_cache.BeginReply(call);
+  if (status.ok()) parts_->segment_cache.Empty(*(*client)->domain, device);
+  parts_->segment_cache.EndReply(status);
 }
 
 absl::Status Broker::Shrink(Caller caller, RequestId id, ChargeId reservation, Bytes by,
                             std::optional<Bytes> slack) {
-  const Parts::Step step(*parts_);
+  const Parts::EventScope event(*parts_);
   MB_ASSIGN_OR_RETURN(Client * client, parts_->clients.Find(caller));
   return parts_->requests.Shrink(*client, id, reservation, by, slack);
 }
 
 absl::StatusOr<HoldId> Broker::BeginHold(Caller caller, RequestId id, DeviceIndex device) {
-  const Parts::Step step(*parts_);
+  const Parts::EventScope event(*parts_);
   MB_ASSIGN_OR_RETURN(Client * client, parts_->clients.Find(caller));
   MB_RETURN_IF_ERROR(parts_->quotas.AdmitHold(*client, id));
   return parts_->requests.BeginHold(*client, id, device);
 }
 
 absl::Status Broker::EndHold(Caller caller, RequestId id, HoldId hold) {
-  const Parts::Step step(*parts_);
+  const Parts::EventScope event(*parts_);
   MB_ASSIGN_OR_RETURN(Client * client, parts_->clients.Find(caller));
   return parts_->requests.EndHold(*client, id, hold);
 }
 
 absl::Status Broker::ReportFailure(Caller caller, const FailureReport& report) {
-  const Parts::Step step(*parts_);
+  const Parts::EventScope event(*parts_);
   MB_ASSIGN_OR_RETURN(Client * client, parts_->clients.Find(caller));
   return parts_->requests.ReportFailure(*client, report);
 }
 
 absl::StatusOr<Usage> Broker::GetUsage(Caller caller, DeviceIndex device) const {
   MB_ASSIGN_OR_RETURN(const Client* client, parts_->clients.Find(caller));
-  MB_RETURN_IF_ERROR(CheckDevice(parts_->world, device));
-  Usage usage = UsageOf(client->stakes[device], parts_->world.clock.Now());
-  if (!parts_->world.devices[device].unhealthy.empty()) usage.free = Bytes();
+  MB_RETURN_IF_ERROR(CheckDevice(parts_->state, device));
+  Usage usage = UsageOf(client->per_device[device], parts_->state.clock.Now());
+  if (!parts_->state.devices[device].unhealthy.empty()) usage.free = Bytes();
   return usage;
 }
 
 absl::StatusOr<std::string> Broker::DescribeWait(Caller caller) const {
   MB_ASSIGN_OR_RETURN(const Client* client, parts_->clients.Find(caller));
-  if (client->waiters.empty() && !client->name_waits.empty()) {
-    return WaitLine(parts_->shelf, *client->name_waits.front());
+  if (client->waiters.empty() && !client->pending_opens.empty()) {
+    return FormatWait(parts_->buffer_table, *client->pending_opens.front());
   }
   return parts_->inspector.DescribeWait(*client);
 }
 
 absl::Status Broker::SetOffer(Caller caller, Offer offer) {
-  const Parts::Step step(*parts_);
+  const Parts::EventScope event(*parts_);
   MB_ASSIGN_OR_RETURN(Client * client, parts_->clients.Find(caller));
-  parts_->reclaimer.SetOffer(*client, offer);
+  parts_->reclaimer.pressure().SetOffer(*client, offer);
   return absl::OkStatus();
 }
 
 absl::Status Broker::AnswerPressure(Caller caller, AskId ask) {
-  const Parts::Step step(*parts_);
+  const Parts::EventScope event(*parts_);
   MB_ASSIGN_OR_RETURN(Client * client, parts_->clients.Find(caller));
-  parts_->reclaimer.OnAnswer(*client, ask);
+  parts_->reclaimer.pressure().OnAnswer(*client, ask);
   return absl::OkStatus();
 }
 
@@ -176,7 +196,7 @@ std::optional<ChargeId> Broker::MemoryOf(ProcessId process, ChargeId segment) co
       return HasMemoryHere(found->second) ? std::optional(found->second.memory) : std::nullopt;
     }
   }
-  for (const Device& device : parts_->world.devices) {
+  for (const Device& device : parts_->state.devices) {
     const auto found = device.buffers.find(segment);
     if (found == device.buffers.end()) continue;
     // The asker has just opened it, so its use is among the latest.
@@ -188,60 +208,63 @@ std::optional<ChargeId> Broker::MemoryOf(ProcessId process, ChargeId segment) co
 }
 
 void Broker::OpenShared(CallId call, Caller caller, const OpenRequest& request) {
-  const Parts::Step step(*parts_);
+  const Parts::EventScope event(*parts_);
   const absl::StatusOr<Client*> client = parts_->clients.Find(caller);
   absl::Status status = parts_->stopped ? ShuttingDown() : client.status();
   if (status.ok()) status = parts_->quotas.Admit(**client, request);
-  if (status.ok()) status = parts_->sharing.Open(call, **client, request);
-  if (!status.ok()) parts_->world.Reply(call, status);
+  if (status.ok()) status = parts_->buffer_requests.Open(call, **client, request);
+  if (!status.ok()) parts_->state.Reply(call, status);
 }
 
 absl::StatusOr<ChargeId> Broker::SealShared(Caller caller, SealRequest request) {
   const auto seal = [&]() -> absl::StatusOr<ChargeId> {
-    const Parts::Step step(*parts_);
+    const Parts::EventScope event(*parts_);
     MB_ASSIGN_OR_RETURN(Client * client, parts_->clients.Find(caller));
     MB_RETURN_IF_ERROR(parts_->quotas.Admit(*client, request));
-    return parts_->sharing.Seal(*client, std::move(request));
+    return parts_->buffer_requests.Seal(*client, std::move(request));
   };
   MB_ASSIGN_OR_RETURN(const ChargeId id, seal());
-  if (parts_->scribe.behind()) return parts_->world.journal_problem;
+  if (parts_->journal_writer.behind()) return parts_->state.journal_problem;
   return id;
 }
 
 absl::Status Broker::CloseShared(Caller caller, const CloseRequest& request) {
-  const Parts::Step step(*parts_);
+  const Parts::EventScope event(*parts_);
   MB_ASSIGN_OR_RETURN(Client * client, parts_->clients.Find(caller));
-  return parts_->sharing.Close(*client, request);
+  return parts_->buffer_requests.Close(*client, request);
 }
 
 absl::Status Broker::RemoveShared(const Peer& actor, const RemoveRequest& request) {
-  const Parts::Step step(*parts_);
-  const auto remove = [&] { return NoSubject(parts_->sharing.Remove(actor, request)); };
+  const Parts::EventScope event(*parts_);
+  const auto remove = [&] {
+    return WithoutSubject(parts_->buffer_requests.Remove(actor, request));
+  };
   if (Raw(request.client) == 0) return remove().status();
   MB_ASSIGN_OR_RETURN(Client * known, parts_->clients.Find({actor.process, request.client}));
-  return Once(parts_->world, *known, request.id, remove).status();
+  return RunOnce(parts_->state, *known, request.id, remove).status();
 }
 
 std::vector<SharedStatus> Broker::ListShared(const Peer& reader) const {
-  return ListBuffers(parts_->world, parts_->shelf, parts_->sharing.waits(), reader);
+  return ListBuffers(parts_->state, parts_->buffer_table, parts_->buffer_requests.waits(), reader);
 }
 
 bool Broker::NeedsSharedBuffers() const {
-  const auto& buffers = parts_->shelf.all();
+  const auto& buffers = parts_->buffer_table.all();
   return std::any_of(buffers.begin(), buffers.end(), [](const auto& entry) {
     return !entry.second.uses.empty() || !entry.second.sealed->evictable;
   });
 }
 
-std::vector<ChargeId> Broker::WantedFrom(Caller caller) const {
+std::vector<ChargeId> Broker::DescriptorsWantedFrom(Caller caller) const {
   const absl::StatusOr<Client*> client = parts_->clients.Find(caller);
-  return client.ok() ? Sharing::WantedFrom(**client) : std::vector<ChargeId>();
+  return client.ok() ? SharedBufferRequests::DescriptorsWantedFrom(**client)
+                     : std::vector<ChargeId>();
 }
 
 absl::Status Broker::HandBack(ProcessId process, ChargeId buffer,
                               absl::FunctionRef<absl::Status(const Sealed&)> take) {
-  const Parts::Step step(*parts_);
-  return parts_->sharing.HandBack(parts_->clients.Find(process), buffer, take);
+  const Parts::EventScope event(*parts_);
+  return parts_->buffer_requests.HandBack(parts_->clients.Find(process), buffer, take);
 }
 
 void Broker::OnConnection(ProcessId process, bool connected) {
@@ -249,111 +272,111 @@ void Broker::OnConnection(ProcessId process, bool connected) {
 }
 
 void Broker::OnDeath(ProcessId process) {
-  const Parts::Step step(*parts_);
+  const Parts::EventScope event(*parts_);
   parts_->clients.OnDeath(process);
 }
 
 bool Broker::HasClients() const { return !parts_->clients.processes().empty(); }
 
 void Broker::OnCreated(OrderId order, const absl::Status& result) {
-  const Parts::Step step(*parts_);
+  const Parts::EventScope event(*parts_);
   if (!parts_->reissues.OnCreated(order, result)) parts_->grants.OnCreated(order, result);
 }
 
 void Broker::OnReleased(ChargeId key, const absl::Status& result) {
-  const Parts::Step step(*parts_);
-  parts_->stock.OnReleased(key, result);
+  const Parts::EventScope event(*parts_);
+  parts_->segment_cache.OnReleased(key, result);
 }
 
-void Broker::OnStranded(DeviceIndex device, const NewSegment& segment) {
-  const Parts::Step step(*parts_);
-  parts_->stock.Quarantine(device, segment.key, segment.size);
+void Broker::OnRollbackFailed(DeviceIndex device, const NewSegment& segment) {
+  const Parts::EventScope event(*parts_);
+  parts_->segment_cache.Quarantine(device, segment.key, segment.size);
 }
 
-void Broker::OnTrouble(DeviceIndex device, const std::string& trouble, bool hangs) {
-  const Parts::Step step(*parts_);
-  parts_->world.devices[device].hangs = hangs;
-  parts_->stock.SetTrouble(device, trouble);
-  if (trouble.empty()) return;
+void Broker::OnDeviceHealth(DeviceIndex device, const std::string& problem, bool hangs) {
+  const Parts::EventScope event(*parts_);
+  parts_->state.devices[device].hangs = hangs;
+  parts_->segment_cache.SetHealth(device, problem);
+  if (problem.empty()) return;
   parts_->grants.RecallOrders(device);
   parts_->reissues.AbandonOn(device);
 }
 
 void Broker::OnSample(DeviceIndex device, const std::optional<DeviceSample>& sample, bool asked) {
-  const Parts::Step step(*parts_);
+  const Parts::EventScope event(*parts_);
   parts_->unmanaged.OnSample(device, sample, asked);
-  parts_->stock.MakeRoom(device, parts_->world.devices[device].account);
+  parts_->segment_cache.MakeRoom(device, parts_->state.devices[device].account);
 }
 
 Instant Broker::NextTick() const {
-  return std::min({parts_->queue.NextTick(), parts_->reclaimer.NextTick(),
-                   parts_->recorder.NextTick(), parts_->sharing.NextTick(),
-                   parts_->scribe.NextTick()});
+  return std::min({parts_->queue.NextTick(), parts_->reclaimer.pressure().NextTick(),
+                   parts_->recorder.NextTick(), parts_->buffer_requests.NextTick(),
+                   parts_->journal_writer.NextTick()});
 }
 
 void Broker::OnTick() {
-  const Parts::Step step(*parts_);
-  parts_->reclaimer.OnTick();
-  parts_->sharing.OnTick();
-  parts_->recorder.FlushUntil(parts_->world.now);
+  const Parts::EventScope event(*parts_);
+  parts_->reclaimer.pressure().OnTick();
+  parts_->buffer_requests.OnTick();
+  parts_->recorder.FlushUntil(parts_->state.now);
 }
 
 absl::StatusOr<DomainInfo> Broker::SetDomain(const std::string& name, const DomainChange& change) {
-  const Parts::Step step(*parts_);
+  const Parts::EventScope event(*parts_);
   MB_ASSIGN_OR_RETURN(const Domain* domain, parts_->domains.Set(name, change));
   parts_->OnLimitsChanged();
-  return InfoOf(parts_->world, *domain);
+  return InfoOf(parts_->state, *domain);
 }
 
 absl::Status Broker::RemoveDomain(const std::string& name) {
-  const Parts::Step step(*parts_);
+  const Parts::EventScope event(*parts_);
   return parts_->domains.Remove(name);
 }
 
 absl::Status Broker::FreezeDomain(const std::string& name, bool frozen) {
-  const Parts::Step step(*parts_);
+  const Parts::EventScope event(*parts_);
   return parts_->domains.Freeze(name, frozen);
 }
 
-absl::Status Broker::Reconfigure(const Plan& plan) {
-  const Parts::Step step(*parts_);
-  MB_RETURN_IF_ERROR(parts_->domains.Reconfigure(plan));
-  for (DeviceIndex device = 0; device < parts_->world.devices.size(); ++device) {
-    parts_->stock.MakeRoom(device, parts_->world.devices[device].account);
+absl::Status Broker::Reconfigure(const DesiredConfig& config) {
+  const Parts::EventScope event(*parts_);
+  MB_RETURN_IF_ERROR(parts_->domains.Reconfigure(config));
+  for (DeviceIndex device = 0; device < parts_->state.devices.size(); ++device) {
+    parts_->segment_cache.MakeRoom(device, parts_->state.devices[device].account);
   }
   parts_->OnLimitsChanged();
   return absl::OkStatus();
 }
 
-absl::Status Broker::CheckPlan(const Plan& plan) const {
+absl::Status Broker::CheckConfig(const DesiredConfig& config) const {
   NoEffects effects;
-  return Broker(parts_->world.settings, parts_->world.clock, effects).Reconfigure(plan);
+  return Broker(parts_->state.settings, parts_->state.clock, effects).Reconfigure(config);
 }
 
 std::vector<std::string> Broker::TakeOutrankedJobs() { return parts_->domains.TakeOutrankedJobs(); }
 
 void Broker::SetOperators(absl::FunctionRef<bool(const Peer&)> is_operator) {
-  const Parts::Step step(*parts_);
+  const Parts::EventScope event(*parts_);
   parts_->clients.SetOperators(is_operator);
   parts_->quotas.Recount();
 }
 
 absl::StatusOr<DomainInfo> Broker::FindDomain(const std::string& name) const {
   MB_ASSIGN_OR_RETURN(const Domain* domain, parts_->domains.Find(name));
-  return InfoOf(parts_->world, *domain);
+  return InfoOf(parts_->state, *domain);
 }
 
 std::vector<DomainInfo> Broker::ListDomains() const {
   std::vector<DomainInfo> domains;
   for (const auto& [name, domain] : parts_->domains.all())
-    domains.push_back(InfoOf(parts_->world, *domain));
+    domains.push_back(InfoOf(parts_->state, *domain));
   return domains;
 }
 
 std::vector<DeviceStatus> Broker::Status() const {
-  parts_->world.now = parts_->world.clock.Now();
+  parts_->state.now = parts_->state.clock.Now();
   std::vector<DeviceStatus> devices;
-  for (DeviceIndex device = 0; device < parts_->world.devices.size(); ++device) {
+  for (DeviceIndex device = 0; device < parts_->state.devices.size(); ++device) {
     devices.push_back(parts_->inspector.Status(device));
   }
   return devices;
@@ -361,17 +384,17 @@ std::vector<DeviceStatus> Broker::Status() const {
 
 absl::StatusOr<Explanation> Broker::Explain(const Subject& subject,
                                             std::optional<uint32_t> uid) const {
-  parts_->world.now = parts_->world.clock.Now();
+  parts_->state.now = parts_->state.clock.Now();
   absl::StatusOr<Explanation> memory = parts_->inspector.Explain(subject, uid);
   if (memory.ok() && memory->waiting) return memory;
-  std::optional<Explanation> name =
-      ExplainNameWait(parts_->shelf, parts_->sharing.waits(), subject, uid, parts_->world.now);
+  std::optional<Explanation> name = ExplainPendingOpen(
+      parts_->buffer_table, parts_->buffer_requests.waits(), subject, uid, parts_->state.now);
   if (name) return *std::move(name);
   return memory;
 }
 
 absl::StatusOr<std::vector<ProcessId>> Broker::Evict(const Subject& subject, const Peer& actor) {
-  const Parts::Step step(*parts_);
+  const Parts::EventScope event(*parts_);
   if (std::holds_alternative<std::monostate>(subject)) {
     return absl::InvalidArgumentError("name the pid or the domain to evict");
   }
@@ -394,18 +417,17 @@ absl::StatusOr<std::vector<ProcessId>> Broker::Evict(const Subject& subject, con
 }
 
 void Broker::Shutdown() {
-  const Parts::Step step(*parts_);
+  const Parts::EventScope event(*parts_);
   parts_->stopped = true;
   parts_->grants.AbandonAll(ShuttingDown());
   parts_->reissues.AbandonAll(ShuttingDown());
-  parts_->sharing.AbandonAll(ShuttingDown());
-  parts_->stock.AbortReplies(ShuttingDown());
+  parts_->buffer_requests.AbandonAll(ShuttingDown());
+  parts_->segment_cache.AbortReplies(ShuttingDown());
   parts_->recorder.FlushUntil(kNever);
 }
 
-absl::Status Broker::CheckInvariants() const {
-  MB_RETURN_IF_ERROR(CheckSharing(parts_->world, parts_->clients, parts_->shelf, parts_->sharing));
-  return core::CheckInvariants(parts_->world, parts_->domains, parts_->clients);
-}
+void Broker::DumpState(RecordSink sink) const { parts_->journal_writer.Dump(sink); }
+
+absl::Status Broker::CheckInvariants() const { return parts_->CheckInvariants(); }
 
 }  // namespace mb::core

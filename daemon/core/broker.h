@@ -8,20 +8,22 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "daemon/core/effects.h"
-#include "daemon/core/messages.h"
-#include "daemon/core/reports.h"
-#include "daemon/core/settings.h"
-#include "daemon/core/shared_messages.h"
+#include "daemon/core/api/effects.h"
+#include "daemon/core/api/messages.h"
+#include "daemon/core/api/reports.h"
+#include "daemon/core/api/settings.h"
+#include "daemon/core/api/shared_messages.h"
 
 namespace mb::core {
 
 struct Parts;
-struct Plan;
-struct Saved;
+struct DesiredConfig;
+struct JournalState;
 
-// The daemon's state machine: events come in as calls, and leave as return values and effects.
-// It validates all input, and a call that fails changes nothing.
+// The entry point of the core, which makes all of the daemon's decisions. Broker is a state
+// machine: each call is one event, such as a request, a death, a result from the driver or a timer.
+// Results leave as return values, and through the Effects interface. It validates all input, and a
+// call that fails changes nothing.
 // Ownership: borrows the clock and the effects, which must outlive it.
 // Threads: one. After every call, ask NextTick() when to call OnTick().
 class Broker {
@@ -29,13 +31,18 @@ class Broker {
   Broker(Settings settings, const Clock& clock, Effects& effects);
   ~Broker();
 
-  // Takes over what an earlier daemon saved, and begins the journal. Call it once, when domains are
-  // all that there is, and then OnDeath for the processes that have died. `at_hand` are the shared
-  // buffers whose descriptors the server has. It fails only as Saved::Check does.
-  absl::Status Restore(Saved saved, const std::set<ChargeId>& at_hand = {});
+  // Takes over the state that an earlier daemon left in its journal, and begins a new journal. Call
+  // it before any client has attached, and then call OnDeath for the processes that have died.
+  // `with_descriptor` are the shared buffers whose descriptors the server has.
+  // It returns DataLoss if `saved` fails JournalState::Check, or if the restored state fails
+  // CheckInvariants(). Nothing is restored or written then. The caller can set the journal aside
+  // and call Restore({}) to start clean.
+  absl::Status Restore(JournalState saved, const std::set<ChargeId>& with_descriptor = {});
   // An id that differs for each Restore.
   uint64_t run_id() const;
   const Timing& timing() const;
+  // Gives `sink` the whole state as journal records, as Effects::Rewrite would get it.
+  void DumpState(RecordSink sink) const;
 
   // A UUID in any letter case, an index as text, or empty for device 0.
   absl::StatusOr<DeviceIndex> FindDevice(const std::string& name) const;
@@ -44,9 +51,10 @@ class Broker {
   absl::StatusOr<Attachment> Attach(const Peer& peer, const AttachRequest& request);
   absl::Status Detach(Caller caller);
   absl::Status CheckCaller(Caller caller) const;
-  // Answers with a Grant or a Refusal.
+  // Asks for memory. The answer is a Grant or a Refusal.
   void Charge(CallId call, Caller caller, const ChargeRequest& request);
-  // Answers with a Grant.
+  // Asks for new memory for segments that the client could not open before a restart. The answer is
+  // a Grant.
   void Reissue(CallId call, Caller caller, const std::vector<ChargeId>& segments);
   // The caller of Charge or OpenShared gave up. If the call has had no answer yet, it gets
   // Cancelled.
@@ -54,14 +62,17 @@ class Broker {
   // These two answer with Released.
   void Free(CallId call, Caller caller, const FreeRequest& request);
   void TrimPool(CallId call, Caller caller, DeviceIndex device);
+  // Gives back `by` bytes of a reservation, and may declare how much of the rest is unused.
   absl::Status Shrink(Caller caller, RequestId id, ChargeId reservation, Bytes by,
                       std::optional<Bytes> slack = std::nullopt);
+  // While a reuse hold lasts, segments that are freed in the caller's domain are not handed on.
   absl::StatusOr<HoldId> BeginHold(Caller caller, RequestId id, DeviceIndex device);
   absl::Status EndHold(Caller caller, RequestId id, HoldId hold);
   absl::Status ReportFailure(Caller caller, const FailureReport& report);
   absl::StatusOr<Usage> GetUsage(Caller caller, DeviceIndex device) const;
   absl::StatusOr<std::string> DescribeWait(Caller caller) const;
-  // The server clears a client's offer while it does not listen.
+  // Sets the kinds of Pressure notice that the client answers. The server clears them while the
+  // client is not reading its notices.
   absl::Status SetOffer(Caller caller, Offer offer);
   absl::Status AnswerPressure(Caller caller, AskId ask);
   // The key of the memory behind a segment, if `process` holds that segment or has it open.
@@ -75,10 +86,10 @@ class Broker {
   std::vector<SharedStatus> ListShared(const Peer& reader) const;
   // Whether any shared buffer is open, or is kept and cannot be made again.
   bool NeedsSharedBuffers() const;
-  // The buffers whose descriptors the caller should hand back.
-  std::vector<ChargeId> WantedFrom(Caller caller) const;
-  // Runs `take` if the buffer lacks a descriptor and `process` may give it. Unless that fails, the
-  // buffer can then be opened again.
+  // After a restart: the shared buffers whose descriptors the caller should hand back.
+  std::vector<ChargeId> DescriptorsWantedFrom(Caller caller) const;
+  // Runs `take`, which stores the descriptor, if the buffer lacks one and `process` may supply it.
+  // Unless `take` fails, the buffer can then be opened again.
   absl::Status HandBack(ProcessId process, ChargeId buffer,
                         absl::FunctionRef<absl::Status(const Sealed&)> take);
 
@@ -90,13 +101,15 @@ class Broker {
   // Devices. A result of ResourceExhausted means that the driver was out of memory.
   void OnCreated(OrderId order, const absl::Status& result);
   void OnReleased(ChargeId key, const absl::Status& result);
-  // The driver failed to take back memory of an order that failed.
-  void OnStranded(DeviceIndex device, const NewSegment& segment);
-  // Says why the device cannot be used, or with an empty text that it can again. Meanwhile no
-  // answer waits for its driver. Requests for its memory are refused, unless the driver only
-  // `hangs`: that is likely to end, so they wait until their deadlines.
-  void OnTrouble(DeviceIndex device, const std::string& trouble, bool hangs = false);
-  // A reading that failed is passed as nothing.
+  // An order failed, and the driver could not free a segment that it had already made for it.
+  void OnRollbackFailed(DeviceIndex device, const NewSegment& segment);
+  // `problem` says why the device cannot be used. An empty one means that it can be used again.
+  // While there is a problem, no answer waits for the device's driver, and requests for its memory
+  // are refused. But a driver that only `hangs` is likely to recover, so then they wait until their
+  // deadlines.
+  void OnDeviceHealth(DeviceIndex device, const std::string& problem, bool hangs = false);
+  // A reading of the device's memory, or nothing if reading failed. `asked` is set if it answers
+  // Effects::Sample.
   void OnSample(DeviceIndex device, const std::optional<DeviceSample>& sample, bool asked);
 
   Instant NextTick() const;
@@ -106,18 +119,19 @@ class Broker {
   absl::StatusOr<DomainInfo> SetDomain(const std::string& name, const DomainChange& change);
   absl::Status RemoveDomain(const std::string& name);
   absl::Status FreezeDomain(const std::string& name, bool frozen);
-  // Puts all of `plan` in force at once. Clients, charges and generations stay.
-  absl::Status Reconfigure(const Plan& plan);
-  // Whether `plan` would hold on these devices if there were no clients. It changes nothing.
-  absl::Status CheckPlan(const Plan& plan) const;
+  // Puts all of `config` in force at once. Clients, charges and generations stay.
+  absl::Status Reconfigure(const DesiredConfig& config);
+  // Whether `config` would hold on these devices if there were no clients. It changes nothing.
+  absl::Status CheckConfig(const DesiredConfig& config) const;
   // The jobs that SetDomain and Reconfigure have taken a guarantee from since the last call.
   std::vector<std::string> TakeOutrankedJobs();
-  // Gives the clients that have attached the rights of who they are today.
+  // Decides anew, for every client that has attached, whether it has an operator's rights.
   void SetOperators(absl::FunctionRef<bool(const Peer&)> is_operator);
   absl::StatusOr<DomainInfo> FindDomain(const std::string& name) const;
   std::vector<DomainInfo> ListDomains() const;
   std::vector<DeviceStatus> Status() const;
-  // Only considers the requests of `uid`, if that is given.
+  // Explains the longest wait of `subject`, or else its latest refusal. If `uid` is given, only
+  // that user's requests are considered.
   absl::StatusOr<Explanation> Explain(const Subject& subject, std::optional<uint32_t> uid) const;
   // Records who evicts `subject`, and returns the processes that the server must end.
   absl::StatusOr<std::vector<ProcessId>> Evict(const Subject& subject, const Peer& actor);
@@ -128,10 +142,14 @@ class Broker {
 
   // Recounts everything from the charges, and returns the first mismatch.
   absl::Status CheckInvariants() const;
-  // For checks that run after every event, and cannot afford Status().
+  // Only for tests that look inside after every event, and cannot afford Status().
   const Parts& parts() const { return *parts_; }
 
  private:
+  // Drops every client, charge and shared buffer. The domains of `config` are left, and what is
+  // known about the devices.
+  absl::Status StartOver(const DesiredConfig& config);
+
   std::unique_ptr<Parts> parts_;
 };
 

@@ -2,63 +2,65 @@
 
 #include <utility>
 
-#include "daemon/core/inspector.h"
-#include "daemon/core/quotas.h"
-#include "daemon/core/requests.h"
-#include "daemon/core/scribe.h"
+#include "daemon/core/journal_writer.h"
+#include "daemon/core/requests/quotas.h"
+#include "daemon/core/requests/requests.h"
+#include "daemon/core/status/inspector.h"
 
 namespace mb::core {
 
-// The inside of a Broker. Each part uses only those above it.
+// The objects that make up a Broker, and how they are wired together. They are declared in the
+// order of their layers: each uses only those declared before it.
 struct Parts {
-  // Brackets one event: reads the clock before it. After it, settles the queues, journals the
-  // changes and answers.
-  class Step {
+  // Brackets one event: reads the clock when it is made, and calls FinishEvent() when it ends.
+  class EventScope {
    public:
-    explicit Step(Parts& parts) : parts_(parts) { parts.world.now = parts.world.clock.Now(); }
-    Step(const Step&) = delete;
-    Step& operator=(const Step&) = delete;
-    ~Step() {
-      do {
-        parts_.queue.Settle(parts_.grants);
-      } while (parts_.grants.Requeue());
-      parts_.domains.Sweep();
-      parts_.scribe.Commit();
-    }
+    explicit EventScope(Parts& parts) : parts_(parts) { parts.state.now = parts.state.clock.Now(); }
+    EventScope(const EventScope&) = delete;
+    EventScope& operator=(const EventScope&) = delete;
+    ~EventScope() { parts_.FinishEvent(); }
 
    private:
     Parts& parts_;
   };
 
   Parts(Settings settings, const Clock& clock, Effects& effects)
-      : world(std::move(settings), clock, effects) {}
+      : state(std::move(settings), clock, effects) {}
 
   void OnLimitsChanged() {
     queue.OnLimitsChanged();
-    reclaimer.OnLimitsChanged();
+    reclaimer.pressure().OnLimitsChanged();
   }
+  // Decides the waiting requests, checks the invariants if that is due, writes the event's changes
+  // to the journal, and then sends its answers.
+  void FinishEvent();
+  // As Broker::CheckInvariants.
+  absl::Status CheckInvariants() const;
 
-  World world;
-  Recorder recorder{world};
-  Unmanaged unmanaged{world};
-  Casebook casebook;
-  Stock stock{world, recorder};
-  Shelf shelf{world, recorder, stock};
-  NameWaits name_waits;
-  Reclaimer reclaimer{world, recorder, shelf};
-  Domains domains{world, stock, shelf};
-  Charges charges{world, recorder, stock, reclaimer};
-  WaitQueue queue{world, recorder, stock, reclaimer, unmanaged, shelf, name_waits};
-  Grants grants{world, recorder, stock, reclaimer, unmanaged, charges, queue, casebook};
-  Sharing sharing{world, recorder, charges, shelf, name_waits};
-  Clients clients{world, recorder, stock, reclaimer, unmanaged, domains, charges, grants, sharing};
-  Reissues reissues{world, stock, clients};
-  Requests requests{world, recorder, charges, grants, clients, reissues, casebook};
-  Quotas quotas{domains, clients, shelf};
-  Inspector inspector{world, domains, clients, queue, reclaimer, casebook};
-  Scribe scribe{world, domains, clients, shelf};
+  CoreState state;
+  EventRecorder recorder{state};
+  UnmanagedMemory unmanaged{state};
+  RefusalHistory refusal_history;
+  SegmentCache segment_cache{state, recorder};
+  SharedBufferTable buffer_table{state, recorder, segment_cache};
+  PendingOpens pending_opens;
+  Reclaimer reclaimer{state, recorder, segment_cache, buffer_table};
+  Domains domains{state, segment_cache, buffer_table};
+  Charges charges{state, recorder, segment_cache, reclaimer, unmanaged};
+  WaitQueue queue{state, recorder, reclaimer, unmanaged, buffer_table, pending_opens};
+  Grants grants{state,     recorder, segment_cache, reclaimer,
+                unmanaged, charges,  queue,         refusal_history};
+  SharedBufferRequests buffer_requests{state, recorder, charges, buffer_table, pending_opens};
+  Clients clients{state,   recorder, segment_cache, reclaimer,      unmanaged,
+                  domains, charges,  grants,        buffer_requests};
+  Reissues reissues{state, segment_cache, clients};
+  Requests requests{state, recorder, charges, grants, clients, reissues, refusal_history};
+  Quotas quotas{domains, clients, buffer_table};
+  Inspector inspector{state, domains, clients, queue, reclaimer, refusal_history};
+  JournalWriter journal_writer{state, domains, clients, buffer_table};
   uint64_t run_id = 0;
   bool stopped = false;
+  size_t events_until_check = 0;  // With Settings::check_invariants.
 };
 
 }  // namespace mb::core

@@ -9,7 +9,7 @@
 #include <stdexcept>
 
 #include "absl/strings/str_format.h"
-#include "daemon/core/pool.h"
+#include "daemon/core/model/pool.h"
 #include "tests/daemon/core/fake_node.h"
 #include "tests/daemon/core/random.h"
 
@@ -51,7 +51,8 @@ class BusyNode final : public FakeNode {
     for (uint32_t index = 0; index < 1000 * scale; ++index) {
       AttachRequest request{.domain = names_[index % names_.size()]};
       if (shape.peaks && random_.OneIn(10)) request.peak = SizeSpec(MiB(256));
-      const Peer peer{ProcessId{index + 1}, index + 1};
+      // Several users, since one may not have this many clients.
+      const Peer peer{.process = ProcessId{index + 1}, .pid = index + 1, .uid = index / 1000};
       clients_.push_back({peer.process, broker.Attach(peer, request)->client});
       Need(broker.SetOffer(clients_.back(), {.idle = true}).ok());
       Reserve(clients_.back(), MiB(64), {});

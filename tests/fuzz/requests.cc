@@ -4,7 +4,7 @@
 #include <array>
 #include <set>
 
-#include "daemon/core/plan.h"
+#include "daemon/core/domains/desired_config.h"
 #include "tests/daemon/core/fake_node.h"
 #include "tests/fuzz/choices.h"
 #include "tests/fuzz/target.h"
@@ -115,7 +115,7 @@ class Node final : public core::FakeNode {
   void Attach() {
     core::Peer peer = SomePeer();
     if (in_.Seldom()) {
-      peer.bound = in_.OneOf({"a", "a/x", "b"});
+      peer.listener_domain = in_.OneOf({"a", "a/x", "b"});
       peer.admin = false;
     }
     core::AttachRequest request{.domain = SomeDomain(), .peak = in_.MaybeSpec()};
@@ -265,16 +265,17 @@ class Node final : public core::FakeNode {
   }
 
   void Reload() {
-    core::Plan plan{.budgets = {std::min(in_.Size(), MiB(512)), MiB(256)}};
-    if (in_.Seldom()) plan.per_user = {in_.Spec(), in_.Spec(), 1};
+    core::DesiredConfig config{.budgets = {std::min(in_.Size(), MiB(512)), MiB(256)}};
+    if (in_.Seldom()) config.per_user = {in_.Spec(), in_.Spec(), 1};
     while (in_.Flag()) {
-      core::PlannedDomain& domain = plan.domains[SomeDomain()];
+      core::DesiredDomain& domain = config.domains[SomeDomain()];
       domain = {{in_.MaybeSpec(), in_.MaybeSpec()}, in_.Seldom()};
     }
-    Note(broker.Reconfigure(plan));
+    Note(broker.Reconfigure(config));
     const uint32_t highest = in_.Below(2);
-    broker.SetOperators(
-        [&](const core::Peer& peer) { return peer.bound.empty() && peer.uid <= highest; });
+    broker.SetOperators([&](const core::Peer& peer) {
+      return peer.listener_domain.empty() && peer.uid <= highest;
+    });
   }
 
   void Device() {
@@ -287,7 +288,7 @@ class Node final : public core::FakeNode {
     }
     if (in_.Seldom()) {
       const bool fails = in_.Flag();
-      broker.OnTrouble(index, fails ? "it fails" : "", /*hangs=*/fails && in_.Flag());
+      broker.OnDeviceHealth(index, fails ? "it fails" : "", /*hangs=*/fails && in_.Flag());
     }
     if (in_.Flag()) return DrainDevices();
     StepDevice(index);

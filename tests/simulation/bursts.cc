@@ -1,3 +1,5 @@
+// SimulateBursts: clients that grow to their peaks and free everything, over and over.
+
 #include <algorithm>
 #include <deque>
 #include <queue>
@@ -17,7 +19,7 @@ constexpr uint64_t kLongestDipMs = 500;
 
 Bytes Units(uint64_t count) { return kSegmentUnit * count; }
 
-// Each tenant grows in pieces to at most its peak on every device, pausing at any point, and then
+// Each client grows in pieces to at most its peak on every device, pausing at any point, and then
 // frees it all. Some keep what they free in a cache, which they give back only when asked. In some
 // runs with one device its capacity dips for moments, as when a sample is off.
 class Bursts final : public CheckedNode {
@@ -38,26 +40,27 @@ class Bursts final : public CheckedNode {
       left -= peak;
       Join(in_team ? "team" : "default", peak);
     }
-    outcome_.most_clients = tenants_.size();
-    for (size_t index = 0; index < tenants_.size(); ++index) Pause(index);
-    while (finished_ < tenants_.size() && Check()) Step();
+    outcome_.most_clients = clients_.size();
+    for (size_t index = 0; index < clients_.size(); ++index) Pause(index);
+    while (finished_ < clients_.size() && Check()) Step();
     return Finish();
   }
 
   void Notify(ClientId client, const Notice& notice) override {
-    const size_t index = std::find_if(tenants_.begin(), tenants_.end(),
-                                      [&](const Tenant& t) { return t.caller.client == client; }) -
-                         tenants_.begin();
+    const size_t index =
+        std::find_if(clients_.begin(), clients_.end(),
+                     [&](const BurstyClient& t) { return t.caller.client == client; }) -
+        clients_.begin();
     if (const auto* pressure = std::get_if<Pressure>(&notice)) {
-      tenants_[index].owes[pressure->device] = true;
+      clients_[index].owes[pressure->device] = true;
       asks_.emplace_back(index, pressure->ask);
     } else {
-      tenants_[index].owes[std::get<Relief>(notice).device] = false;
+      clients_[index].owes[std::get<Relief>(notice).device] = false;
     }
   }
 
  private:
-  struct Tenant {
+  struct BurstyClient {
     Caller caller;
     DomainId domain{};
     uint64_t peak = 0;
@@ -70,7 +73,7 @@ class Bursts final : public CheckedNode {
   };
 
   void Join(const std::string& domain, uint64_t peak) {
-    const auto number = static_cast<uint32_t>(tenants_.size() + 1);
+    const auto number = static_cast<uint32_t>(clients_.size() + 1);
     AttachRequest request{.domain = domain};
     if (random_.OneIn(2)) {
       request.job = {.min = SizeSpec(Units(std::min(peak, random_.Below(8)))),
@@ -83,20 +86,20 @@ class Bursts final : public CheckedNode {
     const absl::StatusOr<Attachment> attached =
         broker.Attach({.process = ProcessId{number}, .pid = number, .admin = true}, request);
     if (!attached.ok()) return Fail(std::string(attached.status().message()));
-    tenants_.push_back({.caller = {ProcessId{number}, attached->client},
+    clients_.push_back({.caller = {ProcessId{number}, attached->client},
                         .domain = attached->domain_id,
                         .peak = peak,
                         .caches = random_.OneIn(3),
                         .owes = std::vector<bool>(devices.size())});
-    broker.SetOffer(tenants_.back().caller, {.idle = tenants_.back().caches}).IgnoreError();
+    broker.SetOffer(clients_.back().caller, {.idle = clients_.back().caches}).IgnoreError();
   }
 
   void Step() {
     if (!asks_.empty()) {
       const auto [index, ask] = asks_.front();
-      if (tenants_[index].idle && !tenants_[index].charges.empty()) return FreeAll(index);
+      if (clients_[index].idle && !clients_[index].charges.empty()) return FreeAll(index);
       asks_.pop_front();
-      return broker.AnswerPressure(tenants_[index].caller, ask).IgnoreError();
+      return broker.AnswerPressure(clients_[index].caller, ask).IgnoreError();
     }
     for (DeviceIndex device = 0; device < devices.size(); ++device) {
       if (StepDevice(device)) return;
@@ -118,64 +121,64 @@ class Bursts final : public CheckedNode {
   }
 
   void Act(size_t index) {
-    Tenant& tenant = tenants_[index];
-    if (tenant.idle) {
-      if (!tenant.charges.empty()) {
+    BurstyClient& bursty = clients_[index];
+    if (bursty.idle) {
+      if (!bursty.charges.empty()) {
         FreeAll(index);
         Check();
       }
-      if (tenant.bursts++ == kBurstsEach) {
+      if (bursty.bursts++ == kBurstsEach) {
         ++finished_;
-        return broker.OnDeath(tenant.caller.process);
+        return broker.OnDeath(bursty.caller.process);
       }
-      tenant.idle = false;
-      tenant.needs.resize(devices.size());
-      for (uint64_t& need : tenant.needs) {
-        need = random_.OneIn(2) ? tenant.peak : random_.Between(1, tenant.peak);
+      bursty.idle = false;
+      bursty.needs.resize(devices.size());
+      for (uint64_t& need : bursty.needs) {
+        need = random_.OneIn(2) ? bursty.peak : random_.Between(1, bursty.peak);
       }
     }
     auto device = static_cast<DeviceIndex>(random_.Below(devices.size()));
-    if (tenant.needs[device] == 0) device = (device + 1) % devices.size();
-    if (uint64_t& need = tenant.needs[device]; need > 0) {
-      const uint64_t piece = std::min(need, random_.Between(1, tenant.peak / 2 + 1));
+    if (bursty.needs[device] == 0) device = (device + 1) % devices.size();
+    if (uint64_t& need = bursty.needs[device]; need > 0) {
+      const uint64_t piece = std::min(need, random_.Between(1, bursty.peak / 2 + 1));
       need -= piece;
       const ChargeRequest request{
           .kind = random_.OneIn(2) ? ChargeKind::kSegment : ChargeKind::kReservation,
           .device = device,
           .size = Units(piece),
           .wait = std::chrono::hours(24)};
-      return broker.Charge(Open({index, tenant.domain, 0, request}), tenant.caller, request);
+      return broker.Charge(Open({index, bursty.domain, 0, request}), bursty.caller, request);
     }
-    tenant.idle = true;
-    if (!tenant.caches || std::count(tenant.owes.begin(), tenant.owes.end(), true) > 0) {
+    bursty.idle = true;
+    if (!bursty.caches || std::count(bursty.owes.begin(), bursty.owes.end(), true) > 0) {
       FreeAll(index);
     }
     Pause(index);
   }
 
   void FreeAll(size_t index) {
-    Tenant& tenant = tenants_[index];
-    broker.Free(Open({index}), tenant.caller,
-                {.charges = std::exchange(tenant.charges, {}), .unmapped = true});
+    BurstyClient& bursty = clients_[index];
+    broker.Free(Open({index}), bursty.caller,
+                {.charges = std::exchange(bursty.charges, {}), .unmapped = true});
   }
 
-  // A tenant that caches ends its burst and rests without a change that the daemon could see, so
+  // A client that caches ends its burst and rests without a change that the daemon could see, so
   // those two pauses together stay under the stall time. So do a pause and a dip.
   void Pause(size_t index) {
-    const uint64_t most = (tenants_[index].caches ? 4990 : 9990) - (dips_ ? kLongestDipMs : 0);
+    const uint64_t most = (clients_[index].caches ? 4990 : 9990) - (dips_ ? kLongestDipMs : 0);
     wakes_.emplace(Now() + milliseconds(random_.Below(random_.OneIn(4) ? most : 200)), index);
   }
 
-  void OnAnswer(const Call& call, const Answer& answer) override {
+  void OnAnswer(const OpenCall& call, const Answer& answer) override {
     if (const auto* refusal = std::get_if<Refusal>(&answer)) {
       // A deadlock that goes unnoticed ends as another refusal, at the deadline.
       if (declare_ || refusal->failure.reason != FailureReason::kDeadlock) Fail(refusal->message);
-      tenants_[call.actor].needs.assign(devices.size(), 0);
+      clients_[call.actor].needs.assign(devices.size(), 0);
       Pause(call.actor);
     }
     if (const auto* status = std::get_if<absl::Status>(&answer)) Fail(status->ToString());
     if (const auto* grant = std::get_if<Grant>(&answer)) {
-      tenants_[call.actor].charges.push_back(grant->charges.front().id);
+      clients_[call.actor].charges.push_back(grant->charges.front().id);
       Pause(call.actor);
     }
   }
@@ -186,7 +189,7 @@ class Bursts final : public CheckedNode {
   const bool declare_;
   const bool dips_;
   Instant dip_ends_ = kNever;
-  std::vector<Tenant> tenants_;
+  std::vector<BurstyClient> clients_;
   std::priority_queue<Wake, std::vector<Wake>, std::greater<>> wakes_;
   std::deque<std::pair<size_t, AskId>> asks_;
   size_t finished_ = 0;

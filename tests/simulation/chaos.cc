@@ -1,3 +1,5 @@
+// SimulateChaos: clients, operators and devices that do anything at random.
+
 #include <algorithm>
 #include <array>
 #include <deque>
@@ -5,7 +7,7 @@
 
 #include "tests/daemon/core/random.h"
 #include "tests/simulation/checked_node.h"
-#include "tests/simulation/sharer.h"
+#include "tests/simulation/shared_buffer_actor.h"
 
 namespace mb::core {
 namespace {
@@ -72,7 +74,7 @@ class Chaos final : public CheckedNode {
     FailureId unreported{};
     int waiting = 0;
     Instant stalled_until{};
-    Sharer sharer;
+    SharedBufferActor buffer_actor;
     GrantedCharge fresh;
 
     Caller caller() const { return {peer.process, attachment.client}; }
@@ -210,7 +212,7 @@ class Chaos final : public CheckedNode {
   }
 
   void Share(Actor& actor) {
-    if (actor.sharer.fills() && Raw(actor.fresh.id) == 0 && actor.waiting == 0) {
+    if (actor.buffer_actor.fills() && Raw(actor.fresh.id) == 0 && actor.waiting == 0) {
       return Send(actor, {.id = actor.NextRequest(),
                           .device = RandomDevice(),
                           .size = RandomSize(),
@@ -223,8 +225,8 @@ class Chaos final : public CheckedNode {
       return call;
     };
     const GrantedCharge fresh = std::exchange(actor.fresh, {});
-    if (actor.sharer.Act(random_, broker, actor.peer, actor.attachment.client, actor.NextRequest(),
-                         open, fresh)) {
+    if (actor.buffer_actor.Act(random_, broker, actor.peer, actor.attachment.client,
+                               actor.NextRequest(), open, fresh)) {
       std::erase_if(actor.owned, [&](const Owned& owned) { return owned.id == fresh.id; });
     }
   }
@@ -243,11 +245,11 @@ class Chaos final : public CheckedNode {
     broker.Charge(actor.last_call, actor.caller(), request);
   }
 
-  void OnAnswer(const Call& call, const Answer& answer) override {
+  void OnAnswer(const OpenCall& call, const Answer& answer) override {
     Actor& actor = actors_[call.actor];
     if (Raw(call.request.id) != 0) --actor.waiting;
     if (const auto* refusal = std::get_if<Refusal>(&answer)) actor.unreported = refusal->id;
-    if (const auto* opened = std::get_if<Opened>(&answer)) actor.sharer.OnOpened(*opened);
+    if (const auto* opened = std::get_if<Opened>(&answer)) actor.buffer_actor.OnOpened(*opened);
     const auto* grant = std::get_if<Grant>(&answer);
     if (grant == nullptr) return;
     if (call.request.to_share) actor.fresh = grant->charges.front();
@@ -324,7 +326,7 @@ class Chaos final : public CheckedNode {
 
   // Hands a shared buffer back, or asks for a segment's memory anew.
   void Recover(Actor& actor) {
-    for (const ChargeId id : broker.WantedFrom(actor.caller())) {
+    for (const ChargeId id : broker.DescriptorsWantedFrom(actor.caller())) {
       const auto take = [&](const Sealed& sealed) {
         devices[sealed.device].memory.emplace(id, sealed.charged);
         devices[sealed.device].backed += sealed.charged;
@@ -380,9 +382,9 @@ class Chaos final : public CheckedNode {
       device.outside.used = Bytes(random_.OneIn(3) ? random_.Below(room.count() + 1) : 0);
     }
     // A hang keeps the waiters and a loss refuses them. Both recall the orders under way.
-    if (roll == 38) broker.OnTrouble(index, "the driver hangs", /*hangs=*/true);
-    if (roll == 39) broker.OnTrouble(index, "it is lost");
-    if (roll != 38) broker.OnTrouble(index, "");
+    if (roll == 38) broker.OnDeviceHealth(index, "the driver hangs", /*hangs=*/true);
+    if (roll == 39) broker.OnDeviceHealth(index, "it is lost");
+    if (roll != 38) broker.OnDeviceHealth(index, "");
     if (roll >= 16) broker.OnSample(index, device.outside, false);
   }
 

@@ -4,23 +4,25 @@
 #include <tuple>
 
 #include "absl/strings/str_format.h"
+#include "daemon/core/admission/waiter.h"
 #include "daemon/core/parts.h"
-#include "daemon/core/waiter.h"
 
 namespace mb::core {
 
-CallId CheckedNode::Open(const Call& call) { return open_.emplace(NextCall(), call).first->first; }
+CallId CheckedNode::Open(const OpenCall& call) {
+  return open_.emplace(NextCall(), call).first->first;
+}
 
 void CheckedNode::Reply(CallId id, Answer answer) {
   const auto node = open_.extract(id);
   if (node.empty()) return Fail(absl::StrFormat("call %d was answered twice", Raw(id)));
-  const Call& call = node.mapped();
+  const OpenCall& call = node.mapped();
   Mix(Raw(id) * 4 + answer.index());
   if (const auto* grant = std::get_if<Grant>(&answer)) CheckGrant(call, *grant);
   if (const auto* opened = std::get_if<Opened>(&answer); opened != nullptr && opened->sealed) {
     const Sealed& sealed = *opened->sealed;
     // A filler that repeats its claim has the memory mapped already.
-    const bool own = broker.parts().shelf.all().contains(opened->use);
+    const bool own = broker.parts().buffer_table.all().contains(opened->use);
     if (!own && !devices[sealed.device].memory.contains(sealed.id)) {
       Fail("an open buffer has no memory");
     }
@@ -34,7 +36,7 @@ void CheckedNode::Reply(CallId id, Answer answer) {
   OnAnswer(call, answer);
 }
 
-void CheckedNode::CheckGrant(const Call& call, const Grant& grant) {
+void CheckedNode::CheckGrant(const OpenCall& call, const Grant& grant) {
   const ChargeRequest& request = call.request;
   if (request.only_if_room && grant.charges.empty()) return;
   if (!request.chunks.empty()) {
@@ -98,20 +100,21 @@ void CheckedNode::Fail(const std::string& violation) {
   outcome_.violation = absl::StrFormat("step %d: %s", outcome_.steps, violation);
 }
 
-void CheckedNode::CheckRestart(const Settings& settings, const std::set<ChargeId>& at_hand) {
-  const auto books = [this] {
+void CheckedNode::CheckRestart(const Settings& settings,
+                               const std::set<ChargeId>& with_descriptor) {
+  const auto charges = [this] {
     std::vector<std::tuple<ClientId, ChargeId, ChargeKind, Bytes, Bytes>> lines;
-    for (const core::Record& record : broker.parts().scribe.Snapshot()) {
+    broker.DumpState([&](const core::Record& record) {
       if (const auto* charge = std::get_if<ChargeRecord>(&record)) {
         lines.emplace_back(charge->client, charge->id, charge->kind, charge->size, charge->slack);
       }
-    }
+    });
     return lines;
   };
   if (!JournalAgrees()) Fail("the journal does not add up to the state");
-  const auto before = books();
-  Restart(settings, at_hand);
-  if (books() != before) Fail("a restart changed the charges");
+  const auto before = charges();
+  Restart(settings, with_descriptor);
+  if (charges() != before) Fail("a restart changed the charges");
   ++restarts_;
 }
 

@@ -10,7 +10,8 @@
 
 namespace mb::core {
 
-// A fake node that checks every promise after each step, whatever its clients do.
+// The base of the simulations: a FakeNode that checks the core's invariants, the Model and every
+// answer after each step, whatever the simulated clients do.
 class CheckedNode : public FakeNode {
  public:
   explicit CheckedNode(const Settings& settings) : FakeNode(settings), model_(broker) {}
@@ -19,7 +20,7 @@ class CheckedNode : public FakeNode {
   void Record(RingKind ring, const Event& event) final;
 
  protected:
-  struct Call {
+  struct OpenCall {
     size_t actor = 0;
     DomainId domain{};
     uint32_t uid = 0;
@@ -27,11 +28,11 @@ class CheckedNode : public FakeNode {
   };
 
   // Runs inside the core, so it must not call it.
-  virtual void OnAnswer(const Call& call, const Answer& answer) = 0;
+  virtual void OnAnswer(const OpenCall& call, const Answer& answer) = 0;
 
-  CallId Open(const Call& call);
+  CallId Open(const OpenCall& call);
   // Replaces the core with one that is restored from its journal, and must hold the same.
-  void CheckRestart(const Settings& settings, const std::set<ChargeId>& at_hand);
+  void CheckRestart(const Settings& settings, const std::set<ChargeId>& with_descriptor);
   // Ends a step. Returns whether all is well so far.
   bool Check();
   // Once every process has died: each call was answered, and nothing is held.
@@ -43,10 +44,10 @@ class CheckedNode : public FakeNode {
 
  private:
   void Mix(uint64_t value) { outcome_.digest = (outcome_.digest ^ value) * 0x100000001b3; }
-  void CheckGrant(const Call& call, const Grant& grant);
+  void CheckGrant(const OpenCall& call, const Grant& grant);
 
   Model model_;
-  std::unordered_map<CallId, Call> open_;
+  std::unordered_map<CallId, OpenCall> open_;
   std::unordered_map<ChargeId, std::pair<DomainId, uint32_t>> first_owner_;  // Of each memory.
   std::unordered_map<ChargeId, int> published_;  // Every shared buffer, with its uses.
   std::map<EventKind, uint64_t> records_;

@@ -45,10 +45,12 @@ int main(int argc, char** argv) {
       return 1;
     }
     all.steps += one.steps;
+    all.digest = all.digest * 31 + one.digest;
     if (one.most_clients >= 200) crowded_steps += one.steps;
     for (const auto& [name, count] : one.counts) all.counts[name] += count;
   }
   for (const auto& [name, count] : all.counts) absl::PrintF("%12d  %s\n", count, name);
+  absl::PrintF("digest of all answers and records: %016x\n", all.digest);
   absl::PrintF("%d seeds, %d steps (%d with 200 clients or more at once), no violation\n",
                seed - first, all.steps, crowded_steps);
   return 0;

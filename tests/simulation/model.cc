@@ -7,11 +7,11 @@
 
 namespace mb::core {
 
-void Model::Survey(DeviceIndex index) {
-  const Device& device = broker_.parts().world.devices[index];
+void Model::Recompute(DeviceIndex index) {
+  const Device& device = broker_.parts().state.devices[index];
   const Bytes total = device.spec.total;
-  nodes_.assign(1, {.max = std::min(device.spec.budget, device.account.usable),
-                    .held = device.account.held,
+  nodes_.assign(1, {.max = std::min(device.spec.budget, device.account.usable()),
+                    .held = device.account.held(),
                     .own = device.quarantined,
                     .own_before = device.quarantined});
   for (const auto& [name, domain] : broker_.parts().domains.all()) {
@@ -22,13 +22,13 @@ void Model::Survey(DeviceIndex index) {
       allowed &= devices.empty() || std::count(devices.begin(), devices.end(), index) > 0;
     }
     if (allowed) {
-      if (domain->shares[index].bound) node.min = domain->settings.min.Resolve(total);
+      if (domain->per_device[index].bound) node.min = domain->settings.min.Resolve(total);
       node.max = domain->settings.max.Resolve(total);
     }
-    node.unbound = !domain->shares[index].bound;
+    node.unbound = !domain->per_device[index].bound;
     if (!unbound_before_.contains({index, domain->id})) node.min_before = node.min;
-    node.held = node.own = domain->shares[index].account.held;
-    node.bursting = domain->shares[index].account.bursting > 0;
+    node.held = node.own = domain->per_device[index].account.held();
+    node.bursting = domain->per_device[index].account.bursts() > 0;
     if (domain->parent != nullptr) {
       node.parent = IndexOf(domain->parent->id);
       nodes_[node.parent].own -= node.held;
@@ -43,7 +43,7 @@ void Model::Survey(DeviceIndex index) {
     nodes_[IndexOf(buffer->domain->id)].own_before += buffer->sealed->charged;
   }
 
-  own_before_.resize(broker_.parts().world.devices.size());
+  own_before_.resize(broker_.parts().state.devices.size());
   const auto& before = own_before_[index];
   for (size_t at = nodes_.size(); at-- > 0;) {
     Node& node = nodes_[at];
@@ -90,20 +90,20 @@ bool Model::GuaranteeCovers(int at, Bytes size) const {
 }
 
 std::string Model::Check() {
-  for (DeviceIndex device = 0; device < broker_.parts().world.devices.size(); ++device) {
+  for (DeviceIndex device = 0; device < broker_.parts().state.devices.size(); ++device) {
     if (std::string problem = CheckDevice(device); !problem.empty()) {
       return absl::StrFormat("device %d: %s", device, problem);
     }
   }
   payers_before_.clear();
-  for (const auto& [key, buffer] : broker_.parts().shelf.all()) {
+  for (const auto& [key, buffer] : broker_.parts().buffer_table.all()) {
     if (buffer.sealed) payers_before_.emplace(buffer.sealed->id, buffer.domain->id);
   }
   return "";
 }
 
 std::string Model::CheckDevice(DeviceIndex device) {
-  Survey(device);
+  Recompute(device);
   own_before_[device].clear();
   for (const Node& node : nodes_) {
     own_before_[device].emplace_back(node.id, node.own);
@@ -121,28 +121,29 @@ std::string Model::CheckDevice(DeviceIndex device) {
                              Raw(node.id), FormatBytes(node.inner), FormatBytes(node.max));
     }
   }
-  const Device& state = broker_.parts().world.devices[device];
+  const Device& device_state = broker_.parts().state.devices[device];
   for (const Waiter* waiter : broker_.parts().queue.waiters(device)) {
     const Obstacle& obstacle = waiter->obstacle;
     const Domain* binds = waiter->binds;
-    const int at = IndexOf(binds != nullptr ? binds->id : waiter->stake->client->domain->id);
+    const int at =
+        IndexOf(binds != nullptr ? binds->id : waiter->client_device->client->domain->id);
     if (binds != nullptr && !nodes_[at].unbound) {
       return absl::StrFormat("call %d waits for a min that is bound", Raw(waiter->call));
     }
-    if ((obstacle.reason == FailureReason::kUnhealthy) != state.hangs) {
+    if ((obstacle.reason == FailureReason::kUnhealthy) != device_state.hangs) {
       return absl::StrFormat("call %d waits as %s, and the driver %s", Raw(waiter->call),
-                             Name(obstacle.reason), state.hangs ? "hangs" : "does not hang");
+                             Name(obstacle.reason), device_state.hangs ? "hangs" : "does not hang");
     }
-    const bool for_own_peaks = obstacle.safety && nodes_[at].bursting;
+    const bool for_own_peaks = obstacle.held_for_peaks && nodes_[at].bursting;
     const bool lacks = obstacle.reason == FailureReason::kNoRoom;
     if ((lacks || (obstacle.reason == FailureReason::kQueued && !for_own_peaks)) &&
         GuaranteeCovers(at, waiter->total)) {
       return absl::StrFormat("call %d waits inside its guarantee, as %s", Raw(waiter->call),
                              Name(obstacle.reason));
     }
-    const bool kept_for_contexts =
-        obstacle.limit == &state.account &&
-        (state.account.contexts > 0 || (binds != nullptr && !state.spec.context.zero()));
+    const bool kept_for_contexts = obstacle.limit == &device_state.account &&
+                                   (device_state.account.reserved_contexts() > 0 ||
+                                    (binds != nullptr && !device_state.spec.context.zero()));
     if (lacks && !kept_for_contexts && Fits(at, waiter->total)) {
       return absl::StrFormat("call %d waits for room that is there", Raw(waiter->call));
     }
@@ -151,16 +152,17 @@ std::string Model::CheckDevice(DeviceIndex device) {
 }
 
 std::string Model::CheckAsk(DomainId domain, const Pressure& ask) {
-  Survey(ask.device);
+  Recompute(ask.device);
   std::vector<Bytes> wanted(nodes_.size());
   for (const Waiter* waiter : broker_.parts().queue.waiters(ask.device)) {
     // One that is held back for safety wants the room for a peak: its own, or another's.
     Bytes size = waiter->total;
-    for (const Account* level = waiter->account; waiter->obstacle.safety && level != nullptr;
-         level = level->parent) {
-      size = std::max({size, level->peak, level->largest_peak + waiter->total});
+    for (const Account* level = waiter->account;
+         waiter->obstacle.held_for_peaks && level != nullptr; level = level->parent()) {
+      size = std::max({size, level->declared_peak(), level->largest_peak() + waiter->total});
     }
-    for (int at = IndexOf(waiter->stake->client->domain->id); at >= 0; at = nodes_[at].parent) {
+    for (int at = IndexOf(waiter->client_device->client->domain->id); at >= 0;
+         at = nodes_[at].parent) {
       wanted[at] += size;
     }
   }
@@ -177,18 +179,19 @@ std::string Model::CheckAsk(DomainId domain, const Pressure& ask) {
 }
 
 std::string Model::CheckEviction(const Event& eviction) {
-  Survey(eviction.device);
+  Recompute(eviction.device);
   const Domain* payer = broker_.parts().domains.all().at(eviction.domain).get();
   const Domain* home = payer;
   while (home->job) home = home->parent;
-  const auto& buffers = broker_.parts().world.devices[eviction.device].buffers;
+  const auto& buffers = broker_.parts().state.devices[eviction.device].buffers;
   if (home->settings.kind != DomainKind::kCache &&
       !buffers.at(*eviction.charge)->sealed->evictable) {
     return "a query domain's buffer was evicted, though it was not sealed as evictable";
   }
   std::vector<bool> wants(nodes_.size());
   for (const Waiter* waiter : broker_.parts().queue.waiters(eviction.device)) {
-    for (int at = IndexOf(waiter->stake->client->domain->id); at >= 0; at = nodes_[at].parent) {
+    for (int at = IndexOf(waiter->client_device->client->domain->id); at >= 0;
+         at = nodes_[at].parent) {
       wants[at] = true;
     }
   }
@@ -203,7 +206,7 @@ std::string Model::CheckEviction(const Event& eviction) {
 
 std::string Model::CheckRefusal(DomainId domain, Bytes size, const FailureInfo& failure) {
   if (failure.reason > FailureReason::kDeadlock) return "";
-  Survey(failure.device);
+  Recompute(failure.device);
   if (!GuaranteeCovers(IndexOf(domain), size)) return "";
   return absl::StrFormat("%s inside a guarantee was refused as %s", FormatBytes(size),
                          Name(failure.reason));

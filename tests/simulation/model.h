@@ -9,8 +9,9 @@
 
 namespace mb::core {
 
-// The promises of admission, worked out from the design's definitions alone. It takes each domain's
-// settings and held bytes from the core, and computes limits and claims afresh.
+// An independent check of what admission promises: no grant passes a cap, a guarantee never waits,
+// and so on. It takes each domain's settings and held bytes from the core, and computes limits and
+// claims afresh from their definitions.
 class Model {
  public:
   explicit Model(const Broker& broker) : broker_(broker) {}
@@ -45,7 +46,7 @@ class Model {
     bool unbound = false;
   };
 
-  void Survey(DeviceIndex device);
+  void Recompute(DeviceIndex device);
   int IndexOf(DomainId domain) const;
   bool Fits(int node, Bytes size) const;
   bool GuaranteeCovers(int node, Bytes size) const;

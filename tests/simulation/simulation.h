@@ -4,6 +4,8 @@
 #include <map>
 #include <string>
 
+// Runs the real core against random clients, with a fake clock and fake devices. A seed replays a
+// run exactly.
 namespace mb::core {
 
 struct Outcome {

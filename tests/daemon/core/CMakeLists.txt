@@ -9,10 +9,12 @@ if(NOT ALL_TESTS)
   return()
 endif()
 membroker_test(core_test
-  SOURCES access_test.cc admission_test.cc chunks_test.cc job_test.cc ledger_test.cc peak_test.cc
-    plan_test.cc reclaim_test.cc records_test.cc restart_test.cc shared_names_test.cc
-    operator_limits_test.cc shared_pressure_test.cc
-    shared_restart_test.cc shared_test.cc ../state/persistent_domains_test.cc
+  SOURCES api/timing_test.cc ledger/ledger_test.cc model/access_test.cc model/records_test.cc
+    reclaim/reclaim_test.cc reclaim/shared_pressure_test.cc
+    admission/admission_test.cc admission/chunks_test.cc admission/peak_test.cc
+    domains/desired_config_test.cc domains/job_test.cc domains/operator_limits_test.cc
+    requests/shared_names_test.cc requests/shared_test.cc status/self_check_test.cc
+    restart_test.cc shared_restart_test.cc ../state/persistent_domains_test.cc
   LIBRARIES mb_broker_fixture)
 # A program of its own, since it replaces operator new.
-membroker_test(pool_test SOURCES pool_test.cc LIBRARIES mb_broker_fixture)
+membroker_test(pool_test SOURCES memory/pool_test.cc LIBRARIES mb_broker_fixture)

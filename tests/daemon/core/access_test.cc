@@ -1,5 +1,5 @@
 #include "absl/strings/str_cat.h"
-#include "daemon/core/quotas.h"
+#include "daemon/core/requests/quotas.h"
 #include "tests/daemon/core/shared_fixture.h"
 
 namespace mb::core {
@@ -14,7 +14,7 @@ class AccessTest : public SharedTest {
   Peer BoundPeer(const std::string& domain, uint32_t uid = 0) {
     Peer peer = NewPeer(uid);
     peer.admin = false;
-    peer.bound = domain;
+    peer.listener_domain = domain;
     return peer;
   }
   // The client's domain, or the error.

@@ -5,21 +5,21 @@
 #include <stdexcept>
 #include <utility>
 
-#include "daemon/core/parts.h"
+#include "daemon/core/model/journal_state.h"
 #include "daemon/state/journal_format.h"
 #include "daemon/state/record_codec.h"
 
 namespace mb::core {
 namespace {
 
-Saved Replay(const std::string& journal) {
+JournalState Replay(const std::string& journal) {
   if (journal.empty()) return {};
   return state::DecodeJournal(journal + std::string(state::kJournalTail, '\0')).value().saved;
 }
 
 }  // namespace
 
-std::string Canonical(const Saved& saved) {
+std::string Canonical(const JournalState& saved) {
   std::string bytes;
   const auto add = [&](const Record& record) { state::EncodeRecord(record, bytes); };
   const auto add_all = [&](const auto& records) {
@@ -66,20 +66,20 @@ bool FakeNode::Append(const std::vector<core::Record>& changes) {
   return disk.written && before / kRoom == journal.size() / kRoom;
 }
 
-Rewritten FakeNode::Rewrite(core::RecordSource state) {
+RewriteResult FakeNode::Rewrite(core::RecordSource state) {
   if (disk.written) journal = state::EncodeHead("", state);
   return disk;
 }
 
-void FakeNode::Restart(const Settings& settings, const std::set<ChargeId>& at_hand,
+void FakeNode::Restart(const Settings& settings, const std::set<ChargeId>& with_descriptor,
                        const std::function<void()>& configure) {
-  Saved saved = Replay(journal);
+  JournalState saved = Replay(journal);
   broker.Shutdown();
   std::vector<FakeDevice> before = std::exchange(devices, {});
   for (const DeviceSpec& spec : settings.devices) devices.push_back({.total = spec.total});
   for (size_t index = 0; index < std::min(before.size(), devices.size()); ++index) {
     for (const auto& [key, size] : before[index].memory) {
-      if (!at_hand.contains(key)) continue;
+      if (!with_descriptor.contains(key)) continue;
       devices[index].memory.emplace(key, size);
       devices[index].backed += size;
     }
@@ -87,13 +87,13 @@ void FakeNode::Restart(const Settings& settings, const std::set<ChargeId>& at_ha
   std::destroy_at(&broker);
   std::construct_at(&broker, settings, *this, *this);
   if (configure) configure();
-  const absl::Status restored = broker.Restore(std::move(saved), at_hand);
+  const absl::Status restored = broker.Restore(std::move(saved), with_descriptor);
   if (!restored.ok()) throw std::logic_error(restored.ToString());
 }
 
 bool FakeNode::JournalAgrees() const {
-  Saved present;
-  for (const core::Record& record : broker.parts().scribe.Snapshot()) present.Apply(record);
+  JournalState present;
+  broker.DumpState([&](const core::Record& record) { present.Apply(record); });
   return Canonical(Replay(journal)) == Canonical(present);
 }
 

@@ -45,12 +45,12 @@ class FakeNode : public Clock, public Effects {
   void Release(DeviceIndex device, ChargeId key) override;
   void Sample(DeviceIndex device) override { devices[device].sample_wanted = true; }
   bool Append(const std::vector<core::Record>& changes) override;
-  Rewritten Rewrite(core::RecordSource state) override;
+  RewriteResult Rewrite(core::RecordSource state) override;
 
   // Kills the core, answers its open calls with Unavailable, and restores a new one from `journal`.
-  // The devices lose all their memory but the shared buffers `at_hand`. `configure` may make
-  // domains.
-  void Restart(const Settings& settings, const std::set<ChargeId>& at_hand = {},
+  // The devices lose all their memory but the shared buffers `with_descriptor`. `configure` may
+  // make domains.
+  void Restart(const Settings& settings, const std::set<ChargeId>& with_descriptor = {},
                const std::function<void()>& configure = nullptr);
   // Whether `journal` adds up to the core's present state.
   bool JournalAgrees() const;
@@ -70,11 +70,11 @@ class FakeNode : public Clock, public Effects {
  public:
   std::vector<FakeDevice> devices;
   std::string journal;  // Empty until the first Restore or Restart.
-  Rewritten disk;       // What becomes of each write.
+  RewriteResult disk;   // What becomes of each write.
   Broker broker;
 };
 
 // Bytes that are equal exactly for equal states.
-std::string Canonical(const Saved& saved);
+std::string Canonical(const JournalState& saved);
 
 }  // namespace mb::core

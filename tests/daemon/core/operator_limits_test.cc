@@ -1,6 +1,6 @@
 // What operators set holds against jobs, users and missing devices.
 
-#include "daemon/core/plan.h"
+#include "daemon/core/domains/desired_config.h"
 #include "tests/daemon/core/restart_fixture.h"
 
 namespace mb::core {
@@ -66,9 +66,9 @@ TEST_F(OperatorLimits, ALowerCapAndAPlanOutrankNestedJobsToo) {
   Set("team", Limits(Bytes(), GiB(3)));
   EXPECT_EQ(broker().TakeOutrankedJobs(), Names{"team/job-1"});
 
-  const Plan plan{.budgets = {GiB(8), GiB(8)},
-                  .domains = {{"team", {}}, {"serving", {Limits(GiB(6))}}}};
-  ASSERT_EQ(broker().Reconfigure(plan), absl::OkStatus());
+  const DesiredConfig config{.budgets = {GiB(8), GiB(8)},
+                             .domains = {{"team", {}}, {"serving", {Limits(GiB(6))}}}};
+  ASSERT_EQ(broker().Reconfigure(config), absl::OkStatus());
   Settle();
   EXPECT_EQ(broker().TakeOutrankedJobs(), Names{"team/job-1/job-2"});
 }

@@ -1,6 +1,6 @@
 // The pool against a simple model, and pools as clients meet them.
 
-#include "daemon/core/pool.h"
+#include "daemon/core/model/pool.h"
 
 #include <algorithm>
 #include <cstdlib>
@@ -9,7 +9,7 @@
 #include <tuple>
 #include <utility>
 
-#include "daemon/core/state.h"
+#include "daemon/core/model/core_state.h"
 #include "tests/daemon/core/broker_fixture.h"
 #include "tests/daemon/core/random.h"
 
@@ -319,7 +319,7 @@ TEST_F(PoolTest, WhileTheDriverHangsEachRequestWaitsUntilItsOwnDeadline) {
   const Caller holder = Join("default");
   const ChargeId id = Take(holder, GiB(8));
   const CallId patient = Ask(Join("default"), GiB(1), std::chrono::hours(1));
-  broker().OnTrouble(0, "the driver hangs", /*hangs=*/true);
+  broker().OnDeviceHealth(0, "the driver hangs", /*hangs=*/true);
   const CallId late = Ask(Join("default"), GiB(1), std::chrono::hours(1));
   const CallId brief = Ask(Join("default"), GiB(1), std::chrono::minutes(1));
   EXPECT_EQ(State(Ask(holder, GiB(1))), "unhealthy");
@@ -331,17 +331,17 @@ TEST_F(PoolTest, WhileTheDriverHangsEachRequestWaitsUntilItsOwnDeadline) {
   EXPECT_EQ(State(brief), "unhealthy");
   EXPECT_EQ(State(patient), "waiting");
 
-  broker().OnTrouble(0, "");
+  broker().OnDeviceHealth(0, "");
   Settle();
   EXPECT_EQ(State(patient), "granted");
   EXPECT_EQ(State(late), "granted");
 }
 
 TEST_F(PoolTest, WaitersAreToldOnceAHungDeviceTurnsOutToBeLost) {
-  broker().OnTrouble(0, "the driver hangs", /*hangs=*/true);
+  broker().OnDeviceHealth(0, "the driver hangs", /*hangs=*/true);
   const CallId waiter = Ask(Join("default"), GiB(1), std::chrono::hours(1));
   EXPECT_EQ(State(waiter), "waiting");
-  broker().OnTrouble(0, "it is lost");
+  broker().OnDeviceHealth(0, "it is lost");
   EXPECT_EQ(State(waiter), "unhealthy");
 }
 

@@ -1,4 +1,4 @@
-// The reclaim ladder, memory outside the broker, and explanations.
+// Reclaim, memory outside the broker, and explanations.
 
 #include <malloc.h>
 

@@ -18,10 +18,10 @@ class RestartTest : public SharedTest {
     node().Restart(settings_);
   }
   // Ids start from 1 again, as if the wall clock had stepped back.
-  void Restart(const std::set<ChargeId>& at_hand = {},
+  void Restart(const std::set<ChargeId>& with_descriptor = {},
                const std::function<void()>& configure = nullptr) {
     EXPECT_TRUE(node().JournalAgrees());
-    node().Restart(settings_, at_hand, configure);
+    node().Restart(settings_, with_descriptor, configure);
     Settle();
   }
 

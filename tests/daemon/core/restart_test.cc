@@ -1,6 +1,6 @@
 // What a core restores from its journal, apart from shared buffers.
 
-#include "daemon/core/parts.h"
+#include "daemon/core/model/journal_state.h"
 #include "daemon/state/record_codec.h"
 #include "tests/daemon/core/random.h"
 #include "tests/daemon/core/restart_fixture.h"
@@ -325,11 +325,11 @@ TEST_F(RestartTest, RecordsThatDoNotAddUpAreRefusedWhole) {
           .client = ClientId{2}, .id = ChargeId{4}, .size = MiB(2), .request = RequestId{1}},
       UseRecord{ClientId{2}, UseId{4}, UseId{4}},
       BufferRecord{.key = UseId{4}, .name = "x", .domain = "a"}};
-  Saved saved;
+  JournalState saved;
   for (const Record& record : sound) saved.Apply(record);
   Start(settings_);
   for (const Record& fault : faults) {
-    Saved broken = saved;
+    JournalState broken = saved;
     broken.Apply(fault);
     EXPECT_TRUE(absl::IsDataLoss(broker().Restore(broken))) << &fault - faults.data();
   }
@@ -348,8 +348,7 @@ TEST_F(RestartTest, MangledRecordsAreRefusedOrMakeALedgerThatAddsUp) {
   Hold(Join("a"), "x");
   Claim(client, "y");
   std::string sound;
-  for (const Record& record : broker().parts().scribe.Snapshot())
-    state::EncodeRecord(record, sound);
+  broker().DumpState([&](const Record& record) { state::EncodeRecord(record, sound); });
 
   Random random(1);
   int restored = 0;
@@ -359,7 +358,7 @@ TEST_F(RestartTest, MangledRecordsAreRefusedOrMakeALedgerThatAddsUp) {
       bytes[random.Below(bytes.size())] =
           static_cast<char>(random.Below(random.OneIn(4) ? 256 : 24));
     }
-    Saved saved;
+    JournalState saved;
     if (!state::DecodeRecords(bytes, saved) || !saved.Check().ok()) continue;
     ++restored;
     Start(settings_);

@@ -14,7 +14,7 @@ class SharedNamesTest : public SharedTest {
   Caller JoinListener(const std::string& domain, uint32_t uid) {
     Peer peer = NewPeer(uid);
     peer.admin = false;
-    peer.bound = domain;
+    peer.listener_domain = domain;
     return {peer.process, broker().Attach(peer, {})->client};
   }
   Bytes SizeOf(Caller client, const OpenRequest& request) {

@@ -43,7 +43,7 @@ TEST_F(SharedRestartTest, AnOpenWaitsForTheDescriptorAndGetsTheSameBuffer) {
     const CallId race = Race(reader_, "x", {});
     EXPECT_EQ(Outcome(open), "waiting");
     EXPECT_EQ(Outcome(Open(reader_, {.name = "x", .mode = SharedMode::kCreate})), "ALREADY_EXISTS");
-    EXPECT_EQ(broker().WantedFrom(creator_), std::vector{id_});
+    EXPECT_EQ(broker().DescriptorsWantedFrom(creator_), std::vector{id_});
     ASSERT_EQ(HandBack(creator_), absl::OkStatus());
 
     EXPECT_EQ(Outcome(race), "opened");
@@ -69,7 +69,7 @@ TEST_F(SharedRestartTest, OnlyAHolderOfTheCreatorsUserOrAnOperatorMayHandItBack)
   }
   Restart();
 
-  EXPECT_TRUE(broker().WantedFrom(stranger).empty());
+  EXPECT_TRUE(broker().DescriptorsWantedFrom(stranger).empty());
   EXPECT_TRUE(absl::IsPermissionDenied(HandBack(stranger)));
   EXPECT_TRUE(absl::IsFailedPrecondition(HandBack(idle)));
   EXPECT_TRUE(absl::IsFailedPrecondition(HandBack({ProcessId{9999}})));

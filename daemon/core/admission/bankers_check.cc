@@ -1,0 +1,194 @@
+#include "daemon/core/admission/bankers_check.h"
+
+#include <utility>
+
+namespace mb::core {
+namespace {
+
+// Whether the grant takes room under a limit that some burster in mid-burst is also under.
+bool TakesRoomFromBursters(const Account& account, Bytes size) {
+  for (const Account* level = &account; level != nullptr && !size.zero(); level = level->parent()) {
+    if (level->bursts() > 0 && !level->max().unlimited()) return true;
+    size -= level->claim() - level->inner_claims();
+  }
+  return false;
+}
+
+// Whether every limit over `account` still has room for any one peak. A grant there then hinders no
+// burster, whatever the order.
+bool LeavesRoomForAnyPeak(const LedgerOverlay& overlay, Account& account) {
+  for (Account* level = &account; level != nullptr; level = level->parent()) {
+    if (level->bursts() > 0 && overlay.InnerClaims(*level) + level->largest_peak() > level->max())
+      return false;
+  }
+  return true;
+}
+
+bool HoldsUnder(const Burster& burster, const Account& limit) {
+  return std::any_of(burster.accounts.begin(), burster.accounts.end(), [&](const Account* account) {
+    return account->above_floor() && account->IsWithin(limit);
+  });
+}
+
+// When the burster last made progress. One that is itself waiting has not stalled while others on
+// its devices move, since it goes on when they do.
+Instant LastChange(const Burster& burster) {
+  Instant last = burster.changed;
+  if (burster.waiters == 0) return last;
+  for (Account* account : burster.accounts)
+    last = std::max(last, RootOf(*account).last_burst_change());
+  return last;
+}
+
+bool IsOver(const Burster& burster, const Account* account) {
+  while (account != nullptr && account->burster() != &burster) account = account->parent();
+  return account != nullptr;
+}
+
+}  // namespace
+
+Burster* BursterOver(const Account& account) {
+  for (const Account* level = &account; level != nullptr; level = level->parent()) {
+    if (level->burster() != nullptr) return level->burster();
+  }
+  return nullptr;
+}
+
+bool ContinuesBurst(const Account& account, Bytes size) {
+  for (const Account* level = &account; level != nullptr; level = level->parent()) {
+    if (level->burster() != nullptr && level->burster()->accounts_above_floor > 0 &&
+        level->held() - level->slack() + size <= level->declared_peak()) {
+      return true;
+    }
+  }
+  return false;
+}
+
+BankersCheck::BankersCheck(Ledger& ledger)
+    : ledger_(ledger), overlay_storage_(ledger), notes_(ledger.indexer()) {
+  ledger_.SetBurstObserver(this);
+}
+
+BankersCheck::~BankersCheck() { ledger_.SetBurstObserver(nullptr); }
+
+void BankersCheck::OnBurstEnded(const Burster& burster) {
+  if (std::exchange(NotesOn(burster).stuck, false)) ++stuck_bursts_ended_;
+}
+
+std::optional<UnsafeVerdict> BankersCheck::Test(Account& account, Bytes size, Instant now) {
+  const Burster* own = BursterOver(account);
+  const Instant outranked_since =
+      own == nullptr ? now : std::min(now, std::exchange(NotesOn(*own).outranked_since, kNever));
+  if (!TakesRoomFromBursters(account, size) || CanFinish(account, size)) return std::nullopt;
+
+  const uint64_t test = ++tests_;
+  const Burster* nearest = MarkStuck(account, test);
+  if (nearest != nullptr && nearest != own) NotesOn(*own).outranked_since = outranked_since;
+  LedgerOverlay after(overlay_storage_);
+  FinishesAfter(after, account, size);
+  return MakeVerdict(after, account, test, nearest, outranked_since);
+}
+
+const Burster* BankersCheck::MarkStuck(const Account& account, uint64_t test) {
+  LedgerOverlay overlay(overlay_storage_);
+  stuck_.clear();
+  FinishAll(overlay, nullptr);
+  for (const Burster* burster : stuck_) {
+    NotesOn(*burster).stuck_before = test;
+    NotesOn(*burster).lacked_before = overlay.FindLackToFinish(*burster).shortfall;
+  }
+  const Burster* nearest = BursterOver(account);
+  if (nearest == nullptr || NotesOn(*nearest).stuck_before != test) return nullptr;
+  for (const Burster* burster : stuck_) overlay.Finish(*burster);
+  for (const Burster* burster : stuck_) {
+    if (NotesOn(*burster).lacked_before < NotesOn(*nearest).lacked_before &&
+        overlay.FindLackToFinish(*burster).limit == nullptr) {
+      nearest = burster;
+    }
+  }
+  return nearest;
+}
+
+bool BankersCheck::CanFinish(Account& account, Bytes size) {
+  LedgerOverlay overlay(overlay_storage_);
+  return FinishesAfter(overlay, account, size);
+}
+
+bool BankersCheck::FinishesAfter(LedgerOverlay& overlay, Account& account, Bytes size) {
+  overlay.Raise(account, size);
+  stuck_.clear();
+  for (Account* level = &account; level != nullptr; level = level->parent()) {
+    Burster* burster = level->burster();
+    if (burster == nullptr) continue;
+    if (overlay.InnerClaims(*level) <= level->floor()) return true;
+    if (overlay.FindLackToFinish(*burster).limit == nullptr) return true;
+    if (burster->accounts_above_floor == 0)
+      stuck_.push_back(burster);  // The grant starts its burst.
+  }
+  return FinishAll(overlay, &account);
+}
+
+bool BankersCheck::StillHolds(const UnsafeVerdict& verdict, const Account& account,
+                              Bytes size) const {
+  return verdict.epoch == Epoch() &&
+         ledger_.room_gained() - verdict.room_gained < verdict.margin.count() &&
+         TakesRoomFromBursters(account, size);
+}
+
+bool BankersCheck::FinishAll(LedgerOverlay& overlay, Account* requester) {
+  const bool bystander = requester != nullptr && BursterOver(*requester) == nullptr;
+  if (bystander && LeavesRoomForAnyPeak(overlay, *requester)) return true;
+  stuck_.insert(stuck_.end(), ledger_.in_mid_burst().begin(), ledger_.in_mid_burst().end());
+  for (size_t before = 0; before != stuck_.size();) {
+    before = stuck_.size();
+    size_t kept = 0;
+    for (const Burster* burster : stuck_) {
+      if (overlay.FindLackToFinish(*burster).limit != nullptr) {
+        stuck_[kept++] = burster;
+      } else if (IsOver(*burster, requester)) {
+        return true;
+      } else {
+        overlay.Finish(*burster);
+        if (bystander && LeavesRoomForAnyPeak(overlay, *requester)) return true;
+      }
+    }
+    stuck_.resize(kept);
+  }
+  return false;
+}
+
+// The request waits for the bursters that its grant would block, and, if it would block its own
+// burst, for those that hold the room for it.
+std::optional<UnsafeVerdict> BankersCheck::MakeVerdict(LedgerOverlay& overlay,
+                                                       const Account& account, uint64_t test,
+                                                       const Burster* nearest,
+                                                       Instant outranked_since) {
+  UnsafeVerdict verdict{
+      .margin = Bytes::Unlimited(), .epoch = Epoch(), .room_gained = ledger_.room_gained()};
+  const Burster* own = BursterOver(account);
+  const Lack own_lack = own != nullptr ? overlay.FindLackToFinish(*own) : Lack{};
+  const bool blocks_itself = own != nullptr && NotesOn(*own).stuck_before != test;
+  for (const Burster* burster : stuck_) {
+    const Lack lack = overlay.FindLackToFinish(*burster);
+    NotesOn(*burster).stuck = true;
+    verdict.margin = std::min(verdict.margin, lack.shortfall);
+    if (IsOver(*burster, &account)) continue;
+    Instant last_change = LastChange(*burster);
+    if (burster == nearest && lack.shortfall > NotesOn(*burster).lacked_before) {
+      last_change = std::min(last_change, outranked_since);
+      verdict.margin =
+          std::min(verdict.margin, NotesOn(*own).lacked_before - NotesOn(*burster).lacked_before);
+    } else if (NotesOn(*burster).stuck_before == test &&
+               !(blocks_itself && HoldsUnder(*burster, *own_lack.limit))) {
+      continue;
+    }
+    if (verdict.lack.limit == nullptr || lack.shortfall < verdict.lack.shortfall)
+      verdict.lack = lack;
+    verdict.last_change = std::max(verdict.last_change, last_change);
+  }
+  if (verdict.lack.limit == nullptr) return std::nullopt;
+  if (own != nullptr) verdict.lack = own_lack;
+  return verdict;
+}
+
+}  // namespace mb::core

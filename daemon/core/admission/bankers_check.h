@@ -1,0 +1,85 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "daemon/core/ledger/ledger.h"
+#include "daemon/core/ledger/ledger_overlay.h"
+
+namespace mb::core {
+
+// BankersCheck's finding that a grant is unsafe, and how long that finding holds.
+struct UnsafeVerdict {
+  // What the requester's burst would lack to reach its peak. If the requester declared no peak,
+  // what the burster that is nearest to its peak would lack.
+  Lack lack;
+  Instant last_change;  // When a burster that the request waits for last grew or shrank.
+  Bytes margin;         // The least extra room that would let any of those bursters finish.
+  // Counters at the time of the verdict, for BankersCheck::StillHolds.
+  uint64_t epoch = 0;
+  uint64_t room_gained = 0;
+};
+
+// The innermost burster at or above `account`, or null.
+Burster* BursterOver(const Account& account);
+
+// Whether a burster over `account` is in mid-burst, and stays within its peak with `size` more.
+bool ContinuesBurst(const Account& account, Bytes size);
+
+// Avoids deadlocks among jobs and clients that have declared peaks (bursters), with the banker's
+// algorithm. A grant is safe if, after it, there is an order in which every burster can reach its
+// peak and then free everything, under every cap and on every device. Holders without a declared
+// peak are assumed to keep what they have.
+//
+// A grant is unsafe only if it makes things worse for somebody else, so a peak that is out of reach
+// anyway holds up no other request. Bursters can also be stuck already, as when the capacity has
+// shrunk. The room that is left then goes to the one that lacks the least, though another burster
+// gives way to it for no longer than Timing::stall in all.
+class BankersCheck final : private Ledger::BurstObserver {
+ public:
+  explicit BankersCheck(Ledger& ledger);
+  ~BankersCheck() override;
+
+  // Returns nothing if granting `size` at `account` is safe. `size` must fit there.
+  std::optional<UnsafeVerdict> Test(Account& account, Bytes size, Instant now);
+  // Whether a burster over `account` could still reach its peak after the grant.
+  bool CanFinish(Account& account, Bytes size);
+  // Whether an earlier verdict on the same request stands, which is far cheaper than a test. It
+  // does until a limit changes, a stuck burst ends, or the ledger has gained the verdict's margin.
+  bool StillHolds(const UnsafeVerdict& verdict, const Account& account, Bytes size) const;
+
+ private:
+  // What tests have found out about one burster.
+  struct BursterNotes {
+    bool stuck = false;         // Some verdict rests on its not being able to finish.
+    uint64_t stuck_before = 0;  // The latest test that found it stuck even without the grant.
+    Bytes lacked_before;        // What it lacked in that test.
+    // Since when it has been stuck, and has left the room to a burster that lacks less.
+    Instant outranked_since = kNever;
+  };
+
+  void OnBurstEnded(const Burster& burster) override;
+  BursterNotes& NotesOn(const Burster& burster) { return notes_[*burster.accounts.front()]; }
+  uint64_t Epoch() const { return ledger_.limits_version() + stuck_bursts_ended_; }
+
+  // Lets bursters finish in `overlay` until none can, and leaves the others in `stuck_`. Returns
+  // true as soon as the grant at `requester` is seen to hinder none of the rest.
+  bool FinishAll(LedgerOverlay& overlay, Account* requester);
+  // Applies the grant to `overlay`, and returns whether it is seen to be safe.
+  bool FinishesAfter(LedgerOverlay& overlay, Account& account, Bytes size);
+  // Notes which bursters cannot finish even without the grant. If the one over `account` is among
+  // them, returns the one that lacks the least, of those that would finish without the others.
+  const Burster* MarkStuck(const Account& account, uint64_t test);
+  std::optional<UnsafeVerdict> MakeVerdict(LedgerOverlay& overlay, const Account& account,
+                                           uint64_t test, const Burster* nearest,
+                                           Instant outranked_since);
+
+  Ledger& ledger_;
+  LedgerOverlay::Storage overlay_storage_;
+  AccountTable<BursterNotes> notes_;  // Under each burster's first account.
+  std::vector<const Burster*> stuck_;
+  uint64_t tests_ = 0;
+  uint64_t stuck_bursts_ended_ = 0;
+};
+
+}  // namespace mb::core

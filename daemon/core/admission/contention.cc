@@ -1,0 +1,46 @@
+#include "daemon/core/admission/contention.h"
+
+namespace mb::core {
+
+void Contention::Begin(uint64_t pass) {
+  pass_ = pass;
+  shortfalls_.clear();
+}
+
+void Contention::AddGrant(const Waiter& waiter) {
+  Bytes rise = waiter.total;
+  for (const Account* level = waiter.domain; level != nullptr; level = level->parent()) {
+    if (const int32_t index = ShortfallIndexOf(*level); index >= 0) {
+      LimitShortfall& shortfall = shortfalls_[index];
+      shortfall.total += rise;
+      if (!shortfall.urgent.zero()) shortfall.urgent += rise;
+    }
+    rise -= level->claim() - level->inner_claims();
+  }
+}
+
+std::optional<Obstacle> Contention::FindBlocker(const Waiter& waiter, bool starts_burst) const {
+  std::optional<Obstacle> for_safety;
+  Account* const own = waiter.domain;
+  // Nothing that the request's own guarantee covers queues, not even under its own cap.
+  Bytes rise = waiter.total - (own->claim() - own->inner_claims());
+  for (Account* level = own; level != nullptr && !rise.zero(); level = level->parent()) {
+    if (ShortfallIndexOf(*level) >= 0) {
+      const Blockers& blockers = marks_[*level].blockers;
+      if (blockers.of_all != nullptr) {
+        return Obstacle{
+            .reason = FailureReason::kQueued, .limit = level, .blocker = blockers.of_all};
+      }
+      if (starts_burst && blockers.of_bursts != nullptr) {
+        for_safety = {.reason = FailureReason::kQueued,
+                      .held_for_peaks = true,
+                      .limit = level,
+                      .blocker = blockers.of_bursts};
+      }
+    }
+    if (level != own) rise -= level->claim() - level->inner_claims();
+  }
+  return for_safety;
+}
+
+}  // namespace mb::core

@@ -1,0 +1,108 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "daemon/core/admission/waiter.h"
+#include "daemon/core/ledger/account_table.h"
+#include "daemon/core/reclaim/shortage.h"
+
+namespace mb::core {
+
+// Sums up one pass over a device's wait queue: which limits the waiters seen so far are short
+// under, by how much, and which waiter holds later requests back at each of those limits. The
+// queue uses it to keep requests in order, and gives its shortfalls to reclaim.
+class Contention {
+ public:
+  explicit Contention(Ledger& ledger) : marks_(ledger.indexer()) {}
+
+  // Starts a pass. `pass` counts the passes over this device's queue.
+  void Begin(uint64_t pass);
+
+  // Adds a waiter that stays in the queue.
+  void Add(const Waiter& waiter, Instant now);
+  // Adds a request that is granted ahead of earlier waiters, which makes their shortfall larger.
+  void AddGrant(const Waiter& waiter);
+
+  // The earlier waiter that `waiter`, which fits, must queue behind.
+  std::optional<Obstacle> FindBlocker(const Waiter& waiter, bool starts_burst) const;
+
+  const std::vector<LimitShortfall>& shortfalls() const { return shortfalls_; }
+  // The bytes requested by those waiters at or below `account` that lack memory.
+  Bytes WantedWithin(const Account& account) const {
+    const Mark& mark = marks_[account];
+    return mark.pass == pass_ ? mark.wanted : Bytes();
+  }
+  // Whether `limit` is short in this pass or was in the one before. The one before also saw the
+  // waiters that this pass has not reached yet.
+  bool WasRecentlyShort(const Account& limit) const {
+    const Mark& mark = marks_[limit];
+    return mark.pass + 1 >= pass_ && mark.shortfall >= 0;
+  }
+
+ private:
+  // The first waiters under one limit that may no longer be passed.
+  struct Blockers {
+    const Waiter* of_all = nullptr;     // Later requests under the limit queue behind it.
+    const Waiter* of_bursts = nullptr;  // Only those that would start a burst do.
+  };
+  // What a pass found at one account.
+  struct Mark {
+    uint64_t pass = 0;       // The pass that the other fields belong to.
+    int32_t shortfall = -1;  // The account's index in `shortfalls_`, if it is short.
+    Bytes wanted;
+    Blockers blockers;  // Only valid if it is short.
+  };
+
+  // The account's index in `shortfalls_`, or -1 if it is not short in this pass.
+  int32_t ShortfallIndexOf(const Account& account) const {
+    const Mark& mark = marks_[account];
+    return mark.pass == pass_ ? mark.shortfall : -1;
+  }
+
+  uint64_t pass_ = 0;
+  AccountTable<Mark> marks_;
+  std::vector<LimitShortfall> shortfalls_;
+};
+
+// Inline, since it runs for every waiter at every event.
+[[gnu::always_inline]] inline void Contention::Add(const Waiter& waiter, Instant now) {
+  const Obstacle& obstacle = waiter.obstacle;
+  if (obstacle.shortfall.zero() || obstacle.hopeless) return;
+  const Bytes total = waiter.total;
+  const uint64_t pass = pass_;
+  for (const Account* level = waiter.domain; level != nullptr; level = level->parent()) {
+    Mark& mark = marks_[*level];
+    if (mark.pass == pass) {
+      mark.wanted += total;
+    } else {
+      mark.pass = pass;
+      mark.shortfall = -1;
+      mark.wanted = total;
+    }
+  }
+  Mark& limit = marks_[*obstacle.limit];
+  if (limit.shortfall < 0) {
+    limit.shortfall = static_cast<int32_t>(shortfalls_.size());
+    limit.blockers = {};
+    shortfalls_.emplace_back().limit = obstacle.limit;
+  }
+  // The room that is left counts only once, for the first waiter. Later ones lack all they request.
+  LimitShortfall& shortfall = shortfalls_[limit.shortfall];
+  shortfall.total += shortfall.total.zero() ? obstacle.shortfall : total;
+  if (!obstacle.held_for_peaks) {
+    shortfall.urgent += shortfall.urgent.zero() ? obstacle.shortfall : total;
+  }
+  if (obstacle.reason == FailureReason::kDriver) return;
+  shortfall.least = std::min(shortfall.least, obstacle.shortfall);
+  if (obstacle.held_for_peaks && waiter.verdict) {
+    shortfall.least = std::min(shortfall.least, waiter.verdict->margin);
+  }
+
+  if (waiter.blocks_from > now) return;
+  const Waiter*& blocker =
+      obstacle.held_for_peaks ? limit.blockers.of_bursts : limit.blockers.of_all;
+  if (blocker == nullptr) blocker = &waiter;
+}
+
+}  // namespace mb::core

@@ -1,0 +1,239 @@
+#include "daemon/core/admission/deadlock_detector.h"
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+
+#include "daemon/core/ledger/ledger_overlay.h"
+#include "daemon/core/model/shared_buffer.h"
+
+namespace mb::core {
+namespace {
+
+// Job and client ids come from one counter, so a higher one is a younger holder.
+uint64_t HolderOf(const Client& client) {
+  return client.domain->job ? Raw(client.domain->id) : Raw(client.id);
+}
+
+uint64_t HolderOf(const Waiter& waiter) { return HolderOf(*waiter.client_device->client); }
+
+bool Lacks(const Waiter* waiter) { return waiter->obstacle.reason == FailureReason::kNoRoom; }
+
+// Works out which waiters are deadlocked, by letting everybody else finish in a LedgerOverlay.
+class DeadlockAnalysis {
+ public:
+  DeadlockAnalysis(CoreState& state, const SharedBufferTable& buffer_table,
+                   const PendingOpens& pending_opens, const std::vector<Waiter*>& waiters,
+                   LedgerOverlay::Storage& storage)
+      : overlay_(storage) {
+    for (Waiter* waiter : waiters) {
+      // One that waits for an operator's thaw or for a hung driver is no part of a deadlock.
+      const FailureReason reason = waiter->obstacle.reason;
+      if (reason == FailureReason::kFrozen || reason == FailureReason::kUnhealthy) continue;
+      stuck_.push_back(waiter);
+      ++holders_[HolderOf(*waiter)].waiters;
+    }
+    FollowPendingOpens(buffer_table, pending_opens);
+    for (Device& device : state.devices) {
+      for (ClientDeviceState* client_device : device.clients) {
+        if (client_device->account.held().zero()) continue;
+        const auto holder = holders_.find(LeaderOf(*client_device->client));
+        if (holder == holders_.end()) {
+          overlay_.FallToFloor(client_device->account);
+        } else {
+          holder->second.holdings.push_back(client_device);
+        }
+      }
+      for (const auto& [id, buffer] : device.buffers) {
+        if (IsReclaimable(*buffer) && !buffer->sealed->charged.zero()) open_.push_back(buffer);
+      }
+    }
+    do {
+      std::erase_if(open_, [&](const SharedBuffer* buffer) { return Close(*buffer); });
+    } while (std::erase_if(stuck_, [&](const Waiter* waiter) { return Proceed(*waiter); }) > 0);
+    for (const Waiter* waiter : stuck_) {
+      if (!Lacks(waiter) || waiter->obstacle.hopeless) continue;
+      contended_.insert(LimitFor(*waiter));
+      for (const Account* level = waiter->domain; level != nullptr; level = level->parent()) {
+        uint64_t& holder = lacking_inside_.emplace(level, HolderOf(*waiter)).first->second;
+        if (holder != HolderOf(*waiter)) holder = kSeveral;
+      }
+    }
+    if (contended_.empty()) stuck_.clear();
+  }
+
+  const std::vector<Waiter*>& stuck() const { return stuck_; }
+
+  // Whether the waiter's holder has memory that somebody lacks: above its min under their limit, or
+  // inside a guarantee that they share.
+  bool HoldsContended(const Waiter& waiter) const {
+    const uint64_t holder = HolderOf(waiter);
+    for (const ClientDeviceState* client_device : holders_.at(holder).holdings) {
+      if (IsContended(*client_device->account.parent(), holder)) return true;
+    }
+    const auto is_own = [&](const auto& use) { return LeaderOf(*use.second) == holder; };
+    return std::any_of(open_.begin(), open_.end(), [&](const SharedBuffer* buffer) {
+      return std::any_of(buffer->uses.begin(), buffer->uses.end(), is_own) &&
+             IsContended(AccountOf(*buffer), holder);
+    });
+  }
+
+ private:
+  static constexpr uint64_t kSeveral = 0;
+
+  struct WaitingHolder {
+    size_t waiters = 0;
+    std::vector<ClientDeviceState*> holdings;
+  };
+
+  // A holder that waits for a shared buffer goes on only when the buffer's filler does. So its
+  // memory counts as that of the filler, which is called its leader here.
+  void FollowPendingOpens(const SharedBufferTable& buffer_table,
+                          const PendingOpens& pending_opens) {
+    std::map<uint64_t, std::vector<uint64_t>> followers;  // By filler.
+    for (const auto& [place, wait] : pending_opens.all()) {
+      if (const SharedBuffer* buffer = buffer_table.Find(wait.request, PeerOf(*wait.client))) {
+        followers[HolderOf(*buffer->uses.begin()->second)].push_back(HolderOf(*wait.client));
+      }
+    }
+    for (const auto& [leader, direct] : followers) {
+      if (!holders_.contains(leader)) continue;
+      for (std::vector<uint64_t> next = direct; !next.empty();) {
+        const uint64_t follower = next.back();
+        next.pop_back();
+        if (holders_.contains(follower) || !leaders_.emplace(follower, leader).second) continue;
+        if (const auto more = followers.find(follower); more != followers.end()) {
+          next.insert(next.end(), more->second.begin(), more->second.end());
+        }
+      }
+    }
+  }
+
+  uint64_t LeaderOf(const Client& client) const {
+    const auto leader = leaders_.find(HolderOf(client));
+    return leader == leaders_.end() ? HolderOf(client) : leader->second;
+  }
+
+  bool IsContended(Account& domain, uint64_t holder) const {
+    for (Account* level = &domain; level != nullptr; level = level->parent()) {
+      if (contended_.contains(level)) return true;
+      if (overlay_.InnerClaims(*level) > level->min()) continue;
+      const auto inside = lacking_inside_.find(level);
+      return inside != lacking_inside_.end() && inside->second != holder;
+    }
+    return false;
+  }
+
+  const Account* LimitFor(const Waiter& waiter) {
+    return overlay_.FindLack(*waiter.account, waiter.total).limit;
+  }
+
+  // If none of those who have `buffer` open waits, lets them close it. An idle one is evicted.
+  bool Close(const SharedBuffer& buffer) {
+    for (const auto& [use, client] : buffer.uses) {
+      const auto holder = holders_.find(LeaderOf(*client));
+      if (holder != holders_.end() && holder->second.waiters > 0) return false;
+    }
+    overlay_.Lower(AccountOf(buffer), buffer.sealed->charged);
+    return true;
+  }
+
+  // If `waiter` would be granted, lets it go on. Its holder frees everything once it has no other
+  // waiter.
+  bool Proceed(const Waiter& waiter) {
+    const Obstacle& obstacle = waiter.obstacle;
+    if (LimitFor(waiter) != nullptr) return false;
+    const bool queued = obstacle.blocker != nullptr && !gone_.contains(obstacle.blocker);
+    if (obstacle.held_for_peaks || queued) {
+      const Burster* burster = BursterOver(*waiter.account);
+      const bool finishes =
+          burster == nullptr || overlay_.FindLackToFinish(*burster).limit == nullptr;
+      if (!finishes || !(obstacle.held_for_peaks || ContinuesBurst(*waiter.account, waiter.total)))
+        return false;
+    }
+    gone_.insert(&waiter);
+    WaitingHolder& holder = holders_.at(HolderOf(waiter));
+    if (--holder.waiters == 0) {
+      for (ClientDeviceState* client_device : holder.holdings)
+        overlay_.FallToFloor(client_device->account);
+    }
+    return true;
+  }
+
+  LedgerOverlay overlay_;
+  std::vector<Waiter*> stuck_;
+  std::vector<const SharedBuffer*> open_;  // The buffers whose room comes back with their last use.
+  std::unordered_set<const Waiter*> gone_;
+  std::unordered_map<uint64_t, WaitingHolder> holders_;  // Only the holders that wait for memory.
+  std::unordered_map<uint64_t, uint64_t> leaders_;       // By holder; see FollowPendingOpens.
+  std::unordered_set<const Account*> contended_;
+  // For each account, the holder below it that lacks memory, or kSeveral.
+  std::unordered_map<const Account*, uint64_t> lacking_inside_;
+};
+
+}  // namespace
+
+void DeadlockDetector::ScheduleSearch() {
+  search_at_ = std::min(search_at_, state_.now + state_.settings.timing.deadlock_check);
+}
+
+std::optional<DeadlockDetector::Victim> DeadlockDetector::FindVictim(
+    const std::vector<Waiter*>& waiters) {
+  search_at_ = kNever;
+  if (std::none_of(waiters.begin(), waiters.end(), Lacks)) {
+    for (Waiter* waiter : waiters) waiter->deadlocked_since = kNever;
+    return std::nullopt;
+  }
+  const DeadlockAnalysis analysis(state_, buffer_table_, pending_opens_, waiters, overlay_storage_);
+
+  // The stuck waiters are in the order of `waiters`.
+  const Duration patience = state_.settings.timing.deadlock;
+  auto stuck = analysis.stuck().begin();
+  for (Waiter* waiter : waiters) {
+    const bool deadlocked = stuck != analysis.stuck().end() && *stuck == waiter;
+    waiter->deadlocked_since = deadlocked ? std::min(waiter->deadlocked_since, state_.now) : kNever;
+    if (!deadlocked) continue;
+    ++stuck;
+    const Instant due = waiter->deadlocked_since + patience;
+    if (due > state_.now) search_at_ = std::min(search_at_, due);
+  }
+
+  std::vector<Waiter*> candidates;
+  for (Waiter* waiter : analysis.stuck()) {
+    if (waiter->deadlocked_since > state_.now - patience) continue;
+    if (waiter->obstacle.reason == FailureReason::kQueued &&
+        FindLack(*waiter->account, waiter->total).limit == nullptr) {
+      return Victim{waiter, /*fits=*/true};
+    }
+    if (Lacks(waiter) && analysis.HoldsContended(*waiter)) candidates.push_back(waiter);
+  }
+  if (candidates.empty()) return std::nullopt;
+  return Victim{ChooseVictim(candidates), /*fits=*/false};
+}
+
+// Chooses the lowest priority, then the youngest holder, then its latest request. A framework
+// answers one refusal by asking again, and a second by freeing what it can. If that was not enough,
+// refusing it again would help nobody, so the others of its priority have their turn.
+Waiter* DeadlockDetector::ChooseVictim(const std::vector<Waiter*>& candidates) {
+  Instant oldest = kNever;
+  for (const Waiter* waiter : candidates) oldest = std::min(oldest, waiter->arrival);
+  std::erase_if(refusals_, [&](const auto& holder) { return holder.second.first < oldest; });
+
+  const auto rank = [this](const Waiter* waiter) {
+    const auto found = refusals_.find(HolderOf(*waiter));
+    const int64_t turns = found == refusals_.end() ? 0 : found->second.requests / 2;
+    return std::tuple(-int64_t{waiter->priority}, -turns, HolderOf(*waiter), waiter->arrival);
+  };
+  return *std::max_element(candidates.begin(), candidates.end(),
+                           [&](const Waiter* a, const Waiter* b) { return rank(a) < rank(b); });
+}
+
+void DeadlockDetector::OnRefused(const Waiter& victim) {
+  Refusals& refusals = refusals_.try_emplace(HolderOf(victim), Refusals{state_.now}).first->second;
+  if (std::exchange(refusals.last_arrival, victim.arrival) != victim.arrival) ++refusals.requests;
+}
+
+}  // namespace mb::core

@@ -1,0 +1,68 @@
+#include "daemon/core/admission/job_binding.h"
+
+#include "daemon/core/model/domain_rules.h"
+
+namespace mb::core {
+namespace {
+
+Bytes MinOf(const CoreState& state, const Domain& job, DeviceIndex device) {
+  if (!job.per_device[device].allowed) return {};
+  return job.settings.min.Resolve(state.devices[device].spec.total);
+}
+
+}  // namespace
+
+Domain* OutermostUnboundJob(const ClientDeviceState& client_device) {
+  Domain* outermost = nullptr;
+  for (Domain* level = client_device.client->domain; level->job; level = level->parent) {
+    if (!level->per_device[client_device.device].bound) outermost = level;
+  }
+  return outermost;
+}
+
+Bytes SizeToBind(const CoreState& state, const Domain& job, DeviceIndex device) {
+  return MinOf(state, job, device) - job.per_device[device].account.claim();
+}
+
+Lack FindLackToBind(const CoreState& state, Domain& job, DeviceIndex device) {
+  Account& account = job.per_device[device].account;
+  Bytes rise = SizeToBind(state, job, device);
+  if (const Lack lack = FindLack(account, rise); lack.limit != nullptr) return lack;
+  for (const Account* level = &account; level->parent() != nullptr; level = level->parent()) {
+    rise -= level->claim() - level->inner_claims();
+  }
+  if (rise.zero() || account.clients() > 0) return {};
+  const DeviceAccount& root = state.devices[device].account;
+  const Bytes shortfall = root.inner_claims() + rise +
+                          root.context_size() * (root.reserved_contexts() + 1) - root.usable();
+  return shortfall.zero() ? Lack{} : Lack{&RootOf(account), shortfall};
+}
+
+Lack FindLastingLackToBind(const CoreState& state, Domain& job, DeviceIndex device) {
+  Bytes least = MinOf(state, job, device);
+  const Account* below = &job.per_device[device].account;
+  for (Account* level = below->parent(); level != nullptr; below = level, level = level->parent()) {
+    for (const Account* child : level->children()) {
+      if (child != below) least += LastingGuarantee(*child);
+    }
+    const Bytes limit = ConfiguredMax(*level);
+    if (least > limit) return {level, least - limit};
+    least = std::max(least, level->min());
+  }
+  return {};
+}
+
+void Bind(CoreState& state, Domain& job, DeviceIndex device) {
+  DomainDeviceState& domain_device = job.per_device[device];
+  if (domain_device.bound) return;
+  domain_device.bound = true;
+  state.changes.domains.push_back(job.name);
+  Account& account = domain_device.account;
+  state.ledger.SetLimits(account, MinOf(state, job, device), account.max());
+  const Bytes peak =
+      std::min(RoundUp(job.peak_to_bind.Resolve(state.devices[device].spec.total), kSegmentUnit),
+               CapOf(account));
+  if (!peak.zero()) Ledger::Declare(job.burster, account, peak);
+}
+
+}  // namespace mb::core

@@ -1,0 +1,329 @@
+#include "daemon/core/admission/wait_queue.h"
+
+#include <algorithm>
+#include <tuple>
+#include <utility>
+
+#include "daemon/core/admission/job_binding.h"
+
+namespace mb::core {
+namespace {
+
+bool GoesBefore(const Waiter* a, const Waiter* b) {
+  return std::tie(b->priority, a->arrival) < std::tie(a->priority, b->arrival);
+}
+
+bool IsFinal(FailureReason reason, const Device& device) {
+  return reason == FailureReason::kNeverFits ||
+         (reason == FailureReason::kUnhealthy && !device.hangs);
+}
+
+// What the device could give if every holder left. Quarantined memory never comes back.
+Bytes Attainable(const Device& device) { return device.account.max() - device.quarantined; }
+
+void CountWaiter(const Waiter& waiter, bool waiting, Instant now) {
+  for (Domain* job = waiter.client_device->client->domain; job->job; job = job->parent) {
+    if (waiting && job->burster.waiters++ == 0) job->waiting_since = now;
+    if (!waiting && --job->burster.waiters == 0) job->waited += now - job->waiting_since;
+  }
+  Burster& own = waiter.client_device->client->burster;
+  if (waiter.client_device->account.burster() != nullptr) waiting ? ++own.waiters : --own.waiters;
+}
+
+}  // namespace
+
+WaitQueue::WaitQueue(CoreState& state, EventRecorder& recorder, Reclaimer& reclaimer,
+                     UnmanagedMemory& unmanaged, const SharedBufferTable& buffer_table,
+                     const PendingOpens& pending_opens)
+    : state_(state),
+      recorder_(recorder),
+      reclaimer_(reclaimer),
+      unmanaged_(unmanaged),
+      bankers_check_(state.ledger),
+      precedence_(state),
+      deadlock_detector_(state, buffer_table, pending_opens),
+      queues_(state.devices.size()),
+      contention_(state.ledger) {}
+
+void WaitQueue::Add(Waiter& waiter) {
+  waiter.priority = waiter.client_device->client->domain->settings.priority;
+  waiter.blocks_from = After(waiter.arrival, state_.settings.timing.passing);
+  std::vector<Waiter*>& waiters = queues_[waiter.client_device->device].waiters;
+  waiters.insert(std::upper_bound(waiters.begin(), waiters.end(), &waiter, GoesBefore), &waiter);
+  CountWaiter(waiter, true, state_.now);
+  ++changes_;
+}
+
+void WaitQueue::Remove(Waiter& waiter) {
+  std::erase(queues_[waiter.client_device->device].waiters, &waiter);
+  OnWaiterLeft(waiter);
+}
+
+void WaitQueue::OnWaiterLeft(const Waiter& waiter) {
+  CountWaiter(waiter, false, state_.now);
+  ++changes_;
+}
+
+void WaitQueue::OnLimitsChanged() {
+  ++limits_version_;
+  for (Queue& queue : queues_) {
+    for (Waiter* waiter : queue.waiters) {
+      waiter->priority = waiter->client_device->client->domain->settings.priority;
+    }
+    std::stable_sort(queue.waiters.begin(), queue.waiters.end(), GoesBefore);
+  }
+}
+
+void WaitQueue::Settle(Outcomes& outcomes) {
+  const bool check_is_due = deadlock_detector_.NextTick() <= state_.now;
+  bool waiting = false;
+  do {
+    for (DeviceIndex device = 0; device < queues_.size(); ++device) {
+      Queue& queue = queues_[device];
+      queue.wake = kNever;
+      if (queue.waiters.empty() && !reclaimer_.pressure().UnderPressure(device)) continue;
+      while (Pass(device, outcomes)) {
+      }
+      waiting |= !queue.waiters.empty();
+    }
+  } while (check_is_due && BreakDeadlock(outcomes));
+  const uint64_t version = changes_ + deadlock_detector_.version();
+  if (std::exchange(checked_version_, version) != version && waiting && !check_is_due)
+    deadlock_detector_.ScheduleSearch();
+}
+
+bool WaitQueue::BreakDeadlock(Outcomes& outcomes) {
+  std::vector<Waiter*> all;
+  for (const Queue& queue : queues_) {
+    all.insert(all.end(), queue.waiters.begin(), queue.waiters.end());
+  }
+  const std::optional<DeadlockDetector::Victim> victim = deadlock_detector_.FindVictim(all);
+  if (!victim) return false;
+  Waiter& waiter = *victim->waiter;
+  if (victim->fits) {
+    waiter.forced = true;  // The next pass grants it.
+  } else {
+    deadlock_detector_.OnRefused(waiter);
+    waiter.obstacle.reason = FailureReason::kDeadlock;
+    Remove(waiter);
+    outcomes.Refuse(waiter);
+  }
+  return true;
+}
+
+Instant WaitQueue::NextTick() const {
+  Instant next = deadlock_detector_.NextTick();
+  for (const Queue& queue : queues_) next = std::min(next, queue.wake);
+  return next;
+}
+
+bool WaitQueue::Pass(DeviceIndex device, Outcomes& outcomes) {
+  Queue& queue = queues_[device];
+  const Device& device_state = state_.devices[device];
+  contention_.Begin(++queue.pass);
+  queue.wake = kNever;
+  newcomers_.clear();
+
+  bool expired = false;
+  bool driver_is_full = false;
+  size_t kept = 0;
+  for (Waiter* waiter : queue.waiters) {
+    const bool obstructed = FindObstacle(*waiter, device_state, queue);
+    if (!obstructed || IsFinal(waiter->obstacle.reason, device_state) ||
+        waiter->request.only_if_room) {
+      if (!obstructed) contention_.AddGrant(*waiter);
+      OnWaiterLeft(*waiter);
+      obstructed ? outcomes.Refuse(*waiter) : outcomes.Grant(*waiter);
+      continue;
+    }
+    queue.waiters[kept++] = waiter;
+    contention_.Add(*waiter, state_.now);
+    driver_is_full |= waiter->obstacle.reason == FailureReason::kDriver;
+    if (!waiter->announced) newcomers_.push_back(waiter);
+    if (waiter->deadline <= state_.now) {
+      expired = true;
+    } else {
+      queue.wake = std::min(queue.wake, waiter->deadline);
+    }
+  }
+  queue.waiters.resize(kept);
+
+  for (Waiter* waiter : newcomers_) OnNewWaiter(*waiter, device_state);
+  const auto wanted_within = [this](const Account& account) {
+    return contention_.WantedWithin(account);
+  };
+  const bool made_room =
+      reclaimer_.Reclaim({device, contention_.shortfalls(), driver_is_full, wanted_within});
+
+  const bool refused = expired && !made_room && RefuseExpired(device, outcomes);
+  for (const Waiter* waiter : newcomers_) {
+    recorder_.Activity(EventKind::kWait, *waiter->client_device, waiter->total);
+  }
+  return refused || made_room;
+}
+
+inline bool WaitQueue::FindObstacle(Waiter& waiter, const Device& device, Queue& queue) {
+  // A client's account has no limit of its own, so its domain's is the first that counts.
+  Account& account = *waiter.domain;
+  if (!device.unhealthy.empty()) [[unlikely]] {
+    waiter.obstacle = {FailureReason::kUnhealthy, false, &RootOf(account)};
+    return true;
+  }
+  if (waiter.binds != nullptr) [[unlikely]] {
+    return FindObstacleToBinding(waiter, device, queue);
+  }
+  if (waiter.limits_checked != limits_version_) {
+    waiter.limits_checked = limits_version_;
+    if (const Lack lack = FindLackIfAlone(account, waiter.total, device.spec.budget);
+        lack.limit != nullptr) {
+      waiter.obstacle = {FailureReason::kNeverFits, false, lack.limit, lack.shortfall};
+      return true;
+    }
+  }
+  if (account.frozen()) {
+    Account* frozen = &account;
+    while (!frozen->domain()->frozen) frozen = frozen->parent();
+    waiter.obstacle = {FailureReason::kFrozen, false, frozen};
+    return true;
+  }
+  if (const Lack lack = FindLack(account, waiter.total); lack.limit != nullptr) {
+    const bool hopeless =
+        waiter.total + lack.limit->child_guarantees() + device.quarantined > lack.limit->max() &&
+        FindLackIfAlone(account, waiter.total, Attainable(device)).limit != nullptr;
+    waiter.obstacle = {FailureReason::kNoRoom, false, lack.limit, lack.shortfall, hopeless};
+    return true;
+  }
+  return FindObstacleDespiteRoom(waiter, device, queue);
+}
+
+bool WaitQueue::FindObstacleToBinding(Waiter& waiter, const Device& device, Queue& queue) {
+  const DeviceIndex index = waiter.client_device->device;
+  waiter.total = SizeToBind(state_, *waiter.binds, index);
+  if (waiter.total.zero()) return false;
+  if (std::exchange(waiter.limits_checked, limits_version_) != limits_version_) {
+    if (const Lack lack = FindLastingLackToBind(state_, *waiter.binds, index);
+        lack.limit != nullptr) {
+      waiter.obstacle = {FailureReason::kNeverFits, false, lack.limit, lack.shortfall};
+      return true;
+    }
+  }
+  const Lack lack = FindLackToBind(state_, *waiter.binds, index);
+  if (lack.limit == nullptr) return FindObstacleDespiteRoom(waiter, device, queue);
+  // Until another job ends, neither reclaim nor holding others back could make the room.
+  const bool hopeless =
+      FindLackIfAlone(*waiter.domain, waiter.total, Attainable(device)).limit != nullptr;
+  waiter.obstacle = {FailureReason::kNoRoom, false, lack.limit, lack.shortfall, hopeless};
+  return true;
+}
+
+bool WaitQueue::FindObstacleDespiteRoom(Waiter& waiter, const Device& device, Queue& queue) {
+  Account& account = *waiter.account;
+  if (const auto& refusal = waiter.driver_refusal;
+      refusal && refusal->driver_frees == device.driver_frees && state_.now < refusal->retry_at) {
+    waiter.obstacle = {FailureReason::kDriver, false, &RootOf(account), waiter.total};
+    queue.wake = std::min(queue.wake, refusal->retry_at);
+    return true;
+  }
+  if (waiter.forced) return false;
+
+  // An unsafe request is held back while it has time left. At its deadline it is granted rather
+  // than refused.
+  const bool has_time = state_.now < waiter.deadline || waiter.request.only_if_room;
+  const bool continues = ContinuesBurst(account, waiter.total);
+  const bool starts_burst = has_time && !continues && BursterOver(account) != nullptr;
+  if (const std::optional<Obstacle> behind = contention_.FindBlocker(waiter, starts_burst)) {
+    if (continues && bankers_check_.CanFinish(account, waiter.total)) return false;
+    waiter.obstacle = *behind;
+    return true;
+  }
+  if (!has_time) return false;
+
+  const Duration stall = state_.settings.timing.stall;
+  std::optional<UnsafeVerdict>& verdict = waiter.verdict;
+  if (!verdict || !bankers_check_.StillHolds(*verdict, account, waiter.total) ||
+      After(verdict->last_change, stall) <= state_.now) {
+    verdict = bankers_check_.Test(account, waiter.total, state_.now);
+  }
+  if (!verdict || After(verdict->last_change, stall) <= state_.now) {
+    return FindObstacleDespiteSafety(waiter, queue);
+  }
+  queue.wake = std::min(queue.wake, After(verdict->last_change, stall));
+  // The lack may be on another device, whose queue this one cannot speak for.
+  Account* limit = account.IsWithin(*verdict->lack.limit) ? verdict->lack.limit : nullptr;
+  waiter.obstacle = {FailureReason::kQueued, true, limit != nullptr ? limit : &RootOf(account),
+                     limit != nullptr ? verdict->lack.shortfall : Bytes()};
+  return true;
+}
+
+bool WaitQueue::FindObstacleDespiteSafety(Waiter& waiter, Queue& queue) {
+  if (state_.now >= waiter.blocks_from) return false;
+  const std::optional<RoomToYield> yield =
+      precedence_.FindRoomToYield(*waiter.account, waiter.total);
+  if (!yield) return false;
+  queue.wake = std::min({queue.wake, yield->until, waiter.blocks_from});
+  waiter.obstacle = {FailureReason::kQueued, true, yield->lack.limit, yield->lack.shortfall};
+  return true;
+}
+
+void WaitQueue::OnNewWaiter(Waiter& waiter, const Device& device) {
+  waiter.announced = true;
+  reclaimer_.OnWaiter(*waiter.client_device);
+  // The figure for unmanaged memory may be a second old, and its user may have gone since.
+  if (waiter.obstacle.limit == &device.account && device.account.max() < device.account.budget()) {
+    waiter.sample = unmanaged_.RefreshBy(waiter.client_device->device, waiter.deadline);
+  }
+}
+
+bool WaitQueue::RefuseExpired(DeviceIndex device, Outcomes& outcomes) {
+  Queue& queue = queues_[device];
+  for (Waiter* waiter : queue.waiters) {
+    if (waiter->deadline > state_.now) continue;
+    const Instant reclaim_ends = waiter->asked + state_.settings.timing.reclaim;
+    if (state_.now < reclaim_ends && MayYetFit(*waiter)) {
+      queue.wake = std::min(queue.wake, reclaim_ends);
+      continue;
+    }
+    // One at a time, since those that queue behind it may now be granted.
+    std::erase(newcomers_, waiter);
+    Remove(*waiter);
+    outcomes.Refuse(*waiter);
+    return true;
+  }
+  return false;
+}
+
+bool WaitQueue::MayYetFit(const Waiter& waiter) const {
+  const DeviceIndex device = waiter.client_device->device;
+  const Obstacle& obstacle = waiter.obstacle;
+  if (obstacle.reason == FailureReason::kFrozen || obstacle.reason == FailureReason::kUnhealthy) {
+    return false;
+  }
+  if (!unmanaged_.SampleArrived(device, waiter.sample)) return true;
+  return reclaimer_.Pending(device, *obstacle.limit, obstacle.reason == FailureReason::kDriver);
+}
+
+Bytes WaitQueue::SpareFor(const Waiter& waiter) {
+  // A burst that is climbing would pass the queue for each piece of the room anyway.
+  const bool passes = ContinuesBurst(*waiter.account, waiter.total) &&
+                      precedence_.IsClimbing(*BursterOver(*waiter.account));
+  Bytes spare = RoomAt(*waiter.account);
+  Bytes unused;
+  for (const Account* level = waiter.account; level != nullptr; level = level->parent()) {
+    if (!passes && contention_.WasRecentlyShort(*level)) spare = std::min(spare, unused);
+    if (level->burster() != nullptr)
+      spare = std::min(spare, level->declared_peak() - level->held());
+    unused += level->claim() - level->inner_claims();
+  }
+  if (const std::optional<RoomToYield> yield =
+          precedence_.FindRoomToYield(*waiter.account, spare)) {
+    spare -= yield->lack.shortfall;
+  }
+  if (!passes) return Bytes((spare - waiter.total).count() / 2);
+  if (const std::optional<UnsafeVerdict> verdict =
+          bankers_check_.Test(*waiter.account, spare, state_.now)) {
+    spare -= verdict->margin;
+  }
+  return spare - waiter.total;
+}
+
+}  // namespace mb::core

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "daemon/core/admission/bankers_check.h"
+#include "daemon/core/admission/burst_precedence.h"
+#include "daemon/core/admission/contention.h"
+#include "daemon/core/admission/deadlock_detector.h"
+#include "daemon/core/admission/waiter.h"
+#include "daemon/core/memory/unmanaged_memory.h"
+#include "daemon/core/reclaim/reclaimer.h"
+
+namespace mb::core {
+
+// Decides which requests for memory are granted, which wait and which are refused. Every request
+// joins its device's queue, ordered by priority and then by arrival. After each event Settle()
+// passes over the queues, so a request that fits leaves again within the event that brought it.
+// What the remaining waiters lack goes to the Reclaimer. docs/admission.md states the rules.
+// Cost: one pass over a device's waiters for each event, at the depth of the domain tree each.
+class WaitQueue {
+ public:
+  // Takes the waiters that leave the queue. Neither method may add or remove a waiter.
+  class Outcomes {
+   public:
+    virtual ~Outcomes() = default;
+    virtual void Grant(Waiter& waiter) = 0;
+    virtual void Refuse(Waiter& waiter) = 0;  // For `waiter.obstacle`.
+  };
+
+  WaitQueue(CoreState& state, EventRecorder& recorder, Reclaimer& reclaimer,
+            UnmanagedMemory& unmanaged, const SharedBufferTable& buffer_table,
+            const PendingOpens& pending_opens);
+
+  // The queue borrows a waiter until it is removed or passed to Outcomes.
+  void Add(Waiter& waiter);
+  void Remove(Waiter& waiter);
+  // An operator changed limits or priorities.
+  void OnLimitsChanged();
+
+  // Must follow every event. Afterwards each waiter's obstacle is the present one.
+  void Settle(Outcomes& outcomes);
+  Instant NextTick() const;
+
+  // How much a waiter that is being granted may take beyond what it needs, without harm to others.
+  // That is half of the spare room, so it shrinks near a limit, or all of it for a climbing burst.
+  Bytes SpareFor(const Waiter& waiter);
+  // Whether granting the waiter `total` bytes passes the BankersCheck.
+  bool IsSafe(const Waiter& waiter, Bytes total) {
+    return !bankers_check_.Test(*waiter.account, total, state_.now);
+  }
+
+  const std::vector<Waiter*>& waiters(DeviceIndex device) const { return queues_[device].waiters; }
+
+ private:
+  struct Queue {
+    std::vector<Waiter*> waiters;
+    uint64_t pass = 1;
+    Instant wake = kNever;
+  };
+
+  // Decides each of the device's waiters once. Returns whether another pass is needed.
+  bool Pass(DeviceIndex device, Outcomes& outcomes);
+  // Each sets `waiter.obstacle` and returns true, unless the waiter can be granted. The first calls
+  // the others: for a job's min, for a request that fits, and for one that is also safe.
+  bool FindObstacle(Waiter& waiter, const Device& device, Queue& queue);
+  bool FindObstacleToBinding(Waiter& waiter, const Device& device, Queue& queue);
+  bool FindObstacleDespiteRoom(Waiter& waiter, const Device& device, Queue& queue);
+  bool FindObstacleDespiteSafety(Waiter& waiter, Queue& queue);
+  void OnNewWaiter(Waiter& waiter, const Device& device);
+  // Refuses one waiter whose deadline has passed, and returns whether there was one.
+  bool RefuseExpired(DeviceIndex device, Outcomes& outcomes);
+  bool MayYetFit(const Waiter& waiter) const;
+  // Grants or refuses one deadlocked waiter, and returns whether there was one.
+  bool BreakDeadlock(Outcomes& outcomes);
+  void OnWaiterLeft(const Waiter& waiter);
+
+  CoreState& state_;
+  EventRecorder& recorder_;
+  Reclaimer& reclaimer_;
+  UnmanagedMemory& unmanaged_;
+  BankersCheck bankers_check_;
+  BurstPrecedence precedence_;
+  DeadlockDetector deadlock_detector_;
+  std::vector<Queue> queues_;
+  uint32_t limits_version_ = 1;
+  uint64_t changes_ = 0;  // Waiters that came or went.
+  uint64_t checked_version_ = 0;
+
+  // Of the pass under way.
+  Contention contention_;
+  std::vector<Waiter*> newcomers_;
+};
+
+}  // namespace mb::core

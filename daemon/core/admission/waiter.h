@@ -1,0 +1,85 @@
+#pragma once
+
+#include <numeric>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "daemon/core/admission/bankers_check.h"
+#include "daemon/core/model/core_state.h"
+
+namespace mb::core {
+
+// What keeps a request from being granted.
+struct Obstacle {
+  FailureReason reason = FailureReason::kNoRoom;
+  // The request fits, and waits only to leave room for declared peaks. It is granted at its
+  // deadline at the latest.
+  bool held_for_peaks = false;
+  Account* limit = nullptr;
+  Bytes shortfall;
+  // The request would not fit even if every holder left, but may once an outside program or a job's
+  // guarantee has gone. So it only waits: nobody is held back or asked for memory for it.
+  bool hopeless = false;
+  const Waiter* blocker = nullptr;  // The waiter that it queues behind, if any.
+};
+
+// The driver refused a request that the ledger had room for.
+struct DriverRefusal {
+  // Device::driver_frees at the time. The request is tried again when that moves.
+  uint64_t driver_frees = 0;
+  Instant retry_at{};
+  std::string message;
+};
+
+// What the application asked for, before any rounding.
+inline Bytes Requested(const ChargeRequest& request) {
+  return request.chunks.empty() ? request.size * request.count : request.size;
+}
+
+// The least that a grant of `request` charges.
+inline Bytes Needed(const ChargeRequest& request) {
+  if (request.kind == ChargeKind::kReservation) return request.size;
+  if (request.chunks.empty()) return RoundUp(request.size, kSegmentUnit) * request.count;
+  return std::accumulate(request.chunks.begin(), request.chunks.begin() + request.count, Bytes());
+}
+
+// A request for memory, from its arrival to its answer. It is either in the wait queue, or already
+// charged and waiting for the driver to allocate.
+struct Waiter {
+  // Every pass of the queue reads this first group of fields.
+  // The account of the client's domain, and the bytes that a grant would charge at least.
+  Account* domain = nullptr;
+  Bytes total;
+  Instant blocks_from{};  // When later requests may no longer pass it.
+  Instant deadline{};
+  Obstacle obstacle;
+  // The version of the limits under which the queue last checked that it can ever fit.
+  uint32_t limits_checked = 0;
+  // Its wait has been recorded, and reclaim knows of it.
+  bool announced = false;
+  bool forced = false;  // To break a deadlock, it is granted if it fits.
+
+  int32_t priority = 0;
+  Instant arrival{};  // Of its first attempt.
+  Instant asked{};    // Of this attempt.
+  Instant deadlocked_since = kNever;
+  uint64_t sample = 0;  // The reading of unmanaged memory that it awaits, if any.
+  std::optional<UnsafeVerdict> verdict;
+  std::optional<DriverRefusal> driver_refusal;
+
+  ClientDeviceState* client_device = nullptr;
+  Account* account = nullptr;  // The client's.
+  // A job whose min must be bound before this request can go on (see job_binding.h). `domain`,
+  // `account` and `total` are then that job's.
+  Domain* binds = nullptr;
+  CallId call{};
+  ChargeRequest request;
+
+  // These are set while it waits for the driver.
+  Instant admitted{};
+  OrderId order{};
+  std::vector<GrantedCharge> charges;
+};
+
+}  // namespace mb::core

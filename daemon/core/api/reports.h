@@ -1,0 +1,145 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "daemon/core/api/messages.h"
+#include "daemon/core/api/settings.h"
+
+// The reports that the core gives about its pools, domains, clients and devices. The messages of
+// the same names in proto/membroker/v1 document the fields.
+namespace mb::core {
+
+struct PoolLimits {
+  PoolPolicy policy = PoolPolicy::kBestFit;
+  Bytes max_cached_bytes;
+  uint64_t max_cached_buffers = 0;
+  uint64_t max_size_buckets = 0;
+  Bytes reclaim_at = Bytes::Unlimited();
+};
+
+struct PoolReport {
+  PoolLimits limits;
+
+  uint64_t cached_buffers = 0;
+  Bytes cached_bytes;
+  uint64_t cached_size_buckets = 0;
+  uint64_t deferred_buffers = 0;
+  Bytes deferred_bytes;
+  uint64_t reuse_holds = 0;
+  uint64_t peak_cached_buffers = 0;
+  Bytes peak_cached_bytes;
+  uint64_t peak_cached_size_buckets = 0;
+  uint64_t peak_deferred_buffers = 0;
+  Bytes peak_deferred_bytes;
+  uint64_t evicted_buffers = 0;
+  uint64_t rejected_buffers = 0;
+  uint64_t metadata_failures = 0;
+  uint64_t hits = 0;
+  uint64_t misses = 0;
+
+  uint64_t allocations = 0;
+  Bytes in_use_bytes;
+  Bytes padding_bytes;
+  Bytes reserved_bytes;
+  uint64_t pages = 0;
+  Bytes peak_reserved_bytes;
+  uint64_t peak_pages = 0;
+  Bytes peak_live_bytes;
+  uint64_t unmapped_pages = 0;
+  Bytes largest_allocation_bytes;
+};
+
+struct Usage {
+  Bytes held;
+  Bytes peak;
+  Bytes limit;
+  Bytes free;
+  PoolReport pool;
+  Bytes domain_used;
+  Bytes domain_peak;
+  Duration job_waited{};
+};
+
+// Who may join a domain, besides operators. The numbers equal those of the wire API.
+enum class Admits : uint32_t { kAnyone = 1, kListed, kAsParent, kOwner, kOperators };
+
+struct DomainInfo {
+  std::string name;
+  DomainId id{};
+  uint64_t generation = 0;
+  bool job = false;
+  bool frozen = false;
+  DomainSettings settings;
+  bool retired = false;
+  Admits admits = Admits::kAnyone;
+  bool has_device = true;  // Some device of the daemon's is open to it and to all its ancestors.
+};
+
+struct DomainStatus {
+  DomainInfo info;
+  Bytes min;
+  Bytes max;  // May be unlimited.
+  std::optional<Bytes> peak;
+  Bytes held;
+  Bytes peak_held;
+  Bytes cached;
+  Bytes claim;
+  Bytes free;
+  Bytes excess;
+  PoolReport pool;
+  Bytes shared;
+};
+
+struct ClientStatus {
+  ClientId id{};
+  uint32_t pid = 0;
+  uint32_t uid = 0;
+  std::string user;
+  std::string command;
+  std::string domain;
+  bool detached = false;
+  Bytes held;
+  Bytes reserved;
+  uint64_t segments = 0;
+  std::optional<Bytes> peak;
+  Duration idle{};
+};
+
+struct WaiterStatus {
+  uint32_t pid = 0;
+  std::string domain;
+  Bytes requested;
+  Duration waited{};
+  FailureReason reason = FailureReason::kNoRoom;
+};
+
+struct DeviceStatus {
+  Bytes held;
+  Bytes cached;
+  Bytes unmanaged;
+  Bytes free;
+  Bytes capacity;
+  Bytes quarantined;
+  std::string unhealthy;
+  std::vector<DomainStatus> domains;
+  // Those that have asked for memory here, and those that have not yet asked anywhere.
+  std::vector<ClientStatus> clients;
+  std::vector<WaiterStatus> waiters;
+  std::vector<ProcessUse> unmanaged_by_process;
+  Bytes shared;
+};
+
+struct Explanation {
+  bool waiting = false;
+  uint32_t pid = 0;
+  uint32_t uid = 0;
+  std::string domain;
+  FailureInfo failure;
+  std::vector<std::string> lines;
+  bool for_memory = true;  // If false, the wait is for a shared buffer, and `failure` is not set.
+};
+
+}  // namespace mb::core

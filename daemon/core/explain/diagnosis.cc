@@ -1,0 +1,217 @@
+#include "daemon/core/explain/diagnosis.h"
+
+#include <algorithm>
+#include <iterator>
+
+#include "absl/strings/str_join.h"
+#include "daemon/core/admission/job_binding.h"
+#include "daemon/core/model/access.h"
+#include "daemon/core/model/domain_rules.h"
+
+namespace mb::core {
+namespace {
+
+constexpr size_t kNamedHolders = 4;
+constexpr size_t kNamedBuffers = 3;
+constexpr size_t kNamedOutsiders = 3;
+constexpr size_t kNamedAsks = 5;
+constexpr size_t kCommandWidth = 40;
+
+std::string Shorten(const std::string& command) {
+  const size_t slash = command.rfind('/', command.find(' '));
+  std::string text = slash == std::string::npos ? command : command.substr(slash + 1);
+  if (text.size() <= kCommandWidth) return text;
+  size_t end = kCommandWidth;
+  while (end > 0 && (text[end] & 0xc0) == 0x80) --end;  // It must stay UTF-8.
+  return text.substr(0, end) + "...";
+}
+
+Holder HolderFor(const Client& client, Bytes bytes) {
+  const Peer& peer = PeerOf(client);
+  return {peer.pid, peer.uid, Shorten(peer.command), client.domain->name, bytes};
+}
+
+AllocationDomain Identify(const Domain& domain) {
+  return {domain.settings.kind, domain.id, domain.generation, std::nullopt, domain.name};
+}
+
+void CollectHolders(const Account& account, std::vector<const ClientDeviceState*>& holders) {
+  for (const Account* child : account.children()) {
+    if (child->held().zero()) continue;
+    child->client_device() != nullptr ? holders.push_back(child->client_device())
+                                      : CollectHolders(*child, holders);
+  }
+}
+
+void ListHolders(const Account& limit, Diagnosis& out) {
+  std::vector<const ClientDeviceState*> holders;
+  CollectHolders(limit, holders);
+  const size_t named = std::min(holders.size(), kNamedHolders);
+  std::partial_sort(holders.begin(), holders.begin() + static_cast<ptrdiff_t>(named), holders.end(),
+                    [](const ClientDeviceState* a, const ClientDeviceState* b) {
+                      return std::pair(b->account.held(), a->client->id) <
+                             std::pair(a->account.held(), b->client->id);
+                    });
+  out.other_holders = holders.size() - named;
+  holders.resize(named);
+  for (const ClientDeviceState* client_device : holders) {
+    out.holders.push_back(HolderFor(*client_device->client, client_device->account.held()));
+  }
+}
+
+void ListBuffers(const CoreState& state, const Device& device, const Account& limit,
+                 const Peer& requester, Diagnosis& out) {
+  if (limit.shared().zero()) return;
+  std::vector<const SharedBuffer*> all;
+  for (const auto& [id, buffer] : device.buffers) {
+    if (!buffer->sealed->charged.zero() && AccountOf(*buffer).IsWithin(limit))
+      all.push_back(buffer);
+  }
+  std::vector<const SharedBuffer*> largest(std::min(all.size(), kNamedBuffers));
+  std::partial_sort_copy(all.begin(), all.end(), largest.begin(), largest.end(),
+                         [](const SharedBuffer* a, const SharedBuffer* b) {
+                           return std::pair(b->sealed->charged, a->key) <
+                                  std::pair(a->sealed->charged, b->key);
+                         });
+  out.other_buffers = limit.shared();
+  for (const SharedBuffer* buffer : largest) {
+    const bool visible = CheckMayOpen(state, *buffer, requester).ok();
+    out.buffers.push_back({visible ? buffer->name : "", buffer->domain->name,
+                           buffer->sealed->charged, buffer->uses.size()});
+    out.other_buffers -= buffer->sealed->charged;
+  }
+}
+
+void ListAsks(const CoreState& state, const Reclaimer& reclaimer, const Waiter& waiter,
+              Diagnosis& out) {
+  const Domain* limited = waiter.obstacle.limit->domain();
+  std::vector<const AskRecord*> asks;
+  for (const AskRecord& ask : reclaimer.pressure().asks(waiter.client_device->device)) {
+    // An ask for idle memory stands, but a callback's old answer says nothing about this request.
+    if (ask.kind == PressureKind::kCallback &&
+        ask.at + state.settings.timing.callback_history < waiter.arrival) {
+      continue;
+    }
+    if (limited != nullptr && !IsInDomain(ask.domain, limited->name)) continue;
+    asks.push_back(&ask);
+    out.given_back += ask.given;
+  }
+  out.earlier_asks = asks.size() - std::min(asks.size(), kNamedAsks);
+  out.asks.reserve(asks.size() - out.earlier_asks);
+  for (size_t index = out.earlier_asks; index < asks.size(); ++index) {
+    out.asks.push_back(*asks[index]);
+  }
+}
+
+void DescribeDevice(const Device& device, Diagnosis& out) {
+  const DeviceAccount& root = device.account;
+  if (root.max() >= root.budget() && out.failure.reason != FailureReason::kDriver) return;
+  out.unmanaged = device.unmanaged;
+  out.contexts = root.context_size() * root.reserved_contexts();
+  const std::vector<ProcessUse>& all = device.unmanaged_by_process;
+  std::copy_n(all.begin(), std::min(all.size(), kNamedOutsiders),
+              std::back_inserter(out.outsiders));
+}
+
+}  // namespace
+
+Diagnosis Diagnose(const CoreState& state, const Reclaimer& reclaimer, const Waiter& waiter) {
+  const ClientDeviceState& client_device = *waiter.client_device;
+  const Device& device = state.devices[client_device.device];
+  const Obstacle& obstacle = waiter.obstacle;
+  const Account& limit = *obstacle.limit;
+  const bool permanent = obstacle.reason == FailureReason::kNeverFits;
+  const bool binds = waiter.binds != nullptr;
+  const Lack lack = binds ? FindLackToBind(state, *waiter.binds, client_device.device)
+                          : FindLack(*waiter.account, waiter.total);
+  const Account& own = DomainStateOf(client_device).account;
+
+  Diagnosis out{.client = client_device.client->id,
+                .requester = HolderFor(*client_device.client, waiter.total),
+                .at = state.now,
+                .waited = state.now - waiter.arrival,
+                .held_for_peaks = obstacle.held_for_peaks,
+                .binds = binds,
+                .budget = device.spec.budget};
+  FailureInfo& failure =
+      out.failure = {.device = client_device.device,
+                     .reason = obstacle.reason,
+                     .requested = binds ? waiter.total : Requested(waiter.request),
+                     .callback_attempt = waiter.request.callback_attempt,
+                     .trim_retry_count = waiter.request.trim_retry_count,
+                     .pool_usage = PoolUsage{own.held() + own.cached(), own.peak_with_cached(),
+                                             own.held(), own.peak_held()}};
+  if (limit.domain() != nullptr) {
+    failure.source = SourceOf(limit.domain()->settings.kind);
+    failure.allocation_domain = Identify(*limit.domain());
+    out.outer_cap = CapOf(*limit.parent());
+    out.barred = !limit.domain()->per_device[client_device.device].allowed;
+    if (const Domain* pinned = out.barred ? FindPinnedToAbsentDevice(*limit.domain()) : nullptr) {
+      out.absent_devices = absl::StrJoin(pinned->settings.absent_devices, ",");
+    }
+  } else if (!permanent) {
+    DescribeDevice(device, out);
+  }
+  if (obstacle.reason == FailureReason::kUnhealthy) out.detail = device.unhealthy;
+  if (obstacle.reason == FailureReason::kUnhealthy || obstacle.reason == FailureReason::kFrozen) {
+    return out;
+  }
+
+  failure.limit = permanent && limit.domain() == nullptr ? device.spec.budget : limit.max();
+  if (permanent) {
+    failure.shortfall = obstacle.shortfall;
+    out.guaranteed = obstacle.shortfall + *failure.limit - waiter.total;
+    return out;
+  }
+  if (lack.limit == &limit) failure.shortfall = lack.shortfall;
+  if (obstacle.reason == FailureReason::kDriver) out.detail = waiter.driver_refusal->message;
+  out.guaranteed = limit.inner_claims() - limit.held();
+  if (const Waiter* blocker = obstacle.blocker) {
+    out.blocker = HolderFor(*blocker->client_device->client, blocker->total);
+  }
+  ListHolders(limit, out);
+  ListBuffers(state, device, limit, PeerOf(*client_device.client), out);
+  ListAsks(state, reclaimer, waiter, out);
+  return out;
+}
+
+Diagnosis AsSeenBy(const Peer& requester, Diagnosis diagnosis) {
+  if (requester.listener_domain.empty()) return diagnosis;
+  const auto hide = [&](auto& entry) {
+    if (!IsInDomain(entry.domain, requester.listener_domain)) entry.domain.clear();
+  };
+  std::for_each(diagnosis.holders.begin(), diagnosis.holders.end(), hide);
+  std::for_each(diagnosis.buffers.begin(), diagnosis.buffers.end(), hide);
+  if (diagnosis.blocker) hide(*diagnosis.blocker);
+  diagnosis.outsiders.clear();
+  return diagnosis;
+}
+
+Diagnosis DiagnoseReportedFailure(const CoreState& state, const Client& client,
+                                  FailureInfo failure) {
+  const std::optional<uint64_t> member =
+      failure.allocation_domain ? failure.allocation_domain->member_id : std::nullopt;
+  failure.source = SourceOf(client.domain->settings.kind);
+  failure.reason = FailureReason::kMemberLimit;
+  failure.callback_attempt = std::max(failure.callback_attempt, 1U);
+  failure.allocation_domain = Identify(*client.domain);
+  failure.allocation_domain->member_id = member;
+  return {.client = client.id,
+          .requester = HolderFor(client, failure.requested),
+          .failure = failure,
+          .at = state.now};
+}
+
+void RefusalHistory::Add(Diagnosis refusal) {
+  const ClientId client = refusal.client;
+  if (const auto earlier = latest_.find(client); earlier != latest_.end()) {
+    refusals_.erase(earlier->second);
+  } else if (refusals_.size() == kKept) {
+    latest_.erase(refusals_.begin()->second.client);
+    refusals_.erase(refusals_.begin());
+  }
+  latest_[client] = ++added_;
+  refusals_.emplace(added_, std::move(refusal));
+}
+
+}  // namespace mb::core

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "daemon/core/admission/waiter.h"
+#include "daemon/core/reclaim/reclaimer.h"
+
+// Collects the facts that explain why a request waits or was refused: the limit in its way, who
+// holds the memory, and who was asked to give some back. diagnosis_format.h puts them into words.
+namespace mb::core {
+
+// A client that holds or requests `bytes`, as an explanation names it.
+struct Holder {
+  uint32_t pid = 0;
+  uint32_t uid = 0;
+  std::string command;  // Only its start, without the program's folder.
+  std::string domain;
+  Bytes bytes;
+};
+
+// A shared buffer that takes up room under the limit.
+struct HeldBuffer {
+  std::string name;  // Empty if the requester may not open it.
+  std::string domain;
+  Bytes bytes;
+  size_t uses = 0;
+};
+
+// A snapshot of one refusal or wait. It refers to no live object, so it outlasts the processes
+// involved. Many are kept, so it holds only what an explanation shows.
+struct Diagnosis {
+  ClientId client{};
+  Holder requester;  // `bytes` is the request, rounded as it is charged.
+  FailureInfo failure;
+  Instant at{};
+  Duration waited{};
+  bool waiting = false;
+  bool held_for_peaks = false;
+  bool binds = false;  // The request is for a job's min.
+
+  bool barred = false;         // The limit is a domain that may not use the device.
+  std::string absent_devices;  // With `barred`: those that the domain is pinned to, as a list.
+  Bytes budget;
+  Bytes outer_cap;  // The tightest limit over a domain's max.
+  // Guaranteed to others under the limit: all of that if the request never fits, else the unused
+  // part.
+  Bytes guaranteed;
+  Bytes unmanaged;
+  Bytes contexts;  // Kept for the first processes of guaranteed domains.
+  std::vector<ProcessUse> outsiders;
+  std::string detail;  // The driver's own words.
+
+  std::vector<Holder> holders;  // The largest under the limit.
+  size_t other_holders = 0;
+  std::vector<HeldBuffer> buffers;  // The largest shared ones under the limit.
+  Bytes other_buffers;
+  std::optional<Holder> blocker;
+  std::vector<AskRecord> asks;  // The latest asks to give memory back.
+  size_t earlier_asks = 0;
+  Bytes given_back;  // What all asks brought, the earlier ones included.
+};
+
+// Takes a snapshot of the state behind `waiter.obstacle`.
+Diagnosis Diagnose(const CoreState& state, const Reclaimer& reclaimer, const Waiter& waiter);
+
+// The diagnosis as `requester` may see it. If the requester came through a listener, holders
+// outside the listener's domain get an empty `domain`, which keeps them from being named.
+Diagnosis AsSeenBy(const Peer& requester, Diagnosis diagnosis);
+
+// The diagnosis of a refusal that the client reported: by a member or scope, which are limits
+// inside its own heap.
+Diagnosis DiagnoseReportedFailure(const CoreState& state, const Client& client,
+                                  FailureInfo failure);
+
+// Keeps the latest refusal of each of the kKept clients that were refused most recently, so that
+// `membroker why` can explain it afterwards.
+class RefusalHistory {
+ public:
+  static constexpr size_t kKept = 1024;
+
+  void Add(Diagnosis refusal);
+  const std::map<uint64_t, Diagnosis>& refusals() const { return refusals_; }  // Oldest first.
+
+ private:
+  std::map<uint64_t, Diagnosis> refusals_;
+  std::map<ClientId, uint64_t> latest_;
+  uint64_t added_ = 0;
+};
+
+}  // namespace mb::core

@@ -1,0 +1,113 @@
+#include "daemon/core/memory/unmanaged_memory.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+namespace mb::core {
+namespace {
+
+bool Lists(const Device& device, uint32_t pid) {
+  return std::any_of(device.unmanaged_by_process.begin(), device.unmanaged_by_process.end(),
+                     [pid](const ProcessUse& use) { return use.pid == pid; });
+}
+
+}  // namespace
+
+uint64_t UnmanagedMemory::Refresh(DeviceIndex device) {
+  if (!state_.devices[device].spec.sampled) return 0;
+  Progress& progress = devices_[device];
+  progress.asked = state_.now;
+  if (progress.wanted > progress.done) return progress.wanted = progress.done + 2;
+  state_.effects.Sample(device);
+  return ++progress.wanted;
+}
+
+uint64_t UnmanagedMemory::RefreshBy(DeviceIndex device, Instant deadline) {
+  const Duration interval = state_.settings.timing.sample_interval;
+  const bool has_time = deadline > state_.now + 2 * interval;
+  return has_time && state_.now < devices_[device].asked + interval ? 0 : Refresh(device);
+}
+
+void UnmanagedMemory::OnNewProcess(DeviceIndex device, uint32_t pid) {
+  if (!state_.devices[device].spec.sampled || Lists(state_.devices[device], pid)) return;
+  devices_[device].unseen.emplace_back(Refresh(device), pid);
+  UpdateUsable(device);
+}
+
+void UnmanagedMemory::UpdateUsable(DeviceIndex index) {
+  Device& device = state_.devices[index];
+  const Bytes expected = device.spec.context * devices_[index].unseen.size();
+  state_.ledger.SetUsable(device.account, device.spec.total - device.unmanaged - expected);
+}
+
+void UnmanagedMemory::OnSample(DeviceIndex device, const std::optional<DeviceSample>& sample,
+                               bool asked) {
+  Progress& progress = devices_[device];
+  if (sample) Apply(device, progress.latest = *sample);
+  if (asked && progress.done < progress.wanted && ++progress.done < progress.wanted) {
+    state_.effects.Sample(device);
+  }
+  std::erase_if(progress.unseen, [&](const auto& process) {
+    return SampleArrived(device, process.first) || Lists(state_.devices[device], process.second);
+  });
+  UpdateUsable(device);
+}
+
+void UnmanagedMemory::ReapplyLatestSamples() {
+  for (DeviceIndex device = 0; device < devices_.size(); ++device) {
+    Apply(device, devices_[device].latest);
+    UpdateUsable(device);
+  }
+}
+
+// What a process took from the driver under its reservations is on the ledger already. The highest
+// reservation since the last sample counts, so that a race under-reports rather than refuses.
+void UnmanagedMemory::Apply(DeviceIndex index, const DeviceSample& sample) {
+  Device& device = state_.devices[index];
+  std::map<uint32_t, Bytes> reserved;
+  std::map<uint32_t, Bytes> inherited_by;
+  Bytes all_reserved;
+  for (ClientDeviceState* client_device : device.clients) {
+    const Bytes high =
+        std::exchange(reserved_high_[client_device->account], client_device->reserved);
+    if (!high.zero()) reserved[PeerOf(*client_device->client).pid] += high;
+    all_reserved += high;
+    if (!client_device->inherited.zero())
+      inherited_by[PeerOf(*client_device->client).pid] += client_device->inherited;
+  }
+  Bytes managed = sample.processes.empty() ? all_reserved : Bytes();
+  Bytes unlisted = sample.used;
+  device.unmanaged_by_process.clear();
+  for (const ProcessUse& use : sample.processes) {
+    const auto found = reserved.find(use.pid);
+    const Bytes own = found == reserved.end()
+                          ? Bytes()
+                          : std::min(found->second, use.bytes - device.spec.context);
+    managed += own;
+    unlisted -= use.bytes;
+    if (use.bytes > own) device.unmanaged_by_process.push_back({use.pid, use.bytes - own});
+  }
+  // The driver no longer lists memory that an earlier daemon made under that daemon. It leaves it
+  // unlisted, or lists it under the processes that map it.
+  const Bytes inherited =
+      std::max(std::exchange(devices_[index].inherited_high, device.inherited), device.inherited);
+  Bytes listed = inherited - unlisted;
+  for (ProcessUse& use : device.unmanaged_by_process) {
+    const auto found = inherited_by.find(use.pid);
+    if (found == inherited_by.end()) continue;
+    const Bytes own = std::min({listed, found->second, use.bytes - device.spec.context});
+    use.bytes -= own;
+    listed -= own;
+  }
+  std::stable_sort(device.unmanaged_by_process.begin(), device.unmanaged_by_process.end(),
+                   [](const ProcessUse& a, const ProcessUse& b) { return a.bytes > b.bytes; });
+  // The total and the list are read one after the other, so what a process frees between the two
+  // looks like a stranger's memory. A rise that reservations can explain must show twice.
+  const Bytes rise = unlisted - std::exchange(devices_[index].unlisted, unlisted);
+  managed += std::min(rise, all_reserved - managed);
+  device.unmanaged =
+      std::min(sample.used - managed - inherited - device.quarantined, device.spec.total);
+}
+
+}  // namespace mb::core

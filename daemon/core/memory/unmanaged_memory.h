@@ -1,0 +1,67 @@
+#pragma once
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "daemon/core/ledger/account_table.h"
+#include "daemon/core/model/core_state.h"
+
+namespace mb::core {
+
+// Tracks unmanaged memory: what is in use on a device outside the broker, such as driver contexts
+// and other programs. It works that out from samples of the driver's figures, and lowers the
+// device's capacity in the ledger to match.
+class UnmanagedMemory {
+ public:
+  explicit UnmanagedMemory(CoreState& state)
+      : state_(state), devices_(state.devices.size()), reserved_high_(state.ledger.indexer()) {}
+
+  // Asks for a sample that starts after this call, and returns a number for SampleArrived().
+  uint64_t Refresh(DeviceIndex device);
+  // The same for a waiter. Sampling holds up the driver's calls in every process, so if a sample
+  // was asked for lately, a waiter whose deadline is far enough away uses the next periodic one.
+  uint64_t RefreshBy(DeviceIndex device, Instant deadline);
+  bool SampleArrived(DeviceIndex device, uint64_t sample) const {
+    return devices_[device].done >= sample;
+  }
+
+  // A process is about to use the device. Its driver context is unmanaged memory, which counts at
+  // its usual size until a sample shows it. Otherwise a grant could take the room of a guarantee.
+  void OnNewProcess(DeviceIndex device, uint32_t pid);
+
+  // Call this after a client's reservations may have grown.
+  void OnReserved(const ClientDeviceState& client_device) {
+    Bytes& high = reserved_high_[client_device.account];
+    high = std::max(high, client_device.reserved);
+  }
+
+  void OnSample(DeviceIndex device, const std::optional<DeviceSample>& sample, bool asked);
+  // Call this after restoring charges, which may explain memory that the latest samples found.
+  void ReapplyLatestSamples();
+  const DeviceSample& latest(DeviceIndex device) const { return devices_[device].latest; }
+
+ private:
+  // The sampling of one device. Samples that were asked for are numbered, and at most one is under
+  // way.
+  struct Progress {
+    uint64_t done = 0;
+    uint64_t wanted = 0;
+    Instant asked{};
+    DeviceSample latest;
+    Bytes inherited_high;  // Device::inherited when the last sample was applied.
+    Bytes unlisted;        // What the last sample found in use beyond its list of processes.
+    std::vector<std::pair<uint64_t, uint32_t>>
+        unseen;  // New pids, each with the first sample that must show it.
+  };
+
+  void UpdateUsable(DeviceIndex device);
+  void Apply(DeviceIndex index, const DeviceSample& sample);
+
+  CoreState& state_;
+  std::vector<Progress> devices_;
+  AccountTable<Bytes> reserved_high_;  // The most that a client has reserved since the last sample.
+};
+
+}  // namespace mb::core

@@ -1,0 +1,325 @@
+#include "daemon/core/requests/grants.h"
+
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "daemon/core/admission/job_binding.h"
+#include "daemon/core/explain/diagnosis_format.h"
+
+namespace mb::core {
+namespace {
+
+Bytes Half(Bytes size) { return Bytes(size.count() / 2); }
+
+Bytes SumOf(const std::vector<GrantedCharge>& charges) {
+  Bytes sum;
+  for (const GrantedCharge& charge : charges) sum += charge.size;
+  return sum;
+}
+
+// Whether the driver has yet to make its memory. A segment from the pool has a new id over old
+// memory, and a reservation has none.
+bool IsNew(const GrantedCharge& charge) { return charge.memory == charge.id; }
+
+}  // namespace
+
+Grants::Grants(CoreState& state, EventRecorder& recorder, SegmentCache& segment_cache,
+               Reclaimer& reclaimer, UnmanagedMemory& unmanaged, Charges& charges, WaitQueue& queue,
+               RefusalHistory& refusal_history)
+    : state_(state),
+      recorder_(recorder),
+      segment_cache_(segment_cache),
+      reclaimer_(reclaimer),
+      unmanaged_(unmanaged),
+      charges_(charges),
+      queue_(queue),
+      refusal_history_(refusal_history) {}
+
+void Grants::Open(CallId call, ClientDeviceState& client_device, const ChargeRequest& request,
+                  Instant arrival) {
+  Waiter& waiter = *waiters_.emplace_hint(waiters_.end(), call, std::make_unique<Waiter>())->second;
+  waiter.client_device = &client_device;
+  waiter.call = call;
+  waiter.request = request;
+  waiter.arrival = arrival;
+  waiter.asked = state_.now;
+  waiter.deadline = std::max(After(state_.now, request.wait), state_.reconnect_deadline);
+  client_device.client->waiters.push_back(&waiter);
+  if (request.driver_refused) OnDriverFull(waiter, "it refused the program's own allocation");
+  Enqueue(waiter);
+}
+
+void Grants::Enqueue(Waiter& waiter) {
+  ClientDeviceState& client_device = *waiter.client_device;
+  waiter.account = &client_device.account;
+  waiter.domain = client_device.account.parent();
+  waiter.total = Needed(waiter.request);
+  waiter.binds = OutermostUnboundJob(client_device);
+  if (waiter.request.bind_only) {
+    if (waiter.binds == nullptr) return Close(waiter, core::Grant{client_device.device});
+  } else if (waiter.binds != nullptr &&
+             FindLackIfAlone(*waiter.domain, waiter.total,
+                             state_.devices[client_device.device].spec.budget)
+                     .limit != nullptr) {
+    waiter.binds = nullptr;  // It is refused at once.
+  }
+  if (waiter.binds != nullptr) {
+    waiter.account = waiter.domain = &waiter.binds->per_device[client_device.device].account;
+  }
+  queue_.Add(waiter);
+}
+
+bool Grants::Requeue() {
+  if (bound_.empty()) return false;
+  for (Waiter* waiter : std::exchange(bound_, {})) {
+    waiter->limits_checked = 0;
+    waiter->announced = waiter->forced = false;
+    waiter->deadlocked_since = kNever;
+    waiter->verdict.reset();
+    Enqueue(*waiter);
+  }
+  return true;
+}
+
+void Grants::Redirect(Waiter& waiter, CallId call) {
+  state_.Reply(waiter.call, absl::CancelledError("a retry of the request took its place"));
+  auto node = waiters_.extract(waiter.call);
+  node.key() = waiter.call = call;
+  waiters_.insert(std::move(node));
+}
+
+void Grants::Abandon(Waiter& waiter, const absl::Status& why) {
+  if (Raw(waiter.order) != 0) {
+    RollBack(waiter, true);
+  } else {
+    queue_.Remove(waiter);
+  }
+  Close(waiter, why);
+}
+
+void Grants::AbandonAll(const absl::Status& why) {
+  while (!waiters_.empty()) Abandon(*waiters_.begin()->second, why);
+}
+
+Waiter* Grants::Find(CallId call) const {
+  const auto found = waiters_.find(call);
+  return found == waiters_.end() ? nullptr : found->second.get();
+}
+
+void Grants::Grant(Waiter& waiter) {
+  ClientDeviceState& client_device = *waiter.client_device;
+  if (waiter.binds != nullptr) {
+    Bind(state_, *waiter.binds, client_device.device);
+    return bound_.push_back(&waiter);
+  }
+  waiter.admitted = state_.now;
+  const bool reservation = waiter.request.kind == ChargeKind::kReservation;
+  if (reservation) {
+    waiter.charges = {{ChargeId{state_.NextId()}, ChooseStep(waiter)}};
+  } else if (waiter.request.chunks.empty()) {
+    ChooseSegments(waiter);
+  } else {
+    ChooseChunks(waiter);
+  }
+  std::vector<NewSegment> missing;
+  for (const GrantedCharge& charge : waiter.charges) {
+    if (IsNew(charge)) missing.push_back({charge.memory, charge.size});
+  }
+  if (!missing.empty()) {
+    // The pool counts a lazy segment as live already.
+    const Bytes added = Raw(waiter.request.target) != 0 ? Bytes() : SumOf(waiter.charges);
+    segment_cache_.Miss(client_device, missing.size(), added);
+  }
+  charges_.Take(client_device, SumOf(waiter.charges));
+
+  // A reservation's room may be that of segments which the driver has yet to take back.
+  if (missing.empty() && !(reservation && segment_cache_.Releasing(client_device.device)))
+    return Complete(waiter);
+  waiter.order = OrderId{state_.NextId()};
+  orders_.emplace(waiter.order, &waiter);
+  state_.effects.Create(client_device.device, waiter.order, missing, waiter.request.backing);
+}
+
+Bytes Grants::ChooseStep(const Waiter& waiter) {
+  Bytes excess = waiter.request.preferred - waiter.total;
+  if (excess.zero()) return waiter.total;
+  excess = std::min(excess, RoundDown(queue_.SpareFor(waiter), kSegmentUnit));
+  Bytes rise = waiter.total;
+  Bytes unused;  // The guarantees below a level that the request leaves unused.
+  for (const Account* level = waiter.account; level != nullptr; level = level->parent()) {
+    // What nobody has asked for must not start a burst.
+    if (level->burster() != nullptr && level->inner_claims() + rise <= level->guarantee()) {
+      excess = std::min(excess, unused + (level->guarantee() - level->inner_claims() - rise));
+    }
+    unused += level->claim() - level->inner_claims() - rise;
+    rise -= level->claim() - level->inner_claims();
+  }
+  const Bytes step = waiter.total + excess;
+  return excess.zero() || queue_.IsSafe(waiter, step) ? step : waiter.total;
+}
+
+Bytes Grants::SpareForMore(const Waiter& waiter) {
+  return waiter.driver_refusal ? Bytes() : queue_.SpareFor(waiter);
+}
+
+void Grants::ChooseSegments(Waiter& waiter) {
+  ClientDeviceState& client_device = *waiter.client_device;
+  const uint32_t count = waiter.request.count;
+  const Bytes least = RoundUp(waiter.request.size, kSegmentUnit);
+  Bytes spare = SpareForMore(waiter);
+  Bytes each =
+      count == 1 ? std::max(least, RoundUp(waiter.request.preferred, kSegmentUnit)) : least;
+  while (each - least > spare) each = std::max(least, RoundDown(Half(each), kSegmentUnit));
+  // A larger idle segment may stand in, if it wastes no more than it serves. A burster's peak
+  // counts what it asks for, so it gets only that, and so does a client that says what it prefers.
+  const bool exact = DomainStateOf(client_device).pool.empty() ||
+                     BursterOver(client_device.account) != nullptr ||
+                     !waiter.request.preferred.zero();
+  spare = std::min(spare, exact ? each - least : each * count * 2 - waiter.total);
+  if (!spare.zero() && !queue_.IsSafe(waiter, waiter.total + spare)) {
+    each = least;
+    spare = Bytes();
+  }
+  spare -= each - least;
+
+  while (waiter.charges.size() < count) {
+    spare -= AddSegment(waiter, each, each + std::min(each, spare)) - each;
+  }
+}
+
+void Grants::ChooseChunks(Waiter& waiter) {
+  const std::vector<Bytes>& chunks = waiter.request.chunks;
+  const Bytes most = waiter.total + SpareForMore(waiter);
+  size_t count = waiter.request.count;
+  Bytes total = waiter.total;
+  while (count < chunks.size() && total + chunks[count] <= most) total += chunks[count++];
+  if (total > waiter.total && !queue_.IsSafe(waiter, total)) count = waiter.request.count;
+  for (size_t index = 0; index < count; ++index) AddSegment(waiter, chunks[index], chunks[index]);
+}
+
+Bytes Grants::AddSegment(Waiter& waiter, Bytes size, Bytes most) {
+  const ChargeId id{state_.NextId()};
+  const ChargeRequest& request = waiter.request;
+  const auto idle = request.to_share
+                        ? std::nullopt
+                        : segment_cache_.Take(*waiter.client_device, request.backing, size, most);
+  waiter.charges.push_back({id, idle ? idle->size : size, idle ? idle->memory : id});
+  return waiter.charges.back().size;
+}
+
+void Grants::OnCreated(OrderId order, const absl::Status& result) {
+  const auto found = orders_.find(order);
+  if (found == orders_.end()) return;
+  Waiter& waiter = *found->second;
+  if (result.ok()) {
+    orders_.erase(found);
+    return Complete(waiter);
+  }
+  const DeviceIndex device = waiter.client_device->device;
+  RollBack(waiter, false);
+  if (!absl::IsResourceExhausted(result)) {
+    return Close(waiter,
+                 absl::InternalError(absl::StrFormat("device %d could not allocate %s: %s", device,
+                                                     FormatBytes(waiter.total), result.message())));
+  }
+  OnDriverFull(waiter, std::string(result.message()));
+  queue_.Add(waiter);
+}
+
+// Something outside the ledger has the room. Take a sample to find out what, and give the driver
+// all idle segments.
+void Grants::OnDriverFull(Waiter& waiter, std::string message) {
+  const DeviceIndex device = waiter.client_device->device;
+  waiter.driver_refusal = {state_.devices[device].driver_frees,
+                           state_.now + state_.settings.timing.driver_retry, std::move(message)};
+  waiter.sample = unmanaged_.Refresh(device);
+  segment_cache_.Empty(device);
+}
+
+void Grants::RecallOrders(DeviceIndex device) {
+  for (const auto& [call, waiter] : waiters_) {
+    if (Raw(waiter->order) == 0 || waiter->client_device->device != device) continue;
+    RollBack(*waiter, true);
+    queue_.Add(*waiter);
+  }
+}
+
+void Grants::Complete(Waiter& waiter) {
+  ClientDeviceState& client_device = *waiter.client_device;
+  Client& client = *client_device.client;
+  const ChargeRequest& request = waiter.request;
+  const Bytes added = SumOf(waiter.charges);
+  if (Raw(request.target) != 0) {
+    Charge& charge = client.charges.at(request.target);
+    charge.backing = request.backing;
+    state_.changes.charges.emplace_back(client.id, request.target);
+    charges_.Fill(client_device, charge, waiter.charges.front());
+    waiter.charges = {{request.target, charge.size, charge.memory}};
+    if (request.kind == ChargeKind::kReservation) {
+      state_.KeepReceipt(client, request.id, {Receipt::Kind::kGrown, Raw(request.target), added});
+    }
+  } else {
+    for (const GrantedCharge& granted : waiter.charges) {
+      // A client that prefers more means to use it, so that is no padding.
+      const Bytes wanted =
+          request.chunks.empty() ? std::max(request.size, request.preferred) : granted.size;
+      charges_.Register(client_device, granted.id,
+                        {.kind = request.kind,
+                         .device = client_device.device,
+                         .size = granted.size,
+                         .requested = std::min(granted.size, wanted),
+                         .memory = granted.memory,
+                         .request = request.id,
+                         .backing = request.backing});
+    }
+    if (Raw(request.id) != 0) {
+      const auto count = static_cast<uint32_t>(waiter.charges.size());
+      client.grants[request.id] = {waiter.charges.front().id, count, count};
+    }
+  }
+  if (request.kind == ChargeKind::kReservation && added > request.size) {
+    const ChargeId id = waiter.charges.front().id;
+    charges_.SetSlack(client, id, client.charges.at(id).slack + (added - request.size));
+  }
+  recorder_.Granted(client_device, added, waiter.charges.front().id, waiter.asked, waiter.admitted);
+  Close(waiter, core::Grant{client_device.device, std::move(waiter.charges), added});
+}
+
+void Grants::RollBack(Waiter& waiter, bool created) {
+  ClientDeviceState& client_device = *waiter.client_device;
+  orders_.erase(std::exchange(waiter.order, OrderId{}));
+  const std::vector<GrantedCharge> charges = std::exchange(waiter.charges, {});
+  charges_.GiveBack(client_device, SumOf(charges));
+  recorder_.HeldBytesFell(client_device);
+  for (const GrantedCharge& charge : charges) {
+    if (IsNew(charge)) {
+      if (created) segment_cache_.Release(client_device.device, charge.memory, charge.size);
+    } else if (Raw(charge.memory) != 0) {
+      segment_cache_.Put(
+          *client_device.client->domain, client_device.device,
+          {charge.memory, charge.size, PeerOf(*client_device.client).uid, waiter.request.backing});
+    }
+  }
+}
+
+void Grants::Refuse(Waiter& waiter) {
+  if (waiter.request.only_if_room) return Close(waiter, core::Grant{waiter.client_device->device});
+  if (!waiter.request.cannot_wait.ok()) return Close(waiter, waiter.request.cannot_wait);
+  Diagnosis refusal = Diagnose(state_, reclaimer_, waiter);
+  const FailureId id = recorder_.Failure(*waiter.client_device, refusal.failure,
+                                         waiter.request.has_callback, state_.now - waiter.asked);
+  state_.KeepReceipt(*waiter.client_device->client, waiter.request.id,
+                     {.kind = Receipt::Kind::kRefused, .arrival = waiter.arrival});
+  std::string message = FormatRefusal(AsSeenBy(PeerOf(*waiter.client_device->client), refusal));
+  Close(waiter, Refusal{refusal.failure, std::move(message), id});
+  refusal_history_.Add(std::move(refusal));
+}
+
+void Grants::Close(Waiter& waiter, Answer answer) {
+  const CallId call = waiter.call;
+  std::erase(waiter.client_device->client->waiters, &waiter);
+  waiters_.erase(call);
+  state_.Reply(call, std::move(answer));
+}
+
+}  // namespace mb::core
