@@ -13,6 +13,9 @@ string(COMPARE NOTEQUAL "${MEMBROKER_SANITIZE}" thread ALL_TESTS)
 set(HOST "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/host")
 configure_file(support/host.sh.in "${HOST}" @ONLY)
 
+# The programs of the tests labelled `unit` or `simulation`, which need no daemon.
+add_custom_target(unit_tests)
+
 function(add_test_program name sources libraries depends)
   add_executable(${name} ${sources})
   # Optimising GoogleTest's macros doubles the build time and gains nothing.
@@ -40,6 +43,9 @@ function(membroker_test name)
     set(arg_LABEL unit)
   endif()
   add_test_program(${name} "${arg_SOURCES}" "${arg_LIBRARIES}" "${arg_DEPENDS}")
+  if(arg_LABEL MATCHES "^(unit|simulation)$")
+    add_dependencies(unit_tests ${name})
+  endif()
   set(left_out "")
   if(NOT ALL_TESTS)
     list(JOIN arg_ONE_THREAD ":" left_out)

@@ -55,7 +55,7 @@ absl::Status Broker::StartOver(const DesiredConfig& config) {
 
 uint64_t Broker::run_id() const { return parts_->run_id; }
 
-const Timing& Broker::timing() const { return parts_->world.settings.timing; }
+const Timing& Broker::timing() const { return parts_->state.settings.timing; }
 
 absl::StatusOr<DeviceIndex> Broker::FindDevice(const std::string& name) const {
   const std::vector<Device>& devices = parts_->state.devices;

@@ -9,7 +9,7 @@
 #include "common/base/backing.h"
 #include "common/base/bytes.h"
 #include "common/os/unique_fd.h"
-#include "daemon/core/messages.h"
+#include "daemon/core/api/messages.h"
 
 // The interface through which the daemon gets memory from a device. cuda_device.h implements it for
 // GPUs, and host_device.h with host memory.

@@ -5,8 +5,11 @@
 
 namespace mb::device {
 
-Sampler::Sampler(const Worker& worker, Deliver deliver)
-    : worker_(worker), deliver_(std::move(deliver)), thread_([this] { Run(); }) {}
+Sampler::Sampler(const Worker& worker, Duration interval, Deliver deliver)
+    : worker_(worker),
+      interval_(interval),
+      deliver_(std::move(deliver)),
+      thread_([this] { Run(); }) {}
 
 Sampler::~Sampler() {
   {
@@ -26,7 +29,7 @@ void Sampler::RequestSample() {
 void Sampler::Run() {
   while (true) {
     std::unique_lock lock(mutex_);
-    changed_.wait_for(lock, std::chrono::seconds(1), [this] { return stopping_ || requests_ > 0; });
+    changed_.wait_for(lock, interval_, [this] { return stopping_ || requests_ > 0; });
     if (stopping_) return;
     const size_t requests = std::exchange(requests_, 0);
     lock.unlock();

@@ -9,7 +9,7 @@
 
 namespace mb::device {
 
-// Reads one device's memory use about once a second, and on request, on a thread of its own. The
+// Reads one device's memory use at an interval, and on request, on a thread of its own. The
 // core learns from these samples how much memory is in use outside the broker.
 // Ownership: borrows the worker.
 // Threads: any. `deliver` runs on the sampler's thread.
@@ -17,7 +17,7 @@ class Sampler {
  public:
   using Deliver = std::function<void(const absl::StatusOr<core::DeviceSample>&, bool asked)>;
 
-  Sampler(const Worker& worker, Deliver deliver);
+  Sampler(const Worker& worker, Duration interval, Deliver deliver);
   Sampler(const Sampler&) = delete;
   Sampler& operator=(const Sampler&) = delete;
   ~Sampler();
@@ -30,6 +30,7 @@ class Sampler {
   void Run();
 
   const Worker& worker_;
+  const Duration interval_;
   Deliver deliver_;
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -167,7 +167,9 @@ class Daemon final : public core::Effects {
   bool Append(const std::vector<core::Record>& changes) override {
     return recovery_.Append(changes);
   }
-  core::Rewritten Rewrite(core::RecordSource state) override { return recovery_.Rewrite(state); }
+  core::RewriteResult Rewrite(core::RecordSource state) override {
+    return recovery_.Rewrite(state);
+  }
 
  private:
   absl::Status OpenRings(const std::string& folder, DeviceIndex device) {

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <vector>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "common/base/status_macros.h"
@@ -85,6 +86,14 @@ absl::StatusOr<Config> ConfigFromFlags(const Flags& flags) {
       return BlameFlag("--exit-when-idle", text, absl::InvalidArgumentError("give a time above 0"));
     }
     config.exit_when_idle = *span;
+  }
+  if (flags.time_scale) {
+    double factor = 0;
+    if (!absl::SimpleAtod(*flags.time_scale, &factor) || !(factor >= 0.01 && factor <= 100)) {
+      return BlameFlag("--time-scale", *flags.time_scale,
+                       absl::InvalidArgumentError("give a number from 0.01 to 100"));
+    }
+    config.timing = config.timing.Scaled(factor);
   }
   if (flags.metrics) {
     const absl::StatusOr<ListenAddress> address = ParseListenAddress(*flags.metrics);

@@ -21,6 +21,7 @@ struct Flags {
   std::optional<std::string> metrics;
   std::optional<std::string> exit_when_idle;
   std::optional<std::string> log_level;
+  std::optional<std::string> time_scale;
   std::optional<std::string> reload;
   bool check = false;
 };

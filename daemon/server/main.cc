@@ -97,6 +97,8 @@ int Main(int argc, char** argv) {
   add("--exit-when-idle", flags.exit_when_idle, "TIME",
       "Exit after this long without a client, a connection or a shared buffer");
   add("--log-level", flags.log_level, "LEVEL", "error, warning, info (default) or debug");
+  add("--time-scale", flags.time_scale, "FACTOR",
+      "Multiply every timer of admission and reclaim, as tests do; default 1");
   add("--reload", flags.reload, "PID", "Make that daemon reload; fails, saying why, if it refuses");
   app.add_flag("--check", flags.check, "Check the configuration and exit, changing nothing");
   try {

@@ -5,8 +5,8 @@
 
 #include "absl/strings/str_join.h"
 #include "common/base/status_macros.h"
-#include "daemon/core/access.h"
-#include "daemon/core/domain_rules.h"
+#include "daemon/core/model/access.h"
+#include "daemon/core/model/domain_rules.h"
 
 namespace mb::state {
 namespace {
@@ -23,7 +23,8 @@ void InsertWithParents(std::set<std::string>& names, std::string name) {
 
 }  // namespace
 
-ConfigBaseline::ConfigBaseline(core::Plan desired, std::vector<std::string> uuids, FileDetails file)
+ConfigBaseline::ConfigBaseline(core::DesiredConfig desired, std::vector<std::string> uuids,
+                               FileDetails file)
     : configured_(std::move(desired)),
       uuids_(std::move(uuids)),
       file_(std::move(file)),
@@ -123,7 +124,7 @@ StoredDomains ConfigBaseline::Reconcile(const StoredDomains& stored) const {
   return kept;
 }
 
-absl::StatusOr<core::Plan> ConfigBaseline::WithChanges(
+absl::StatusOr<core::DesiredConfig> ConfigBaseline::WithChanges(
     const StoredDomains& stored, const std::vector<std::string>& present) const {
   std::set<std::string> names = names_;
   for (const auto& [name, domain] : stored) {
@@ -136,9 +137,9 @@ absl::StatusOr<core::Plan> ConfigBaseline::WithChanges(
     if (HoldsUsers(name) || IsUsersOwn(name)) InsertWithParents(names, name);
   }
 
-  core::Plan desired{.budgets = configured_.budgets,
-                     .timing = configured_.timing,
-                     .per_user = configured_.per_user};
+  core::DesiredConfig desired{.budgets = configured_.budgets,
+                              .timing = configured_.timing,
+                              .per_user = configured_.per_user};
   for (const std::string& name : names) {
     const auto found = stored.find(name);
     const StoredDomain record = found == stored.end() ? StoredDomain() : found->second;

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "daemon/core/plan.h"
+#include "daemon/core/domains/desired_config.h"
 #include "daemon/state/stored_state.h"
 
 // The rules by which the changes that operators make at run time, with `membroker domain`, combine
@@ -33,7 +33,8 @@ struct FileDetails {
 class ConfigBaseline {
  public:
   // `uuids` are the daemon's devices. `desired` must be valid on them by itself.
-  ConfigBaseline(core::Plan desired, std::vector<std::string> uuids, FileDetails file = {});
+  ConfigBaseline(core::DesiredConfig desired, std::vector<std::string> uuids,
+                 FileDetails file = {});
 
   const std::vector<std::string>& uuids() const { return uuids_; }
   const std::vector<Bytes>& budgets() const { return configured_.budgets; }
@@ -55,8 +56,8 @@ class ConfigBaseline {
   StoredDomains Reconcile(const StoredDomains& stored) const;
   // Returns the configuration with the changes in `stored`, which must come from Reconcile().
   // Users' own domains are made on demand, so it keeps those that are `present`.
-  absl::StatusOr<core::Plan> WithChanges(const StoredDomains& stored,
-                                         const std::vector<std::string>& present) const;
+  absl::StatusOr<core::DesiredConfig> WithChanges(const StoredDomains& stored,
+                                                  const std::vector<std::string>& present) const;
 
  private:
   bool IsUsersOwn(const std::string& name) const;
@@ -64,7 +65,7 @@ class ConfigBaseline {
   bool IsSameEntry(const std::optional<SettingValues>& one,
                    const std::optional<SettingValues>& other) const;
 
-  core::Plan configured_;
+  core::DesiredConfig configured_;
   std::vector<std::string> uuids_;
   FileDetails file_;
   std::set<std::string> names_;

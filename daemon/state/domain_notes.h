@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "daemon/core/reports.h"
+#include "daemon/core/api/reports.h"
 #include "daemon/state/config_baseline.h"
 #include "daemon/state/guarantee_fit.h"
 

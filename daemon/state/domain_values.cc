@@ -12,7 +12,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "common/base/text.h"
-#include "daemon/core/domain_rules.h"
+#include "daemon/core/model/domain_rules.h"
 
 namespace mb::state {
 namespace {

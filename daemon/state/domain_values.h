@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "daemon/core/settings.h"
+#include "daemon/core/api/settings.h"
 
 // Converts a domain's settings to and from text, the form in which they are stored and compared.
 

@@ -5,13 +5,13 @@
 namespace mb::state {
 
 // A check is costly, and few guarantees fail. So this tries them all, and then each half.
-DormantGuarantees AddGuaranteesThatFit(const core::Broker& broker, core::Plan& desired,
+DormantGuarantees AddGuaranteesThatFit(const core::Broker& broker, core::DesiredConfig& desired,
                                        std::span<const WantedGuarantee> wanted) {
   if (wanted.empty()) return {};
-  core::Plan candidate = desired;
+  core::DesiredConfig candidate = desired;
   for (const WantedGuarantee& each : wanted)
     candidate.domains.at(each.domain).settings.min = each.min;
-  const absl::Status status = broker.CheckPlan(candidate);
+  const absl::Status status = broker.CheckConfig(candidate);
   if (status.ok()) {
     desired = std::move(candidate);
     return {};

@@ -62,7 +62,7 @@ bool Journal::Append(const std::vector<core::Record>& changes) {
   return true;
 }
 
-core::Rewritten Journal::Rewrite(core::RecordSource state) {
+core::RewriteResult Journal::Rewrite(core::RecordSource state) {
   std::string bytes = EncodeHead(boot_id_, state);
   const size_t head = bytes.size();
   bytes.resize(std::max(std::min(2 * head + kUsualRoom, kLargestJournal), head));

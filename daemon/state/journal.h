@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/os/unique_fd.h"
-#include "daemon/core/effects.h"
+#include "daemon/core/api/effects.h"
 #include "daemon/state/journal_format.h"
 
 namespace mb::state {
@@ -32,7 +32,7 @@ class Journal {
 
   // These two work as the methods of core::Effects with the same names.
   bool Append(const std::vector<core::Record>& changes);
-  core::Rewritten Rewrite(core::RecordSource state);
+  core::RewriteResult Rewrite(core::RecordSource state);
 
   // Whether the file that the last Rewrite() made has been deleted, replaced or resized since.
   bool IsLost() const;

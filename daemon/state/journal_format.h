@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "daemon/core/saved.h"
+#include "daemon/core/model/journal_state.h"
 
 // Encodes and decodes the journal, the file from which a restarted daemon restores its clients. A
 // journal is a head with the whole state, a frame for each later event, and then zeros, into which
@@ -20,7 +20,7 @@ inline constexpr size_t kJournalTail = 8;
 
 struct JournalContents {
   std::string boot_id;  // The kernel's boot id when the journal's pids were valid.
-  core::Saved saved;
+  core::JournalState saved;
 };
 
 std::string EncodeHead(const std::string& boot_id, core::RecordSource state);

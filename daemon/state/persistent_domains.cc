@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "common/base/status_macros.h"
-#include "daemon/core/domain_rules.h"
+#include "daemon/core/model/domain_rules.h"
 
 namespace mb::state {
 namespace {
@@ -116,7 +116,7 @@ absl::Status PersistentDomains::Apply(const ConfigBaseline& baseline, const Stor
   for (core::DomainInfo& domain : broker_.ListDomains()) {
     if (!domain.job) present.push_back(std::move(domain.name));
   }
-  MB_ASSIGN_OR_RETURN(core::Plan desired, baseline.WithChanges(stored, present));
+  MB_ASSIGN_OR_RETURN(core::DesiredConfig desired, baseline.WithChanges(stored, present));
   DormantGuarantees dormant = FitGuarantees(desired, baseline, stored, may_be_dormant);
   MB_RETURN_IF_ERROR(broker_.Reconfigure(desired));
   dormant_ = std::move(dormant);
@@ -130,7 +130,7 @@ absl::Status PersistentDomains::Apply(const ConfigBaseline& baseline, const Stor
   return absl::OkStatus();
 }
 
-DormantGuarantees PersistentDomains::FitGuarantees(core::Plan& desired,
+DormantGuarantees PersistentDomains::FitGuarantees(core::DesiredConfig& desired,
                                                    const ConfigBaseline& baseline,
                                                    const StoredDomains& stored,
                                                    MayBeDormant may_be_dormant) const {

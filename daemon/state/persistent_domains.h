@@ -55,7 +55,7 @@ class PersistentDomains {
   absl::Status Apply(const ConfigBaseline& baseline, const StoredDomains& stored,
                      MayBeDormant may_be_dormant = MayBeDormant::kDormantOnes);
   // Leaves in `desired` the guarantees that must hold or that fit, and returns the others.
-  DormantGuarantees FitGuarantees(core::Plan& desired, const ConfigBaseline& baseline,
+  DormantGuarantees FitGuarantees(core::DesiredConfig& desired, const ConfigBaseline& baseline,
                                   const StoredDomains& stored, MayBeDormant may_be_dormant) const;
   absl::StatusOr<core::DomainInfo> Recreate(const std::vector<std::string>& levels,
                                             const std::string& name,

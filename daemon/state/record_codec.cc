@@ -93,7 +93,7 @@ void Encode(const core::Peer& peer, stored::Peer& out) {
   CopyList(peer.groups, out.mutable_groups());
   out.set_command(peer.command);
   out.set_admin(peer.admin);
-  out.set_bound(peer.bound);
+  out.set_bound(peer.listener_domain);
   out.set_started(peer.started);
 }
 
@@ -105,7 +105,7 @@ core::Peer Decode(const stored::Peer& in) {
           .groups = ToVector(in.groups()),
           .command = in.command(),
           .admin = in.admin(),
-          .bound = in.bound(),
+          .listener_domain = in.bound(),
           .started = in.started()};
 }
 
@@ -297,7 +297,7 @@ void Encode(const core::BufferRecord& record, stored::Record& to) {
   out.set_named(record.named);
   out.set_owner(record.owner);
   out.set_owner_name(record.owner_name);
-  out.set_owner_bound(record.owner_bound);
+  out.set_owner_bound(record.owner_listener);
   out.set_domain(record.domain);
   out.set_idle_place(record.idle_place);
 }
@@ -308,7 +308,7 @@ core::BufferRecord Decode(const stored::Buffer& in) {
           .named = in.named(),
           .owner = in.owner(),
           .owner_name = in.owner_name(),
-          .owner_bound = in.owner_bound(),
+          .owner_listener = in.owner_bound(),
           .domain = in.domain(),
           .idle_place = in.idle_place()};
 }
@@ -397,7 +397,7 @@ void EncodeRecord(const core::Record& record, std::string& out) {
   message.SerializeWithCachedSizesToArray(CodedOutputStream::WriteVarint64ToArray(size, place));
 }
 
-bool DecodeRecords(std::string_view bytes, core::Saved& saved) {
+bool DecodeRecords(std::string_view bytes, core::JournalState& saved) {
   google::protobuf::io::ArrayInputStream input(bytes.data(), static_cast<int>(bytes.size()));
   while (true) {
     stored::Record message;

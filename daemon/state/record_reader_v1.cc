@@ -37,7 +37,7 @@ auto Fields(T& r) {
     return std::tie(r.name, r.generation);
   } else if constexpr (std::is_same_v<T, core::Peer>) {
     return std::tie(r.process, r.pid, r.started, r.uid, r.user, r.groups, r.command, r.admin,
-                    r.bound);
+                    r.listener_domain);
   } else if constexpr (std::is_same_v<T, core::ProcessRecord>) {
     return std::tie(r.peer, r.image, r.devices);
   } else if constexpr (std::is_same_v<T, core::ClientRecord>) {
@@ -52,7 +52,7 @@ auto Fields(T& r) {
     return std::tie(r.client, r.request, r.receipt.kind, r.receipt.subject, r.receipt.size,
                     r.receipt.arrival);
   } else if constexpr (std::is_same_v<T, core::BufferRecord>) {
-    return std::tie(r.key, r.name, r.named, r.owner, r.owner_name, r.owner_bound, r.domain,
+    return std::tie(r.key, r.name, r.named, r.owner, r.owner_name, r.owner_listener, r.domain,
                     r.idle_place);
   } else if constexpr (std::is_same_v<T, Tensor>) {
     return std::tie(r.name, r.dtype, r.offset, r.shape, r.strides);
@@ -158,14 +158,14 @@ class RecordReader {
 
 }  // namespace
 
-bool DecodeRecordsV1(std::string_view bytes, core::Saved& saved) {
+bool DecodeRecordsV1(std::string_view bytes, core::JournalState& saved) {
   RecordReader reader(bytes);
   while (!reader.done()) {
     core::Record record = reader.Next(reader.Take<uint64_t>());
     // Format 1 had one set of names, in which a listener's began with its domain.
     auto* buffer = std::get_if<core::BufferRecord>(&record);
-    if (buffer != nullptr && !buffer->owner_bound.empty()) {
-      buffer->name = std::string(absl::StripPrefix(buffer->name, buffer->owner_bound + "::"));
+    if (buffer != nullptr && !buffer->owner_listener.empty()) {
+      buffer->name = std::string(absl::StripPrefix(buffer->name, buffer->owner_listener + "::"));
     }
     saved.Apply(record);
   }

@@ -13,7 +13,7 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "daemon/base/state_file.h"
-#include "daemon/core/domain_rules.h"
+#include "daemon/core/model/domain_rules.h"
 
 namespace mb::state {
 namespace {

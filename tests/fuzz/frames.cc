@@ -14,7 +14,8 @@ constexpr server::ResourceAmounts kFewCalls = {0, 0, 3, 64 << 10, 0, 0};
 
 // What gRPC and then the client get when the input arrives in pieces of `step` bytes.
 std::string Metered(std::string_view input, size_t step) {
-  const auto quota = std::make_shared<server::ResourceQuota>(core::Tenant(), kFewCalls, nullptr);
+  const auto quota =
+      std::make_shared<server::ResourceQuota>(core::QuotaOwner(), kFewCalls, nullptr);
   std::string passed;
   {
     server::CallMeter meter(quota, [](const std::vector<server::QuotaLease>& /*leases*/) {});

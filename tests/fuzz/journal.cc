@@ -1,7 +1,7 @@
 // The journal, and the core that is restored from it. An input is a whole file, or else bare
 // records, since random changes seldom get past a checksum.
 
-#include "daemon/core/saved.h"
+#include "daemon/core/model/journal_state.h"
 #include "daemon/state/journal_format.h"
 #include "daemon/state/record_codec.h"
 #include "daemon/state/record_reader_v1.h"
@@ -20,7 +20,7 @@ class Heir final : public core::FakeNode {
   void Notify(ClientId /*client*/, const core::Notice& /*notice*/) override {}
 };
 
-void RestoreFrom(const core::Saved& saved) {
+void RestoreFrom(const core::JournalState& saved) {
   const core::Settings settings{
       .devices = {{"HOST-0", GiB(1), GiB(1)}, {"HOST-1", GiB(1), GiB(1)}}};
   Heir heir(settings);
@@ -46,7 +46,7 @@ void Try(std::string_view input) {
   RequireClear(contents.status());
 
   for (const auto decode : {state::DecodeRecords, state::DecodeRecordsV1}) {
-    core::Saved saved;
+    core::JournalState saved;
     if (!decode(input, saved)) continue;
     const absl::Status sound = saved.Check();
     sound.ok() ? RestoreFrom(saved) : RequireClear(sound);

@@ -3,6 +3,7 @@ target_link_libraries(mb_simulation PUBLIC mb_fake_node)
 
 add_executable(simulate main.cc)
 target_link_libraries(simulate PRIVATE mb_simulation)
+add_dependencies(unit_tests simulate)
 add_test(NAME Simulation.ThirtySeconds COMMAND simulate --seeds=1000000 --seconds=30)
 set_tests_properties(Simulation.ThirtySeconds PROPERTIES LABELS simulation TIMEOUT 180)
 

@@ -34,7 +34,7 @@ class ReleasedJournal : public SharedTest {
   }
 
   const std::string file_ = test::ReadFile(MB_FIXTURES "/broker.sock.journal");
-  const Saved saved_ = state::DecodeJournal(file_).value().saved;
+  const JournalState saved_ = state::DecodeJournal(file_).value().saved;
   const Settings settings_{.devices = {{saved_.devices.uuids.at(0), GiB(8), GiB(6)}}};
 };
 

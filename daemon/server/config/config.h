@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "daemon/base/log.h"
-#include "daemon/core/settings.h"
+#include "daemon/core/api/settings.h"
 #include "daemon/device/device.h"
 #include "daemon/server/config/listen_address.h"
 

@@ -13,8 +13,8 @@
 #include "common/base/device_list.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
-#include "daemon/core/domain_rules.h"
-#include "daemon/core/no_effects.h"
+#include "daemon/core/api/no_effects.h"
+#include "daemon/core/model/domain_rules.h"
 #include "daemon/server/config/domain_loader.h"
 #include "daemon/server/config/listener_spec.h"
 
@@ -170,6 +170,9 @@ absl::StatusOr<core::Settings> MakeSettings(const Config& config,
   core::Settings settings{.timing = config.timing,
                           .per_user = config.per_user,
                           .first_id = SystemClock().WallNanos() / 1000};
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  settings.check_invariants = true;
+#endif
   for (const device::DeviceInfo& info : devices) {
     settings.devices.push_back({info.uuid, info.total, info.default_budget, info.context,
                                 info.sampled, info.backend == device::Backend::kHost});
@@ -201,7 +204,7 @@ absl::StatusOr<core::Settings> MakeSettings(const Config& config,
 absl::StatusOr<state::ConfigBaseline> MakeConfigBaseline(
     const Config& config, const std::vector<device::DeviceInfo>& devices) {
   MB_ASSIGN_OR_RETURN(core::Settings settings, MakeSettings(config, devices));
-  core::Plan desired{.timing = settings.timing, .per_user = settings.per_user};
+  core::DesiredConfig desired{.timing = settings.timing, .per_user = settings.per_user};
   for (const core::DeviceSpec& device : settings.devices) desired.budgets.push_back(device.budget);
   const std::vector<std::string> uuids = UuidsOf(devices);
 

@@ -8,8 +8,8 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "daemon/base/log.h"
-#include "daemon/core/access.h"
-#include "daemon/core/domain_rules.h"
+#include "daemon/core/model/access.h"
+#include "daemon/core/model/domain_rules.h"
 
 namespace mb::server {
 namespace {

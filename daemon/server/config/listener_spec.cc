@@ -10,8 +10,8 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/os/socket_path.h"
-#include "daemon/core/domain_rules.h"
-#include "daemon/core/parts.h"
+#include "daemon/core/broker.h"
+#include "daemon/core/model/domain_rules.h"
 
 namespace mb::server {
 namespace {
@@ -64,8 +64,8 @@ std::string RealFolder(const std::string& folder) {
 }
 
 absl::Status CheckListenerDomain(const core::Broker& broker, const std::string& domain) {
-  MB_ASSIGN_OR_RETURN(const core::Domain* found, broker.parts().domains.Find(domain));
-  if (!found->job) return absl::OkStatus();
+  MB_ASSIGN_OR_RETURN(const core::DomainInfo found, broker.FindDomain(domain));
+  if (!found.job) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrFormat(
       "%s is a job and ends with its clients; bind the listener to a domain", Quote(domain)));
 }

@@ -39,7 +39,7 @@ absl::Status DeviceSet::Start(std::unique_ptr<device::Device> device, Bytes budg
 
   const auto stranded = [this, index](const core::NewSegment& segment, const absl::Status& cause) {
     LogQuarantine(index, cause);
-    loop_.Post([this, index, segment] { broker_.OnStranded(index, segment); });
+    loop_.Post([this, index, segment] { broker_.OnRollbackFailed(index, segment); });
   };
   // The daemon starts and probes the device with this backing. Only ipc needs a context.
   const Backing default_backing =
@@ -103,9 +103,11 @@ void DeviceSet::OnStarted(DeviceIndex device, const absl::Status& result) {
   running.health.OnStart(result);
   if (!result.ok() || !running.device->info().sampled) return;
   if (running.unreadable) StartOrProbe(device);
-  running.sampler.emplace(running.worker, [this, device](const auto& sample, bool asked) {
-    loop_.Post([this, device, sample, asked] { OnSample(device, sample, asked); });
-  });
+  running.sampler.emplace(
+      running.worker, broker_.timing().sample_interval,
+      [this, device](const auto& sample, bool asked) {
+        loop_.Post([this, device, sample, asked] { OnSample(device, sample, asked); });
+      });
 }
 
 void DeviceSet::CheckHealth() {
@@ -122,7 +124,7 @@ void DeviceSet::PublishHealth(DeviceIndex device) {
   RunningDevice& running = *running_[device];
   if (starting_ || running.trouble == running.health.trouble()) return;
   running.trouble = running.health.trouble();
-  broker_.OnTrouble(device, running.trouble, running.health.hung());
+  broker_.OnDeviceHealth(device, running.trouble, running.health.hung());
   if (running.trouble.empty()) return LogInfo(absl::StrFormat("device %d works again", device));
   const absl::Status error = UnhealthyError(device, running.trouble);
   LogError(std::string(error.message()));

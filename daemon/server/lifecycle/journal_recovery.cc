@@ -10,7 +10,7 @@
 #include "common/os/files.h"
 #include "common/os/set_aside.h"
 #include "daemon/base/log.h"
-#include "daemon/core/parts.h"
+#include "daemon/core/broker.h"
 
 namespace mb::server {
 namespace {
@@ -28,7 +28,7 @@ void LogRestored(const core::Broker& broker, size_t living, size_t dead) {
                           FormatBytes(held), living, dead));
 }
 
-void LogAbsentDevices(const core::Broker& broker, const core::Saved& saved) {
+void LogAbsentDevices(const core::Broker& broker, const core::JournalState& saved) {
   std::map<DeviceIndex, Bytes> charged;
   for (const auto& [client_id, client] : saved.clients) {
     for (const auto& [id, charge] : client.charges) charged[charge.device] += charge.size;
@@ -43,7 +43,7 @@ void LogAbsentDevices(const core::Broker& broker, const core::Saved& saved) {
   }
 }
 
-std::map<ChargeId, std::string> KeptBuffers(const core::Saved& saved) {
+std::map<ChargeId, std::string> KeptBuffers(const core::JournalState& saved) {
   std::map<ChargeId, std::string> names;
   for (const auto& [key, buffer] : saved.buffers) {
     const core::Sealed* sealed = buffer.seal.sealed.get();
@@ -64,7 +64,7 @@ void LogEndedBuffers(const core::Broker& broker, std::map<ChargeId, std::string>
   }
 }
 
-std::vector<std::string> GuaranteedJobs(const core::Saved& saved) {
+std::vector<std::string> GuaranteedJobs(const core::JournalState& saved) {
   std::vector<std::string> names;
   for (const auto& [name, domain] : saved.domains) {
     if (domain.job && domain.settings.min != SizeSpec()) names.push_back(name);
@@ -100,7 +100,11 @@ absl::Status JournalRecovery::Restore(const std::string& socket, core::Broker& b
   const std::vector<std::string> guaranteed = GuaranteedJobs(earlier.saved);
   LogAbsentDevices(broker, earlier.saved);
 
-  MB_RETURN_IF_ERROR(broker.Restore(std::move(earlier.saved), stored_buffers));
+  if (const absl::Status restored = broker.Restore(std::move(earlier.saved), stored_buffers);
+      !restored.ok()) {
+    MB_RETURN_IF_ERROR(SetAsideUnusable(restored));
+    return broker.Restore({});
+  }
   for (const core::ProcessId process : dead) broker.OnDeath(process);
 
   if (living + dead.size() + kept.size() > 0) LogRestored(broker, living, dead.size());
@@ -113,9 +117,13 @@ absl::StatusOr<state::JournalContents> JournalRecovery::Read() const {
   absl::StatusOr<state::JournalContents> contents = journal_->Read();
   if (contents.ok()) return contents;
   if (absl::IsNotFound(contents.status())) return state::JournalContents();
-  const std::string trouble =
-      absl::StrFormat("the journal %s cannot be used: %s", Printable(journal_->path()),
-                      contents.status().message());
+  MB_RETURN_IF_ERROR(SetAsideUnusable(contents.status()));
+  return state::JournalContents();
+}
+
+absl::Status JournalRecovery::SetAsideUnusable(const absl::Status& why) const {
+  const std::string trouble = absl::StrFormat("the journal %s cannot be used: %s",
+                                              Printable(journal_->path()), why.message());
   const absl::StatusOr<std::string> aside = journal_->SetAside();
   if (!aside.ok()) {
     return absl::FailedPreconditionError(
@@ -125,7 +133,7 @@ absl::StatusOr<state::JournalContents> JournalRecovery::Read() const {
       absl::StrFormat("%s; it is set aside as %s, and the memory of earlier clients now counts "
                       "as unmanaged",
                       trouble, Printable(*aside)));
-  return state::JournalContents();
+  return absl::OkStatus();
 }
 
 bool JournalRecovery::Append(const std::vector<core::Record>& changes) {
@@ -134,10 +142,10 @@ bool JournalRecovery::Append(const std::vector<core::Record>& changes) {
 
 void JournalRecovery::Repair(const core::Broker& broker) {
   if (!incomplete_ && !journal_->IsLost()) return;
-  Rewrite([&broker](core::RecordSink sink) { broker.parts().scribe.Dump(sink); });
+  Rewrite([&broker](core::RecordSink sink) { broker.DumpState(sink); });
 }
 
-core::Rewritten JournalRecovery::Rewrite(core::RecordSource state) {
+core::RewriteResult JournalRecovery::Rewrite(core::RecordSource state) {
   if (!files_.EnsureLock()) {
     // Without the lock the daemon goes on serving running jobs, and keeps no journal. But once
     // another daemon has the socket, this failure keeps the core from answering with any grant.
@@ -146,7 +154,7 @@ core::Rewritten JournalRecovery::Rewrite(core::RecordSource state) {
   }
   const bool lost = journal_->IsLost();
   if (lost) SetAside(journal_->path()).IgnoreError();
-  core::Rewritten result = journal_->Rewrite(state);
+  core::RewriteResult result = journal_->Rewrite(state);
   if (result.written) incomplete_ = false;
   if (result.written && lost) LogRestoredFile(journal_->path());
   if (std::exchange(logged_, result.problem) == result.problem) return result;

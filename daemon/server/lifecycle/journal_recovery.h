@@ -28,13 +28,15 @@ class JournalRecovery {
 
   // These two implement the methods of core::Effects with the same names.
   bool Append(const std::vector<core::Record>& changes);
-  core::Rewritten Rewrite(core::RecordSource state);
+  core::RewriteResult Rewrite(core::RecordSource state);
 
   // Writes the journal again if its file is lost or lacks changes. Call it between events.
   void Repair(const core::Broker& broker);
 
  private:
   absl::StatusOr<state::JournalContents> Read() const;
+  // Renames a journal that cannot be restored, and logs why.
+  absl::Status SetAsideUnusable(const absl::Status& why) const;
 
   FileWatch& files_;
   std::optional<state::Journal> journal_;

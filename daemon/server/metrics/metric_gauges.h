@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "daemon/core/reports.h"
+#include "daemon/core/api/reports.h"
 
 // Turns a snapshot of the core's status into Prometheus gauges for the devices and the domains.
 

@@ -27,7 +27,7 @@ absl::StatusOr<PeerAdmission::Result> PeerAdmission::Admit(int socket,
                                                            bool out_of_descriptors) {
   Result admitted;
   MB_ASSIGN_OR_RETURN(admitted.peer, ReadCredentials(socket));
-  admitted.peer.bound = listener_domain;
+  admitted.peer.listener_domain = listener_domain;
   admitted.peer.admin = IsOperator(admitted.peer, admin_group_);
   admitted.quota = quotas_.Of(admitted.peer);
   if (out_of_descriptors) {

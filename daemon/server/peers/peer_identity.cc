@@ -80,7 +80,7 @@ absl::StatusOr<core::Peer> ReadCredentials(int socket) {
 }
 
 bool IsOperator(const core::Peer& peer, std::optional<gid_t> admin_group) {
-  if (!peer.bound.empty()) return false;
+  if (!peer.listener_domain.empty()) return false;
   return peer.uid == 0 || peer.uid == geteuid() ||
          (admin_group && std::find(peer.groups.begin(), peer.groups.end(),
                                    std::to_string(*admin_group)) != peer.groups.end());

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "daemon/core/messages.h"
+#include "daemon/core/api/messages.h"
 
 // Finds out which process, user and groups are at the other end of a connection, and looks up users
 // and groups in the system's databases.

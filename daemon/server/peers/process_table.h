@@ -8,7 +8,7 @@
 #include <optional>
 #include <unordered_map>
 
-#include "daemon/core/messages.h"
+#include "daemon/core/api/messages.h"
 #include "daemon/server/runtime/event_loop.h"
 
 namespace mb::server {

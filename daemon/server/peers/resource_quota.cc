@@ -41,8 +41,9 @@ absl::StatusOr<QuotaLease> ResourceQuota::Take(ServerResource resource, uint64_t
   const auto index = static_cast<size_t>(resource);
   const ResourceLimit& limit = kResourceLimits[index];
   if (own_.used[index] + amount > own_.limits[index]) {
-    return absl::OutOfRangeError(absl::StrFormat("%s may have %d %s; %s", core::TenantName(owner_),
-                                                 own_.limits[index], limit.what, limit.remedy));
+    return absl::OutOfRangeError(absl::StrFormat("%s may have %d %s; %s",
+                                                 core::QuotaOwnerName(owner_), own_.limits[index],
+                                                 limit.what, limit.remedy));
   }
   if (all_ && all_->used[index] + amount > all_->limits[index]) {
     return absl::OutOfRangeError(absl::StrFormat("all users together may have %d %s; %s",
@@ -81,7 +82,7 @@ std::shared_ptr<ResourceQuota> ResourceQuotas::Of(const core::Peer& peer) {
     std::erase_if(by_owner_, [](const auto& owner) { return owner.second.expired(); });
     sweep_at_ = 2 * by_owner_.size() + 64;
   }
-  const core::Tenant owner = core::TenantOf(peer);
+  const core::QuotaOwner owner = core::QuotaOwnerOf(peer);
   std::weak_ptr<ResourceQuota>& known = by_owner_[owner];
   if (std::shared_ptr<ResourceQuota> quota = known.lock()) return quota;
 

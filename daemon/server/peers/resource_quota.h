@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "daemon/core/tenant.h"
+#include "daemon/core/api/quota_owner.h"
 
 // Limits how much of the server's own resources, such as connections and open calls, one owner can
 // take up. An owner is a user, everybody who comes through one domain's listeners, or one process
@@ -36,7 +36,8 @@ class ResourceQuota : public std::enable_shared_from_this<ResourceQuota> {
     ResourceAmounts used{};
   };
 
-  ResourceQuota(core::Tenant owner, const ResourceAmounts& limits, std::shared_ptr<Counters> all)
+  ResourceQuota(core::QuotaOwner owner, const ResourceAmounts& limits,
+                std::shared_ptr<Counters> all)
       : owner_(std::move(owner)), own_{limits}, all_(std::move(all)) {}
 
   // Takes `amount` of `resource`. Fails with OutOfRange, naming the limit and a remedy, if there is
@@ -47,7 +48,7 @@ class ResourceQuota : public std::enable_shared_from_this<ResourceQuota> {
   QuotaLease TakeRefusalSlot();
 
  private:
-  const core::Tenant owner_;
+  const core::QuotaOwner owner_;
   Counters own_;
   const std::shared_ptr<Counters> all_;  // Null for an operator.
   uint64_t refusals_ = 0;
@@ -65,7 +66,7 @@ class ResourceQuotas {
  private:
   ResourceAmounts per_user_;
   std::shared_ptr<ResourceQuota::Counters> all_users_;
-  std::map<core::Tenant, std::weak_ptr<ResourceQuota>> by_owner_;
+  std::map<core::QuotaOwner, std::weak_ptr<ResourceQuota>> by_owner_;
   size_t sweep_at_ = 64;
 };
 

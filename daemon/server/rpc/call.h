@@ -6,7 +6,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "daemon/core/messages.h"
+#include "daemon/core/api/messages.h"
 #include "daemon/server/peers/resource_quota.h"
 #include "google/protobuf/message.h"
 

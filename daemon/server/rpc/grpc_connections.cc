@@ -55,7 +55,7 @@ void GrpcConnections::Admit(UniqueFd socket, const EntryPoint& entry_point,
       socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, pair.data()) != 0) {
     return;
   }
-  const core::Tenant owner = core::TenantOf(admitted->peer);
+  const core::QuotaOwner owner = core::QuotaOwnerOf(admitted->peer);
   auto pending = std::make_shared<PendingConnection>(PendingConnection{
       entry_point, *std::move(admitted), std::move(socket), UniqueFd(pair[0]), UniqueFd(pair[1])});
   if (absl::IsOutOfRange(pending->admitted.admission_error)) return Open(*pending);
@@ -63,7 +63,7 @@ void GrpcConnections::Admit(UniqueFd socket, const EntryPoint& entry_point,
   LookUpNext(owner);
 }
 
-void GrpcConnections::LookUpNext(const core::Tenant& owner) {
+void GrpcConnections::LookUpNext(const core::QuotaOwner& owner) {
   Lookups& lookups = lookups_.at(owner);
   if (lookups.waiting.empty() && lookups.running == 0) return void(lookups_.erase(owner));
   if (lookups.waiting.empty() || lookups.running == kLookupsPerOwner) return;

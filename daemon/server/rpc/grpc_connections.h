@@ -69,7 +69,7 @@ class GrpcConnections {
   };
 
   void Admit(UniqueFd socket, const EntryPoint& entry_point, bool out_of_descriptors);
-  void LookUpNext(const core::Tenant& owner);
+  void LookUpNext(const core::QuotaOwner& owner);
   void Open(PendingConnection& pending);
   void Close(Connection& connection);
 
@@ -81,7 +81,7 @@ class GrpcConnections {
   std::unordered_map<int, Connection> connections_;
   std::unordered_map<core::ProcessId, size_t> open_counts_;
   bool arrived_ = false;
-  std::map<core::Tenant, Lookups> lookups_;
+  std::map<core::QuotaOwner, Lookups> lookups_;
   device::TaskQueue lookup_threads_;
 };
 

@@ -332,7 +332,7 @@ class GrpcServerImpl final : public GrpcServer {
     const Identity& identity = call->identity();
     const google::protobuf::MethodDescriptor& about = *method.descriptor;
     if (absl::IsOutOfRange(identity.admission_error)) return identity.admission_error;
-    if (!identity.peer.bound.empty() &&
+    if (!identity.peer.listener_domain.empty() &&
         about.service()->full_name() == membroker::v1::Admin::service_full_name()) {
       return absl::UnimplementedError("a listener has no Admin service; use the main socket");
     }

@@ -3,7 +3,7 @@
 #include "absl/strings/str_format.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
-#include "daemon/core/access.h"
+#include "daemon/core/model/access.h"
 #include "daemon/server/config/domain_loader.h"
 #include "daemon/server/services/answer_once_stored.h"
 #include "daemon/server/services/operator_calls.h"

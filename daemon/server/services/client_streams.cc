@@ -21,7 +21,7 @@ void ClientStreams::Listen(core::Caller caller, const CallPtr& stream) {
   first.set_run_id(broker_.run_id());
   stream->Send(first);
   v1::Notice wanted;
-  for (const ChargeId id : broker_.WantedFrom(caller)) {
+  for (const ChargeId id : broker_.DescriptorsWantedFrom(caller)) {
     wanted.mutable_descriptors_wanted()->add_ids(Raw(id));
   }
   if (wanted.has_descriptors_wanted()) stream->Send(wanted);

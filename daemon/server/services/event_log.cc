@@ -18,7 +18,7 @@
 #include "common/base/text.h"
 #include "common/os/set_aside.h"
 #include "daemon/base/log.h"
-#include "daemon/core/access.h"
+#include "daemon/core/model/access.h"
 
 namespace mb::server {
 namespace {

@@ -6,7 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "common/base/text.h"
 #include "daemon/base/log.h"
-#include "daemon/core/messages.h"
+#include "daemon/core/api/messages.h"
 
 // The permission check and the audit log entry of the calls that only operators may make.
 namespace mb::server {

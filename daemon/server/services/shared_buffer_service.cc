@@ -121,7 +121,7 @@ absl::Status SharedBufferService::Seal(const Identity& identity, const v1::SealS
   response.set_id(Raw(id));
   descriptors_.OnSealed(id);
   if (!devices_.Find(id)) {
-    const std::vector<ChargeId> wanted = broker_.WantedFrom(caller);
+    const std::vector<ChargeId> wanted = broker_.DescriptorsWantedFrom(caller);
     response.set_descriptor_wanted(std::binary_search(wanted.begin(), wanted.end(), id));
   }
   return absl::OkStatus();

@@ -1,8 +1,9 @@
 membroker_test(cli_test
   SOURCES
-    ../library/relay.cc buffer_test.cc cli_test.cc demo_test.cc doctor_test.cc events_test.cc
-    hold_test.cc own_daemon_test.cc pattern_test.cc replay_test.cc run_signals_test.cc run_test.cc
-    status_test.cc usage_test.cc
+    ../library/relay.cc cli_test.cc usage_test.cc admin/status_test.cc buffer/buffer_test.cc
+    demo/demo_test.cc doctor/doctor_test.cc events/events_test.cc pattern/pattern_test.cc
+    run/own_daemon_test.cc run/run_signals_test.cc run/run_test.cc workloads/hold_test.cc
+    workloads/replay_test.cc
   LIBRARIES mb_buffer_pattern mb_test_support
   DEPENDS fake_cuda membroker_cli membroker_preload membrokerd
   LABEL integration IPC "Replay*" "*RoundTripTest*"

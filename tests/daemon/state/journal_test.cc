@@ -101,7 +101,8 @@ Records EveryKind() {
 
 // The state that the journal holds, as bytes that are equal for equal states.
 std::string StateIn(const std::string& journal) {
-  const core::Saved saved = DecodeJournal(journal + std::string(kJournalTail, '\0')).value().saved;
+  const core::JournalState saved =
+      DecodeJournal(journal + std::string(kJournalTail, '\0')).value().saved;
   return core::Canonical(saved);
 }
 
@@ -142,7 +143,7 @@ TEST_F(JournalBytes, FieldsAndRecordsOfALaterVersionAreSkipped) {
   // A Hold of client 2 with the id 5, and a field 15 that it does not have today.
   const std::string hold_with_new_field = absl::HexStringToBytes("084206080210057801");
   const std::string record_of_kind_99 = absl::HexStringToBytes("059a06020801");
-  core::Saved saved;
+  core::JournalState saved;
   ASSERT_TRUE(DecodeRecords(record_of_kind_99 + hold_with_new_field, saved));
   EXPECT_TRUE(saved.clients.at(ClientId{2}).holds.contains(HoldId{5}));
   EXPECT_FALSE(DecodeRecords(hold_with_new_field.substr(0, 7), saved));
@@ -214,7 +215,7 @@ TEST_F(JournalFile, ARewriteThatFailsLeavesTheLastJournal) {
   const auto limit = LimitFiles(1000);
   Records many = StateWith(200);
   EXPECT_FALSE(journal_.Append(many));
-  const core::Rewritten result = journal_.Rewrite(From(many));
+  const core::RewriteResult result = journal_.Rewrite(From(many));
   EXPECT_FALSE(result.written);
   EXPECT_TRUE(absl::StrContains(result.problem.message(), path_)) << result.problem;
   EXPECT_FALSE(journal_.Append({Segment(12)}));
@@ -223,7 +224,7 @@ TEST_F(JournalFile, ARewriteThatFailsLeavesTheLastJournal) {
 
 TEST_F(JournalFile, AStateThatOutgrowsItsRoomIsWarnedWhileEverythingStillFits) {
   const auto limit = LimitFiles(128 << 10);
-  core::Rewritten result = journal_.Rewrite(From(StateWith(0)));
+  core::RewriteResult result = journal_.Rewrite(From(StateWith(0)));
   uint64_t segments = 0;
   while (result.problem.ok()) {
     if (!journal_.Append({Segment(10 + segments++)}))

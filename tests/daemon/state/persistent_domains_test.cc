@@ -29,7 +29,7 @@ class PersistentNode {
   }
 
   ConfigBaseline Read(const Entries& entries) const {
-    core::Plan desired{.budgets = std::vector<Bytes>(uuids_.size(), GiB(8))};
+    core::DesiredConfig desired{.budgets = std::vector<Bytes>(uuids_.size(), GiB(8))};
     for (const auto& [name, settings] : entries) desired.domains[name] = {settings};
     return {desired, uuids_};
   }

@@ -65,7 +65,7 @@ TEST_F(MetricsEndpointTest, AnUnhealthyDeviceShowsInTheMetricsButPassesTheProbe)
   const ChargeId segment = Take(client, MiB(2));
   node().devices[0].fail_next_release = absl::InternalError("no");
   EXPECT_TRUE(Free(client, {.charges = {segment}, .unmapped = true}).ok());
-  broker().OnTrouble(0, "it is lost");
+  broker().OnDeviceHealth(0, "it is lost");
   EXPECT_TRUE(Mentions(FetchWhileRunning("/metrics"), {"device_healthy{device=\"0\"} 0\n",
                                                        "quarantined_bytes{device=\"0\"} 2097152"}));
   EXPECT_TRUE(Mentions(FetchWhileRunning("/healthz"), {" 200 "}));
