@@ -177,6 +177,23 @@ TEST_P(Deadlock, OneOfTwoHoldersThatWaitForEachOtherIsRefused) {
 INSTANTIATE_TEST_SUITE_P(WithAnIdleHolderOf, Deadlock, testing::Values(Bytes(), MiB(2)),
                          [](const auto& test) { return StrCat(test.param.count(), "Bytes"); });
 
+TEST(TimeScale, StretchesTheDaemonsTimersAndThoseThatClientsAreTold) {
+  const TestDaemon daemon({.arguments = {"--time-scale", "100"}});
+  const v1::AttachResponse attached = RawClient(daemon).Attach("");
+  EXPECT_EQ(attached.timers().reclaim_ms(), 100'000);
+  EXPECT_EQ(attached.timers().deadlock_ms(), 100'000);
+
+  // At the usual scale, this deadlock would be broken after a second.
+  RawClient older(daemon, "default");
+  RawClient younger(daemon, "default");
+  older.Hold(GiB(4));
+  younger.Hold(GiB(4));
+  older.StartAllocate(GiB(1), kLongWait);
+  ASSERT_TRUE(HasWaiters(younger, 1));
+  const v1::Refusal refusal = younger.Allocate(GiB(1), "attempt { wait_ms: 1500 }").refusal();
+  EXPECT_EQ(refusal.failure().reason(), v1::FAILURE_REASON_NO_ROOM) << refusal.message();
+}
+
 TEST(Waiting, AWaiterThatCancelsDisconnectsOrDiesLeavesTheQueue) {
   const TestDaemon daemon(WithCap("1G"));
   RawClient holder(daemon, "team");
