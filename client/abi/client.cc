@@ -1,14 +1,18 @@
-// The C functions of membroker/client.h: connecting, jobs, and facts about a client and its
-// devices.
+// The C functions of membroker/client.h: connecting, jobs, the daemon's status, and facts about a
+// client and its devices.
 
 #include "membroker/client.h"
 
+#include <cstdlib>
+#include <cstring>
+#include <new>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_format.h"
 #include "client/abi/handles.h"
+#include "client/connection/daemon_status.h"
 #include "client/connection/rpc_count.h"
 #include "client/memory/reservation.h"
 #include "common/base/text.h"
@@ -109,6 +113,21 @@ void membroker_client_close(membroker_client* client) {
 }
 
 uint64_t membroker_rpc_count() { return mb::connection::rpc_count; }
+
+membroker_status membroker_read_status(const char* socket, void** reply, size_t* size) {
+  return Guard([&]() -> absl::Status {
+    MB_REQUIRE(reply);
+    MB_REQUIRE(size);
+    MB_ASSIGN_OR_RETURN(const std::string status,
+                        mb::connection::ReadDaemonStatus(socket == nullptr ? "" : socket));
+    // The terminator goes along, so that even an empty reply has an address.
+    void* copy = std::malloc(status.size() + 1);
+    if (copy == nullptr) throw std::bad_alloc();
+    *reply = std::memcpy(copy, status.c_str(), status.size() + 1);
+    *size = status.size();
+    return absl::OkStatus();
+  });
+}
 
 membroker_status membroker_client_get_info(membroker_client* client, membroker_client_info* info) {
   return Guard([&]() -> absl::Status {

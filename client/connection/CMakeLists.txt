@@ -17,7 +17,7 @@ target_include_directories(mb_proto_lite SYSTEM PUBLIC "${CMAKE_CURRENT_BINARY_D
 target_link_libraries(mb_proto_lite PUBLIC mb_common protobuf::libprotobuf)
 
 add_library(mb_connection STATIC
-  backlog.cc callbacks.cc channel.cc client_attachment.cc connection.cc failure_subscription.cc
-  fork.cc interrupt.cc packet_connection.cc reconnecting_channel.cc reconnector.cc retry_policy.cc
-  strand.cc)
+  backlog.cc callbacks.cc channel.cc client_attachment.cc connection.cc daemon_status.cc
+  failure_subscription.cc fork.cc interrupt.cc packet_connection.cc reconnecting_channel.cc
+  reconnector.cc retry_policy.cc strand.cc)
 target_link_libraries(mb_connection PUBLIC mb_proto_lite PRIVATE mb_stream PkgConfig::GRPC)

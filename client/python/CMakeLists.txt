@@ -30,5 +30,17 @@ foreach(source IN LISTS sources)
 endforeach()
 file(CREATE_LINK "${PROJECT_BINARY_DIR}/bin" "${package}/bin" SYMBOLIC)
 
+# The dataclasses of status() are generated from the .proto files.
+set(records "${package}/_status_records.py")
+file(GLOB protos CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/proto/membroker/v1/*.proto")
+add_custom_command(OUTPUT "${records}" BYPRODUCTS descriptors.pb
+  COMMAND protobuf::protoc "-I${PROJECT_SOURCE_DIR}/proto" --descriptor_set_out=descriptors.pb
+          ${protos}
+  COMMAND Python::Interpreter -B "${CMAKE_CURRENT_SOURCE_DIR}/generate_status.py" descriptors.pb
+          "${records}"
+  DEPENDS ${protos} generate_status.py membroker/_base/protobuf_reader.py VERBATIM)
+target_sources(membroker_python PRIVATE "${records}")
+install(FILES "${records}" DESTINATION "${destination}" COMPONENT python EXCLUDE_FROM_ALL)
+
 add_custom_target(python_package)
 add_dependencies(python_package membroker_python membroker_cli membrokerd membroker_preload)

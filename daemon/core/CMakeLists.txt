@@ -12,6 +12,8 @@ add_library(mb_core STATIC
   domains/desired_config.cc domains/domains.cc
   requests/charges.cc requests/clients.cc requests/grants.cc requests/hand_backs.cc
   requests/quotas.cc requests/reissues.cc requests/requests.cc requests/shared_buffer_requests.cc
-  status/inspector.cc status/invariants.cc status/shared_reports.cc
+  status/inspector.cc status/invariants.cc status/shared_reports.cc status/status_report.cc
   broker.cc journal_writer.cc parts.cc restore.cc)
-target_link_libraries(mb_core PUBLIC mb_common PRIVATE absl::flat_hash_map)
+target_link_libraries(mb_core PUBLIC mb_common PRIVATE mb_proto absl::flat_hash_map)
+# Keeps protobuf's headers away from the other files.
+set_source_files_properties(status/status_report.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

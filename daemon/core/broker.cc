@@ -1,5 +1,7 @@
 #include "daemon/core/broker.h"
 
+#include <algorithm>
+
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
@@ -12,6 +14,7 @@
 #include "daemon/core/parts.h"
 #include "daemon/core/restore.h"
 #include "daemon/core/status/shared_reports.h"
+#include "daemon/core/status/status_report.h"
 
 namespace mb::core {
 namespace {
@@ -373,13 +376,24 @@ std::vector<DomainInfo> Broker::ListDomains() const {
   return domains;
 }
 
-std::vector<DeviceStatus> Broker::Status() const {
+void Broker::FillStatus(membroker::v1::GetStatusResponse& out) const {
   parts_->state.now = parts_->state.clock.Now();
-  std::vector<DeviceStatus> devices;
-  for (DeviceIndex device = 0; device < parts_->state.devices.size(); ++device) {
-    devices.push_back(parts_->inspector.Status(device));
+  FillStatusReport(parts_->state, parts_->domains, parts_->clients, parts_->queue, out);
+}
+
+Bytes Broker::TotalHeld() const {
+  Bytes held;
+  for (const Device& device : parts_->state.devices) held += device.account.held();
+  return held;
+}
+
+Duration Broker::LongestWait(DeviceIndex device) const {
+  const Instant now = parts_->state.clock.Now();
+  Instant oldest = now;
+  for (const Waiter* waiter : parts_->queue.waiters(device)) {
+    oldest = std::min(oldest, waiter->arrival);
   }
-  return devices;
+  return now - oldest;
 }
 
 absl::StatusOr<Explanation> Broker::Explain(const Subject& subject,

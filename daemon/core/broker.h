@@ -14,6 +14,10 @@
 #include "daemon/core/api/settings.h"
 #include "daemon/core/api/shared_messages.h"
 
+namespace membroker::v1 {
+class GetStatusResponse;
+}  // namespace membroker::v1
+
 namespace mb::core {
 
 struct Parts;
@@ -129,7 +133,13 @@ class Broker {
   void SetOperators(absl::FunctionRef<bool(const Peer&)> is_operator);
   absl::StatusOr<DomainInfo> FindDomain(const std::string& name) const;
   std::vector<DomainInfo> ListDomains() const;
-  std::vector<DeviceStatus> Status() const;
+  // Adds every device to `out`, with its domains, clients and waiters. It leaves out what only the
+  // server knows: the devices' descriptions, the clients' own reports and the daemon's version.
+  void FillStatus(membroker::v1::GetStatusResponse& out) const;
+  // What is charged on all devices together.
+  Bytes TotalHeld() const;
+  // The age of the oldest request in the device's queue, or zero.
+  Duration LongestWait(DeviceIndex device) const;
   // Explains the longest wait of `subject`, or else its latest refusal. If `uid` is given, only
   // that user's requests are considered.
   absl::StatusOr<Explanation> Explain(const Subject& subject, std::optional<uint32_t> uid) const;

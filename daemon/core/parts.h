@@ -56,7 +56,7 @@ struct Parts {
   Reissues reissues{state, segment_cache, clients};
   Requests requests{state, recorder, charges, grants, clients, reissues, refusal_history};
   Quotas quotas{domains, clients, buffer_table};
-  Inspector inspector{state, domains, clients, queue, reclaimer, refusal_history};
+  Inspector inspector{state, domains, queue, reclaimer, refusal_history};
   JournalWriter journal_writer{state, domains, clients, buffer_table};
   uint64_t run_id = 0;
   bool stopped = false;

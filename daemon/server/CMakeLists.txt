@@ -18,7 +18,7 @@ add_library(mb_metrics STATIC
   metrics/http_server.cc metrics/metric_counts.cc metrics/metric_gauges.cc metrics/metrics.cc)
 target_link_libraries(mb_metrics
   PUBLIC mb_server_base
-  PRIVATE "${PROMETHEUS_LIBRARY}" "${CIVETWEB_LIBRARY}")
+  PRIVATE mb_proto "${PROMETHEUS_LIBRARY}" "${CIVETWEB_LIBRARY}")
 
 add_executable(membrokerd
   devices/buffer_descriptors.cc devices/device_set.cc

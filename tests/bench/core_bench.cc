@@ -7,11 +7,13 @@
 #include <ctime>
 #include <deque>
 #include <stdexcept>
+#include <utility>
 
 #include "absl/strings/str_format.h"
 #include "daemon/core/model/pool.h"
 #include "tests/daemon/core/fake_node.h"
 #include "tests/daemon/core/random.h"
+#include "tests/daemon/core/status_of.h"
 
 namespace mb::core {
 namespace {
@@ -64,7 +66,7 @@ class BusyNode final : public FakeNode {
     const Instant aged = Now() + std::chrono::seconds(work_ == Work::kGrantAndFree ? 0 : 2);
     while (StepClock(aged)) {
     }
-    Need(broker.Status()[0].waiters.size() == 100 * scale);
+    Need(std::cmp_equal(StatusOf(broker).devices(0).waiters_size(), 100 * scale));
   }
 
   void Step() {

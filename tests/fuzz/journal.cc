@@ -6,6 +6,7 @@
 #include "daemon/state/record_codec.h"
 #include "daemon/state/record_reader_v1.h"
 #include "tests/daemon/core/fake_node.h"
+#include "tests/daemon/core/status_of.h"
 #include "tests/fuzz/target.h"
 
 namespace mb::fuzz {
@@ -33,8 +34,10 @@ void RestoreFrom(const core::JournalState& saved) {
   const Instant later = heir.Now() + std::chrono::hours(1);
   while (heir.StepClock(later)) heir.DrainDevices();
   RequireOk(heir.broker.CheckInvariants());
-  for (const core::DeviceStatus& device : heir.broker.Status()) {
-    Require(device.held.zero() && device.clients.empty(), "usage is zero once all have died");
+  const v1::GetStatusResponse status = core::StatusOf(heir.broker);
+  for (const v1::DeviceStatus& device : status.devices()) {
+    Require(device.held_bytes() == 0 && device.clients().empty(),
+            "usage is zero once all have died");
   }
 }
 

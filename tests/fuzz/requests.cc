@@ -6,6 +6,7 @@
 
 #include "daemon/core/domains/desired_config.h"
 #include "tests/daemon/core/fake_node.h"
+#include "tests/daemon/core/status_of.h"
 #include "tests/fuzz/choices.h"
 #include "tests/fuzz/target.h"
 
@@ -48,11 +49,13 @@ class Node final : public core::FakeNode {
     Advance(std::chrono::minutes(1));
     RequireOk(broker.CheckInvariants());
     Require(open_.empty(), "every call is answered");
-    const std::vector<core::DeviceStatus> statuses = broker.Status();
-    for (size_t index = 0; index < statuses.size(); ++index) {
-      const core::DeviceStatus& status = statuses[index];
-      Require(status.held == status.quarantined, "usage is zero once all have died");
-      Require(devices[index].backed == status.cached + status.quarantined, "no memory leaks");
+    const v1::GetStatusResponse report = core::StatusOf(broker);
+    for (int index = 0; index < report.devices_size(); ++index) {
+      const v1::DeviceStatus& status = report.devices(index);
+      Require(status.held_bytes() == status.quarantined_bytes(),
+              "usage is zero once all have died");
+      Require(devices[index].backed == Bytes(status.cached_bytes() + status.quarantined_bytes()),
+              "no memory leaks");
     }
   }
 

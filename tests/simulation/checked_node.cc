@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "daemon/core/admission/waiter.h"
 #include "daemon/core/parts.h"
+#include "tests/daemon/core/status_of.h"
 
 namespace mb::core {
 
@@ -140,13 +141,15 @@ Outcome CheckedNode::Finish() {
   }
   Check();
   if (!open_.empty()) Fail(absl::StrFormat("%d calls were never answered", open_.size()));
-  const std::vector<DeviceStatus> statuses = broker.Status();
-  for (size_t index = 0; index < statuses.size(); ++index) {
-    const DeviceStatus& status = statuses[index];
-    if (status.held != status.quarantined || !status.clients.empty()) Fail("usage is not zero");
-    if (devices[index].backed != status.cached + status.quarantined) Fail("the device leaked");
-    for (const DomainStatus& domain : status.domains) {
-      if (domain.info.job) Fail("a job outlived its clients");
+  const v1::GetStatusResponse report = StatusOf(broker);
+  for (int index = 0; index < report.devices_size(); ++index) {
+    const v1::DeviceStatus& status = report.devices(index);
+    if (status.held_bytes() != status.quarantined_bytes() || !status.clients().empty())
+      Fail("usage is not zero");
+    if (devices[index].backed != Bytes(status.cached_bytes() + status.quarantined_bytes()))
+      Fail("the device leaked");
+    for (const v1::DomainStatus& domain : status.domains()) {
+      if (domain.job()) Fail("a job outlived its clients");
     }
   }
   uint64_t refusals = 0;

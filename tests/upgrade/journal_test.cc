@@ -41,15 +41,15 @@ class ReleasedJournal : public SharedTest {
 TEST_F(ReleasedJournal, EveryChargeAndJobIsKeptAlsoOnceItIsRewritten) {
   for (int round = 0; round < 2; ++round) {
     // The figure that the release gave in its record of each holder's refusal.
-    EXPECT_EQ(Domain("serving").held, MiB(144));
-    EXPECT_EQ(Domain("pod").held, MiB(144));
-    EXPECT_EQ(Domain("serving/job-1").min, MiB(32));
-    EXPECT_EQ(Domain("serving/job-1").max, MiB(128));
+    EXPECT_EQ(Bytes(Domain("serving").held_bytes()), MiB(144));
+    EXPECT_EQ(Bytes(Domain("pod").held_bytes()), MiB(144));
+    EXPECT_EQ(Bytes(Domain("serving/job-1").min_bytes()), MiB(32));
+    EXPECT_EQ(Bytes(Domain("serving/job-1").max_bytes()), MiB(128));
     EXPECT_NE(node().journal.substr(0, 12), file_.substr(0, 12)) << "it has today's format";
     Restart();
   }
   for (const auto& [id, process] : saved_.processes) Die({id});
-  EXPECT_EQ(Device().held, MiB(12)) << "the two kept buffers";
+  EXPECT_EQ(Bytes(Device().held_bytes()), MiB(12)) << "the two kept buffers";
 }
 
 TEST_F(ReleasedJournal, EachBufferOpensForItsMakerAlone) {

@@ -1,6 +1,6 @@
 // Connecting to the daemon. A client is one process's attachment to one domain: a named account
 // with a guarantee and a cap, which is charged for the client's memory. This header also starts
-// jobs, which are temporary domains, and describes the daemon's devices.
+// jobs, which are temporary domains, describes the daemon's devices, and reads its status.
 
 #ifndef MEMBROKER_CLIENT_H_
 #define MEMBROKER_CLIENT_H_
@@ -63,6 +63,13 @@ MEMBROKER_API void membroker_client_close(membroker_client* client);
 // How many requests this process has sent to daemons so far, from any client or thread. Resent
 // ones count, and so does each exchange for descriptors.
 MEMBROKER_API uint64_t membroker_rpc_count(void);
+
+// Reads what `membroker status` shows, without attaching to a domain. `socket` is as in
+// membroker_connect_options. `*reply` gets `*size` bytes, which the caller releases with free():
+// a serialised GetStatusResponse of membroker/v1/admin.proto. The call is interruptible. It returns
+// MEMBROKER_ERROR_NO_DAEMON at once if nobody listens, and after 5 s if the daemon does not answer.
+MEMBROKER_API membroker_status membroker_read_status(const char* socket, void** reply,
+                                                     size_t* size);
 
 // Other values may come from a newer daemon.
 typedef uint32_t membroker_domain_kind;

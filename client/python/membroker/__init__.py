@@ -15,6 +15,7 @@ from membroker._base.arguments import Size, Stream, Wait
 from membroker._base.enums import (
     Action,
     Backend,
+    Backing,
     DomainKind,
     EventKind,
     PoolPolicy,
@@ -45,7 +46,6 @@ from membroker._base.reports import (
     HeapReport,
     MemberReport,
     ParkedReport,
-    PoolReport,
     Usage,
 )
 from membroker._client import Client, Job, connect, rpc_count
@@ -55,17 +55,18 @@ from membroker._memory.heap import Block, Heap, Member, Scope
 from membroker._memory.shared_buffer import SharedBuffer, SharedEntry
 from membroker._memory.submission import Submission
 from membroker._memory.view import Memory, View
-from membroker._status import (
+from membroker._status import status
+from membroker._status_records import (
     ClientReport,
     ClientStatus,
     DeviceStatus,
     DomainStatus,
     HeapStatus,
     MemberStatus,
+    PoolReport,
     Status,
     UnmanagedUse,
     WaiterStatus,
-    status,
 )
 from membroker._subscription import Subscription
 
@@ -73,6 +74,7 @@ __all__ = [
     "Action",
     "AlreadyExistsError",
     "Backend",
+    "Backing",
     "Block",
     "Buffer",
     "Client",

@@ -21,7 +21,7 @@ from membroker._base.errors import InvalidArgumentError
 from membroker._base.events import Event, RingBounds, RingRead, read_event
 from membroker._base.layout import Layout, Shape
 from membroker._base.owner import Owner
-from membroker._base.reports import ClientInfo, ParkedReport, PoolReport, Usage
+from membroker._base.reports import ClientInfo, ParkedReport, Usage
 from membroker._callbacks import FailureCallback, InstalledCallback, PressureCallback
 from membroker._memory import shared_buffer
 from membroker._memory.buffer import Buffer, Reservation
@@ -29,7 +29,8 @@ from membroker._memory.client_device import ClientBase, ClientDevice
 from membroker._memory.heap import Heap
 from membroker._memory.shared_buffer import SharedBuffer, SharedEntry
 from membroker._memory.submission import Submission, payload
-from membroker._status import Status, status
+from membroker._status import status
+from membroker._status_records import PoolReport, Status
 from membroker._subscription import Subscription
 
 _OnFailure = TypeVar("_OnFailure", bound=FailureCallback | None)

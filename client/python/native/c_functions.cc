@@ -1,6 +1,8 @@
 // Exposes the functions of the C API to Python, under their own names less the prefix `membroker_`.
 
 #include <array>
+#include <cstdlib>
+#include <memory>
 
 #include "client/python/native/binding.h"
 
@@ -16,6 +18,18 @@ Ref DescribeWait(CallContext& context) {
 }
 
 Ref RpcCount(CallContext& /*context*/) { return ToPython(membroker_rpc_count()); }
+
+Ref ReadStatus(CallContext& context) {
+  const char* socket = Parameter<const char*>(context).Argument();
+  void* reply = nullptr;
+  size_t size = 0;
+  const membroker_status code =
+      WithoutGil([&] { return membroker_read_status(socket, &reply, &size); });
+  const std::unique_ptr<void, void (*)(void*)> owner(reply, std::free);
+  context.call.Finish(code);
+  return Own(
+      PyBytes_FromStringAndSize(static_cast<const char*>(reply), static_cast<Py_ssize_t>(size)));
+}
 
 NativeObject::Destroyer FreeOn(const NativeObject& heap, void* block, void* stream) {
   return [own = static_cast<membroker_heap*>(heap.pointer()), block, stream] {
@@ -69,6 +83,7 @@ std::vector<PyMethodDef> CApiFunctions() {
 #define MB_BIND(name) Bind<membroker_##name>(#name)
   return {MB_BIND(connect),
           Define<RpcCount>("rpc_count"),
+          Define<ReadStatus>("read_status"),
           MB_BIND(client_start_job),
           MB_BIND(client_bind_device),
           MB_BIND(client_get_info),

@@ -1,15 +1,14 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "daemon/core/api/messages.h"
 #include "daemon/core/api/settings.h"
 
-// The reports that the core gives about its pools, domains, clients and devices. The messages of
-// the same names in proto/membroker/v1 document the fields.
+// The reports that the core gives about its pools, its domains, a client's usage and a wait. Their
+// messages in proto/membroker/v1 document the fields.
 namespace mb::core {
 
 struct PoolLimits {
@@ -76,60 +75,6 @@ struct DomainInfo {
   bool retired = false;
   Admits admits = Admits::kAnyone;
   bool has_device = true;  // Some device of the daemon's is open to it and to all its ancestors.
-};
-
-struct DomainStatus {
-  DomainInfo info;
-  Bytes min;
-  Bytes max;  // May be unlimited.
-  std::optional<Bytes> peak;
-  Bytes held;
-  Bytes peak_held;
-  Bytes cached;
-  Bytes claim;
-  Bytes free;
-  Bytes excess;
-  PoolReport pool;
-  Bytes shared;
-};
-
-struct ClientStatus {
-  ClientId id{};
-  uint32_t pid = 0;
-  uint32_t uid = 0;
-  std::string user;
-  std::string command;
-  std::string domain;
-  bool detached = false;
-  Bytes held;
-  Bytes reserved;
-  uint64_t segments = 0;
-  std::optional<Bytes> peak;
-  Duration idle{};
-};
-
-struct WaiterStatus {
-  uint32_t pid = 0;
-  std::string domain;
-  Bytes requested;
-  Duration waited{};
-  FailureReason reason = FailureReason::kNoRoom;
-};
-
-struct DeviceStatus {
-  Bytes held;
-  Bytes cached;
-  Bytes unmanaged;
-  Bytes free;
-  Bytes capacity;
-  Bytes quarantined;
-  std::string unhealthy;
-  std::vector<DomainStatus> domains;
-  // Those that have asked for memory here, and those that have not yet asked anywhere.
-  std::vector<ClientStatus> clients;
-  std::vector<WaiterStatus> waiters;
-  std::vector<ProcessUse> unmanaged_by_process;
-  Bytes shared;
 };
 
 struct Explanation {

@@ -9,35 +9,11 @@
 #include "daemon/core/model/domain_rules.h"
 
 namespace mb::core {
-namespace {
-
-std::optional<Bytes> PeakOf(const Account& account) {
-  return account.burster() != nullptr ? std::optional(account.declared_peak()) : std::nullopt;
-}
 
 Bytes FreeAt(const Account& account) {
   const bool frozen = account.domain() != nullptr ? account.frozen() : account.parent()->frozen();
   return frozen ? Bytes() : RoomAt(account);
 }
-
-DomainStatus StatusOf(const CoreState& state, const Domain& domain,
-                      const DomainDeviceState& domain_device) {
-  const Account& account = domain_device.account;
-  return {.info = InfoOf(state, domain),
-          .min = account.min(),
-          .max = account.max(),
-          .peak = PeakOf(account),
-          .held = account.held(),
-          .peak_held = account.peak_held(),
-          .cached = account.cached(),
-          .claim = account.claim(),
-          .free = FreeAt(account),
-          .excess = account.held() - account.max(),
-          .pool = domain_device.pool.report(),
-          .shared = account.shared()};
-}
-
-}  // namespace
 
 DomainInfo InfoOf(const CoreState& state, const Domain& domain) {
   return {.name = domain.name,
@@ -77,71 +53,13 @@ std::string Describe(const Subject& subject) {
   return "anyone";
 }
 
-Inspector::Inspector(const CoreState& state, const Domains& domains, const Clients& clients,
-                     const WaitQueue& queue, const Reclaimer& reclaimer,
-                     const RefusalHistory& refusal_history)
+Inspector::Inspector(const CoreState& state, const Domains& domains, const WaitQueue& queue,
+                     const Reclaimer& reclaimer, const RefusalHistory& refusal_history)
     : state_(state),
       domains_(domains),
-      clients_(clients),
       queue_(queue),
       reclaimer_(reclaimer),
       refusal_history_(refusal_history) {}
-
-DeviceStatus Inspector::Status(DeviceIndex index) const {
-  const Device& device = state_.devices[index];
-  const DeviceAccount& root = device.account;
-  const Bytes rest = device.spec.total - root.held() - root.cached();
-  // A sample may be older than the latest grant, but the four parts must still add up.
-  const Bytes unmanaged = std::min(device.unmanaged, rest);
-  DeviceStatus status{.held = root.held(),
-                      .cached = root.cached(),
-                      .unmanaged = unmanaged,
-                      .free = rest - unmanaged,
-                      .capacity = root.max(),
-                      .quarantined = device.quarantined,
-                      .unhealthy = device.unhealthy,
-                      .unmanaged_by_process = device.unmanaged_by_process,
-                      .shared = root.shared()};
-  for (const auto& [name, domain] : domains_.all()) {
-    const DomainDeviceState& domain_device = domain->per_device[index];
-    if (domain_device.allowed || !domain_device.account.held().zero()) {
-      status.domains.push_back(StatusOf(state_, *domain, domain_device));
-      if (!device.unhealthy.empty()) status.domains.back().free = Bytes();
-    }
-  }
-  ListClients(index, status);
-  for (const Waiter* waiter : queue_.waiters(index)) {
-    const Client& client = *waiter->client_device->client;
-    status.waiters.push_back({PeerOf(client).pid, client.domain->name, waiter->total,
-                              state_.now - waiter->arrival, waiter->obstacle.reason});
-  }
-  return status;
-}
-
-void Inspector::ListClients(DeviceIndex device, DeviceStatus& status) const {
-  for (const auto& [process_id, process] : clients_.processes()) {
-    for (const auto& [id, client] : process.clients) {
-      const ClientDeviceState& client_device = client->per_device[device];
-      const bool elsewhere =
-          std::any_of(client->per_device.begin(), client->per_device.end(),
-                      [](const ClientDeviceState& other) { return other.present; });
-      if (!client_device.present && (elsewhere || !DomainStateOf(client_device).allowed)) continue;
-      const Peer& peer = process.peer;
-      status.clients.push_back({.id = id,
-                                .pid = peer.pid,
-                                .uid = peer.uid,
-                                .user = peer.user,
-                                .command = peer.command,
-                                .domain = client->domain->name,
-                                .detached = client->ended || !process.connected,
-                                .held = client_device.account.held(),
-                                .reserved = client_device.reserved,
-                                .segments = client_device.segments,
-                                .peak = PeakOf(client_device.account),
-                                .idle = state_.now - client_device.last_active});
-    }
-  }
-}
 
 std::string Inspector::DescribeWait(const Client& client) const {
   const auto longest = std::find_if(client.waiters.begin(), client.waiters.end(),

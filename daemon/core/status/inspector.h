@@ -7,10 +7,13 @@
 #include "daemon/core/admission/wait_queue.h"
 #include "daemon/core/domains/domains.h"
 #include "daemon/core/explain/diagnosis.h"
-#include "daemon/core/requests/clients.h"
 
-// Builds the reports behind `membroker status` and `membroker why` from the core's live state.
+// Builds the reports behind `membroker why`, `membroker domain list` and a client's usage from the
+// core's live state.
 namespace mb::core {
+
+// The largest request that would fit in `account` now. Zero while its domain is frozen.
+Bytes FreeAt(const Account& account);
 
 DomainInfo InfoOf(const CoreState& state, const Domain& domain);
 Usage UsageOf(const ClientDeviceState& client_device, Instant now);
@@ -20,24 +23,19 @@ bool Covers(const Subject& subject, uint32_t pid, const std::string& domain);
 // "pid 12" or "domain 'a'".
 std::string Describe(const Subject& subject);
 
-// Reports on devices, and explains waits and refusals. It changes nothing.
+// Explains waits and refusals. It changes nothing.
 class Inspector {
  public:
-  Inspector(const CoreState& state, const Domains& domains, const Clients& clients,
-            const WaitQueue& queue, const Reclaimer& reclaimer,
-            const RefusalHistory& refusal_history);
+  Inspector(const CoreState& state, const Domains& domains, const WaitQueue& queue,
+            const Reclaimer& reclaimer, const RefusalHistory& refusal_history);
 
-  DeviceStatus Status(DeviceIndex device) const;
   absl::StatusOr<Explanation> Explain(const Subject& subject, std::optional<uint32_t> uid) const;
   // One line on the client's oldest waiting request. Empty if none of its requests is in a queue.
   std::string DescribeWait(const Client& client) const;
 
  private:
-  void ListClients(DeviceIndex device, DeviceStatus& status) const;
-
   const CoreState& state_;
   const Domains& domains_;
-  const Clients& clients_;
   const WaitQueue& queue_;
   const Reclaimer& reclaimer_;
   const RefusalHistory& refusal_history_;

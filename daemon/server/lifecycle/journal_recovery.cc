@@ -22,10 +22,8 @@ std::string BootId() {
 }
 
 void LogRestored(const core::Broker& broker, size_t living, size_t dead) {
-  Bytes held;
-  for (const core::DeviceStatus& device : broker.Status()) held += device.held;
   LogInfo(absl::StrFormat("restored from the journal: %s held; processes: %d alive, %d ended since",
-                          FormatBytes(held), living, dead));
+                          FormatBytes(broker.TotalHeld()), living, dead));
 }
 
 void LogAbsentDevices(const core::Broker& broker, const core::JournalState& saved) {

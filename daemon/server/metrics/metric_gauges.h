@@ -7,8 +7,10 @@
 #include <vector>
 
 #include "daemon/core/api/reports.h"
+#include "membroker/v1/admin.pb.h"
 
 // Turns a snapshot of the core's status into Prometheus gauges for the devices and the domains.
+// A gauge that is just one field of the status is declared at that field, in admin.proto.
 
 namespace mb::server {
 
@@ -16,7 +18,8 @@ namespace mb::server {
 struct MetricSnapshot {
   uint64_t started_ns = 0;  // Wall time.
   std::vector<core::DeviceSpec> specs;
-  std::vector<core::DeviceStatus> devices;
+  membroker::v1::GetStatusResponse status;
+  std::vector<Duration> longest_waits;  // By device. The status has only whole milliseconds.
   std::vector<std::map<std::string, uint64_t>> refusals;  // By device, then by domain.
   std::map<RingKind, uint64_t> lost;
 };

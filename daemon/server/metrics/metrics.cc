@@ -169,7 +169,11 @@ void Metrics::Count(RingKind ring, const Event& event) {
 void Metrics::TakeSnapshot() {
   const Instant start = SystemClock().Now();
   auto snapshot = std::make_shared<MetricSnapshot>(
-      MetricSnapshot{started_ns_, devices_, broker_.Status(), refusals_});
+      MetricSnapshot{.started_ns = started_ns_, .specs = devices_, .refusals = refusals_});
+  broker_.FillStatus(snapshot->status);
+  for (DeviceIndex device = 0; device < devices_.size(); ++device) {
+    snapshot->longest_waits.push_back(broker_.LongestWait(device));
+  }
   for (const RingKind ring : {RingKind::kFailures, RingKind::kActivity}) {
     snapshot->lost[ring] = lost_(ring);
   }

@@ -9,10 +9,6 @@
 namespace mb::server {
 namespace {
 
-uint64_t Milliseconds(Duration span) {
-  return std::chrono::duration_cast<std::chrono::milliseconds>(span).count();
-}
-
 absl::Status ReadSize(bool present, const v1::Size& wire, std::optional<SizeSpec>& size) {
   if (!present) return absl::OkStatus();
   if (wire.millionths() > SizeSpec::kWhole) {
@@ -81,44 +77,6 @@ v1::Device ToWire(DeviceIndex index, const device::DeviceInfo& info, Bytes budge
   return wire;
 }
 
-v1::PoolReport ToWire(const core::PoolReport& pool) {
-  v1::PoolReport wire;
-  wire.set_policy(static_cast<v1::PoolPolicy>(pool.limits.policy));
-  wire.set_max_cached_bytes(pool.limits.max_cached_bytes.count());
-  wire.set_max_cached_buffers(pool.limits.max_cached_buffers);
-  wire.set_max_size_buckets(pool.limits.max_size_buckets);
-  if (const Bytes mark = pool.limits.reclaim_at; !mark.unlimited()) {
-    wire.set_reclaim_at_bytes(mark.count());
-  }
-  wire.set_cached_buffers(pool.cached_buffers);
-  wire.set_cached_bytes(pool.cached_bytes.count());
-  wire.set_cached_size_buckets(pool.cached_size_buckets);
-  wire.set_deferred_buffers(pool.deferred_buffers);
-  wire.set_deferred_bytes(pool.deferred_bytes.count());
-  wire.set_reuse_holds(pool.reuse_holds);
-  wire.set_peak_cached_buffers(pool.peak_cached_buffers);
-  wire.set_peak_cached_bytes(pool.peak_cached_bytes.count());
-  wire.set_peak_cached_size_buckets(pool.peak_cached_size_buckets);
-  wire.set_peak_deferred_buffers(pool.peak_deferred_buffers);
-  wire.set_peak_deferred_bytes(pool.peak_deferred_bytes.count());
-  wire.set_evicted_buffers(pool.evicted_buffers);
-  wire.set_rejected_buffers(pool.rejected_buffers);
-  wire.set_metadata_failures(pool.metadata_failures);
-  wire.set_hits(pool.hits);
-  wire.set_misses(pool.misses);
-  wire.set_allocations(pool.allocations);
-  wire.set_in_use_bytes(pool.in_use_bytes.count());
-  wire.set_padding_bytes(pool.padding_bytes.count());
-  wire.set_reserved_bytes(pool.reserved_bytes.count());
-  wire.set_pages(pool.pages);
-  wire.set_peak_reserved_bytes(pool.peak_reserved_bytes.count());
-  wire.set_peak_pages(pool.peak_pages);
-  wire.set_peak_live_bytes(pool.peak_live_bytes.count());
-  wire.set_unmapped_pages(pool.unmapped_pages);
-  wire.set_largest_allocation_bytes(pool.largest_allocation_bytes.count());
-  return wire;
-}
-
 v1::Domain ToWire(const core::DomainInfo& domain, const state::DomainNotes& notes) {
   v1::Domain wire;
   wire.set_name(domain.name);
@@ -161,56 +119,6 @@ v1::Domain ToWire(const core::DomainInfo& domain, const state::DomainNotes& note
   return wire;
 }
 
-v1::DomainStatus ToWire(const core::DomainStatus& domain) {
-  v1::DomainStatus wire;
-  wire.set_name(domain.info.name);
-  wire.set_id(Raw(domain.info.id));
-  wire.set_generation(domain.info.generation);
-  wire.set_kind(static_cast<v1::DomainKind>(domain.info.settings.kind));
-  wire.set_job(domain.info.job);
-  wire.set_frozen(domain.info.frozen);
-  wire.set_priority(domain.info.settings.priority);
-  wire.set_min_bytes(domain.min.count());
-  if (!domain.max.unlimited()) wire.set_max_bytes(domain.max.count());
-  if (domain.peak) wire.set_peak_bytes(domain.peak->count());
-  wire.set_held_bytes(domain.held.count());
-  wire.set_peak_held_bytes(domain.peak_held.count());
-  wire.set_cached_bytes(domain.cached.count());
-  wire.set_claim_bytes(domain.claim.count());
-  wire.set_free_bytes(domain.free.count());
-  wire.set_excess_bytes(domain.excess.count());
-  wire.set_shared_bytes(domain.shared.count());
-  *wire.mutable_pool() = ToWire(domain.pool);
-  return wire;
-}
-
-v1::ClientStatus ToWire(const core::ClientStatus& client) {
-  v1::ClientStatus wire;
-  wire.set_id(Raw(client.id));
-  wire.set_pid(client.pid);
-  wire.set_uid(client.uid);
-  wire.set_user(client.user);
-  wire.set_command(client.command);
-  wire.set_domain(client.domain);
-  wire.set_detached(client.detached);
-  wire.set_held_bytes(client.held.count());
-  wire.set_reserved_bytes(client.reserved.count());
-  wire.set_segments(client.segments);
-  if (client.peak) wire.set_peak_bytes(client.peak->count());
-  wire.set_idle_ms(Milliseconds(client.idle));
-  return wire;
-}
-
-v1::WaiterStatus ToWire(const core::WaiterStatus& waiter) {
-  v1::WaiterStatus wire;
-  wire.set_pid(waiter.pid);
-  wire.set_domain(waiter.domain);
-  wire.set_requested_bytes(waiter.requested.count());
-  wire.set_waited_ms(Milliseconds(waiter.waited));
-  wire.set_reason(static_cast<v1::FailureReason>(waiter.reason));
-  return wire;
-}
-
 v1::Refusal ToWire(const core::Refusal& refusal) {
   v1::Refusal wire;
   *wire.mutable_failure() = mb::ToWire(refusal.failure);
@@ -248,7 +156,8 @@ v1::Notice ToWire(const core::Notice& notice) {
 }
 
 Duration FromMilliseconds(uint64_t count) {
-  if (count > Milliseconds(Duration::max())) return Duration::max();
+  constexpr uint64_t kMost = Duration::max() / std::chrono::milliseconds(1);
+  if (count > kMost) return Duration::max();
   return std::chrono::milliseconds(count);
 }
 

@@ -16,11 +16,7 @@ namespace mb::server {
 
 v1::Device ToWire(DeviceIndex index, const device::DeviceInfo& info, Bytes budget,
                   BackingPolicy policy);
-v1::PoolReport ToWire(const core::PoolReport& pool);
 v1::Domain ToWire(const core::DomainInfo& domain, const state::DomainNotes& notes);
-v1::DomainStatus ToWire(const core::DomainStatus& domain);
-v1::ClientStatus ToWire(const core::ClientStatus& client);
-v1::WaiterStatus ToWire(const core::WaiterStatus& waiter);
 v1::Refusal ToWire(const core::Refusal& refusal);
 // `memory` is absent for a lazy segment.
 v1::Segment ToWire(const core::GrantedCharge& charge,

@@ -189,43 +189,28 @@ absl::Status AdminService::Evict(const CallPtr& call, const v1::EvictRequest& wi
 v1::GetStatusResponse AdminService::StatusFor(const core::Peer& reader) const {
   v1::GetStatusResponse response;
   response.set_daemon_version(MEMBROKER_VERSION);
-  for (const core::DeviceStatus& status : broker_.Status()) {
-    const auto index = static_cast<DeviceIndex>(response.devices_size());
-    v1::DeviceStatus& out = *response.add_devices();
-    *out.mutable_device() = devices_.description(index);
-    out.set_held_bytes(status.held.count());
-    out.set_cached_bytes(status.cached.count());
-    out.set_unmanaged_bytes(status.unmanaged.count());
-    out.set_free_bytes(status.free.count());
-    out.set_capacity_bytes(status.capacity.count());
-    out.set_quarantined_bytes(status.quarantined.count());
-    out.set_shared_bytes(status.shared.count());
-    out.set_unhealthy(Printable(status.unhealthy));
-    for (const auto& domain : status.domains) *out.add_domains() = ToWire(domain);
-    for (const auto& client : status.clients) *out.add_clients() = ClientFor(reader, client, index);
-    for (const auto& waiter : status.waiters) *out.add_waiters() = ToWire(waiter);
-    for (const core::ProcessUse& use : status.unmanaged_by_process) {
-      v1::UnmanagedUse& entry = *out.add_unmanaged();
-      entry.set_pid(use.pid);
-      entry.set_bytes(use.bytes.count());
-    }
+  broker_.FillStatus(response);
+  DeviceIndex index = 0;
+  for (v1::DeviceStatus& status : *response.mutable_devices()) {
+    *status.mutable_device() = devices_.description(index);
+    for (v1::ClientStatus& client : *status.mutable_clients())
+      AddOrHideDetails(reader, index, client);
+    ++index;
   }
   return response;
 }
 
-v1::ClientStatus AdminService::ClientFor(const core::Peer& reader, const core::ClientStatus& client,
-                                         DeviceIndex device) const {
-  v1::ClientStatus wire = ToWire(client);
-  if (!core::MaySeeDetails(reader, client.uid, client.domain)) {
-    wire.clear_command();
-  } else if (const v1::ClientReport* report = streams_.ReportOf(client.id)) {
-    v1::ClientReport& out = *wire.mutable_report() = *report;
+void AdminService::AddOrHideDetails(const core::Peer& reader, DeviceIndex device,
+                                    v1::ClientStatus& client) const {
+  if (!core::MaySeeDetails(reader, client.uid(), client.domain())) {
+    client.clear_command();
+  } else if (const v1::ClientReport* report = streams_.ReportOf(ClientId{client.id()})) {
+    v1::ClientReport& out = *client.mutable_report() = *report;
     out.clear_heaps();
     for (const v1::HeapReport& heap : report->heaps()) {
       if (heap.device() == device) *out.add_heaps() = heap;
     }
   }
-  return wire;
 }
 
 absl::StatusOr<const EventRing*> AdminService::FindRing(v1::RingKind kind,

@@ -47,8 +47,9 @@ class AdminService {
   absl::Status Evict(const CallPtr&, const v1::EvictRequest&);
 
   v1::GetStatusResponse StatusFor(const core::Peer& reader) const;
-  v1::ClientStatus ClientFor(const core::Peer& reader, const core::ClientStatus& client,
-                             DeviceIndex device) const;
+  // Adds the client's own report if `reader` may see its details, and else takes its command out.
+  void AddOrHideDetails(const core::Peer& reader, DeviceIndex device,
+                        v1::ClientStatus& client) const;
   absl::StatusOr<const EventRing*> FindRing(v1::RingKind kind, const std::string& device) const;
 
   core::Broker& broker_;

@@ -7,6 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "daemon/core/status/status_report.h"
 #include "proto/protocols.h"
 
 namespace mb::server {
@@ -276,7 +277,7 @@ absl::Status BrokerService::GetUsage(const Identity& identity, const v1::GetUsag
   response.set_peak_bytes(usage.peak.count());
   response.set_limit_bytes(usage.limit.count());
   response.set_free_bytes(usage.free.count());
-  *response.mutable_pool() = ToWire(usage.pool);
+  core::FillPoolReport(usage.pool, *response.mutable_pool());
   response.set_domain_used_bytes(usage.domain_used.count());
   response.set_domain_peak_bytes(usage.domain_peak.count());
   response.set_job_waited_ms(usage.job_waited / std::chrono::milliseconds(1));

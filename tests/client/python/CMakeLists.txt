@@ -19,7 +19,7 @@ function(python_test name)
     ENVIRONMENT "PYTHONPATH=${arg_PACKAGE}")
 endfunction()
 
-foreach(name arrays client docs shared values waits)
+foreach(name arrays client docs shared status values waits)
   python_test(python.${name} FILE ${name}_test.py)
 endforeach()
 foreach(backing auto ipc vmm)

@@ -263,7 +263,7 @@ def test_failures_reach_the_ring_and_subscribers(client: Client) -> None:
 
 def test_the_enums_have_the_values_of_the_wire_api() -> None:
     protos = "".join(p.read_text() for p in Path(__file__).parents[3].glob("proto/**/*.proto"))
-    for name in ("Backend", "DomainKind", "EventKind", "PoolPolicy", "ReadState"):
+    for name in ("Backend", "Backing", "DomainKind", "EventKind", "PoolPolicy", "ReadState"):
         compare_enum(protos, name, name)
     compare_enum(protos, "Ring", "RingKind")
     for name in ("Action", "Reason", "Source"):

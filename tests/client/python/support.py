@@ -89,7 +89,7 @@ class Daemon:
         return membroker.status(self.socket).devices[0]
 
     def held(self, domain: str = "capped") -> int:
-        return self.device().domain(domain).held_bytes
+        return int(self.device().domain(domain).held_bytes)
 
 
 class Script:

@@ -1,5 +1,5 @@
 add_library(mb_fake_node STATIC fake_node.cc)
-target_link_libraries(mb_fake_node PUBLIC mb_core mb_state)
+target_link_libraries(mb_fake_node PUBLIC mb_core mb_proto mb_state)
 
 add_library(mb_broker_fixture STATIC broker_fixture.cc)
 target_compile_options(mb_broker_fixture PRIVATE -O0)

@@ -129,9 +129,10 @@ const Refusal& BrokerTest::Refused(CallId call) {
   return std::get<Refusal>(node_->answers.at(call));
 }
 
-DomainStatus BrokerTest::Domain(const std::string& name, DeviceIndex device) {
-  for (const DomainStatus& domain : Device(device).domains) {
-    if (domain.info.name == name) return domain;
+v1::DomainStatus BrokerTest::Domain(const std::string& name, int device) {
+  const v1::DeviceStatus status = Device(device);
+  for (const v1::DomainStatus& domain : status.domains()) {
+    if (domain.name() == name) return domain;
   }
   throw std::runtime_error("no domain " + name);
 }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "tests/daemon/core/fake_node.h"
+#include "tests/daemon/core/status_of.h"
 #include "tests/support/printers.h"
 
 namespace mb::core {
@@ -64,8 +65,9 @@ class BrokerTest : public ::testing::Test {
   const GrantedCharge& Granted(CallId call);
   const Refusal& Refused(CallId call);
 
-  DeviceStatus Device(DeviceIndex device = 0) { return broker().Status().at(device); }
-  DomainStatus Domain(const std::string& name, DeviceIndex device = 0);
+  v1::DeviceStatus Device(int device = 0) { return StatusOf(broker()).devices().at(device); }
+  v1::DomainStatus Domain(const std::string& name, int device = 0);
+  DomainInfo Info(const std::string& name) { return broker().FindDomain(name).value(); }
 
  private:
   std::unique_ptr<RecordingNode> node_;

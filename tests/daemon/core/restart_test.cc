@@ -20,14 +20,14 @@ TEST_F(RestartTest, ChargesKeepTheirIdsAndCountAgainstEveryCap) {
   const ChargeId lazy = Granted(Ask(client, {.kind = ChargeKind::kLazySegment, .size = MiB(4)})).id;
   Restart();
 
-  EXPECT_EQ(Domain("a").held, MiB(900));
-  EXPECT_TRUE(Device().clients.at(0).detached);
+  EXPECT_EQ(Bytes(Domain("a").held_bytes()), MiB(900));
+  EXPECT_TRUE(Device().clients().at(0).detached());
   const CallId more = Ask(Join("a"), MiB(200));
   Advance(std::chrono::seconds(1));
   EXPECT_EQ(State(more), "no_room");
   EXPECT_EQ(Granted(Ask(client, {.target = lazy})).id, lazy);
   EXPECT_EQ(Free(client, {.charges = {segment, reservation, lazy}}), absl::OkStatus());
-  EXPECT_EQ(Domain("a").held, Bytes());
+  EXPECT_EQ(Bytes(Domain("a").held_bytes()), Bytes());
 }
 
 TEST_F(RestartTest, RestoredSegmentsNeverEnterAPool) {
@@ -41,7 +41,7 @@ TEST_F(RestartTest, RestoredSegmentsNeverEnterAPool) {
   Free(client, freed);
   Free(client, Granted(Ask(client, lost)).id);
   Die(client);
-  EXPECT_EQ(Device().cached, Bytes());
+  EXPECT_EQ(Bytes(Device().cached_bytes()), Bytes());
   EXPECT_EQ(node().devices[0].backed, Bytes());
 }
 
@@ -51,19 +51,20 @@ TEST_F(RestartTest, RestoredChargesAreNotCountedAgainAsUnmanaged) {
   for (const Bytes listed : {Bytes(), GiB(3)}) {
     Begin();
     const Caller client = Join("default");
-    const uint32_t pid = Device().clients.at(0).pid;
+    const uint32_t pid = Device().clients().at(0).pid();
     const ChargeId segment = Take(client, GiB(3));
     const DeviceSample sample{GiB(4) + MiB(640), {{7, GiB(1)}, {pid, MiB(640) + listed}}};
     Restart({}, [&] { broker().OnSample(0, sample, false); });
 
-    EXPECT_EQ(Device().held, GiB(3));
-    EXPECT_EQ(Device().unmanaged, GiB(1) + MiB(640));
-    EXPECT_EQ(Device().unmanaged_by_process.at(1).bytes, MiB(640));
+    EXPECT_EQ(Bytes(Device().held_bytes()), GiB(3));
+    EXPECT_EQ(Bytes(Device().unmanaged_bytes()), GiB(1) + MiB(640));
+    EXPECT_EQ(Bytes(Device().unmanaged().at(1).bytes()), MiB(640));
     Free(client, segment);
     broker().OnSample(0, sample, false);
-    EXPECT_EQ(Device().unmanaged, GiB(1) + MiB(640)) << "that reading may predate the free";
+    EXPECT_EQ(Bytes(Device().unmanaged_bytes()), GiB(1) + MiB(640))
+        << "that reading may predate the free";
     broker().OnSample(0, sample, false);
-    EXPECT_EQ(Device().unmanaged, sample.used);
+    EXPECT_EQ(Bytes(Device().unmanaged_bytes()), sample.used);
   }
 }
 
@@ -82,7 +83,7 @@ TEST_F(RestartTest, AGrantThatWasNeverOpenedIsIssuedAnewWithoutAdmission) {
     EXPECT_EQ(broker().MemoryOf(client.process, first), first);
     EXPECT_EQ(node().devices[0].backed, GiB(8));
     EXPECT_EQ(node().devices[0].backings.at(first), Backing::kVmm);
-    EXPECT_EQ(Device().held, GiB(8));
+    EXPECT_EQ(Bytes(Device().held_bytes()), GiB(8));
   }
 }
 
@@ -111,7 +112,7 @@ TEST_F(RestartTest, ReissueTakesOnlyTheCallersSegmentsAndOutlastsADriverFailure)
   EXPECT_EQ(node().devices[0].backed, Bytes());
   EXPECT_EQ(reissue(client, {segment, segment}), "granted");
   EXPECT_EQ(node().devices[0].backed, MiB(8));
-  EXPECT_EQ(Device().held, MiB(10));
+  EXPECT_EQ(Bytes(Device().held_bytes()), MiB(10));
 
   broker().Reissue(node().NextCall(), client, {elsewhere});
   Die(client);
@@ -134,14 +135,14 @@ TEST_F(RestartTest, EveryRepeatedRequestTakesEffectOnce) {
     EXPECT_EQ(Free(client, {.id = RequestId{7}, .undo = RequestId{3}}), absl::OkStatus());
     EXPECT_EQ(Free(client, {.id = RequestId{8}, .undo = RequestId{9}}), absl::OkStatus());
     EXPECT_EQ(State(Ask(client, Reserving(9, MiB(2)))), "FAILED_PRECONDITION");
-    EXPECT_EQ(Device().held, MiB(26));
+    EXPECT_EQ(Bytes(Device().held_bytes()), MiB(26));
     return broker().BeginHold(client, RequestId{10}, 0).value();
   };
   const HoldId hold = act();
   Restart();
   EXPECT_EQ(act(), hold);
   EXPECT_EQ(broker().EndHold(client, RequestId{11}, hold), absl::OkStatus());
-  EXPECT_EQ(Device().clients.size(), 1U);
+  EXPECT_EQ(Device().clients_size(), 1);
 }
 
 TEST_F(RestartTest, AGrantWhoseReplyWasLostCanBeUndoneAfterwards) {
@@ -149,7 +150,7 @@ TEST_F(RestartTest, AGrantWhoseReplyWasLostCanBeUndoneAfterwards) {
   Ask(client, {.id = RequestId{1}, .size = MiB(2), .count = 3});
   Restart();
   EXPECT_EQ(Free(client, {.undo = RequestId{1}}), absl::OkStatus());
-  EXPECT_EQ(Device().held, Bytes());
+  EXPECT_EQ(Bytes(Device().held_bytes()), Bytes());
 }
 
 TEST_F(RestartTest, AnIdThatWasFreedOrIsAnothersIsRefusedAndNeverReturns) {
@@ -166,7 +167,7 @@ TEST_F(RestartTest, AnIdThatWasFreedOrIsAnothersIsRefusedAndNeverReturns) {
   EXPECT_TRUE(absl::IsNotFound(Free(client, {.charges = {freed}})));
   EXPECT_TRUE(absl::IsNotFound(Free(other, {.charges = {kept}})));
   EXPECT_TRUE(absl::IsNotFound(Free({other.process, client.client}, {.charges = {kept}})));
-  EXPECT_EQ(Device().held, MiB(4));
+  EXPECT_EQ(Bytes(Device().held_bytes()), MiB(4));
 }
 
 TEST_F(RestartTest, DomainsKeepTheirIdsAndGenerations) {
@@ -176,20 +177,20 @@ TEST_F(RestartTest, DomainsKeepTheirIdsAndGenerations) {
   }
   Set("again", {.max = SizeSpec::Share(250'000), .priority = -3, .users = {{"ann"}}});
   ASSERT_EQ(broker().FreezeDomain("again", true), absl::OkStatus());
-  const DomainInfo before = Domain("again").info;
+  const DomainInfo before = Info("again");
   Restart({}, [&] { Set("back", {}); });
 
-  const DomainInfo after = Domain("again").info;
+  const DomainInfo after = Info("again");
   EXPECT_EQ(after.id, before.id);
   EXPECT_EQ(after.generation, 2U);
   EXPECT_TRUE(after.frozen);
   EXPECT_EQ(after.settings.priority, -3);
   EXPECT_EQ(after.settings.users, before.settings.users);
-  EXPECT_EQ(Domain("again").max, GiB(2));
-  EXPECT_EQ(Domain("back").info.generation, 2U);
-  EXPECT_GT(Domain("back").info.id, before.id);
+  EXPECT_EQ(Bytes(Domain("again").max_bytes()), GiB(2));
+  EXPECT_EQ(Info("back").generation, 2U);
+  EXPECT_GT(Info("back").id, before.id);
   Set("gone", {});
-  EXPECT_EQ(Domain("gone").info.generation, 2U);
+  EXPECT_EQ(Info("gone").generation, 2U);
 }
 
 TEST_F(RestartTest, AJobKeepsItsLimitsItsPeakAndWhereItIsBound) {
@@ -200,14 +201,14 @@ TEST_F(RestartTest, AJobKeepsItsLimitsItsPeakAndWhereItIsBound) {
   Restart();
 
   const std::string name = "default/job-2";
-  EXPECT_EQ(Domain(name).min, GiB(1));
-  EXPECT_EQ(Domain(name).max, GiB(3));
-  EXPECT_EQ(Domain(name).peak, GiB(3));
-  EXPECT_EQ(Device().clients.at(0).peak, GiB(2));
-  EXPECT_EQ(Domain("default", 1).claim, Bytes());
+  EXPECT_EQ(Bytes(Domain(name).min_bytes()), GiB(1));
+  EXPECT_EQ(Bytes(Domain(name).max_bytes()), GiB(3));
+  EXPECT_EQ(Bytes(Domain(name).peak_bytes()), GiB(3));
+  EXPECT_EQ(Bytes(Device().clients().at(0).peak_bytes()), GiB(2));
+  EXPECT_EQ(Bytes(Domain("default", 1).claim_bytes()), Bytes());
   Take(client, MiB(2), 1);
-  EXPECT_EQ(Domain(name, 1).peak, GiB(3));
-  EXPECT_EQ(Domain("default", 1).claim, GiB(1));
+  EXPECT_EQ(Bytes(Domain(name, 1).peak_bytes()), GiB(3));
+  EXPECT_EQ(Bytes(Domain("default", 1).claim_bytes()), GiB(1));
   Die(client);
   EXPECT_EQ(broker().Attach(NewPeer(), {.job = job}).value().domain, "default/job-3");
 }
@@ -217,7 +218,7 @@ TEST_F(RestartTest, AnExecWhileTheDaemonWasAwayEndsTheOldCharges) {
   Take({peer.process, broker().Attach(peer, {.image = 1}).value().client}, MiB(2));
   Restart();
   ASSERT_EQ(broker().Attach(peer, {.image = 2}).status(), absl::OkStatus());
-  EXPECT_EQ(Device().held, Bytes());
+  EXPECT_EQ(Bytes(Device().held_bytes()), Bytes());
 }
 
 TEST_F(RestartTest, ChargesStayUnderALowerCapAndASmallerBudget) {
@@ -227,9 +228,9 @@ TEST_F(RestartTest, ChargesStayUnderALowerCapAndASmallerBudget) {
   settings_.devices[0].budget = GiB(2);
   Restart({}, [&] { Set("a", Limits(Bytes(), GiB(1))); });
 
-  EXPECT_EQ(Domain("a").held, GiB(5));
-  EXPECT_EQ(Domain("a").excess, GiB(4));
-  EXPECT_EQ(Domain("a/job-1").min, Bytes());
+  EXPECT_EQ(Bytes(Domain("a").held_bytes()), GiB(5));
+  EXPECT_EQ(Bytes(Domain("a").excess_bytes()), GiB(4));
+  EXPECT_EQ(Bytes(Domain("a/job-1").min_bytes()), Bytes());
   const CallId waiting = Ask(client, MiB(2), kLong);
   EXPECT_EQ(State(waiting), "waiting");
   Free(client, segment);
@@ -246,14 +247,14 @@ TEST_F(RestartTest, ChargesFollowTheirDeviceAndAwaitOneThatIsAbsent) {
   settings_.devices.erase(settings_.devices.begin());
   Restart();
 
-  EXPECT_EQ(Device().held, MiB(64));
+  EXPECT_EQ(Bytes(Device().held_bytes()), MiB(64));
   EXPECT_EQ(State(Ask(client, MiB(2))), "never_fits");
   Free(client, freed);
   EXPECT_EQ(broker().Shrink(client, {}, reservation, MiB(2)), absl::OkStatus());
   settings_.devices.push_back(absent);
   Restart();
-  EXPECT_EQ(Device(0).held, MiB(64));
-  EXPECT_EQ(Device(1).held, MiB(12));
+  EXPECT_EQ(Bytes(Device(0).held_bytes()), MiB(64));
+  EXPECT_EQ(Bytes(Device(1).held_bytes()), MiB(12));
   Take(client, MiB(2), 1);
 }
 
@@ -284,7 +285,7 @@ TEST_F(RestartTest, NobodyHearsOfAGrantThatTheJournalLacks) {
   Advance(std::chrono::seconds(1));
   EXPECT_EQ(State(Ask(client, request)), "granted");
   Restart();
-  EXPECT_EQ(Device().held, MiB(8));
+  EXPECT_EQ(Bytes(Device().held_bytes()), MiB(8));
 }
 
 TEST_F(RestartTest, AJournalThatCannotGrowStillTakesFreesAndRepeats) {
@@ -299,7 +300,7 @@ TEST_F(RestartTest, AJournalThatCannotGrowStillTakesFreesAndRepeats) {
   EXPECT_EQ(State(Ask(client, request)), "granted");
   Free(client, segment);
   Restart();
-  EXPECT_EQ(Device().held, MiB(8));
+  EXPECT_EQ(Bytes(Device().held_bytes()), MiB(8));
 }
 
 TEST_F(RestartTest, RecordsThatDoNotAddUpAreRefusedWhole) {
@@ -335,7 +336,7 @@ TEST_F(RestartTest, RecordsThatDoNotAddUpAreRefusedWhole) {
   }
   EXPECT_EQ(broker().ListDomains().size(), 1U);
   ASSERT_EQ(broker().Restore(saved), absl::OkStatus());
-  EXPECT_EQ(Domain("a").held, MiB(2));
+  EXPECT_EQ(Bytes(Domain("a").held_bytes()), MiB(2));
 }
 
 TEST_F(RestartTest, MangledRecordsAreRefusedOrMakeALedgerThatAddsUp) {
@@ -365,7 +366,7 @@ TEST_F(RestartTest, MangledRecordsAreRefusedOrMakeALedgerThatAddsUp) {
     ASSERT_EQ(broker().Restore(saved), absl::OkStatus());
     ASSERT_EQ(broker().CheckInvariants(), absl::OkStatus()) << round;
     for (const auto& [id, process] : saved.processes) Die({id});
-    ASSERT_EQ(Device().held, Bytes()) << round;
+    ASSERT_EQ(Bytes(Device().held_bytes()), Bytes()) << round;
     ASSERT_TRUE(node().JournalAgrees()) << round;
   }
   EXPECT_GT(restored, 300);

@@ -50,11 +50,11 @@ TEST_F(SharedRestartTest, AnOpenWaitsForTheDescriptorAndGetsTheSameBuffer) {
     EXPECT_EQ(Result(open).sealed->id, id_);
     EXPECT_EQ(Result(open).sealed->metadata, metadata);
     EXPECT_EQ(broker().MemoryOf(reader_.process, id_), id_);
-    EXPECT_EQ(Device().held, MiB(4));
+    EXPECT_EQ(Bytes(Device().held_bytes()), MiB(4));
   }
   Die(creator_);
   Die(reader_);
-  EXPECT_EQ(Device().held, Bytes());
+  EXPECT_EQ(Bytes(Device().held_bytes()), Bytes());
 }
 
 TEST_F(SharedRestartTest, OnlyAHolderOfTheCreatorsUserOrAnOperatorMayHandItBack) {
@@ -106,12 +106,12 @@ TEST_F(SharedRestartTest, AnIpcBufferSaysThatItIsLostStaysChargedAndCanBeFilledA
   EXPECT_TRUE(Mentions(error.message(), {"'x' can no longer be opened", "restarted", "ipc"}));
   EXPECT_TRUE(absl::IsFailedPrecondition(HandBack(creator_)));
   EXPECT_EQ(List().at(0).state, SharedState::kLost);
-  EXPECT_EQ(Device().held, MiB(4));
+  EXPECT_EQ(Bytes(Device().held_bytes()), MiB(4));
 
   Fill(reader_, Result(Race(reader_, "x")).use, MiB(2));
-  EXPECT_EQ(Device().held, MiB(6));
+  EXPECT_EQ(Bytes(Device().held_bytes()), MiB(6));
   Close(creator_, claim_);
-  EXPECT_EQ(Device().held, MiB(2));
+  EXPECT_EQ(Bytes(Device().held_bytes()), MiB(2));
   EXPECT_NE(Result(Open(creator_, {.name = "x"})).sealed->id, id_);
 }
 
@@ -125,12 +125,12 @@ TEST_F(SharedRestartTest, AKeptBufferThatNobodyHoldsSurvivesOnlyWithItsDescripto
   Restart({id_});
 
   EXPECT_EQ(Names(), "x");
-  EXPECT_EQ(Device().held, MiB(4));
+  EXPECT_EQ(Bytes(Device().held_bytes()), MiB(4));
   EXPECT_TRUE(Mentions(Error(Open(reader_, {.name = "y"})).message(), {"can no longer be opened"}));
   Close(reader_, Hold(reader_, "x"));
   EXPECT_EQ(Remove("x", kOwner), absl::OkStatus());
   EXPECT_EQ(node().devices[0].backed, Bytes());
-  EXPECT_EQ(Device().cached, Bytes());
+  EXPECT_EQ(Bytes(Device().cached_bytes()), Bytes());
 }
 
 TEST_F(SharedRestartTest, EachBufferKeepsItsOwnerAndHowItWasSealed) {
@@ -164,7 +164,7 @@ TEST_F(SharedRestartTest, TheSealOfAnIpcSegmentFromBeforePassesTheNameToTheNextF
   const CallId race = Race(reader_, "x");
   Publish();
   EXPECT_EQ(Outcome(race), "claimed");
-  EXPECT_EQ(Device().held, MiB(4));
+  EXPECT_EQ(Bytes(Device().held_bytes()), MiB(4));
 }
 
 TEST_F(SharedRestartTest, ASegmentFromAPoolStillCannotBeSealed) {
@@ -198,7 +198,7 @@ TEST_F(SharedRestartTest, RepeatedCallsTakeEffectOnce) {
 
   Close(creator_, claim_);
   EXPECT_EQ(broker().CloseShared(reader_, {.undo = RequestId{1}}), absl::OkStatus());
-  EXPECT_EQ(Device().held, Bytes());
+  EXPECT_EQ(Bytes(Device().held_bytes()), Bytes());
 }
 
 TEST_F(SharedRestartTest, ABufferOnAnAbsentDeviceCanStillBeClosed) {

@@ -1,4 +1,4 @@
-"""Fills a dataclass from a C struct's dict or the command's JSON, by the types of its fields."""
+"""Fills a dataclass from a C struct's dict, by the types of its fields."""
 
 import dataclasses
 import functools

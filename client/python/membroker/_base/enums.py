@@ -35,6 +35,12 @@ class Backend(NumberedEnum):
     HOST = enum.auto()
 
 
+class Backing(NumberedEnum):
+    IPC = enum.auto()
+    VMM = enum.auto()
+    AUTO = enum.auto()
+
+
 class DomainKind(NumberedEnum):
     QUERY = enum.auto()
     CACHE = enum.auto()

@@ -1,8 +1,8 @@
-"""The records in which a client reports its usage, pool and heaps. They mirror the C structs."""
+"""The records in which a client reports its usage and heaps. They mirror the C structs."""
 
 from dataclasses import dataclass
 
-from membroker._base.enums import Backend, DomainKind, PoolPolicy
+from membroker._base.enums import Backend, DomainKind
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,41 +36,6 @@ class Usage:
     domain_used_bytes: int
     domain_peak_bytes: int
     job_waited_ns: int
-
-
-@dataclass(frozen=True, slots=True)
-class PoolReport:
-    policy: PoolPolicy
-    max_cached_bytes: int | None
-    max_cached_buffers: int | None
-    max_size_buckets: int | None
-    reclaim_at_bytes: int | None
-    cached_buffers: int
-    cached_bytes: int
-    cached_size_buckets: int
-    deferred_buffers: int
-    deferred_bytes: int
-    reuse_holds: int
-    peak_cached_buffers: int
-    peak_cached_bytes: int
-    peak_cached_size_buckets: int
-    peak_deferred_buffers: int
-    peak_deferred_bytes: int
-    evicted_buffers: int
-    rejected_buffers: int
-    metadata_failures: int
-    hits: int
-    misses: int
-    allocations: int
-    in_use_bytes: int
-    padding_bytes: int
-    reserved_bytes: int
-    pages: int
-    peak_reserved_bytes: int
-    peak_pages: int
-    peak_live_bytes: int
-    unmapped_pages: int
-    largest_allocation_bytes: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -165,7 +165,7 @@ TEST_F(AdmissionTest, ADeadlockSparesHigherPrioritiesAndThoseWhoHoldNothingConte
   for (const Caller client : clients) calls.push_back(Ask(client, GiB(1), 1h));
   Advance(10s);
   EXPECT_EQ(State(calls[0]), "deadlock");
-  EXPECT_EQ(Device().waiters.size(), 3);
+  EXPECT_EQ(Device().waiters_size(), 3);
 }
 
 TEST_F(AdmissionTest, ADeadlockFirstGrantsAWaiterThatFits) {

@@ -33,7 +33,7 @@ TEST_F(ChunksTest, TheNeededChunksComeAllOrNoneAndAFailureShowsWhatWasAskedFor) 
   EXPECT_EQ(Refused(Ask(heap, request)).failure.requested, MiB(61));
   request.size = MiB(70);
   EXPECT_TRUE(Mentions(Refused(Ask(heap, request)).message, {"70 MiB (62 MiB of it new)"}));
-  EXPECT_EQ(Domain("team").held, MiB(40));
+  EXPECT_EQ(Bytes(Domain("team").held_bytes()), MiB(40));
 
   request.count = 2;
   EXPECT_EQ(SizesOf(Ask(heap, request)), Sizes({MiB(32), MiB(28)}));
@@ -49,9 +49,9 @@ TEST_F(ChunksTest, ARetryAndAnUndoCoverTheWholeGrant) {
   const ChargeRequest request = Step({MiB(4), MiB(2), MiB(2)}, 1, /*id=*/7);
   const ChargeId last = Charges(Ask(heap, request)).at(2).id;
   EXPECT_EQ(Charges(Ask(heap, request)).at(2).id, last);
-  EXPECT_EQ(Domain("team").held, MiB(8));
+  EXPECT_EQ(Bytes(Domain("team").held_bytes()), MiB(8));
   ASSERT_TRUE(Free(heap, {.undo = RequestId{7}}).ok());
-  EXPECT_EQ(Domain("team").held, Bytes());
+  EXPECT_EQ(Bytes(Domain("team").held_bytes()), Bytes());
 }
 
 TEST_F(ChunksTest, ThePoolServesOnlyTheExactSizeAndBackingAndGetsItBackOnAFailure) {
@@ -63,10 +63,10 @@ TEST_F(ChunksTest, ThePoolServesOnlyTheExactSizeAndBackingAndGetsItBackOnAFailur
   const ChargeRequest request = Step({MiB(2), MiB(4), MiB(6)}, 3);
   node().devices[0].fail_next_create = absl::InternalError("a fault");
   EXPECT_TRUE(std::holds_alternative<absl::Status>(node().answers.at(Ask(heap, request))));
-  EXPECT_EQ(Domain("team").cached, MiB(14));
+  EXPECT_EQ(Bytes(Domain("team").cached_bytes()), MiB(14));
 
   EXPECT_EQ(Charges(Ask(heap, request)).at(1).memory, old[0].memory);
-  EXPECT_EQ(Domain("team").cached, MiB(10));
+  EXPECT_EQ(Bytes(Domain("team").cached_bytes()), MiB(10));
 }
 
 TEST_F(ChunksTest, TooManyAreRefusedEvenIfFewAreNeeded) {

@@ -27,16 +27,16 @@ class Reconfiguring : public SharedTest {
 TEST_F(Reconfiguring, MovesAGuaranteeInEitherDirectionAndKeepsChargesAndGenerations) {
   Enact(PlanOf({{"a", Limits(GiB(6))}, {"b", {}}}));
   Take(Join("a"), GiB(1));
-  const DomainInfo before = Domain("a").info;
+  const DomainInfo before = Info("a");
 
   Enact(PlanOf({{"a", {}}, {"b", Limits(GiB(6))}}));
-  EXPECT_EQ(Domain("a").min, Bytes());
-  EXPECT_EQ(Domain("b").min, GiB(6));
+  EXPECT_EQ(Bytes(Domain("a").min_bytes()), Bytes());
+  EXPECT_EQ(Bytes(Domain("b").min_bytes()), GiB(6));
   Enact(PlanOf({{"a", Limits(GiB(6))}, {"b", {}}}));
-  EXPECT_EQ(Domain("a").min, GiB(6));
-  EXPECT_EQ(Domain("a").held, GiB(1));
-  EXPECT_EQ(Domain("a").info.id, before.id);
-  EXPECT_EQ(Domain("a").info.generation, before.generation);
+  EXPECT_EQ(Bytes(Domain("a").min_bytes()), GiB(6));
+  EXPECT_EQ(Bytes(Domain("a").held_bytes()), GiB(1));
+  EXPECT_EQ(Info("a").id, before.id);
+  EXPECT_EQ(Info("a").generation, before.generation);
 }
 
 TEST_F(Reconfiguring, APlanWhoseGuaranteesDoNotFitChangesNothing) {
@@ -45,14 +45,14 @@ TEST_F(Reconfiguring, APlanWhoseGuaranteesDoNotFitChangesNothing) {
 
   const absl::Status refused = TryPlan(PlanOf({{"a", {}}, {"new/x", Limits(GiB(5))}}, GiB(4)));
   EXPECT_TRUE(Mentions(refused.message(), {"5 GiB", "budget of 4 GiB"}));
-  EXPECT_EQ(Domain("a").max, GiB(6));
-  EXPECT_FALSE(Domain("old").info.retired);
+  EXPECT_EQ(Bytes(Domain("a").max_bytes()), GiB(6));
+  EXPECT_FALSE(Info("old").retired);
   EXPECT_FALSE(Exists("new"));
-  EXPECT_EQ(Domain("a/job-1").min, GiB(4));
+  EXPECT_EQ(Bytes(Domain("a/job-1").min_bytes()), GiB(4));
   Take(job, GiB(6));
 
   Set("new", {});
-  EXPECT_EQ(Domain("new").info.generation, 1);
+  EXPECT_EQ(Info("new").generation, 1);
 }
 
 TEST_F(Reconfiguring, RefusesToChangeTheKindUnderClientsOrToTakeAJobsName) {
@@ -74,7 +74,7 @@ TEST_F(Reconfiguring, ARaisedBudgetGrantsAWaiterAndALoweredOneTakesNothingAway) 
   EXPECT_EQ(State(call), "granted");
 
   Enact(PlanOf({}, GiB(2)));
-  EXPECT_EQ(Device().held, GiB(5));
+  EXPECT_EQ(Bytes(Device().held_bytes()), GiB(5));
   EXPECT_EQ(Refused(Ask(client, MiB(2))).failure.source, FailureSource::kPhysical);
 }
 
@@ -83,7 +83,7 @@ TEST_F(Reconfiguring, AnIdleDomainThatIsLeftOutGoesAndComesBackAsANewGeneration)
   Enact(PlanOf({}));
   EXPECT_EQ(broker().ListDomains().size(), 1);
   Enact(PlanOf({{"a/b", {}}}));
-  EXPECT_EQ(Domain("a/b").info.generation, 2);
+  EXPECT_EQ(Info("a/b").generation, 2);
 }
 
 TEST_F(Reconfiguring, ADomainInUseRetiresAndEndsWithItsLastClient) {
@@ -92,9 +92,9 @@ TEST_F(Reconfiguring, ADomainInUseRetiresAndEndsWithItsLastClient) {
   Take(job, GiB(1));
 
   Enact(PlanOf({{"c", Limits(GiB(5))}}));
-  EXPECT_TRUE(Domain("a/b").info.retired);
-  EXPECT_EQ(Domain("a/b").min, Bytes());
-  EXPECT_EQ(Domain("a/b").max, GiB(4));
+  EXPECT_TRUE(Info("a/b").retired);
+  EXPECT_EQ(Bytes(Domain("a/b").min_bytes()), Bytes());
+  EXPECT_EQ(Bytes(Domain("a/b").max_bytes()), GiB(4));
   EXPECT_TRUE(Mentions(broker().Attach(NewPeer(), {.domain = "a/b"}).status().message(),
                        {"no longer in the configuration"}));
   EXPECT_FALSE(broker().SetDomain("a/b/c", {}).ok());
@@ -102,7 +102,7 @@ TEST_F(Reconfiguring, ADomainInUseRetiresAndEndsWithItsLastClient) {
   const Caller child_process = Join("a/b/job-1");
   Take(child_process, GiB(1));
   Die(job);
-  EXPECT_EQ(Domain("a").held, GiB(1));
+  EXPECT_EQ(Bytes(Domain("a").held_bytes()), GiB(1));
   Die(child_process);
   EXPECT_FALSE(Exists("a"));
 }
@@ -111,7 +111,7 @@ TEST_F(Reconfiguring, ARetiredDomainKeepsItsSharedBuffersUntilTheyAreRemoved) {
   Enact(PlanOf({{"a", {}}}));
   Put("a", "weights", MiB(64));
   Enact(PlanOf({}));
-  EXPECT_EQ(Domain("a").held, MiB(64));
+  EXPECT_EQ(Bytes(Domain("a").held_bytes()), MiB(64));
   EXPECT_EQ(Remove("weights"), absl::OkStatus());
   EXPECT_FALSE(Exists("a"));
 }
@@ -122,8 +122,8 @@ TEST_F(Reconfiguring, ARetiredDomainThatIsPutBackIsTheSameGeneration) {
   Enact(PlanOf({}));
   Enact(PlanOf({{"a", Limits(GiB(1))}}));
   Die(client);
-  EXPECT_EQ(Domain("a").min, GiB(1));
-  EXPECT_EQ(Domain("a").info.generation, 1);
+  EXPECT_EQ(Bytes(Domain("a").min_bytes()), GiB(1));
+  EXPECT_EQ(Info("a").generation, 1);
   Join("a");
 }
 
@@ -133,9 +133,9 @@ TEST_F(Reconfiguring, UsersDomainsFollowTheQuotaUnlessTheyHaveLimitsOfTheirOwn) 
                                  {"users/eve/work", Limits(GiB(3))}});
   config.per_user = PerUser{.max = SizeSpec(GiB(2))};
   Enact(config);
-  EXPECT_EQ(Domain("users/ann").max, GiB(2));
-  EXPECT_EQ(Domain("users/bob").max, GiB(5));
-  EXPECT_EQ(Domain("users/eve").max, GiB(3)) << "its guarantee needs that much";
+  EXPECT_EQ(Bytes(Domain("users/ann").max_bytes()), GiB(2));
+  EXPECT_EQ(Bytes(Domain("users/bob").max_bytes()), GiB(5));
+  EXPECT_EQ(Bytes(Domain("users/eve").max_bytes()), GiB(3)) << "its guarantee needs that much";
 }
 
 }  // namespace

@@ -33,16 +33,16 @@ class JobTest : public BrokerTest {
 TEST_F(JobTest, AMinAndAPeakCountOnlyWhereTheJobHasAsked) {
   Start({GiB(8), GiB(8)});
   Take(Job(GiB(2), GiB(7)), GiB(3), 0);
-  EXPECT_EQ(Domain("default/job-1", 0).min, GiB(2));
-  EXPECT_EQ(Domain("default/job-1", 0).peak, GiB(7));
-  EXPECT_EQ(Domain("default/job-1", 1).min, Bytes());
+  EXPECT_EQ(Bytes(Domain("default/job-1", 0).min_bytes()), GiB(2));
+  EXPECT_EQ(Bytes(Domain("default/job-1", 0).peak_bytes()), GiB(7));
+  EXPECT_EQ(Bytes(Domain("default/job-1", 1).min_bytes()), Bytes());
   EXPECT_EQ(State(Ask(Join("default"), GiB(8), 1h, 1)), "granted");
   EXPECT_EQ(State(Ask(Join("default"), GiB(4), 1h, 0)), "waiting");
 }
 
 TEST_F(JobTest, APeakThatBindsCountsInWholeSegments) {
   Take(Job({}, MiB(3)), MiB(3));
-  EXPECT_EQ(Domain("default/job-1").peak, MiB(4));
+  EXPECT_EQ(Bytes(Domain("default/job-1").peak_bytes()), MiB(4));
 }
 
 TEST_F(JobTest, APeakThatBindsInMidBurstIsKeptOnTheNewDeviceToo) {
@@ -71,7 +71,7 @@ TEST_F(JobTest, TheFirstRequestWaitsForTheWholeMinWithoutTakingAnothersGuarantee
   Free(holder, held);
   EXPECT_EQ(Granted(first).size, MiB(2));
   EXPECT_EQ(Granted(second).size, MiB(4));
-  EXPECT_EQ(Domain("default/job-1").claim, GiB(2));
+  EXPECT_EQ(Bytes(Domain("default/job-1").claim_bytes()), GiB(2));
   Advance(3s);
   EXPECT_EQ(UsageOf(job).job_waited, 3s);
   EXPECT_EQ(broker().DescribeWait(job).value(), "");
@@ -86,7 +86,7 @@ TEST_F(JobTest, AMinWaitsForAnotherJobToEndAndHoldsNobodyUpMeanwhile) {
   EXPECT_EQ(State(next), "waiting");
   Die(running);
   EXPECT_EQ(State(next), "granted");
-  EXPECT_EQ(Device().held, Bytes());
+  EXPECT_EQ(Bytes(Device().held_bytes()), Bytes());
 }
 
 TEST_F(JobTest, WhatCanNeverFitDoesNotWaitToBind) {
@@ -107,8 +107,8 @@ TEST_F(JobTest, AMinNeedsRoomForTheContextOfItsFirstProcess) {
 TEST_F(JobTest, ANestedJobBindsTheEnclosingOneToo) {
   Job(GiB(4));
   Take(Job(GiB(1), GiB(2), "default/job-1"), MiB(2));
-  EXPECT_EQ(Domain("default/job-1").min, GiB(4));
-  EXPECT_EQ(Domain("default/job-1/job-2").min, GiB(1));
+  EXPECT_EQ(Bytes(Domain("default/job-1").min_bytes()), GiB(4));
+  EXPECT_EQ(Bytes(Domain("default/job-1/job-2").min_bytes()), GiB(1));
 }
 
 TEST_F(JobTest, SlackIsChargedButNotCountedAsUsed) {
@@ -117,7 +117,7 @@ TEST_F(JobTest, SlackIsChargedButNotCountedAsUsed) {
   const ChargeId id = Granted(Ask(first, {.kind = ChargeKind::kReservation, .empty = true})).id;
   EXPECT_EQ(Added(Reserve(first, MiB(2), MiB(64), id, RequestId{7})), MiB(64));
   EXPECT_EQ(Added(Reserve(first, MiB(2), MiB(64), id, RequestId{7})), MiB(64)) << "a retry";
-  EXPECT_EQ(Device().held, MiB(64));
+  EXPECT_EQ(Bytes(Device().held_bytes()), MiB(64));
   EXPECT_EQ(UsageOf(sibling).domain_used, MiB(2));
 
   ASSERT_EQ(broker().Shrink(first, {}, id, MiB(4), MiB(10)), absl::OkStatus());

@@ -41,14 +41,14 @@ TEST_F(OperatorLimits, ADomainsGuaranteeEndsAsFewOfTheJobsAsItNeedsLowestPriorit
 
   Set("serving", Limits(GiB(3)));
   EXPECT_EQ(broker().TakeOutrankedJobs(), (Names{"default/job-4", "default/job-2"}));
-  EXPECT_EQ(Domain("default/job-1").min, GiB(2));
-  EXPECT_EQ(Domain("default/job-2").min, Bytes());
-  EXPECT_EQ(Domain("default/job-2").held, GiB(1));
+  EXPECT_EQ(Bytes(Domain("default/job-1").min_bytes()), GiB(2));
+  EXPECT_EQ(Bytes(Domain("default/job-2").min_bytes()), Bytes());
+  EXPECT_EQ(Bytes(Domain("default/job-2").held_bytes()), GiB(1));
   Take(Join("serving"), GiB(3));
 
   Restart({}, [&] { Set("serving", Limits(GiB(3))); });
-  EXPECT_EQ(Domain("default/job-2").min, Bytes());
-  EXPECT_EQ(Domain("default/job-3").min, GiB(2));
+  EXPECT_EQ(Bytes(Domain("default/job-2").min_bytes()), Bytes());
+  EXPECT_EQ(Bytes(Domain("default/job-3").min_bytes()), GiB(2));
 }
 
 TEST_F(OperatorLimits, AJobThatOnlySharesOutItsDomainsGuaranteeKeepsIt) {
@@ -77,7 +77,7 @@ TEST_F(OperatorLimits, ARefusedChangeAndAnotherJobTakeNoGuarantee) {
   GuaranteedJob("default", GiB(6));
   EXPECT_FALSE(broker().SetDomain("serving", Limits(GiB(9))).ok());
   EXPECT_FALSE(broker().Attach(NewPeer(), {.job = JobSpec{.min = SizeSpec(GiB(3))}}).ok());
-  EXPECT_EQ(Domain("default/job-1").min, GiB(6));
+  EXPECT_EQ(Bytes(Domain("default/job-1").min_bytes()), GiB(6));
   EXPECT_EQ(broker().TakeOutrankedJobs(), Names());
 }
 
@@ -111,7 +111,7 @@ TEST_F(OperatorLimits, NeitherAListOnUsersNorAGuaranteeVoidsTheQuota) {
   Set("users", {.users = Names{"ann"}});
   EXPECT_TRUE(Mentions(Enter(PeerCalled("ann"), {.domain = "users"}), {"void their quota"}));
   Set("users/ann", {.min = SizeSpec(GiB(3))});
-  EXPECT_EQ(Domain("users/ann").max, GiB(3));
+  EXPECT_EQ(Bytes(Domain("users/ann").max_bytes()), GiB(3));
 }
 
 TEST_F(OperatorLimits, AJobGetsItsGuaranteeAndItsPeakBackWithItsDevice) {
@@ -127,8 +127,8 @@ TEST_F(OperatorLimits, AJobGetsItsGuaranteeAndItsPeakBackWithItsDevice) {
 
   settings_.devices.push_back(second);
   Restart();
-  EXPECT_EQ(Domain("default/job-1", 1).min, GiB(2));
-  EXPECT_EQ(Domain("default/job-1", 1).peak, GiB(3));
+  EXPECT_EQ(Bytes(Domain("default/job-1", 1).min_bytes()), GiB(2));
+  EXPECT_EQ(Bytes(Domain("default/job-1", 1).peak_bytes()), GiB(3));
 }
 
 TEST_F(OperatorLimits, ADomainThatAdmitsNobodyStaysClosedInTheJournal) {

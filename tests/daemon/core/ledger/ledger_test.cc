@@ -27,10 +27,10 @@ TEST_F(LedgerTest, AParentsCapRefusesInItsOwnName) {
   Take(Join("team/a"), MiB(1000));
   const FailureInfo failure = Refused(Ask(Join("team/b"), MiB(100))).failure;
   EXPECT_EQ(failure.source, FailureSource::kAllocationLimit);
-  EXPECT_EQ(failure.allocation_domain, (AllocationDomain{DomainKind::kCache, Domain("team").info.id,
-                                                         1, std::nullopt, "team"}));
+  EXPECT_EQ(failure.allocation_domain,
+            (AllocationDomain{DomainKind::kCache, Info("team").id, 1, std::nullopt, "team"}));
   EXPECT_EQ(node().failures.at(0).domain, "team/b");
-  EXPECT_EQ(Domain("team").held, MiB(1000));
+  EXPECT_EQ(Bytes(Domain("team").held_bytes()), MiB(1000));
 }
 
 TEST_F(LedgerTest, ALoweredCapTakesNothingAndShowsTheExcess) {
@@ -39,8 +39,8 @@ TEST_F(LedgerTest, ALoweredCapTakesNothingAndShowsTheExcess) {
   const ChargeId large = Take(client, GiB(2));
   Take(client, GiB(1));
   Set("a", Limits({}, GiB(2)));
-  EXPECT_EQ(Domain("a").excess, GiB(1));
-  EXPECT_EQ(Domain("a").free, Bytes());
+  EXPECT_EQ(Bytes(Domain("a").excess_bytes()), GiB(1));
+  EXPECT_EQ(Bytes(Domain("a").free_bytes()), Bytes());
   EXPECT_EQ(broker().GetUsage(client, 0)->free, Bytes());
   EXPECT_EQ(State(Ask(client, MiB(2))), "no_room");
   Free(client, large);
@@ -58,7 +58,7 @@ TEST_F(LedgerTest, ExtremeSizesNeverOverflow) {
   EXPECT_EQ(State(Ask(client, {.size = Bytes(uint64_t{1} << 63), .count = 2})), "never_fits");
   EXPECT_EQ(State(Ask(client, {.kind = ChargeKind::kLazySegment, .size = Bytes::Unlimited()})),
             "OUT_OF_RANGE");
-  EXPECT_EQ(Device().held, Bytes());
+  EXPECT_EQ(Bytes(Device().held_bytes()), Bytes());
   EXPECT_EQ(Granted(Ask(client, {.size = Bytes(1), .preferred = Bytes(1)})).size, MiB(2));
   EXPECT_LE(Granted(Ask(client, {.size = Bytes(1), .preferred = Bytes::Unlimited()})).size, GiB(4));
 }
@@ -70,15 +70,15 @@ TEST_F(LedgerTest, APreferredSizeShrinksNearTheCapSoTheWholeCapCanBeUsed) {
   EXPECT_EQ(Granted(Ask(heap, growth)).size, MiB(64));
   while (State(Ask(heap, growth)) == "granted") {
   }
-  EXPECT_EQ(Domain("a").held, MiB(200));
+  EXPECT_EQ(Bytes(Domain("a").held_bytes()), MiB(200));
 }
 
 TEST_F(LedgerTest, ADomainIsBarredFromOtherDevicesAndSharesAreOfEachDevice) {
   Start({GiB(8), GiB(16)});
   Set("a", {.max = SizeSpec::Share(250'000)});
   Set("b", {.min = SizeSpec(GiB(12)), .devices = {{1}}});
-  EXPECT_EQ(Domain("a", 0).max, GiB(2));
-  EXPECT_EQ(Domain("a", 1).max, GiB(4));
+  EXPECT_EQ(Bytes(Domain("a", 0).max_bytes()), GiB(2));
+  EXPECT_EQ(Bytes(Domain("a", 1).max_bytes()), GiB(4));
   EXPECT_TRUE(Mentions(Refused(Ask(Join("b"), MiB(2))).message, {"'b' may not use device 0"}));
   Take(Join("default"), GiB(8));
 }
@@ -105,8 +105,8 @@ TEST_F(LedgerTest, ImpossibleSettingsAreRefusedWithTheNumbersAndChangeNothing) {
       Mentions(broker().Attach(NewPeer(), {.job = job}).status().message(), {"2 GiB", "1 GiB"}));
   Settle();
   EXPECT_EQ(broker().ListDomains().size(), 3);
-  EXPECT_EQ(Domain("p").max, GiB(4));
-  EXPECT_EQ(Domain("p").claim, GiB(3));
+  EXPECT_EQ(Bytes(Domain("p").max_bytes()), GiB(4));
+  EXPECT_EQ(Bytes(Domain("p").claim_bytes()), GiB(3));
 }
 
 TEST_F(LedgerTest, ARemovedNameComesBackAsANewGenerationWithoutItsPool) {
@@ -115,11 +115,11 @@ TEST_F(LedgerTest, ARemovedNameComesBackAsANewGenerationWithoutItsPool) {
   Take(client, MiB(64));
   EXPECT_TRUE(Mentions(broker().RemoveDomain("a").message(), {"1 client holds 64 MiB"}));
   Die(client);
-  EXPECT_EQ(Device().cached, MiB(64));
+  EXPECT_EQ(Bytes(Device().cached_bytes()), MiB(64));
   EXPECT_EQ(broker().RemoveDomain("a"), absl::OkStatus());
   EXPECT_FALSE(broker().SetDomain("a", Limits(GiB(9))).ok());
   Set("a", {});
-  EXPECT_EQ(Domain("a").info.generation, 2);
+  EXPECT_EQ(Info("a").generation, 2);
   EXPECT_EQ(node().devices[0].backed, Bytes());
   EXPECT_FALSE(broker().RemoveDomain("default").ok());
 }
@@ -131,11 +131,11 @@ TEST_F(LedgerTest, AJobLastsAsLongAsItsClientsAndItsPeakIsItsCap) {
   const Caller sibling = Join(job.domain, 7);
   EXPECT_TRUE(
       absl::IsPermissionDenied(broker().Attach(NewPeer(8), {.domain = job.domain}).status()));
-  EXPECT_EQ(Domain(job.domain).max, GiB(2));
+  EXPECT_EQ(Bytes(Domain(job.domain).max_bytes()), GiB(2));
   EXPECT_EQ(broker().Detach({peer.process, job.client}), absl::OkStatus());
-  EXPECT_EQ(Domain("default").claim, GiB(1));
+  EXPECT_EQ(Bytes(Domain("default").claim_bytes()), GiB(1));
   Die(sibling);
-  EXPECT_EQ(Domain("default").claim, Bytes());
+  EXPECT_EQ(Bytes(Domain("default").claim_bytes()), Bytes());
   EXPECT_EQ(broker().ListDomains().size(), 1);
 }
 
@@ -143,7 +143,7 @@ TEST_F(LedgerTest, UsersGetTheirOwnDomainAndAllowance) {
   Start({.devices = {{"GPU-0", GiB(8), GiB(8)}},
          .per_user = PerUser{SizeSpec(GiB(4)), SizeSpec(GiB(1)), 2}});
   EXPECT_EQ(State(Ask(Join("", 5), GiB(5))), "never_fits");
-  EXPECT_EQ(Domain("users/user5").max, GiB(4));
+  EXPECT_EQ(Bytes(Domain("users/user5").max_bytes()), GiB(4));
   Join({.job = JobSpec{.min = SizeSpec(GiB(1)), .priority = 2}}, 5);
   for (const AttachRequest& request : {AttachRequest{.job = JobSpec{.min = SizeSpec(MiB(2))}},
                                        AttachRequest{.job = JobSpec{.priority = 3}}}) {
@@ -158,10 +158,10 @@ TEST_F(LedgerTest, OnlyDeathEndsTheChargesOfADetachedClient) {
   broker().OnConnection(client.process, false);
   EXPECT_EQ(broker().Detach(client), absl::OkStatus());
   Advance(1h);
-  EXPECT_TRUE(Device().clients.at(0).detached);
-  EXPECT_EQ(Device().held, MiB(64));
+  EXPECT_TRUE(Device().clients().at(0).detached());
+  EXPECT_EQ(Bytes(Device().held_bytes()), MiB(64));
   Die(client);
-  EXPECT_EQ(Device().held, Bytes());
+  EXPECT_EQ(Bytes(Device().held_bytes()), Bytes());
 }
 
 TEST_F(LedgerTest, ExecEndsTheOldChargesButKeepsTheJob) {
@@ -170,7 +170,7 @@ TEST_F(LedgerTest, ExecEndsTheOldChargesButKeepsTheJob) {
   Take({peer.process, job.client}, MiB(64));
   EXPECT_EQ(broker().Attach(peer, {.domain = job.domain, .image = 2}).status(), absl::OkStatus());
   Settle();
-  EXPECT_EQ(Domain(job.domain).held, Bytes());
+  EXPECT_EQ(Bytes(Domain(job.domain).held_bytes()), Bytes());
   EXPECT_EQ(node().devices[0].backed, Bytes());
 }
 
@@ -182,11 +182,11 @@ TEST_F(LedgerTest, OnlyTheOwnerFreesAndOnlyOnce) {
   EXPECT_TRUE(absl::IsNotFound(Free(b, {.charges = {own, theirs}})));
   EXPECT_TRUE(absl::IsNotFound(Free({b.process, a.client}, {.charges = {theirs}})));
   EXPECT_TRUE(absl::IsInvalidArgument(Free(b, {.charges = {own, own}})));
-  EXPECT_EQ(Device().held, MiB(6));
+  EXPECT_EQ(Bytes(Device().held_bytes()), MiB(6));
   Free(b, own);
   EXPECT_NE(Take(b, MiB(4)), own);
   EXPECT_TRUE(absl::IsNotFound(Free(b, {.charges = {own}})));
-  EXPECT_EQ(Device().held, MiB(6));
+  EXPECT_EQ(Bytes(Device().held_bytes()), MiB(6));
 }
 
 TEST_F(LedgerTest, ARetryOfAnyRequestChangesNothing) {
@@ -204,13 +204,13 @@ TEST_F(LedgerTest, ARetryOfAnyRequestChangesNothing) {
     EXPECT_EQ(broker().Shrink(client, RequestId{3}, reservation, Bytes(20)), absl::OkStatus());
     EXPECT_EQ(*broker().BeginHold(client, RequestId{4}, 0), hold);
   }
-  EXPECT_EQ(Device().held, MiB(4) + Bytes(130));
+  EXPECT_EQ(Bytes(Device().held_bytes()), MiB(4) + Bytes(130));
   for (int attempt = 0; attempt < 2; ++attempt) {
     EXPECT_EQ(broker().EndHold(client, RequestId{5}, hold), absl::OkStatus());
     EXPECT_EQ(Free(client, {RequestId{6}, {id}}), absl::OkStatus());
   }
   EXPECT_EQ(State(Ask(client, segment)), "FAILED_PRECONDITION");
-  EXPECT_EQ(Device().held, Bytes(130));
+  EXPECT_EQ(Bytes(Device().held_bytes()), Bytes(130));
 }
 
 TEST_F(LedgerTest, ARequestIsUndoneByItsIdWhereverItIs) {
@@ -220,7 +220,7 @@ TEST_F(LedgerTest, ARequestIsUndoneByItsIdWhereverItIs) {
   for (const uint64_t id : {2, 1, 3}) EXPECT_TRUE(Free(client, {.undo = RequestId{id}}).ok());
   EXPECT_EQ(State(waiting), "CANCELLED");
   EXPECT_EQ(State(Ask(client, {.id = RequestId{3}, .size = GiB(1)})), "FAILED_PRECONDITION");
-  EXPECT_EQ(Device().held, Bytes());
+  EXPECT_EQ(Bytes(Device().held_bytes()), Bytes());
 }
 
 TEST_F(LedgerTest, DeathWhileTheDriverWorksLeavesNothing) {

@@ -186,7 +186,7 @@ INSTANTIATE_TEST_SUITE_P(Pool, PolicyTest,
 class PoolTest : public BrokerTest {
  protected:
   uint64_t DriverCalls() { return node().devices[0].calls; }
-  PoolReport Report() { return Domain("default").pool; }
+  v1::PoolReport Report() { return Domain("default").pool(); }
 };
 
 TEST_F(PoolTest, ReuseMakesNoDriverCallAndIsChargedAtItsRealSize) {
@@ -194,9 +194,9 @@ TEST_F(PoolTest, ReuseMakesNoDriverCallAndIsChargedAtItsRealSize) {
   Free(client, Take(client, MiB(64)));
   EXPECT_EQ(Granted(Ask(client, MiB(40))).size, MiB(64));
   EXPECT_EQ(DriverCalls(), 1);
-  EXPECT_EQ(Device().held, MiB(64));
-  EXPECT_EQ(Report().padding_bytes, MiB(24));
-  EXPECT_EQ(Report().limits.max_cached_bytes, MiB(512));
+  EXPECT_EQ(Bytes(Device().held_bytes()), MiB(64));
+  EXPECT_EQ(Bytes(Report().padding_bytes()), MiB(24));
+  EXPECT_EQ(Bytes(Report().max_cached_bytes()), MiB(512));
 }
 
 TEST_F(PoolTest, ASegmentIsNotReusedIfItWastesMoreThanItServesOrTakesAnothersGuarantee) {
@@ -234,12 +234,12 @@ TEST_F(PoolTest, HoldsDeferFreesUntilTheLastEndsWithItsProcess) {
   const GrantedCharge first = Granted(Ask(client, MiB(64)));
   Free(client, first.id);
   EXPECT_TRUE(broker().EndHold(client, {}, own).ok());
-  EXPECT_EQ(Report().deferred_bytes, MiB(64));
-  EXPECT_EQ(Device().held, MiB(64));
+  EXPECT_EQ(Bytes(Report().deferred_bytes()), MiB(64));
+  EXPECT_EQ(Bytes(Device().held_bytes()), MiB(64));
   EXPECT_NE(Granted(Ask(client, MiB(64))).memory, first.memory);
   Die(holder);
-  EXPECT_EQ(Report().reuse_holds, 0);
-  EXPECT_EQ(Report().peak_deferred_buffers, 1);
+  EXPECT_EQ(Report().reuse_holds(), 0);
+  EXPECT_EQ(Report().peak_deferred_buffers(), 1);
   EXPECT_EQ(Granted(Ask(client, MiB(64))).memory, first.memory);
 }
 
@@ -248,11 +248,11 @@ TEST_F(PoolTest, ADirectPoolReleasesJustEnoughOnAMissAndNeverRefuses) {
       {.pool = PoolPolicy::kDirect, .max_cached_buffers = 0, .reclaim_at = SizeSpec(MiB(100))});
   const Caller client = Join("default");
   for (const uint64_t size : {20, 30, 40}) Free(client, Take(client, MiB(size)));
-  EXPECT_EQ(Report().cached_bytes, MiB(90));
+  EXPECT_EQ(Bytes(Report().cached_bytes()), MiB(90));
   Take(client, MiB(28));
-  EXPECT_EQ(Report().cached_bytes, MiB(70));
+  EXPECT_EQ(Bytes(Report().cached_bytes()), MiB(70));
   Take(client, MiB(40));
-  EXPECT_EQ(Report().hits, 1);
+  EXPECT_EQ(Report().hits(), 1);
   const CallId trim = node().NextCall();
   broker().TrimPool(trim, client, 0);
   Settle();
@@ -267,7 +267,7 @@ TEST_F(PoolTest, ALazySegmentCountsOnceTowardsTheWatermark) {
   for (const auto& [size, cached] : {std::pair(MiB(60), MiB(20)), {MiB(30), Bytes()}}) {
     const ChargeId lazy = Granted(Ask(client, {.kind = ChargeKind::kLazySegment, .size = size})).id;
     EXPECT_EQ(State(Ask(client, {.target = lazy})), "granted");
-    EXPECT_EQ(Report().cached_bytes, cached);
+    EXPECT_EQ(Bytes(Report().cached_bytes()), cached);
   }
 }
 
@@ -286,15 +286,15 @@ TEST_F(PoolTest, ADryRunTellsItsPeakWithoutTheDriverOrTheLedger) {
   const ChargeId small = lazy(MiB(3));
   Free(client, lazy(GiB(20)));
   EXPECT_EQ(broker().GetUsage(client, 0)->peak, GiB(20) + MiB(4));
-  EXPECT_EQ(Report().unmapped_pages, 1);
-  EXPECT_EQ(Device().held, Bytes());
+  EXPECT_EQ(Report().unmapped_pages(), 1);
+  EXPECT_EQ(Bytes(Device().held_bytes()), Bytes());
   EXPECT_EQ(DriverCalls(), 0);
 
   for (int attempt = 0; attempt < 2; ++attempt) {
     EXPECT_EQ(Granted(Ask(client, {.target = small})).id, small);
   }
-  EXPECT_EQ(Report().unmapped_pages, 0);
-  EXPECT_EQ(Device().held, MiB(4));
+  EXPECT_EQ(Report().unmapped_pages(), 0);
+  EXPECT_EQ(Bytes(Device().held_bytes()), MiB(4));
   EXPECT_EQ(DriverCalls(), 1);
 }
 
@@ -303,9 +303,9 @@ TEST_F(PoolTest, AFailedReleaseQuarantinesItsBytesAndTheRestIsServed) {
   const ChargeId id = Take(client, GiB(3));
   node().devices[0].fail_next_release = absl::InternalError("the driver broke");
   EXPECT_TRUE(Free(client, {.charges = {id}}).ok());
-  EXPECT_EQ(Device().quarantined, GiB(3));
-  EXPECT_EQ(Device().held, GiB(3));
-  EXPECT_EQ(Device().unhealthy, "");
+  EXPECT_EQ(Bytes(Device().quarantined_bytes()), GiB(3));
+  EXPECT_EQ(Bytes(Device().held_bytes()), GiB(3));
+  EXPECT_EQ(Device().unhealthy(), "");
 
   // A request that would need those bytes holds nobody up.
   const CallId waiter = Ask(Join("default"), GiB(6), std::chrono::hours(1));

@@ -70,7 +70,7 @@ TEST_F(AccessTest, ManyTinyGuaranteesCannotKeepADeviceForTheirContexts) {
   StartWith({.max = SizeSpec(GiB(5))}, MiB(640));
   for (int job = 0; job < 8; ++job) EXPECT_TRUE(IsJob(Try(5, {.job = Guaranteed(MiB(2))})));
   EXPECT_TRUE(Denied(Try(5, {.job = Guaranteed(MiB(2))}), "covers 8 jobs"));
-  EXPECT_EQ(Device().capacity, GiB(59));
+  EXPECT_EQ(Bytes(Device().capacity_bytes()), GiB(59));
   EXPECT_TRUE(IsJob(Try(5, {.job = JobSpec{}})));
 }
 
@@ -82,7 +82,7 @@ TEST_F(AccessTest, APeakNeitherRaisesAUsersCapNorGuaranteesAnything) {
   }
   EXPECT_TRUE(Mentions(Try(5, {.peak = SizeSpec(GiB(3))}), {"above the max of 'users/user5'"}));
   Join({.job = JobSpec{.peak = SizeSpec(GiB(2))}}, 5);
-  EXPECT_EQ(Domain("users/user5").claim, Bytes());
+  EXPECT_EQ(Bytes(Domain("users/user5").claim_bytes()), Bytes());
 }
 
 TEST_F(AccessTest, KeptBuffersStayInTheirMakersQuota) {
@@ -104,8 +104,8 @@ TEST_F(AccessTest, WithQuotasOnlyDomainsThatWereMeantForUseAreOpen) {
   }
   EXPECT_EQ(Try(5, {.domain = "team/capped"}), "team/capped");
   EXPECT_EQ(Try(6, {.domain = "users/user6/inner"}), "users/user6/inner");
-  EXPECT_EQ(Domain("users/user6").max, GiB(2));
-  EXPECT_EQ(Domain("users/user7").max, GiB(8));
+  EXPECT_EQ(Bytes(Domain("users/user6").max_bytes()), GiB(2));
+  EXPECT_EQ(Bytes(Domain("users/user7").max_bytes()), GiB(8));
 
   MakePublic(Join("default"), "public", MiB(2));
   EXPECT_EQ(Outcome(Open(Join("", 5), {.name = "public", .owner = 0})), "opened");
@@ -122,7 +122,7 @@ TEST_F(AccessTest, AListenerSharesOutOnlyWhatItsDomainHas) {
   }
   EXPECT_TRUE(Denied(Try(BoundPeer("pod", 6), {.job = Guaranteed(MiB(2))}), "the 2 GiB that it"));
   EXPECT_TRUE(Denied(Try(BoundPeer("pod"), {.job = JobSpec{.priority = 2}}), "above the 1"));
-  EXPECT_EQ(Domain("pod").claim, GiB(2));
+  EXPECT_EQ(Bytes(Domain("pod").claim_bytes()), GiB(2));
 }
 
 TEST_F(AccessTest, TheLongestNameFitsBehindAListenersPrefix) {

@@ -62,7 +62,7 @@ TEST_F(ReclaimTest, ThePoolGoesFirstAndOnlyAsFarAsNeeded) {
   Free(other, small);
   const Holder heap = Hold("default", 7);
   Take(Join("default"), MiB(900));
-  EXPECT_EQ(Device().cached, MiB(64));
+  EXPECT_EQ(Bytes(Device().cached_bytes()), MiB(64));
   EXPECT_TRUE(Asks(heap).empty());
 }
 
@@ -173,12 +173,12 @@ TEST_F(ReclaimTest, AClientThatStaysSilentForHoursKeepsItsMemory) {
   const CallId large = Ask(Join("default"), GiB(6), 1h);
   Advance(2h);
   EXPECT_EQ(State(large), "no_room");
-  EXPECT_EQ(Device().held, GiB(4));
+  EXPECT_EQ(Bytes(Device().held_bytes()), GiB(4));
   EXPECT_EQ(node().devices[0].backed, GiB(4));
 
   Take(Join("default"), GiB(4));
   Give(stopped, 4);
-  EXPECT_EQ(Device().held, GiB(4));
+  EXPECT_EQ(Bytes(Device().held_bytes()), GiB(4));
 }
 
 TEST_F(ReclaimTest, AClientThatAnswersShortGoesOnOwingAndIsNotPolled) {
@@ -202,8 +202,8 @@ TEST_F(ReclaimTest, MemoryOutsideTheBrokerShrinksTheRoom) {
   const Refusal refusal = Refused(Ask(client, GiB(4)));
   EXPECT_EQ(refusal.failure.source, FailureSource::kPhysical);
   EXPECT_TRUE(Mentions(refusal.message, {"5 GiB outside the broker", "pid 77"}));
-  EXPECT_EQ(Device().unmanaged, GiB(5));
-  EXPECT_EQ(Device().free, GiB(3));
+  EXPECT_EQ(Bytes(Device().unmanaged_bytes()), GiB(5));
+  EXPECT_EQ(Bytes(Device().free_bytes()), GiB(3));
   EXPECT_EQ(node().devices[0].calls, 0);
 
   node().devices[0].outside = {};
@@ -228,7 +228,7 @@ TEST_F(ReclaimTest, NoContextIsKeptForTheJobsOfAProcessThatHasOne) {
   const Peer peer = NewPeer();
   Take({peer.process, broker().Attach(peer, {})->client}, MiB(2));
   EXPECT_TRUE(broker().Attach(peer, {.job = JobSpec{.min = SizeSpec(MiB(16))}}).ok());
-  EXPECT_EQ(Device().capacity, GiB(8));
+  EXPECT_EQ(Bytes(Device().capacity_bytes()), GiB(8));
 }
 
 TEST_F(ReclaimTest, AReservationIsNotCountedAgainAsUnmanaged) {
@@ -237,7 +237,7 @@ TEST_F(ReclaimTest, AReservationIsNotCountedAgainAsUnmanaged) {
   const auto pid = static_cast<uint32_t>(Raw(client.process));
   Ask(client, {.kind = ChargeKind::kReservation, .size = GiB(4)});
   broker().OnSample(0, DeviceSample{MiB(2560), {{pid, MiB(1536)}, {77, GiB(1)}}}, false);
-  EXPECT_EQ(Device().unmanaged, MiB(1536));
+  EXPECT_EQ(Bytes(Device().unmanaged_bytes()), MiB(1536));
 }
 
 TEST_F(ReclaimTest, WhatIsFreedDuringASampleIsNotTakenForAStrangersMemory) {
@@ -246,9 +246,9 @@ TEST_F(ReclaimTest, WhatIsFreedDuringASampleIsNotTakenForAStrangersMemory) {
   Ask(client, {.kind = ChargeKind::kReservation, .size = GiB(4)});
   const DeviceSample torn{MiB(4608), {{static_cast<uint32_t>(Raw(client.process)), MiB(1536)}}};
   broker().OnSample(0, torn, false);
-  EXPECT_EQ(Device().unmanaged, MiB(512));
+  EXPECT_EQ(Bytes(Device().unmanaged_bytes()), MiB(512));
   broker().OnSample(0, torn, false);
-  EXPECT_EQ(Device().unmanaged, MiB(3584));
+  EXPECT_EQ(Bytes(Device().unmanaged_bytes()), MiB(3584));
 }
 
 TEST_F(ReclaimTest, WaitersThatHaveTimeShareOneSampleASecond) {
@@ -273,9 +273,9 @@ TEST_F(ReclaimTest, AContextIsKeptForEachGuaranteedDomainWithNoProcessYet) {
   Set("p", Limits(GiB(2)));
   Set("p/a", Limits(GiB(1)));
   Set("b", Limits(GiB(1)));
-  EXPECT_EQ(Device().capacity, GiB(8) - MiB(1280));
+  EXPECT_EQ(Bytes(Device().capacity_bytes()), GiB(8) - MiB(1280));
   Take(Join("p/a"), MiB(2));
-  EXPECT_EQ(Device().capacity, GiB(8) - MiB(640));
+  EXPECT_EQ(Bytes(Device().capacity_bytes()), GiB(8) - MiB(640));
 }
 
 TEST_F(ReclaimTest, TheContextOfANewProcessCountsBeforeASampleShowsIt) {
@@ -284,10 +284,10 @@ TEST_F(ReclaimTest, TheContextOfANewProcessCountsBeforeASampleShowsIt) {
   const CallId call = node().NextCall();
   node().devices[0].outside.used = MiB(512);
   broker().Charge(call, client, {.kind = ChargeKind::kReservation, .size = GiB(8) - MiB(256)});
-  EXPECT_EQ(Device().capacity, GiB(8) - MiB(640));
+  EXPECT_EQ(Bytes(Device().capacity_bytes()), GiB(8) - MiB(640));
   Settle();
   EXPECT_EQ(State(call), "no_room");
-  EXPECT_EQ(Device().capacity, GiB(8) - MiB(512));
+  EXPECT_EQ(Bytes(Device().capacity_bytes()), GiB(8) - MiB(512));
 }
 
 TEST_F(ReclaimTest, ADriverThatIsOutOfMemoryIsAReasonToWait) {
@@ -297,7 +297,7 @@ TEST_F(ReclaimTest, ADriverThatIsOutOfMemoryIsAReasonToWait) {
   EXPECT_EQ(refusal.failure.reason, FailureReason::kDriver);
   const CallId patient = Ask(client, GiB(2), 1h);
   Advance(10s);
-  EXPECT_EQ(Device().held, Bytes());
+  EXPECT_EQ(Bytes(Device().held_bytes()), Bytes());
   node().devices[0].outside.used = Bytes();
   Advance(1s);
   EXPECT_EQ(State(patient), "granted");
@@ -411,7 +411,7 @@ TEST_F(ReclaimTest, EvictRecordsWhoDidItAndEndsNothingItself) {
   EXPECT_EQ(*broker().Evict(std::string("a"), actor), std::vector{holder.caller.process});
   EXPECT_EQ(node().activity.back().kind, EventKind::kEviction);
   EXPECT_EQ(node().activity.back().actor_pid, actor.pid);
-  EXPECT_EQ(Device().held, GiB(1));
+  EXPECT_EQ(Bytes(Device().held_bytes()), GiB(1));
   EXPECT_TRUE(absl::IsNotFound(broker().Evict(uint32_t{1}, actor).status()));
 }
 

@@ -22,12 +22,12 @@ TEST_F(SharedTest, ABufferStaysChargedToItsCreatorsDomainUntilItsLastUserLetsGo)
   broker().OnConnection(reader.process, false);
   EXPECT_EQ(broker().Detach(reader), absl::OkStatus());
   Advance(kLong);
-  EXPECT_EQ(Domain("a").held, MiB(64));
-  EXPECT_EQ(Domain("a").shared, MiB(64));
-  EXPECT_EQ(Domain("b").held, Bytes());
+  EXPECT_EQ(Bytes(Domain("a").held_bytes()), MiB(64));
+  EXPECT_EQ(Bytes(Domain("a").shared_bytes()), MiB(64));
+  EXPECT_EQ(Bytes(Domain("b").held_bytes()), Bytes());
 
   Die(reader);
-  EXPECT_EQ(Device().held, Bytes());
+  EXPECT_EQ(Bytes(Device().held_bytes()), Bytes());
   EXPECT_EQ(node().devices[0].backed, Bytes()) << "others have seen it, so no pool may have it";
   EXPECT_EQ(Outcome(Open(Join("a"), {.name = "weights"})), "NOT_FOUND");
 }
@@ -39,11 +39,11 @@ TEST_F(SharedTest, RemovingAnOpenBufferFreesItsNameAtOnceAndItsMemoryWithItsLast
   EXPECT_EQ(Remove("x"), absl::OkStatus());
   EXPECT_TRUE(absl::IsNotFound(Remove("x")));
   Put("default", "x", MiB(20));
-  EXPECT_EQ(Device().held, MiB(30));
+  EXPECT_EQ(Bytes(Device().held_bytes()), MiB(30));
   EXPECT_EQ(List().at(0).state, SharedState::kRemoved);
 
   Close(reader, old);
-  EXPECT_EQ(Device().held, MiB(20));
+  EXPECT_EQ(Bytes(Device().held_bytes()), MiB(20));
   EXPECT_EQ(Result(Open(reader, {.name = "x"})).sealed->size, MiB(20));
 }
 
@@ -74,7 +74,7 @@ TEST_F(SharedTest, OneRacerFillsAndEachFailureHandsOverToExactlyOneMore) {
   for (size_t i = 5; i < calls.size(); ++i) EXPECT_EQ(Outcome(calls[i]), "opened");
   EXPECT_EQ(Outcome(watcher), "opened");
   EXPECT_EQ(List().at(0).users.size(), 13);
-  EXPECT_EQ(Device().held, GiB(6));
+  EXPECT_EQ(Bytes(Device().held_bytes()), GiB(6));
 }
 
 TEST_F(SharedTest, WaitsEndAtTheirDeadlineOrWhenCancelledAndAreExplained) {
@@ -117,13 +117,13 @@ TEST_F(SharedTest, AJobPaysForItsBufferUntilItEndsAndItsParentFromThen) {
   Hold(sibling, "weights");
   Die(first);
   EXPECT_EQ(List().at(0).domain, "serving");
-  EXPECT_EQ(Device().domains.size(), 3) << "default, serving and the sibling";
+  EXPECT_EQ(Device().domains_size(), 3) << "default, serving and the sibling";
   EXPECT_EQ(State(Ask(sibling, GiB(2))), "no_room");
   Take(sibling, GiB(1));
 
   Die(sibling);
   EXPECT_EQ(Outcome(Race(Join(in_job, 1), "weights")), "opened");
-  EXPECT_EQ(Domain("serving").held, GiB(2));
+  EXPECT_EQ(Bytes(Domain("serving").held_bytes()), GiB(2));
 }
 
 TEST_F(SharedTest, ADomainCannotBeRemovedWhileABufferIsChargedToIt) {

@@ -87,10 +87,10 @@ TEST_F(SelfCheckTest, ARestoreThatDoesNotAddUpFailsAndAnEmptyOneCanFollow) {
 
   EXPECT_EQ(broker().Restore({}), absl::OkStatus());
   EXPECT_TRUE(node().JournalAgrees());
-  EXPECT_EQ(Device().held, Bytes());
-  EXPECT_EQ(Device().unmanaged, GiB(3));
-  EXPECT_EQ(Domain("a/b").min, GiB(1));
-  EXPECT_EQ(Domain("a/b").max, GiB(2));
+  EXPECT_EQ(Bytes(Device().held_bytes()), Bytes());
+  EXPECT_EQ(Bytes(Device().unmanaged_bytes()), GiB(3));
+  EXPECT_EQ(Bytes(Domain("a/b").min_bytes()), GiB(1));
+  EXPECT_EQ(Bytes(Domain("a/b").max_bytes()), GiB(2));
 }
 
 }  // namespace

@@ -1,0 +1,160 @@
+#include "daemon/core/status/status_report.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "common/base/text.h"
+#include "daemon/core/requests/clients.h"
+#include "daemon/core/status/inspector.h"
+#include "membroker/v1/admin.pb.h"
+
+namespace mb::core {
+namespace {
+
+namespace v1 = ::membroker::v1;
+
+uint64_t Milliseconds(Duration span) { return span / std::chrono::milliseconds(1); }
+
+void FillDevice(const Device& device, v1::DeviceStatus& out) {
+  const DeviceAccount& root = device.account;
+  const Bytes rest = device.spec.total - root.held() - root.cached();
+  // A sample may be older than the latest grant, but the four parts must still add up.
+  const Bytes unmanaged = std::min(device.unmanaged, rest);
+  out.set_held_bytes(root.held().count());
+  out.set_cached_bytes(root.cached().count());
+  out.set_unmanaged_bytes(unmanaged.count());
+  out.set_free_bytes((rest - unmanaged).count());
+  out.set_capacity_bytes(root.max().count());
+  out.set_quarantined_bytes(device.quarantined.count());
+  out.set_shared_bytes(root.shared().count());
+  out.set_unhealthy(Printable(device.unhealthy));
+  for (const ProcessUse& use : device.unmanaged_by_process) {
+    v1::UnmanagedUse& entry = *out.add_unmanaged();
+    entry.set_pid(use.pid);
+    entry.set_bytes(use.bytes.count());
+  }
+}
+
+void FillDomain(const Device& device, const Domain& domain, const DomainDeviceState& domain_device,
+                v1::DomainStatus& out) {
+  const Account& account = domain_device.account;
+  out.set_name(domain.name);
+  out.set_id(Raw(domain.id));
+  out.set_generation(domain.generation);
+  out.set_kind(static_cast<v1::DomainKind>(domain.settings.kind));
+  out.set_job(domain.job);
+  out.set_frozen(domain.frozen);
+  out.set_priority(domain.settings.priority);
+  out.set_min_bytes(account.min().count());
+  if (!account.max().unlimited()) out.set_max_bytes(account.max().count());
+  if (account.burster() != nullptr) out.set_peak_bytes(account.declared_peak().count());
+  out.set_held_bytes(account.held().count());
+  out.set_peak_held_bytes(account.peak_held().count());
+  out.set_cached_bytes(account.cached().count());
+  out.set_claim_bytes(account.claim().count());
+  out.set_free_bytes(device.unhealthy.empty() ? FreeAt(account).count() : 0);
+  out.set_excess_bytes((account.held() - account.max()).count());
+  out.set_shared_bytes(account.shared().count());
+  FillPoolReport(domain_device.pool.report(), *out.mutable_pool());
+}
+
+// A device lists the clients that have asked for memory there, and those that may do so and have
+// not yet asked anywhere.
+bool IsListed(const Client& client, DeviceIndex device) {
+  const ClientDeviceState& client_device = client.per_device[device];
+  return client_device.present ||
+         (DomainStateOf(client_device).allowed &&
+          std::none_of(client.per_device.begin(), client.per_device.end(),
+                       [](const ClientDeviceState& other) { return other.present; }));
+}
+
+void FillClient(const Process& process, const ClientDeviceState& client_device, Instant now,
+                v1::ClientStatus& out) {
+  const Client& client = *client_device.client;
+  const Account& account = client_device.account;
+  out.set_id(Raw(client.id));
+  out.set_pid(process.peer.pid);
+  out.set_uid(process.peer.uid);
+  out.set_user(process.peer.user);
+  out.set_command(process.peer.command);
+  out.set_domain(client.domain->name);
+  out.set_detached(client.ended || !process.connected);
+  out.set_held_bytes(account.held().count());
+  out.set_reserved_bytes(client_device.reserved.count());
+  out.set_segments(client_device.segments);
+  if (account.burster() != nullptr) out.set_peak_bytes(account.declared_peak().count());
+  out.set_idle_ms(Milliseconds(now - client_device.last_active));
+}
+
+void FillWaiter(const Waiter& waiter, Instant now, v1::WaiterStatus& out) {
+  const Client& client = *waiter.client_device->client;
+  out.set_pid(PeerOf(client).pid);
+  out.set_domain(client.domain->name);
+  out.set_requested_bytes(waiter.total.count());
+  out.set_waited_ms(Milliseconds(now - waiter.arrival));
+  out.set_reason(static_cast<v1::FailureReason>(waiter.obstacle.reason));
+}
+
+}  // namespace
+
+void FillStatusReport(const CoreState& state, const Domains& domains, const Clients& clients,
+                      const WaitQueue& queue, v1::GetStatusResponse& out) {
+  for (DeviceIndex index = 0; index < state.devices.size(); ++index) {
+    const Device& device = state.devices[index];
+    v1::DeviceStatus& status = *out.add_devices();
+    FillDevice(device, status);
+    for (const auto& [name, domain] : domains.all()) {
+      const DomainDeviceState& domain_device = domain->per_device[index];
+      if (domain_device.allowed || !domain_device.account.held().zero()) {
+        FillDomain(device, *domain, domain_device, *status.add_domains());
+      }
+    }
+    for (const auto& [process_id, process] : clients.processes()) {
+      for (const auto& [id, client] : process.clients) {
+        if (!IsListed(*client, index)) continue;
+        FillClient(process, client->per_device[index], state.now, *status.add_clients());
+      }
+    }
+    for (const Waiter* waiter : queue.waiters(index)) {
+      FillWaiter(*waiter, state.now, *status.add_waiters());
+    }
+  }
+}
+
+void FillPoolReport(const PoolReport& pool, v1::PoolReport& out) {
+  out.set_policy(static_cast<v1::PoolPolicy>(pool.limits.policy));
+  out.set_max_cached_bytes(pool.limits.max_cached_bytes.count());
+  out.set_max_cached_buffers(pool.limits.max_cached_buffers);
+  out.set_max_size_buckets(pool.limits.max_size_buckets);
+  if (const Bytes mark = pool.limits.reclaim_at; !mark.unlimited()) {
+    out.set_reclaim_at_bytes(mark.count());
+  }
+  out.set_cached_buffers(pool.cached_buffers);
+  out.set_cached_bytes(pool.cached_bytes.count());
+  out.set_cached_size_buckets(pool.cached_size_buckets);
+  out.set_deferred_buffers(pool.deferred_buffers);
+  out.set_deferred_bytes(pool.deferred_bytes.count());
+  out.set_reuse_holds(pool.reuse_holds);
+  out.set_peak_cached_buffers(pool.peak_cached_buffers);
+  out.set_peak_cached_bytes(pool.peak_cached_bytes.count());
+  out.set_peak_cached_size_buckets(pool.peak_cached_size_buckets);
+  out.set_peak_deferred_buffers(pool.peak_deferred_buffers);
+  out.set_peak_deferred_bytes(pool.peak_deferred_bytes.count());
+  out.set_evicted_buffers(pool.evicted_buffers);
+  out.set_rejected_buffers(pool.rejected_buffers);
+  out.set_metadata_failures(pool.metadata_failures);
+  out.set_hits(pool.hits);
+  out.set_misses(pool.misses);
+  out.set_allocations(pool.allocations);
+  out.set_in_use_bytes(pool.in_use_bytes.count());
+  out.set_padding_bytes(pool.padding_bytes.count());
+  out.set_reserved_bytes(pool.reserved_bytes.count());
+  out.set_pages(pool.pages);
+  out.set_peak_reserved_bytes(pool.peak_reserved_bytes.count());
+  out.set_peak_pages(pool.peak_pages);
+  out.set_peak_live_bytes(pool.peak_live_bytes.count());
+  out.set_unmapped_pages(pool.unmapped_pages);
+  out.set_largest_allocation_bytes(pool.largest_allocation_bytes.count());
+}
+
+}  // namespace mb::core
