@@ -23,7 +23,7 @@ membroker_status CurrentExceptionToCode() noexcept;
 membroker_status ForkedCode() noexcept;
 
 // Runs `body`, which returns an absl::Status, as one call of the ABI. In a forked child it does not
-// run. Cheap enough for a warm path.
+// run. Cheap enough for the fast path of an allocation.
 template <typename Body>
 membroker_status Guard(Body&& body) noexcept {
   if (connection::InForkedChild()) [[unlikely]] {

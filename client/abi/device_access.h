@@ -25,7 +25,7 @@ struct DeviceAccess {
 // `device` is the public API's argument. On a GPU this retains the primary context.
 absl::StatusOr<DeviceAccess> OpenDevice(membroker_client* client, int device);
 
-// The client's one parked queue.
+// The client's one queue of frees that wait for GPU work to finish.
 absl::StatusOr<stream::ParkedQueue> ParkedQueueOf(membroker_client* client);
 
 // Has the client trim `heap` under pressure and report it, until it expires. The client locks the

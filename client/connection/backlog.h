@@ -9,6 +9,7 @@
 #include "absl/status/status.h"
 #include "common/base/clock.h"
 
+// Keeps the frees that the daemon has not answered, so that they can be sent again.
 namespace mb::connection {
 
 // Whether a call failed in a way that leaves open whether the daemon acted on it.

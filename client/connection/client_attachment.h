@@ -16,6 +16,8 @@
 #include "membroker/v1/broker.pb.h"
 #include "proto/convert.h"
 
+// A client's attachment to a domain: its registration with the daemon, under which it sends its
+// requests, and which is renewed if a restarted daemon has forgotten it.
 namespace mb::connection {
 
 // An id that no other request of this process has, even before an exec.

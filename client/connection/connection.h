@@ -19,6 +19,7 @@
 #include "client/connection/weak_list.h"
 #include "common/base/clock.h"
 
+// The library's connection to the daemon, which outlasts the daemon's restarts.
 namespace mb::connection {
 
 // Something that must act when a Connection has been restored.

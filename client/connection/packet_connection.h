@@ -12,10 +12,10 @@
 
 namespace mb::connection {
 
-// One SOCK_SEQPACKET connection to the daemon's descriptor socket. It carries direct calls, which
-// skip gRPC, and trades the tickets in a grant for the file descriptors of their segments. The
-// calling thread itself writes and reads, which spares it gRPC's work and hand-offs between
-// threads.
+// One connection to the daemon's second socket, a SOCK_SEQPACKET one that can pass file
+// descriptors. It carries direct calls, which skip gRPC, and trades tickets (the ids of segments
+// that the daemon has granted) for those segments' file descriptors. The calling thread itself
+// writes and reads, which spares it gRPC's work and hand-offs between threads.
 // Errors: Unavailable if the socket has closed, DeadlineExceeded if the daemon stays silent, and
 // Cancelled if the thread's interrupt check gave the call up.
 // Threads: one at a time.

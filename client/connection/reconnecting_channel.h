@@ -12,6 +12,7 @@
 #include "common/base/clock.h"
 #include "common/os/unique_fd.h"
 
+// Connecting to the daemon's socket, and connecting again after that socket has closed.
 namespace mb::connection {
 
 // Connects a non-blocking Unix socket that no forked child inherits. Unavailable if nobody listens.

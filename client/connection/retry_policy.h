@@ -6,6 +6,7 @@
 #include "absl/status/status.h"
 #include "common/base/clock.h"
 
+// The time limits within which the library waits for the daemon and repeats a call to it.
 namespace mb::connection {
 
 // How long a call that names no wait gives a daemon to come back.

@@ -14,6 +14,7 @@
 #include "client/heap/free_lists.h"
 #include "client/heap/host_array.h"
 
+// The allocator that carves a heap's blocks out of ranges of device addresses, for one stream.
 namespace mb::heap {
 
 // A range of device addresses.

@@ -7,6 +7,7 @@
 
 #include "client/stream/stream_backend.h"
 
+// Tracks the GPU work that must finish before a heap may reuse freed memory.
 namespace mb::heap {
 
 // A fence (a recorded CUDA event), with the stream that it was recorded on. A fence of the same

@@ -12,6 +12,7 @@
 #include "client/heap/fence_set.h"
 #include "client/heap/mapped_segment.h"
 
+// Keeps the free ranges of a heap's memory that belong to no CUDA stream's cache.
 namespace mb::heap {
 
 // A range of free memory that is in no stream's cache, with the fences that must pass before it is

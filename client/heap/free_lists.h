@@ -1,5 +1,6 @@
-// The records that an Arena keeps of its blocks, and the size-class lists in which it finds free
-// ones.
+// The records that an Arena, a heap's allocator of address ranges, keeps of its blocks, and the
+// size-class lists in which it finds free ones. A span is a contiguous range that is cut into
+// blocks.
 
 #pragma once
 
@@ -26,7 +27,7 @@ constexpr BlockKind BlockKindOf(uint64_t size) {
   return size <= kMaxSmallBlock ? BlockKind::kSmall : BlockKind::kLarge;
 }
 
-// The host's record of one block. Nothing of ours is stored in device memory.
+// The host's record of one block. No bookkeeping is stored in device memory.
 struct alignas(64) BlockNode {
   enum class Role : uint8_t {
     kSentinel,  // Has no bytes, and marks the start or the end of a span.

@@ -22,6 +22,8 @@
 #include "client/stream/stream_backend.h"
 #include "client/trace/writer.h"
 
+// The heap: an allocator like cudaMallocAsync, which serves a program's allocations from large
+// segments of device memory that the daemon grants.
 namespace mb::heap {
 
 class Recording;

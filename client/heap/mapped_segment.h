@@ -7,7 +7,8 @@
 
 namespace mb::heap {
 
-// A Heap's record of one segment that it has got from its source and mapped.
+// A Heap's record of one segment (an allocation of device memory) that it has got from the daemon
+// and mapped. A fence is a recorded CUDA event that tells when the work on some memory is over.
 struct MappedSegment {
   Segment segment;
   BlockKind kind = BlockKind::kLarge;
@@ -18,7 +19,7 @@ struct MappedSegment {
   bool unfenced = false;
   // The segment goes back when its fences pass, unless it is put to use before.
   bool release_scheduled = false;
-  bool callback_parked = false;   // A payload in the parked queue waits for its fences.
+  bool callback_parked = false;   // A callback in the ParkedQueue waits for its fences.
   bool never_releasable = false;  // Some of it is quarantined for good.
 
   uintptr_t base() const { return reinterpret_cast<uintptr_t>(segment.base); }

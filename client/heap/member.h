@@ -13,7 +13,8 @@ namespace mb::heap {
 struct MemberOptions {
   Bytes max = Bytes::Unlimited();  // The most that its live blocks may add up to.
   std::string name;
-  // The program announces every capture of the stream, so the warm path need not ask the driver.
+  // The program announces every capture of the stream, so the warm (fast) path need not ask the
+  // driver.
   bool skip_capture_check = false;
 };
 

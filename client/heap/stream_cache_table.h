@@ -20,8 +20,8 @@ class StreamCacheTable {
  public:
   explicit StreamCacheTable(bool chunked) : chunked_(chunked) {}
 
-  // Lock-free lookups for the warm path. The result may be null or stale, so the caller must check
-  // it under that cache's lock.
+  // Lock-free lookups for the heap's warm (fast) path. The result may be null or stale, so the
+  // caller must check it under that cache's lock.
   StreamCache* GuessAttached(stream::Stream stream) const {
     for (size_t slot = SlotOf(stream);; slot = (slot + 1) % kSlots) {
       StreamCache* cache = slots_[slot].cache.load(std::memory_order_acquire);

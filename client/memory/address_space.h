@@ -10,6 +10,7 @@
 #include "common/base/ids.h"
 #include "common/cuda/driver.h"
 
+// Maps the daemon's segments of memory at virtual addresses that this process chooses.
 namespace mb::memory {
 
 enum class Protection { kReadWrite, kReadOnly };

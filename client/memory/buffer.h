@@ -30,7 +30,8 @@ class Buffer {
 
   // These end the reference. Free is for work that may still be running, and FreeFinished for work
   // that is known to have finished. FreeAfter keeps the reference until the work now on `stream`
-  // has finished. ToPayload hands it to the caller, to be parked.
+  // has finished. ToPayload wraps the reference for a ParkedQueue, which holds it until GPU work
+  // has finished.
   absl::Status Free() && { return End(/*finished=*/false); }
   absl::Status FreeFinished() && { return End(/*finished=*/true); }
   absl::Status FreeAfter(stream::Stream stream) &&;

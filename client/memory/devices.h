@@ -11,6 +11,7 @@
 #include "common/base/backing.h"
 #include "common/base/ids.h"
 
+// A client's table of the daemon's devices, and which CUDA device of this process each one is.
 namespace mb::memory {
 
 // What a segment is for, which decides its backing under BackingPolicy::kAuto.

@@ -17,7 +17,8 @@
 namespace mb::memory {
 
 // The memory that a client can give back to the daemon without the application's help: the idle
-// segments of its heaps, and its parked frees, which wait only for GPU work to finish.
+// segments of its heaps, and its parked frees: those that wait in its ParkedQueue for GPU work to
+// finish.
 // Threads: any. No lock is held while a heap or the parked queue is called.
 class IdleMemory {
  public:

@@ -10,6 +10,8 @@
 #include "client/stream/stream_backend.h"
 #include "common/base/bytes.h"
 
+// Defers frees until the GPU work that uses the memory has finished. To park an object is to leave
+// it in a ParkedQueue, which keeps it alive until then.
 namespace mb::stream {
 
 // An object that must stay alive while asynchronous work uses it. To drop a payload is to release

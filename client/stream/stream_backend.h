@@ -57,9 +57,9 @@ class StreamBackend {
 
   virtual absl::StatusOr<Capture> CaptureOf(Stream stream) = 0;
 
-  // A cheap check of one driver call, for a heap's warm path. False means that CaptureOf would give
-  // kNone; after true, ask CaptureOf. For the legacy stream it answers about the caller's current
-  // context.
+  // A cheap check of one driver call, for the fast path of a heap's allocations. False means that
+  // CaptureOf would give kNone; after true, ask CaptureOf. For the legacy stream it answers about
+  // the caller's current context.
   virtual bool MayBeCapturing(Stream stream) = 0;
 
   // Records a fence behind the work now in `stream`. Neither this nor Synchronize may be given a

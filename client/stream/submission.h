@@ -9,6 +9,7 @@
 #include "client/stream/process_lifetime.h"
 #include "client/stream/stream_backend.h"
 
+// Ties the lifetime of objects to a batch of work on a CUDA stream.
 namespace mb::stream {
 
 // One access in flight to an object that tracks its accesses, such as a tensor that counts its

@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "common/os/unique_fd.h"
 
+// Writes allocation traces, the files that `membroker replay` reads.
 namespace mb::trace {
 
 // What Writer::Create does if the trace file has contents already.

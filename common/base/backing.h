@@ -5,6 +5,8 @@
 
 #include "absl/status/status.h"
 
+// The two ways in which the daemon can share a segment (one allocation of device memory) with a
+// client, and the policy that chooses between them.
 namespace mb {
 
 // How the daemon allocates a segment and shares it with a client: by a CUDA IPC handle (kIpc), or

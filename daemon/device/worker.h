@@ -15,6 +15,8 @@
 #include "daemon/device/driver_call_tracker.h"
 #include "daemon/device/task_queue.h"
 
+// The thread that allocates and frees one device's memory, so that the daemon's event loop does not
+// wait for the driver.
 namespace mb::device {
 
 // What a client needs to map a segment. If neither member is set, Worker::Export() must make a

@@ -8,6 +8,7 @@
 #include "daemon/kubelet/container_libraries.h"
 #include "daemon/kubelet/reconciler.h"
 
+// The gRPC server through which the kubelet calls the device plugin.
 namespace mb::kubelet {
 
 // What the plugin gives every container besides its domain: the shim, and access to the GPU.

@@ -9,9 +9,9 @@
 
 namespace mb::state {
 
-// The remarks that a listing of domains shows on one: which keys were overridden at run time, and
-// which settings are not in force. The messages of the same names in proto/membroker/v1/admin.proto
-// document the fields.
+// The remarks that a listing of domains shows for each domain: which keys were overridden at run
+// time, and which settings are not in force. The messages of the same names in
+// proto/membroker/v1/admin.proto document the fields.
 struct DomainNotes {
   struct Override {
     std::string key;

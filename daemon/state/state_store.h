@@ -9,10 +9,11 @@
 #include "daemon/device/task_queue.h"
 #include "daemon/state/stored_state.h"
 
+// Saves the changes that operators make at run time in a file, and loads them at the next start.
 namespace mb::state {
 
 // The path of the state file of the daemon on `socket`. Its folder is `named` unless that is empty,
-// else $STATE_DIRECTORY, else one that goes with the socket.
+// else $STATE_DIRECTORY, else a default that depends on `socket`.
 std::string StateFilePath(const std::string& named, const std::string& socket);
 
 // Keeps the StoredState, the domains and listeners that operators have changed at run time, in a

@@ -6,6 +6,7 @@
 #include "absl/status/status.h"
 #include "common/base/clock.h"
 
+// Runs the checks of `membroker doctor`, each with a timeout, and prints what they find.
 namespace mb::cli {
 
 // The result of one check of `membroker doctor`.

@@ -6,6 +6,7 @@
 #include "client/cli/pattern/pattern.h"
 #include "membroker/client.hpp"
 
+// Fills a membroker::Buffer with a test pattern, and checks later that the pattern is intact.
 namespace mb::cli {
 
 // Retains the primary CUDA context of the device `ordinal`. It is never released.

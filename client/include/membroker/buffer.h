@@ -103,7 +103,8 @@ typedef struct membroker_grow_options {
   size_t struct_size;
   uint64_t wait_ns;
   // A larger step than `by`. The excess is granted, whole or in part, only out of room that nobody
-  // waits for. It is never waited for, starts no burst, and stays within every peak.
+  // waits for. It is never waited for, starts no burst (growth towards a declared peak), and stays
+  // within every peak.
   uint64_t preferred_bytes;
   // The slack as the request is sent. Whatever is granted beyond `by` is added to it.
   uint64_t slack_bytes;

@@ -10,6 +10,8 @@
 #include "client/preload/agent/daemon/daemon_client.h"
 #include "client/preload/interceptor.h"
 
+// The agent is the library that puts an unmodified program under the broker. The shim, which is
+// preloaded into the program, hooks its CUDA driver calls and passes them to the agent.
 namespace mb::preload {
 
 // Handles the driver calls that the shim intercepts. It reserves each allocation's memory with the

@@ -6,6 +6,9 @@
 #include "daemon/core/ledger/ledger.h"
 #include "daemon/core/ledger/ledger_overlay.h"
 
+// Deadlock avoidance: checks that a grant leaves every burster a way to finish. A burster is a job
+// or client that has declared its peak, the most memory that it will hold at once. Its burst is the
+// time in which it grows towards that peak and frees the memory again.
 namespace mb::core {
 
 // BankersCheck's finding that a grant is unsafe, and how long that finding holds.

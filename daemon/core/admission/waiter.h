@@ -8,6 +8,7 @@
 #include "daemon/core/admission/bankers_check.h"
 #include "daemon/core/model/core_state.h"
 
+// The core's record of a request for memory that has no answer yet, and of why it waits.
 namespace mb::core {
 
 // What keeps a request from being granted.

@@ -5,6 +5,7 @@
 #include "daemon/core/api/journal_records.h"
 #include "daemon/core/api/messages.h"
 
+// The interface through which the core, which does no I/O itself, acts on the rest of the daemon.
 namespace mb::core {
 
 // What came of writing the whole journal anew.

@@ -7,6 +7,7 @@
 #include "common/base/clock.h"
 #include "common/base/ids.h"
 
+// Remembers the outcomes of a client's recent requests, so that a retry does not act twice.
 namespace mb::core {
 
 // The outcome of one of a client's recent requests. A client repeats a request whose reply was

@@ -9,10 +9,10 @@
 
 namespace mb::core {
 
-// Whom the per-user limits on the daemon's own resources count against. Usually that is a user. All
-// peers of a listener count as one owner whatever their uids, because a container chooses those
-// itself. Each of an operator's processes is an owner by itself, so that a broken one cannot lock
-// the operator out.
+// The party that the per-user limits on the daemon's own resources count against. Usually that is a
+// user. All peers of a listener count as one owner whatever their uids, because a container chooses
+// those itself. Each of an operator's processes is an owner by itself, so that a broken one cannot
+// lock the operator out.
 struct QuotaOwner {
   std::string listener_domain;
   uint32_t uid = 0;

@@ -41,12 +41,12 @@ struct Timing {
   // Admission.
   // For this long after a request arrives, later requests may be granted ahead of it.
   Duration passing = std::chrono::seconds(1);
-  // A request that is held back for declared peaks is granted once the bursts that it waits for
-  // have neither grown nor shrunk for this long.
+  // A request that is held back for declared peaks is granted once the bursts (growth towards those
+  // peaks) that it waits for have neither grown nor shrunk for this long.
   Duration stall = std::chrono::seconds(10);
   // A burst counts as climbing for this long after it grew.
   Duration climb = std::chrono::milliseconds(50);
-  // The same for a burst that has a request waiting.
+  // Replaces `climb` for a burst that has a request waiting.
   Duration waiting_climb = std::chrono::seconds(1);
   // How long a deadlock must last before it is broken.
   Duration deadlock = std::chrono::seconds(1);
@@ -58,9 +58,10 @@ struct Timing {
   // Reclaim.
   // How long reclaim may run for a request that will not queue.
   Duration reclaim = std::chrono::seconds(1);
-  // If a client has not answered an ask for memory after this long, the next client is asked.
+  // If a client has not answered a request to give memory back after this long, the next client is
+  // asked.
   Duration answer = std::chrono::milliseconds(250);
-  // For this long after an ask, a late answer is still worth delaying a refusal for.
+  // For this long after a client was asked, a late answer is still worth delaying a refusal for.
   Duration late_answer = std::chrono::seconds(1);
   // A pressure callback that gave too little may be run again for a new waiter after this long.
   Duration callback_repeat = std::chrono::seconds(1);

@@ -8,6 +8,7 @@
 #include "daemon/core/api/settings.h"
 #include "daemon/core/model/journal_state.h"
 
+// The domains, budgets and timers that the core is given when it is configured or reconfigured.
 namespace mb::core {
 
 // One domain of a DesiredConfig.

@@ -5,6 +5,8 @@
 #include "daemon/core/ledger/account_table.h"
 #include "daemon/core/ledger/ledger.h"
 
+// A scratch view of the ledger (the accounts of who holds how much memory), on which an algorithm
+// can try out grants and frees.
 namespace mb::core {
 
 // The most that a burst can hold at the account where its peak was declared.

@@ -9,6 +9,7 @@
 #include "daemon/core/api/shared_messages.h"
 #include "daemon/core/model/core_state.h"
 
+// The table of calls that wait to open a shared buffer which is not ready yet.
 namespace mb::core {
 
 // An OpenShared call that waits for a shared buffer to be sealed, or for its own turn to fill it.

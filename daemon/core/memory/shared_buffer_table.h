@@ -9,10 +9,12 @@
 #include "daemon/core/model/event_recorder.h"
 #include "daemon/core/model/shared_buffer.h"
 
+// The table of shared buffers, which are named pieces of device memory that several processes map,
+// and the check of who may open one.
 namespace mb::core {
 
 // Whether `peer` may open the buffer and see it listed: as its owner, as an operator or, if it is
-// public, as a user of its home.
+// public, as a user of its home domain (see HomeOf).
 absl::Status CheckMayOpen(const CoreState& state, const SharedBuffer& buffer, const Peer& peer);
 
 // Owns all shared buffers. It finds them by name, charges their domains for them, and frees each

@@ -20,8 +20,9 @@ class UnmanagedMemory {
 
   // Asks for a sample that starts after this call, and returns a number for SampleArrived().
   uint64_t Refresh(DeviceIndex device);
-  // The same for a waiter. Sampling holds up the driver's calls in every process, so if a sample
-  // was asked for lately, a waiter whose deadline is far enough away uses the next periodic one.
+  // Like Refresh(), for a request that waits for memory until `deadline`. Sampling holds up the
+  // driver's calls in every process, so if a sample was asked for lately, a request whose deadline
+  // is far enough away uses the next periodic one.
   uint64_t RefreshBy(DeviceIndex device, Instant deadline);
   bool SampleArrived(DeviceIndex device, uint64_t sample) const {
     return devices_[device].done >= sample;

@@ -26,8 +26,8 @@ struct SharedBuffer;
 struct ClientDeviceState;
 struct Waiter;
 
-// A segment that was freed while a reuse hold was open on its pool. It enters the pool when the
-// last hold ends.
+// A segment that was freed while a client had suspended reuse in its pool (a reuse hold). It enters
+// the pool when the last hold ends.
 struct Deferred {
   ClientDeviceState* client_device = nullptr;  // The client that freed it, and is still charged.
   IdleSegment segment;

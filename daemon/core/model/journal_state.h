@@ -6,6 +6,7 @@
 #include "absl/status/status.h"
 #include "daemon/core/api/journal_records.h"
 
+// The core's state as read back from the journal, from which a restarted daemon restores it.
 namespace mb::core {
 
 // A client, and all that belongs to it.

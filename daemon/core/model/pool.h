@@ -10,6 +10,8 @@
 #include "common/base/backing.h"
 #include "daemon/core/api/reports.h"
 
+// A domain's cache of freed segments (allocations of device memory), from which the daemon serves
+// later requests without calling the driver.
 namespace mb::core {
 
 // A segment that its client has freed, and that the daemon keeps for reuse.
@@ -22,24 +24,24 @@ struct IdleSegment {
   bool operator==(const IdleSegment&) const = default;
 };
 
-// Keeps freed segments of one domain generation on one device, so that a later request needs no
-// driver call. It also counts the domain's live segments, for reports. The three policies
-// (PoolPolicy) differ only in which segment they pick and which they evict.
+// Keeps freed segments of one domain on one device. It also counts the domain's live segments, for
+// reports. The three policies (PoolPolicy) differ only in which segment they pick and which they
+// evict.
 // Cost: no operation depends on the number of segments, only on the number of distinct sizes.
 class Pool {
  public:
-  // Is given each segment that must go back to the driver.
+  // The pool calls this with each segment that must go back to the driver.
   using Release = absl::FunctionRef<void(const IdleSegment&)>;
 
   // Evicts whatever the new limits do not allow.
   void SetLimits(const PoolLimits& limits, Release release);
 
-  // Removes and returns an idle segment of `uid` and `backing` with `size` to `most` bytes. A
-  // direct pool gives only one of exactly `size`.
+  // Removes and returns an idle segment of `uid` and `backing` with `size` to `most` bytes. With
+  // PoolPolicy::kDirect, it gives only one of exactly `size`.
   std::optional<IdleSegment> Take(uint32_t uid, Backing backing, Bytes size, Bytes most);
 
-  // Tells that `count` segments with `size` bytes in all come from the driver. A direct pool first
-  // releases just enough idle ones to stay under its watermark.
+  // Records that `count` segments with `size` bytes in all must come from the driver. With
+  // PoolPolicy::kDirect, it first releases just enough idle ones to stay within `reclaim_at`.
   void Miss(uint64_t count, Bytes size, Release release);
 
   // Admits a segment, evicting others if need be, or rejects it.
@@ -52,7 +54,8 @@ class Pool {
   void AddLive(Bytes size, Bytes requested, bool mapped);
   void RemoveLive(Bytes size, Bytes requested, bool mapped);
 
-  // While a reuse hold is open, freed segments are deferred: the caller keeps them out of the pool.
+  // A reuse hold is a client's request that freed segments not be reused yet. While one is open,
+  // freed segments are deferred: the caller keeps them out of the pool.
   void BeginHold() { ++report_.reuse_holds; }
   void EndHold() { --report_.reuse_holds; }
   bool on_hold() const { return report_.reuse_holds > 0; }

@@ -8,6 +8,7 @@
 #include "daemon/core/api/shared_messages.h"
 #include "daemon/core/model/core_state.h"
 
+// The core's record of a shared buffer, and the rules for its names, its owner and its eviction.
 namespace mb::core {
 
 // Whether the daemon can give a sealed buffer's memory to a new user.

@@ -10,9 +10,11 @@
 #include "daemon/core/model/event_recorder.h"
 #include "daemon/core/reclaim/shortage.h"
 
+// Chooses which clients to ask for memory when requests wait for it, and tracks what they give.
 namespace mb::core {
 
-// One ask and what came of it, for explanations.
+// One request to a client to give memory back, and what came of it, for explaining a wait or a
+// refusal.
 struct AskRecord {
   AskId id{};
   uint32_t pid = 0;

@@ -7,8 +7,9 @@
 namespace mb::core {
 
 // One place that memory can be taken back from when requests are waiting for it. Reclaimer keeps
-// the sources in a list, cheapest first, and goes down that list for each limit that is short.
-// To add a source, implement this interface and add it to Reclaimer::AnySource.
+// the sources in a list, cheapest first, and goes down that list for each limit (a device's
+// capacity or a cap) that has too little room for the waiting requests. To add a source, implement
+// this interface and add it to Reclaimer::AnySource.
 class ReclaimSource {
  public:
   enum class Outcome {

@@ -10,6 +10,7 @@
 #include "daemon/server/peers/process_table.h"
 #include "daemon/server/peers/resource_quota.h"
 
+// Identifies the process behind each new connection, and applies the quotas on connections.
 namespace mb::server {
 
 // A connection that is past a quota stays open for this long, so that the peer can learn why.

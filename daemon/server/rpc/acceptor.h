@@ -8,6 +8,7 @@
 
 #include "daemon/server/runtime/event_loop.h"
 
+// Accepts connections on the daemon's listening sockets.
 namespace mb::server {
 
 // The socket through which a connection came in: the daemon's main socket, which is the default

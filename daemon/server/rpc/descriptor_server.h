@@ -29,15 +29,16 @@ class DescriptorServer {
   using OnFound = std::function<void(absl::StatusOr<device::Descriptor>)>;
   using Lookup =
       std::function<void(core::ProcessId process, ChargeId ticket, const OnFound& found)>;
-  // Gets a descriptor that a client sent with a ticket: it hands back a shared buffer after a
-  // restart.
+  // Called with the descriptor of a shared buffer, which a client sends so that a restarted daemon
+  // can share that buffer again.
   using OnHandBack =
       std::function<absl::Status(core::ProcessId process, ChargeId ticket, UniqueFd)>;
 
   DescriptorServer(EventLoop& loop, PeerAdmission& peer_admission, const Routes& routes,
                    Lookup lookup, OnHandBack on_hand_back);
 
-  // These three work as in GrpcConnections.
+  // Start() accepts connections on `listening_socket`, and Stop() accepts no more on any socket.
+  // CloseEntryPoint() stops accepting at one entry point, and closes its connections.
   absl::Status Start(UniqueFd listening_socket, const EntryPoint& entry_point = {}) {
     return acceptor_.Start(std::move(listening_socket), entry_point);
   }

@@ -12,6 +12,7 @@
 #include "daemon/server/runtime/event_loop.h"
 #include "daemon/state/file_identity.h"
 
+// Stores the daemon's event records, and streams them to the readers who may see them.
 namespace mb::server {
 
 // Whether `reader` may see a record. An operator sees all, and a user sees all but other users'. A

@@ -117,7 +117,7 @@ class ReservationTracker {
  private:
   friend class TrackedBytes;
   void MakeSlack(Bytes size);
-  // These need the lock.
+  // These methods need `mutex_`.
   Bytes StepAhead(Bytes size) const;
   Duration ReportInterval() const;
   void WakeSoon(Instant now);

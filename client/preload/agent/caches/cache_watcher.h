@@ -9,9 +9,10 @@
 
 namespace mb::preload {
 
-// Polls one Cache for as long as the daemon wants memory back from this process, and empties the
-// cache when IdleDetector finds it idle. Each watcher has a thread of its own from the first
-// OnPressure on, since reading a cache may block for long.
+// Polls one Cache of freed GPU memory, such as PyTorch's allocator, for as long as the daemon wants
+// memory back from this process, and empties the cache when IdleDetector finds it idle. Each
+// watcher has a thread of its own from the first OnPressure on, since reading a cache may block for
+// long.
 class CacheWatcher {
  public:
   // The thread touches the cache and the driver only inside `cache_access`, and ends when `running`
@@ -45,7 +46,7 @@ class CacheWatcher {
   };
 
   Instant RunOnce();
-  // Both return whether the daemon's request can be answered now.
+  // CheckDevice and ReadAndJudge return whether the daemon's request can be answered now.
   bool CheckDevice(CUdevice device, const ReservationTracker::State& usage);
   bool ReadAndJudge(CUdevice device);
   // Runs `work` with the device's context current. False if the cache must be left alone.

@@ -7,6 +7,8 @@
 #include "common/base/bytes.h"
 #include "common/base/clock.h"
 
+// Detects that a program has stopped using a memory cache, such as PyTorch's, so that the cache can
+// be emptied for other processes.
 namespace mb::preload {
 
 // One reading of a cache's counters on one device.
