@@ -18,4 +18,8 @@ inline bool IsDirectType(std::string_view type) {
   return std::find(kTypes.begin(), kTypes.end(), type) != kTypes.end();
 }
 
+// This request may be a direct call too, for a caller that must not start gRPC. Its response has no
+// limit on its size, so it comes in a file whose descriptor is attached to the DirectResponse.
+inline constexpr std::string_view kStatusRequestType = "membroker.v1.GetStatusRequest";
+
 }  // namespace mb

@@ -22,19 +22,25 @@ membroker_status CurrentExceptionToCode() noexcept;
 // The same for a call in a forked child.
 membroker_status ForkedCode() noexcept;
 
-// Runs `body`, which returns an absl::Status, as one call of the ABI. In a forked child it does not
-// run. Cheap enough for the fast path of an allocation.
+// Runs `body`, which returns an absl::Status, and turns its result or exception into a code.
 template <typename Body>
-membroker_status Guard(Body&& body) noexcept {
-  if (connection::InForkedChild()) [[unlikely]] {
-    return ForkedCode();
-  }
+membroker_status CatchErrors(Body&& body) noexcept {
   try {
     const absl::Status status = body();
     return status.ok() ? MEMBROKER_OK : ToCode(status);
   } catch (...) {
     return CurrentExceptionToCode();
   }
+}
+
+// Runs `body` that way, as one call of the ABI. In a forked child it does not run. Cheap enough for
+// the fast path of an allocation.
+template <typename Body>
+membroker_status Guard(Body&& body) noexcept {
+  if (connection::InForkedChild()) [[unlikely]] {
+    return ForkedCode();
+  }
+  return CatchErrors(body);
 }
 
 absl::Status NullError(const char* name);

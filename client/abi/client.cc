@@ -115,7 +115,7 @@ void membroker_client_close(membroker_client* client) {
 uint64_t membroker_rpc_count() { return mb::connection::rpc_count; }
 
 membroker_status membroker_read_status(const char* socket, void** reply, size_t* size) {
-  return Guard([&]() -> absl::Status {
+  return mb::abi::CatchErrors([&]() -> absl::Status {
     MB_REQUIRE(reply);
     MB_REQUIRE(size);
     MB_ASSIGN_OR_RETURN(const std::string status,

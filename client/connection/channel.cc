@@ -13,7 +13,6 @@
 #include "absl/strings/strip.h"
 #include "client/connection/interrupt.h"
 #include "client/connection/rpc_count.h"
-#include "common/base/status_macros.h"
 #include "common/base/text.h"
 
 namespace mb::connection {
@@ -27,8 +26,8 @@ std::string MethodOf(const Message& request) {
   return absl::StrCat("/membroker.v1.", service, "/", method);
 }
 
-grpc::ByteBuffer ToByteBuffer(const std::string& bytes) {
-  const grpc::Slice slice(bytes);
+grpc::ByteBuffer Serialise(const Message& message) {
+  const grpc::Slice slice(message.SerializeAsString());
   return {&slice, 1};
 }
 
@@ -53,7 +52,7 @@ absl::Status ToStatus(const grpc::Status& status) {
 class QueuedStream final : public ReplyStream {
  public:
   QueuedStream(const Message& request, StreamHandlers handlers)
-      : buffer_(ToByteBuffer(request.SerializeAsString())), handlers_(std::move(handlers)) {}
+      : buffer_(Serialise(request)), handlers_(std::move(handlers)) {}
 
   void Start(std::shared_ptr<QueuedStream> self, grpc::GenericStub stub, const std::string& method,
              grpc::CompletionQueue& queue) {
@@ -156,24 +155,15 @@ Channel::Channel(UniqueFd socket) {
 }
 
 absl::Status Channel::Call(const Message& request, Message& response, Instant deadline) const {
-  const std::string method = MethodOf(request);
-  MB_ASSIGN_OR_RETURN(const std::string reply,
-                      CallSerialised(method, request.SerializeAsString(), deadline));
-  if (response.ParseFromString(reply)) return absl::OkStatus();
-  return absl::InternalError("the daemon's reply to " + method + " is malformed");
-}
-
-absl::StatusOr<std::string> Channel::CallSerialised(const std::string& method,
-                                                    const std::string& request,
-                                                    Instant deadline) const {
   CountRpc();
   grpc::CompletionQueue queue;
   grpc::ClientContext context;
   if (deadline != kNever) context.set_deadline(ToGrpc(deadline));
   grpc::ByteBuffer reply;
   grpc::Status status;
+  const std::string method = MethodOf(request);
   const auto call =
-      grpc::GenericStub(channel_).PrepareUnaryCall(&context, method, ToByteBuffer(request), &queue);
+      grpc::GenericStub(channel_).PrepareUnaryCall(&context, method, Serialise(request), &queue);
   call->StartCall();
   call->Finish(&reply, &status, &reply);
   void* tag = nullptr;
@@ -186,7 +176,8 @@ absl::StatusOr<std::string> Channel::CallSerialised(const std::string& method,
     }
   }
   if (!status.ok()) return ToStatus(status);
-  return Flatten(reply);
+  if (response.ParseFromString(Flatten(reply))) return absl::OkStatus();
+  return absl::InternalError("the daemon's reply to " + method + " is malformed");
 }
 
 std::shared_ptr<ReplyStream> Channel::Open(const Message& request, StreamHandlers handlers) const {

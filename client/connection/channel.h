@@ -6,7 +6,7 @@
 #include <memory>
 #include <string>
 
-#include "absl/status/statusor.h"
+#include "absl/status/status.h"
 #include "common/base/clock.h"
 #include "common/os/unique_fd.h"
 
@@ -48,9 +48,6 @@ class Channel {
 
   // A unary call. It returns Cancelled only if the thread's interrupt check gave the call up.
   absl::Status Call(const Message& request, Message& response, Instant deadline) const;
-  // The same for messages that the library does not know. `method` is a path: "/SERVICE/NAME".
-  absl::StatusOr<std::string> CallSerialised(const std::string& method, const std::string& request,
-                                             Instant deadline) const;
   // Starts a streaming call.
   std::shared_ptr<ReplyStream> Open(const Message& request, StreamHandlers handlers) const;
 

@@ -6,12 +6,12 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "client/connection/channel.h"
 #include "client/connection/interrupt.h"
-#include "client/connection/reconnecting_channel.h"
+#include "client/connection/packet_connection.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/os/socket_path.h"
+#include "common/os/unix_socket.h"
 
 namespace mb::connection {
 namespace {
@@ -20,7 +20,7 @@ namespace {
 constexpr std::chrono::seconds kStatusTimeout{5};
 
 absl::Status ExplainDialError(const absl::Status& error, const std::string& path) {
-  if (absl::IsUnavailable(error)) {
+  if (absl::IsUnavailable(error) || absl::IsNotFound(error)) {
     return absl::UnavailableError(absl::StrFormat("no daemon answers (%s); %s", error.message(),
                                                   AdviceForAbsentDaemon(path)));
   }
@@ -41,8 +41,8 @@ absl::Status ExplainCallError(const absl::Status& error, const std::string& path
       return absl::UnavailableError(
           absl::StrFormat("the daemon at %s has shut down (%s)", Quote(path), error.message()));
     case absl::StatusCode::kUnimplemented:
-      return absl::UnimplementedError(absl::StrFormat(
-          "%s does not serve the status; use the daemon's main socket", Quote(path)));
+      return absl::UnimplementedError(
+          absl::StrFormat("%s does not give its status (%s)", Quote(path), error.message()));
     default:
       return error;
   }
@@ -53,13 +53,13 @@ absl::Status ExplainCallError(const absl::Status& error, const std::string& path
 absl::StatusOr<std::string> ReadDaemonStatus(const std::string& socket) {
   const std::string path = ClientSocketPath(socket);
   MB_RETURN_IF_ERROR(CheckSocketPath(path));
-  absl::StatusOr<UniqueFd> connected = Dial(path, SOCK_STREAM);
+  absl::StatusOr<UniqueFd> connected =
+      ConnectUnix(DescriptorSocketPath(path), SOCK_SEQPACKET | SOCK_NONBLOCK);
   if (!connected.ok()) return ExplainDialError(connected.status(), path);
 
-  const Channel channel(*std::move(connected));
+  PacketConnection connection(*std::move(connected));
   const Interruptible waiting;
-  absl::StatusOr<std::string> reply = channel.CallSerialised(
-      "/membroker.v1.Admin/GetStatus", /*request=*/"", SystemClock().Now() + kStatusTimeout);
+  absl::StatusOr<std::string> reply = connection.GetStatus(SystemClock().Now() + kStatusTimeout);
   if (!reply.ok()) return ExplainCallError(reply.status(), path);
   return reply;
 }

@@ -1,6 +1,8 @@
 #include "client/connection/packet_connection.h"
 
 #include <poll.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -15,6 +17,7 @@
 #include "common/os/unix_socket.h"
 #include "membroker/v1/broker.pb.h"
 #include "proto/convert.h"
+#include "proto/direct.h"
 
 namespace mb::connection {
 namespace {
@@ -30,15 +33,39 @@ absl::StatusOr<TicketMessage> ReceiveUninherited(int socket) {
   return message;
 }
 
+absl::Status MalformedReply(const std::string& type) {
+  return absl::InternalError("the daemon's reply to a " + type + " is malformed");
+}
+
 }  // namespace
 
 PacketConnection::PacketConnection(UniqueFd socket)
     : socket_(std::move(socket)), buffer_(new char[kMaxPacketBytes]) {}
 
 absl::Status PacketConnection::Call(const Message& request, Message& response, Instant deadline) {
+  MB_ASSIGN_OR_RETURN(const Response answer,
+                      Exchange(request.GetTypeName(), request.SerializeAsString(), deadline));
+  return response.ParseFromString(answer.bytes) ? absl::OkStatus()
+                                                : MalformedReply(request.GetTypeName());
+}
+
+absl::StatusOr<std::string> PacketConnection::GetStatus(Instant deadline) {
+  const std::string type(kStatusRequestType);
+  MB_ASSIGN_OR_RETURN(const Response answer, Exchange(type, "", deadline));
+  struct stat facts {};
+  if (fstat(answer.file.get(), &facts) != 0) return MalformedReply(type);
+  std::string status(facts.st_size, '\0');
+  if (pread(answer.file.get(), status.data(), status.size(), 0) != facts.st_size)
+    return MalformedReply(type);
+  return status;
+}
+
+absl::StatusOr<PacketConnection::Response> PacketConnection::Exchange(std::string type,
+                                                                      std::string request,
+                                                                      Instant deadline) {
   v1::DirectRequest question;
-  question.set_type(request.GetTypeName());
-  request.SerializeToString(question.mutable_request());
+  question.set_type(std::move(type));
+  question.set_request(std::move(request));
   const std::string bytes = question.SerializeAsString();
   if (bytes.size() > kMaxPacketBytes) return absl::UnimplementedError("the request is too long");
 
@@ -48,17 +75,16 @@ absl::Status PacketConnection::Call(const Message& request, Message& response, I
     return absl::UnavailableError(sent.message());
   }
   MB_RETURN_IF_ERROR(AwaitAnswer(deadline));
-  const absl::StatusOr<Packet> packet =
-      ReceivePacket(socket_.get(), {buffer_.get(), kMaxPacketBytes});
+  absl::StatusOr<Packet> packet = ReceivePacket(socket_.get(), {buffer_.get(), kMaxPacketBytes});
   if (!packet.ok()) return absl::UnavailableError(packet.status().message());
   --unanswered_;
 
   v1::DirectResponse answer;
-  const bool parsed =
-      answer.ParseFromArray(packet->bytes.data(), static_cast<int>(packet->bytes.size()));
-  if (parsed && answer.code() != 0) return DaemonError(answer.code(), answer.message());
-  if (parsed && response.ParseFromString(answer.response())) return absl::OkStatus();
-  return absl::InternalError("the daemon's reply to a " + question.type() + " is malformed");
+  if (!answer.ParseFromArray(packet->bytes.data(), static_cast<int>(packet->bytes.size()))) {
+    return MalformedReply(question.type());
+  }
+  if (answer.code() != 0) return DaemonError(answer.code(), answer.message());
+  return Response{std::move(*answer.mutable_response()), std::move(packet->descriptor)};
 }
 
 absl::Status PacketConnection::RedeemTickets(std::span<const uint64_t> tickets, size_t& next,

@@ -3,9 +3,10 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 
 #include "absl/functional/function_ref.h"
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "client/connection/channel.h"
 #include "common/base/clock.h"
 #include "common/os/unique_fd.h"
@@ -29,6 +30,8 @@ class PacketConnection {
 
   // Makes a direct call. Returns Unimplemented if the call must go over gRPC instead.
   absl::Status Call(const Message& request, Message& response, Instant deadline);
+  // Calls Admin.GetStatus, and returns the serialised response.
+  absl::StatusOr<std::string> GetStatus(Instant deadline);
   // Calls `use` for each ticket from `next` on, and counts `next` up after each. The daemon exports
   // the following ones meanwhile.
   absl::Status RedeemTickets(std::span<const uint64_t> tickets, size_t& next, Duration timeout,
@@ -41,6 +44,13 @@ class PacketConnection {
   bool usable() const { return unanswered_ == 0; }
 
  private:
+  // The serialised response of a direct call, and the descriptor that came with it, if any.
+  struct Response {
+    std::string bytes;
+    UniqueFd file;
+  };
+
+  absl::StatusOr<Response> Exchange(std::string type, std::string request, Instant deadline);
   absl::Status AwaitAnswer(Instant deadline) const;
 
   UniqueFd socket_;

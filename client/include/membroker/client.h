@@ -68,6 +68,7 @@ MEMBROKER_API uint64_t membroker_rpc_count(void);
 // membroker_connect_options. `*reply` gets `*size` bytes, which the caller releases with free():
 // a serialised GetStatusResponse of membroker/v1/admin.proto. The call is interruptible. It returns
 // MEMBROKER_ERROR_NO_DAEMON at once if nobody listens, and after 5 s if the daemon does not answer.
+// It works in a forked child, and does not keep later children from using the library.
 MEMBROKER_API membroker_status membroker_read_status(const char* socket, void** reply,
                                                      size_t* size);
 

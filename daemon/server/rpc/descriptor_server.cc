@@ -56,13 +56,13 @@ void DescriptorServer::Admit(UniqueFd socket, const EntryPoint& entry_point) {
     if (!Serve(connections_.at(fd))) HangUp(fd);
   });
   if (!watch.ok()) return;
-  const auto connection = connections_[fd] =
-      std::make_shared<Connection>(Connection{.process = admitted->peer.process,
-                                              .watch = *std::move(watch),
-                                              .awaited = EPOLLIN,
-                                              .entry_point = entry_point.id,
-                                              .lease = admitted->lease,
-                                              .refusal = refusal});
+  const auto connection = connections_[fd] = std::make_shared<Connection>(
+      Connection{.identity = std::make_shared<Identity>(Identity{admitted->peer}),
+                 .watch = *std::move(watch),
+                 .awaited = EPOLLIN,
+                 .entry_point = entry_point.id,
+                 .lease = admitted->lease,
+                 .refusal = refusal});
   if (!admitted->peer.admin) SetSendBuffer(fd, kSmallBuffer);
   connection->small_buffer = !admitted->peer.admin;
   if (refusal.ok()) return;
@@ -83,12 +83,12 @@ bool DescriptorServer::Serve(const std::shared_ptr<Connection>& connection) {
   if (packet->bytes.size() == sizeof(uint64_t)) {
     const uint64_t ticket = TicketOf(packet->bytes);
     if (packet->descriptor) {
-      const absl::Status taken =
-          on_hand_back_(connection->process, ChargeId{ticket}, std::move(packet->descriptor));
+      const absl::Status taken = on_hand_back_(connection->identity->peer.process, ChargeId{ticket},
+                                               std::move(packet->descriptor));
       fill({TicketBytes(ticket) + std::string(taken.message())});
       return true;
     }
-    lookup_(connection->process, ChargeId{ticket},
+    lookup_(connection->identity->peer.process, ChargeId{ticket},
             [fill, ticket](const absl::StatusOr<device::Descriptor>& found) {
               Reply reply{TicketBytes(ticket), found.value_or(nullptr)};
               if (!absl::IsNotFound(found.status()))
@@ -98,8 +98,15 @@ bool DescriptorServer::Serve(const std::shared_ptr<Connection>& connection) {
     if (connection->awaited == EPOLLIN) Flush(*connection);
     return true;
   }
+  if (peer_admission_.HaveRightsChanged(connection->identity->peer)) {
+    Identity changed = *connection->identity;
+    changed.peer.admin = !changed.peer.admin;
+    connection->identity = std::make_shared<Identity>(std::move(changed));
+  }
   const auto call = std::make_shared<DirectCall>(
-      connection->process, [fill](std::string response) { fill({std::move(response)}); });
+      connection->identity, [fill](std::string response, UniqueFd file) {
+        fill({std::move(response), file ? std::make_shared<UniqueFd>(std::move(file)) : nullptr});
+      });
   connection->call = call;
   return call->Start(packet->bytes, routes_);
 }
@@ -110,7 +117,7 @@ bool DescriptorServer::Refuse(const absl::Status& why, std::string_view packet,
   if (packet.size() == sizeof(uint64_t)) {
     fill({std::string(packet) + std::string(why.message())});
   } else {
-    DirectCall({}, [&](std::string response) {
+    DirectCall(nullptr, [&](std::string response, UniqueFd /*file*/) {
       fill({std::move(response)});
     }).Finish(absl::UnimplementedError(why.message()));
   }

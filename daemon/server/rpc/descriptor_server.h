@@ -53,7 +53,7 @@ class DescriptorServer {
   using FillReply = std::function<void(Reply)>;
 
   struct Connection {
-    core::ProcessId process{};
+    std::shared_ptr<const Identity> identity;
     std::unique_ptr<EventLoop::Watch> watch;
     uint32_t awaited = 0;                      // The watch's epoll events.
     std::deque<std::optional<Reply>> replies;  // Not sent yet; each is absent until it is ready.

@@ -1,5 +1,8 @@
 #include "daemon/server/rpc/direct_call.h"
 
+#include <sys/mman.h>
+
+#include <cerrno>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -24,7 +27,11 @@ bool DirectCall::Start(std::string_view packet, const Routes& routes) {
 
 absl::Status DirectCall::Dispatch(const std::string& type, const std::string& bytes,
                                   const Routes& routes) {
-  if (!IsDirectType(type)) {
+  is_status_ = type == kStatusRequestType;
+  if (is_status_ && !identity_->peer.listener_domain.empty()) {
+    return absl::UnimplementedError("a listener has no Admin service; use the main socket");
+  }
+  if (!is_status_ && !IsDirectType(type)) {
     return absl::UnimplementedError(
         absl::StrCat("a direct call cannot carry ", Quote(type), "; send it over gRPC"));
   }
@@ -40,6 +47,7 @@ void DirectCall::Abandon() {
 }
 
 bool DirectCall::Send(const Message& message) {
+  if (is_status_) return SendInFile(message);
   v1::DirectResponse wire;
   message.SerializeToString(wire.mutable_response());
   if (wire.ByteSizeLong() > kMaxPacketBytes) {
@@ -47,6 +55,19 @@ bool DirectCall::Send(const Message& message) {
     return false;
   }
   End(wire.SerializeAsString());
+  return true;
+}
+
+bool DirectCall::SendInFile(const Message& message) {
+  UniqueFd file(memfd_create("membroker-status", MFD_CLOEXEC));
+  if (!file || !message.SerializeToFileDescriptor(file.get())) {
+    Finish(
+        absl::InternalError(ErrnoError(errno, "the daemon cannot store its response").message()));
+    return false;
+  }
+  v1::DirectResponse wire;
+  wire.set_response("");
+  End(wire.SerializeAsString(), std::move(file));
   return true;
 }
 
@@ -61,9 +82,10 @@ void DirectCall::OnAbandoned(std::function<void()> callback) {
   if (respond_) on_abandoned_ = std::move(callback);
 }
 
-void DirectCall::End(std::string packet) {
+void DirectCall::End(std::string packet, UniqueFd file) {
   on_abandoned_ = nullptr;
-  if (const Respond respond = std::exchange(respond_, nullptr)) respond(std::move(packet));
+  if (const Respond respond = std::exchange(respond_, nullptr))
+    respond(std::move(packet), std::move(file));
 }
 
 }  // namespace mb::server

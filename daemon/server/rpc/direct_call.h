@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "common/os/unique_fd.h"
 #include "daemon/server/rpc/call.h"
 
 namespace mb::server {
@@ -14,19 +15,19 @@ namespace mb::server {
 // Threads: only the event loop's.
 class DirectCall final : public Call, public std::enable_shared_from_this<DirectCall> {
  public:
-  // Gets the serialised DirectResponse, once, unless the call is abandoned first.
-  using Respond = std::function<void(std::string packet)>;
+  // Gets the serialised DirectResponse, once, unless the call is abandoned first. If `file` is
+  // open, it holds the response and must be attached to the packet.
+  using Respond = std::function<void(std::string packet, UniqueFd file)>;
 
-  DirectCall(core::ProcessId process, Respond respond)
-      : identity_{.peer = {.process = process}}, respond_(std::move(respond)) {}
+  DirectCall(std::shared_ptr<const Identity> identity, Respond respond)
+      : identity_(std::move(identity)), respond_(std::move(respond)) {}
 
   // Hands the call to its handler. Returns false, and does nothing, unless `packet` is a call.
   bool Start(std::string_view packet, const Routes& routes);
   // The caller has gone.
   void Abandon();
 
-  // The identity has only the process, which is all that the direct methods need.
-  const Identity& identity() const override { return identity_; }
+  const Identity& identity() const override { return *identity_; }
   bool Send(const Message& message) override;
   void Finish(const absl::Status& status) override;
   size_t backlog() const override { return 0; }
@@ -35,9 +36,11 @@ class DirectCall final : public Call, public std::enable_shared_from_this<Direct
 
  private:
   absl::Status Dispatch(const std::string& type, const std::string& bytes, const Routes& routes);
-  void End(std::string packet);
+  bool SendInFile(const Message& message);
+  void End(std::string packet, UniqueFd file = {});
 
-  const Identity identity_;
+  const std::shared_ptr<const Identity> identity_;
+  bool is_status_ = false;
   Respond respond_;  // Null once the call has ended.
   std::function<void()> on_abandoned_;
 };

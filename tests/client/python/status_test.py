@@ -70,6 +70,32 @@ def test_it_starts_no_process_and_attaches_no_client(daemon: Daemon) -> None:
     assert run(code) == "() 1"
 
 
+def test_a_child_may_connect_after_it_and_it_works_in_a_child_that_may_not(daemon: Daemon) -> None:
+    code = """
+        import os, warnings
+        warnings.simplefilter("ignore")
+
+        def in_child(action):
+            if (pid := os.fork()) == 0:
+                print(action(), flush=True)
+                os._exit(0)
+            os.waitpid(pid, 0)
+
+        membroker.status()
+        in_child(lambda: membroker.connect().allocate("2MiB").size)
+        client = membroker.connect("capped")
+        buffer = client.allocate("4MiB")
+        in_child(lambda: membroker.status().devices[0].domain("capped").held_bytes)
+    """
+    assert run(code).split() == [str(2 * MIB), str(4 * MIB)]
+
+
+def test_it_may_be_longer_than_a_packet(client: Client) -> None:
+    jobs = [client.start_job() for _ in range(1000)]
+    names = {domain.name for domain in membroker.status().devices[0].domains}
+    assert {job.info.domain for job in jobs} <= names
+
+
 def test_it_does_not_wait_for_a_daemon_that_has_died(daemon: Daemon) -> None:
     daemon.kill()
     start = time.monotonic()
