@@ -116,7 +116,7 @@ absl::StatusOr<Mapper*> Devices::Open(DeviceIndex index) {
   if (on_host()) {
     slot.mapper = Mapper::ForHost(connection_);
   } else if (has_daemons_pid_ && !info(index).has_vmm()) {
-    return EqualPids(daemon_pid_);
+    return SamePidError(daemon_pid_);
   } else {
     MB_ASSIGN_OR_RETURN(const int ordinal, OrdinalOf(index));
     MB_ASSIGN_OR_RETURN(slot.mapper, Mapper::ForCuda(connection_, ordinal, daemon_pid_));

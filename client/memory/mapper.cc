@@ -79,7 +79,7 @@ class CudaMapper final : public Mapper {
       return absl::FailedPreconditionError(
           "the daemon granted a segment of an unknown backing; update libmembroker");
     }
-    if (std::cmp_equal(getpid(), daemon_pid_)) return EqualPids(daemon_pid_);
+    if (std::cmp_equal(getpid(), daemon_pid_)) return SamePidError(daemon_pid_);
     segment.ipc_handle().copy(handle.reserved, sizeof handle.reserved);
     CUdeviceptr address = 0;
     MB_RETURN_IF_ERROR(Call("cuIpcOpenMemHandle", driver_.IpcOpenMemHandle, &address, handle,

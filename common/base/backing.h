@@ -20,7 +20,7 @@ enum class BackingPolicy : uint32_t { kIpc = 1, kVmm, kAuto };
 
 // The error for a client that has the same `pid` as the daemon, each in its own PID namespace. The
 // driver would refuse to open an ipc segment there, with only CUDA_ERROR_INVALID_CONTEXT.
-inline absl::Status EqualPids(int64_t pid) {
+inline absl::Status SamePidError(int64_t pid) {
   return absl::FailedPreconditionError(
       "this process and the daemon both have the pid " + std::to_string(pid) +
       " in their namespaces, so CUDA IPC cannot work between them; use the vmm backing, start the "

@@ -11,9 +11,10 @@ enum class ChargeId : uint64_t {};
 enum class ClientId : uint64_t {};
 enum class DomainId : uint64_t {};
 enum class FailureId : uint64_t {};
-enum class HoldId : uint64_t {};  // A client's hold on the reuse of freed segments.
-enum class AskId : uint64_t {};   // A request to a client to give memory back.
-enum class UseId : uint64_t {};   // A claim on a shared buffer's name, or a hold on the buffer.
+enum class ReuseHoldId : uint64_t {};  // A client's hold on the reuse of freed segments.
+enum class AskId : uint64_t {};        // A request to a client to give memory back.
+enum class SharedUseId : uint64_t {
+};  // A claim on a shared buffer's name, or a hold on the buffer.
 
 // Lets the daemon recognise a retried request. The client chooses it, and it is unique within that
 // client. Zero means that the request will not be retried.

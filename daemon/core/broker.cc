@@ -141,14 +141,14 @@ absl::Status Broker::Shrink(Caller caller, RequestId id, ChargeId reservation, B
   return parts_->requests.Shrink(*client, id, reservation, by, slack);
 }
 
-absl::StatusOr<HoldId> Broker::BeginHold(Caller caller, RequestId id, DeviceIndex device) {
+absl::StatusOr<ReuseHoldId> Broker::BeginHold(Caller caller, RequestId id, DeviceIndex device) {
   const Parts::EventScope event(*parts_);
   MB_ASSIGN_OR_RETURN(Client * client, parts_->clients.Find(caller));
   MB_RETURN_IF_ERROR(parts_->quotas.AdmitHold(*client, id));
   return parts_->requests.BeginHold(*client, id, device);
 }
 
-absl::Status Broker::EndHold(Caller caller, RequestId id, HoldId hold) {
+absl::Status Broker::EndHold(Caller caller, RequestId id, ReuseHoldId hold) {
   const Parts::EventScope event(*parts_);
   MB_ASSIGN_OR_RETURN(Client * client, parts_->clients.Find(caller));
   return parts_->requests.EndHold(*client, id, hold);

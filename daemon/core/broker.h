@@ -70,8 +70,8 @@ class Broker {
   absl::Status Shrink(Caller caller, RequestId id, ChargeId reservation, Bytes by,
                       std::optional<Bytes> slack = std::nullopt);
   // While a reuse hold lasts, segments that are freed in the caller's domain are not handed on.
-  absl::StatusOr<HoldId> BeginHold(Caller caller, RequestId id, DeviceIndex device);
-  absl::Status EndHold(Caller caller, RequestId id, HoldId hold);
+  absl::StatusOr<ReuseHoldId> BeginHold(Caller caller, RequestId id, DeviceIndex device);
+  absl::Status EndHold(Caller caller, RequestId id, ReuseHoldId hold);
   absl::Status ReportFailure(Caller caller, const FailureReport& report);
   absl::StatusOr<Usage> GetUsage(Caller caller, DeviceIndex device) const;
   absl::StatusOr<std::string> DescribeWait(Caller caller) const;

@@ -70,7 +70,7 @@ ChargeRecord RecordOf(const Client& client, ChargeId id, const Charge& charge) {
   return record;
 }
 
-UseRecord RecordOf(const Client& client, UseId id, const Use& use) {
+UseRecord RecordOf(const Client& client, SharedUseId id, const Use& use) {
   return {client.id, id, use.buffer->key, use.request};
 }
 
@@ -164,14 +164,14 @@ void JournalWriter::Collect(PendingChanges& changes) {
       records_.emplace_back(EndRecord{EndRecord::Of::kClient, Raw(id)});
     }
   }
-  for (const UseId key : Distinct(changes.buffers)) {
+  for (const SharedUseId key : Distinct(changes.buffers)) {
     if (const auto found = buffer_table_.all().find(key); found != buffer_table_.all().end()) {
       records_.emplace_back(RecordOf(found->second));
     } else {
       records_.emplace_back(EndRecord{EndRecord::Of::kBuffer, Raw(key)});
     }
   }
-  for (const UseId key : changes.seals) {
+  for (const SharedUseId key : changes.seals) {
     const auto found = buffer_table_.all().find(key);
     if (found != buffer_table_.all().end()) records_.emplace_back(SealOf(found->second));
   }

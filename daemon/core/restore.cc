@@ -179,7 +179,7 @@ void RestoreClient(Parts& parts, const JournaledClient& saved, const ProcessReco
 
 void RestoreBuffers(Parts& parts, const JournalState& saved,
                     const std::set<ChargeId>& with_descriptor) {
-  std::map<UseId, SharedBuffer*> buffers;
+  std::map<SharedUseId, SharedBuffer*> buffers;
   std::multimap<uint64_t, SharedBuffer*> by_idle_place;
   for (const auto& [key, buffer] : saved.buffers) {
     SharedBuffer& restored =

@@ -270,7 +270,7 @@ void Encode(const core::HoldRecord& record, stored::Record& to) {
 }
 
 core::HoldRecord Decode(const stored::Hold& in) {
-  return {ClientId{in.client()}, HoldId{in.id()}, in.device()};
+  return {ClientId{in.client()}, ReuseHoldId{in.id()}, in.device()};
 }
 
 void Encode(const core::ReceiptRecord& record, stored::Record& to) {
@@ -303,7 +303,7 @@ void Encode(const core::BufferRecord& record, stored::Record& to) {
 }
 
 core::BufferRecord Decode(const stored::Buffer& in) {
-  return {.key = UseId{in.key()},
+  return {.key = SharedUseId{in.key()},
           .name = in.name(),
           .named = in.named(),
           .owner = in.owner(),
@@ -321,7 +321,7 @@ void Encode(const core::SealRecord& record, stored::Record& to) {
 }
 
 core::SealRecord Decode(const stored::Seal& in) {
-  return {UseId{in.key()},
+  return {SharedUseId{in.key()},
           in.has_sealed() ? std::make_shared<const core::Sealed>(Decode(in.sealed())) : nullptr,
           in.by_descriptor()};
 }
@@ -335,7 +335,8 @@ void Encode(const core::UseRecord& record, stored::Record& to) {
 }
 
 core::UseRecord Decode(const stored::Use& in) {
-  return {ClientId{in.client()}, UseId{in.id()}, UseId{in.buffer()}, RequestId{in.request()}};
+  return {ClientId{in.client()}, SharedUseId{in.id()}, SharedUseId{in.buffer()},
+          RequestId{in.request()}};
 }
 
 void Encode(const core::EndRecord& record, stored::Record& to) {

@@ -191,7 +191,7 @@ class Node final : public core::FakeNode {
                                   in_.Flag() ? std::optional(in_.Size()) : std::nullopt));
       }
       case 4:
-        return holds_.push_back(broker.BeginHold(caller, id, device).value_or(HoldId{}));
+        return holds_.push_back(broker.BeginHold(caller, id, device).value_or(ReuseHoldId{}));
       case 5:
         return Note(broker.EndHold(caller, id, in_.Recent(holds_)));
       case 6:
@@ -323,8 +323,8 @@ class Node final : public core::FakeNode {
   std::vector<Caller> callers_;
   std::vector<std::string> attached_;
   std::vector<ChargeId> charges_;
-  std::vector<UseId> uses_;
-  std::vector<HoldId> holds_;
+  std::vector<SharedUseId> uses_;
+  std::vector<ReuseHoldId> holds_;
   std::vector<AskId> asks_;
   std::vector<FailureId> failures_;
 };

@@ -67,7 +67,7 @@ class Chaos final : public CheckedNode {
     Attachment attachment;
     uint64_t requests = 0;
     std::vector<Owned> owned;
-    std::vector<HoldId> holds;
+    std::vector<ReuseHoldId> holds;
     std::deque<Pressure> asks;
     CallId last_call{};
     ChargeRequest last_request;

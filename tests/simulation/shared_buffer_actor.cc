@@ -9,7 +9,7 @@ bool SharedBufferActor::Act(Random& random, Broker& broker, const Peer& peer, Cl
                             const GrantedCharge& fresh) {
   const Caller caller{peer.process, client};
   if (fills() && Raw(fresh.id) != 0 && !random.OneIn(8)) {
-    const UseId claim = claims_.back();
+    const SharedUseId claim = claims_.back();
     const SealRequest seal{claim,           fresh.id,       0, fresh.size, {}, random.OneIn(2),
                            random.OneIn(2), random.OneIn(4)};
     if (broker.SealShared(caller, seal).ok()) {
@@ -20,7 +20,7 @@ bool SharedBufferActor::Act(Random& random, Broker& broker, const Peer& peer, Cl
   }
   const std::string name(1, static_cast<char>('a' + random.Below(6)));
   const uint64_t roll = random.Below(20);
-  std::vector<UseId>& uses = roll == 0 ? claims_ : holds_;
+  std::vector<SharedUseId>& uses = roll == 0 ? claims_ : holds_;
   if (roll < 10 && !uses.empty()) {
     broker.CloseShared(caller, {id, uses.back()}).IgnoreError();
     uses.pop_back();
@@ -45,7 +45,7 @@ bool SharedBufferActor::Act(Random& random, Broker& broker, const Peer& peer, Cl
 }
 
 void SharedBufferActor::OnOpened(const Opened& opened) {
-  std::vector<UseId>& uses = opened.sealed ? holds_ : claims_;
+  std::vector<SharedUseId>& uses = opened.sealed ? holds_ : claims_;
   std::erase(uses, opened.use);
   uses.push_back(opened.use);
 }

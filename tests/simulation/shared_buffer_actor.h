@@ -21,8 +21,8 @@ class SharedBufferActor {
   bool fills() const { return !claims_.empty(); }
 
  private:
-  std::vector<UseId> claims_;
-  std::vector<UseId> holds_;
+  std::vector<SharedUseId> claims_;
+  std::vector<SharedUseId> holds_;
   OpenRequest last_request_;
   CallId last_call_{};
 };

@@ -95,14 +95,14 @@ const Burster* BankersCheck::MarkStuck(const Account& account, uint64_t test) {
   FinishAll(overlay, nullptr);
   for (const Burster* burster : stuck_) {
     NotesOn(*burster).stuck_before = test;
-    NotesOn(*burster).lacked_before = overlay.FindLackToFinish(*burster).shortfall;
+    NotesOn(*burster).lacked_before = overlay.FindDeficitToFinish(*burster).shortfall;
   }
   const Burster* nearest = BursterOver(account);
   if (nearest == nullptr || NotesOn(*nearest).stuck_before != test) return nullptr;
   for (const Burster* burster : stuck_) overlay.Finish(*burster);
   for (const Burster* burster : stuck_) {
     if (NotesOn(*burster).lacked_before < NotesOn(*nearest).lacked_before &&
-        overlay.FindLackToFinish(*burster).limit == nullptr) {
+        overlay.FindDeficitToFinish(*burster).limit == nullptr) {
       nearest = burster;
     }
   }
@@ -121,7 +121,7 @@ bool BankersCheck::FinishesAfter(LedgerOverlay& overlay, Account& account, Bytes
     Burster* burster = level->burster();
     if (burster == nullptr) continue;
     if (overlay.InnerClaims(*level) <= level->floor()) return true;
-    if (overlay.FindLackToFinish(*burster).limit == nullptr) return true;
+    if (overlay.FindDeficitToFinish(*burster).limit == nullptr) return true;
     if (burster->accounts_above_floor == 0)
       stuck_.push_back(burster);  // The grant starts its burst.
   }
@@ -143,7 +143,7 @@ bool BankersCheck::FinishAll(LedgerOverlay& overlay, Account* requester) {
     before = stuck_.size();
     size_t kept = 0;
     for (const Burster* burster : stuck_) {
-      if (overlay.FindLackToFinish(*burster).limit != nullptr) {
+      if (overlay.FindDeficitToFinish(*burster).limit != nullptr) {
         stuck_[kept++] = burster;
       } else if (IsOver(*burster, requester)) {
         return true;
@@ -166,28 +166,29 @@ std::optional<UnsafeVerdict> BankersCheck::MakeVerdict(LedgerOverlay& overlay,
   UnsafeVerdict verdict{
       .margin = Bytes::Unlimited(), .epoch = Epoch(), .room_gained = ledger_.room_gained()};
   const Burster* own = BursterOver(account);
-  const Lack own_lack = own != nullptr ? overlay.FindLackToFinish(*own) : Lack{};
+  const LimitDeficit own_deficit =
+      own != nullptr ? overlay.FindDeficitToFinish(*own) : LimitDeficit{};
   const bool blocks_itself = own != nullptr && NotesOn(*own).stuck_before != test;
   for (const Burster* burster : stuck_) {
-    const Lack lack = overlay.FindLackToFinish(*burster);
+    const LimitDeficit deficit = overlay.FindDeficitToFinish(*burster);
     NotesOn(*burster).stuck = true;
-    verdict.margin = std::min(verdict.margin, lack.shortfall);
+    verdict.margin = std::min(verdict.margin, deficit.shortfall);
     if (IsOver(*burster, &account)) continue;
     Instant last_change = LastChange(*burster);
-    if (burster == nearest && lack.shortfall > NotesOn(*burster).lacked_before) {
+    if (burster == nearest && deficit.shortfall > NotesOn(*burster).lacked_before) {
       last_change = std::min(last_change, outranked_since);
       verdict.margin =
           std::min(verdict.margin, NotesOn(*own).lacked_before - NotesOn(*burster).lacked_before);
     } else if (NotesOn(*burster).stuck_before == test &&
-               !(blocks_itself && HoldsUnder(*burster, *own_lack.limit))) {
+               !(blocks_itself && HoldsUnder(*burster, *own_deficit.limit))) {
       continue;
     }
-    if (verdict.lack.limit == nullptr || lack.shortfall < verdict.lack.shortfall)
-      verdict.lack = lack;
+    if (verdict.deficit.limit == nullptr || deficit.shortfall < verdict.deficit.shortfall)
+      verdict.deficit = deficit;
     verdict.last_change = std::max(verdict.last_change, last_change);
   }
-  if (verdict.lack.limit == nullptr) return std::nullopt;
-  if (own != nullptr) verdict.lack = own_lack;
+  if (verdict.deficit.limit == nullptr) return std::nullopt;
+  if (own != nullptr) verdict.deficit = own_deficit;
   return verdict;
 }
 

@@ -15,7 +15,7 @@ namespace mb::core {
 struct UnsafeVerdict {
   // What the requester's burst would lack to reach its peak. If the requester declared no peak,
   // what the burster that is nearest to its peak would lack.
-  Lack lack;
+  LimitDeficit deficit;
   Instant last_change;  // When a burster that the request waits for last grew or shrank.
   Bytes margin;         // The least extra room that would let any of those bursters finish.
   // Counters at the time of the verdict, for BankersCheck::StillHolds.

@@ -45,8 +45,8 @@ std::optional<RoomToYield> BurstPrecedence::FindRoomToYield(Account& account, By
     }
   }
   if (until == kNever) return std::nullopt;
-  const Lack lack = overlay.FindLack(account, size);
-  return lack.limit != nullptr ? std::optional(RoomToYield{lack, until}) : std::nullopt;
+  const LimitDeficit deficit = overlay.FindDeficit(account, size);
+  return deficit.limit != nullptr ? std::optional(RoomToYield{deficit, until}) : std::nullopt;
 }
 
 }  // namespace mb::core

@@ -13,7 +13,7 @@ namespace mb::core {
 // What a request would lack if it left room for other bursts, and when the first of those bursts
 // stops climbing and so loses its right to that room.
 struct RoomToYield {
-  Lack lack;
+  LimitDeficit deficit;
   Instant until;
 };
 

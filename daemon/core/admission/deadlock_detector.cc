@@ -128,7 +128,7 @@ class DeadlockAnalysis {
   }
 
   const Account* LimitFor(const Waiter& waiter) {
-    return overlay_.FindLack(*waiter.account, waiter.total).limit;
+    return overlay_.FindDeficit(*waiter.account, waiter.total).limit;
   }
 
   // If none of those who have `buffer` open waits, lets them close it. An idle one is evicted.
@@ -150,7 +150,7 @@ class DeadlockAnalysis {
     if (obstacle.held_for_peaks || queued) {
       const Burster* burster = BursterOver(*waiter.account);
       const bool finishes =
-          burster == nullptr || overlay_.FindLackToFinish(*burster).limit == nullptr;
+          burster == nullptr || overlay_.FindDeficitToFinish(*burster).limit == nullptr;
       if (!finishes || !(obstacle.held_for_peaks || ContinuesBurst(*waiter.account, waiter.total)))
         return false;
     }
@@ -205,7 +205,7 @@ std::optional<DeadlockDetector::Victim> DeadlockDetector::FindVictim(
   for (Waiter* waiter : analysis.stuck()) {
     if (waiter->deadlocked_since > state_.now - patience) continue;
     if (waiter->obstacle.reason == FailureReason::kQueued &&
-        FindLack(*waiter->account, waiter->total).limit == nullptr) {
+        FindDeficit(*waiter->account, waiter->total).limit == nullptr) {
       return Victim{waiter, /*fits=*/true};
     }
     if (Lacks(waiter) && analysis.HoldsContended(*waiter)) candidates.push_back(waiter);

@@ -24,10 +24,11 @@ Bytes SizeToBind(const CoreState& state, const Domain& job, DeviceIndex device) 
   return MinOf(state, job, device) - job.per_device[device].account.claim();
 }
 
-Lack FindLackToBind(const CoreState& state, Domain& job, DeviceIndex device) {
+LimitDeficit FindDeficitToBind(const CoreState& state, Domain& job, DeviceIndex device) {
   Account& account = job.per_device[device].account;
   Bytes rise = SizeToBind(state, job, device);
-  if (const Lack lack = FindLack(account, rise); lack.limit != nullptr) return lack;
+  if (const LimitDeficit deficit = FindDeficit(account, rise); deficit.limit != nullptr)
+    return deficit;
   for (const Account* level = &account; level->parent() != nullptr; level = level->parent()) {
     rise -= level->claim() - level->inner_claims();
   }
@@ -35,10 +36,10 @@ Lack FindLackToBind(const CoreState& state, Domain& job, DeviceIndex device) {
   const DeviceAccount& root = state.devices[device].account;
   const Bytes shortfall = root.inner_claims() + rise +
                           root.context_size() * (root.reserved_contexts() + 1) - root.usable();
-  return shortfall.zero() ? Lack{} : Lack{&RootOf(account), shortfall};
+  return shortfall.zero() ? LimitDeficit{} : LimitDeficit{&RootOf(account), shortfall};
 }
 
-Lack FindLastingLackToBind(const CoreState& state, Domain& job, DeviceIndex device) {
+LimitDeficit FindLastingDeficitToBind(const CoreState& state, Domain& job, DeviceIndex device) {
   Bytes least = MinOf(state, job, device);
   const Account* below = &job.per_device[device].account;
   for (Account* level = below->parent(); level != nullptr; below = level, level = level->parent()) {

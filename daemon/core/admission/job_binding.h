@@ -15,10 +15,10 @@ Domain* OutermostUnboundJob(const ClientDeviceState& client_device);
 Bytes SizeToBind(const CoreState& state, const Domain& job, DeviceIndex device);
 
 // Whether the job's min fits now, together with the driver context of its first process.
-Lack FindLackToBind(const CoreState& state, Domain& job, DeviceIndex device);
+LimitDeficit FindDeficitToBind(const CoreState& state, Domain& job, DeviceIndex device);
 
 // Whether the min would fit once every other job had ended.
-Lack FindLastingLackToBind(const CoreState& state, Domain& job, DeviceIndex device);
+LimitDeficit FindLastingDeficitToBind(const CoreState& state, Domain& job, DeviceIndex device);
 
 // Makes the job's min and peak count on the device. Does nothing if they do already.
 void Bind(CoreState& state, Domain& job, DeviceIndex device);

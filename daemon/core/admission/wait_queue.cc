@@ -174,9 +174,9 @@ inline bool WaitQueue::FindObstacle(Waiter& waiter, const Device& device, Queue&
   }
   if (waiter.limits_checked != limits_version_) {
     waiter.limits_checked = limits_version_;
-    if (const Lack lack = FindLackIfAlone(account, waiter.total, device.spec.budget);
-        lack.limit != nullptr) {
-      waiter.obstacle = {FailureReason::kNeverFits, false, lack.limit, lack.shortfall};
+    if (const LimitDeficit deficit = FindLackIfAlone(account, waiter.total, device.spec.budget);
+        deficit.limit != nullptr) {
+      waiter.obstacle = {FailureReason::kNeverFits, false, deficit.limit, deficit.shortfall};
       return true;
     }
   }
@@ -186,11 +186,12 @@ inline bool WaitQueue::FindObstacle(Waiter& waiter, const Device& device, Queue&
     waiter.obstacle = {FailureReason::kFrozen, false, frozen};
     return true;
   }
-  if (const Lack lack = FindLack(account, waiter.total); lack.limit != nullptr) {
+  if (const LimitDeficit deficit = FindDeficit(account, waiter.total); deficit.limit != nullptr) {
     const bool hopeless =
-        waiter.total + lack.limit->child_guarantees() + device.quarantined > lack.limit->max() &&
+        waiter.total + deficit.limit->child_guarantees() + device.quarantined >
+            deficit.limit->max() &&
         FindLackIfAlone(account, waiter.total, Attainable(device)).limit != nullptr;
-    waiter.obstacle = {FailureReason::kNoRoom, false, lack.limit, lack.shortfall, hopeless};
+    waiter.obstacle = {FailureReason::kNoRoom, false, deficit.limit, deficit.shortfall, hopeless};
     return true;
   }
   return FindObstacleDespiteRoom(waiter, device, queue);
@@ -201,18 +202,18 @@ bool WaitQueue::FindObstacleToBinding(Waiter& waiter, const Device& device, Queu
   waiter.total = SizeToBind(state_, *waiter.binds, index);
   if (waiter.total.zero()) return false;
   if (std::exchange(waiter.limits_checked, limits_version_) != limits_version_) {
-    if (const Lack lack = FindLastingLackToBind(state_, *waiter.binds, index);
-        lack.limit != nullptr) {
-      waiter.obstacle = {FailureReason::kNeverFits, false, lack.limit, lack.shortfall};
+    if (const LimitDeficit deficit = FindLastingDeficitToBind(state_, *waiter.binds, index);
+        deficit.limit != nullptr) {
+      waiter.obstacle = {FailureReason::kNeverFits, false, deficit.limit, deficit.shortfall};
       return true;
     }
   }
-  const Lack lack = FindLackToBind(state_, *waiter.binds, index);
-  if (lack.limit == nullptr) return FindObstacleDespiteRoom(waiter, device, queue);
+  const LimitDeficit deficit = FindDeficitToBind(state_, *waiter.binds, index);
+  if (deficit.limit == nullptr) return FindObstacleDespiteRoom(waiter, device, queue);
   // Until another job ends, neither reclaim nor holding others back could make the room.
   const bool hopeless =
       FindLackIfAlone(*waiter.domain, waiter.total, Attainable(device)).limit != nullptr;
-  waiter.obstacle = {FailureReason::kNoRoom, false, lack.limit, lack.shortfall, hopeless};
+  waiter.obstacle = {FailureReason::kNoRoom, false, deficit.limit, deficit.shortfall, hopeless};
   return true;
 }
 
@@ -249,9 +250,9 @@ bool WaitQueue::FindObstacleDespiteRoom(Waiter& waiter, const Device& device, Qu
   }
   queue.wake = std::min(queue.wake, After(verdict->last_change, stall));
   // The lack may be on another device, whose queue this one cannot speak for.
-  Account* limit = account.IsWithin(*verdict->lack.limit) ? verdict->lack.limit : nullptr;
+  Account* limit = account.IsWithin(*verdict->deficit.limit) ? verdict->deficit.limit : nullptr;
   waiter.obstacle = {FailureReason::kQueued, true, limit != nullptr ? limit : &RootOf(account),
-                     limit != nullptr ? verdict->lack.shortfall : Bytes()};
+                     limit != nullptr ? verdict->deficit.shortfall : Bytes()};
   return true;
 }
 
@@ -261,7 +262,7 @@ bool WaitQueue::FindObstacleDespiteSafety(Waiter& waiter, Queue& queue) {
       precedence_.FindRoomToYield(*waiter.account, waiter.total);
   if (!yield) return false;
   queue.wake = std::min({queue.wake, yield->until, waiter.blocks_from});
-  waiter.obstacle = {FailureReason::kQueued, true, yield->lack.limit, yield->lack.shortfall};
+  waiter.obstacle = {FailureReason::kQueued, true, yield->deficit.limit, yield->deficit.shortfall};
   return true;
 }
 
@@ -316,7 +317,7 @@ Bytes WaitQueue::SpareFor(const Waiter& waiter) {
   }
   if (const std::optional<RoomToYield> yield =
           precedence_.FindRoomToYield(*waiter.account, spare)) {
-    spare -= yield->lack.shortfall;
+    spare -= yield->deficit.shortfall;
   }
   if (!passes) return Bytes((spare - waiter.total).count() / 2);
   if (const std::optional<UnsafeVerdict> verdict =

@@ -84,7 +84,7 @@ struct ChargeRecord {
 
 struct HoldRecord {
   ClientId client{};
-  HoldId id{};
+  ReuseHoldId id{};
   DeviceIndex device = 0;
 };
 
@@ -95,7 +95,7 @@ struct ReceiptRecord {
 };
 
 struct BufferRecord {
-  UseId key{};
+  SharedUseId key{};
   std::string name;
   bool named = true;
   uint32_t owner = 0;
@@ -107,15 +107,15 @@ struct BufferRecord {
 
 // Kept separate from the BufferRecord, because it can be large and never changes.
 struct SealRecord {
-  UseId key{};
+  SharedUseId key{};
   std::shared_ptr<const Sealed> sealed;
   bool by_descriptor = false;
 };
 
 struct UseRecord {
   ClientId client{};
-  UseId id{};
-  UseId buffer{};
+  SharedUseId id{};
+  SharedUseId buffer{};
   RequestId request{};
 };
 

@@ -155,7 +155,7 @@ struct Sealed;
 
 // The answer to OpenShared.
 struct Opened {
-  UseId use{};
+  SharedUseId use{};
   std::shared_ptr<const Sealed> sealed;  // Null if the caller has claimed the name.
   bool repeated = false;                 // An earlier call had this answer.
 };

@@ -30,7 +30,7 @@ struct RemoveRequest {
 };
 
 struct SealRequest {
-  UseId use{};
+  SharedUseId use{};
   ChargeId segment{};
   DeviceIndex device = 0;
   Bytes size;
@@ -43,7 +43,7 @@ struct SealRequest {
 // Names either a use to close, or an OpenRequest to undo.
 struct CloseRequest {
   RequestId id{};
-  UseId use{};
+  SharedUseId use{};
   RequestId undo{};
 };
 

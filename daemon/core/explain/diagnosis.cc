@@ -122,8 +122,8 @@ Diagnosis Diagnose(const CoreState& state, const Reclaimer& reclaimer, const Wai
   const Account& limit = *obstacle.limit;
   const bool permanent = obstacle.reason == FailureReason::kNeverFits;
   const bool binds = waiter.binds != nullptr;
-  const Lack lack = binds ? FindLackToBind(state, *waiter.binds, client_device.device)
-                          : FindLack(*waiter.account, waiter.total);
+  const LimitDeficit deficit = binds ? FindDeficitToBind(state, *waiter.binds, client_device.device)
+                                     : FindDeficit(*waiter.account, waiter.total);
   const Account& own = DomainStateOf(client_device).account;
 
   Diagnosis out{.client = client_device.client->id,
@@ -163,7 +163,7 @@ Diagnosis Diagnose(const CoreState& state, const Reclaimer& reclaimer, const Wai
     out.guaranteed = obstacle.shortfall + *failure.limit - waiter.total;
     return out;
   }
-  if (lack.limit == &limit) failure.shortfall = lack.shortfall;
+  if (deficit.limit == &limit) failure.shortfall = deficit.shortfall;
   if (obstacle.reason == FailureReason::kDriver) out.detail = waiter.driver_refusal->message;
   out.guaranteed = limit.inner_claims() - limit.held();
   if (const Waiter* blocker = obstacle.blocker) {

@@ -10,7 +10,7 @@ Bytes ConfiguredMax(const Account& account) {
                                      : static_cast<const DeviceAccount&>(account).budget();
 }
 
-Lack FindLackIfAlone(Account& account, Bytes size, Bytes device_limit) {
+LimitDeficit FindLackIfAlone(Account& account, Bytes size, Bytes device_limit) {
   Bytes least = size;  // The claim of the level below, were this its only charge.
   const Account* below = nullptr;
   for (Account* level = &account; level != nullptr; below = level, level = level->parent()) {

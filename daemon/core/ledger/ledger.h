@@ -14,13 +14,13 @@ namespace mb::core {
 
 // The innermost account whose limit has no room for a request, and by how many bytes. `limit` is
 // null if the request fits.
-struct Lack {
+struct LimitDeficit {
   Account* limit = nullptr;
   Bytes shortfall;
 };
 
 // Whether `size` more bytes fit at `account` now.
-inline Lack FindLack(Account& account, Bytes size) {
+inline LimitDeficit FindDeficit(Account& account, Bytes size) {
   // How much this level's inner claims would rise. Unused guarantees below it absorb the rest.
   Bytes rise = size;
   for (Account* level = &account; level != nullptr; level = level->parent()) {
@@ -34,7 +34,7 @@ inline Lack FindLack(Account& account, Bytes size) {
 
 // Whether `size` would fit at `account` if nothing else were held, so that only the guarantees of
 // others count. `device_limit` stands for the device's capacity.
-Lack FindLackIfAlone(Account& account, Bytes size, Bytes device_limit);
+LimitDeficit FindLackIfAlone(Account& account, Bytes size, Bytes device_limit);
 
 // The largest size that fits at `account` now.
 Bytes RoomAt(const Account& account);
@@ -55,7 +55,7 @@ inline void Deduct(const Account& account, const char* name, Bytes& figure, Byte
 }
 
 // Makes every change to the accounts of all devices, and keeps their sums consistent. It checks no
-// limit: callers use FindLack() first. Taking away more than an account has aborts the process.
+// limit: callers use FindDeficit() first. Taking away more than an account has aborts the process.
 // Ownership: callers own the accounts, and the ledger must outlive them.
 class Ledger {
  public:

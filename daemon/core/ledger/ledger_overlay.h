@@ -76,7 +76,7 @@ class LedgerOverlay {
   }
 
   // Whether `size` more would fit at `account`.
-  Lack FindLack(Account& account, Bytes size) const {
+  LimitDeficit FindDeficit(Account& account, Bytes size) const {
     for (Account* level = &account; level != nullptr && !size.zero(); level = level->parent()) {
       const Bytes inner = InnerClaims(*level);
       if (inner + size > level->max()) return {level, inner + size - level->max()};
@@ -86,10 +86,11 @@ class LedgerOverlay {
   }
 
   // What would stop `burster` from reaching its peak on all of its devices.
-  Lack FindLackToFinish(const Burster& burster) const {
+  LimitDeficit FindDeficitToFinish(const Burster& burster) const {
     for (Account* account : burster.accounts) {
       const Bytes need = BurstCeilingOf(*account) - InnerClaims(*account);
-      if (const Lack lack = FindLack(*account, need); lack.limit != nullptr) return lack;
+      if (const LimitDeficit deficit = FindDeficit(*account, need); deficit.limit != nullptr)
+        return deficit;
     }
     return {};
   }

@@ -57,7 +57,7 @@ bool SharedBufferTable::WasLost(const OpenRequest& request, const Peer& peer) co
 
 SharedBuffer& SharedBufferTable::Claim(const std::string& name, Client& filler) {
   ++version_;
-  const UseId key{state_.NextId()};
+  const SharedUseId key{state_.NextId()};
   SharedBuffer& buffer = buffers_[key] = {.key = key,
                                           .name = name,
                                           .owner = PeerOf(filler).uid,
@@ -94,16 +94,16 @@ void SharedBufferTable::Seal(SharedBuffer& buffer, std::shared_ptr<const Sealed>
   state_.ledger.ChargeShared(AccountOf(buffer), facts.charged, state_.now);
 }
 
-UseId SharedBufferTable::AddUse(SharedBuffer& buffer, Client& client) {
+SharedUseId SharedBufferTable::AddUse(SharedBuffer& buffer, Client& client) {
   ++version_;
   if (buffer.uses.empty()) state_.changes.buffers.push_back(buffer.key);
   state_.devices[buffer.sealed->device].idle_buffers.erase(std::exchange(buffer.idle_place, 0));
-  const UseId use{state_.NextId()};
+  const SharedUseId use{state_.NextId()};
   buffer.uses.emplace(use, &client);
   return use;
 }
 
-void SharedBufferTable::EndUse(SharedBuffer& buffer, UseId use) {
+void SharedBufferTable::EndUse(SharedBuffer& buffer, SharedUseId use) {
   buffer.uses.erase(use);
   KeepOrDestroy(buffer);
 }
@@ -141,7 +141,7 @@ void SharedBufferTable::Destroy(SharedBuffer& buffer) {
       recorder_.Activity(MakeEvent(EventKind::kFree, buffer));
     }
   }
-  buffers_.erase(UseId{buffer.key});
+  buffers_.erase(SharedUseId{buffer.key});
 }
 
 void SharedBufferTable::MoveToParent(Domain& job) {

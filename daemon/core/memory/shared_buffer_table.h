@@ -30,7 +30,7 @@ class SharedBufferTable {
   // The buffer that `peer` asks for. Null if there is none, or if it is another's private one, so
   // that nobody can probe the names of others. A mode that creates finds only the peer's own.
   SharedBuffer* Find(const OpenRequest& request, const Peer& peer) const;
-  const std::map<UseId, SharedBuffer>& all() const { return buffers_; }
+  const std::map<SharedUseId, SharedBuffer>& all() const { return buffers_; }
   Bytes metadata_bytes() const { return metadata_bytes_; }
   // Rises whenever a use begins or ends, or a name is removed.
   uint64_t version() const { return version_; }
@@ -41,9 +41,9 @@ class SharedBufferTable {
   // Seals the buffer and charges its domain. The caller has taken the segment from the filler, so
   // the room is there.
   void Seal(SharedBuffer& buffer, std::shared_ptr<const Sealed> sealed);
-  UseId AddUse(SharedBuffer& buffer, Client& client);
+  SharedUseId AddUse(SharedBuffer& buffer, Client& client);
   // These two may destroy the buffer.
-  void EndUse(SharedBuffer& buffer, UseId use);
+  void EndUse(SharedBuffer& buffer, SharedUseId use);
   void RemoveName(SharedBuffer& buffer);
 
   // Adds a buffer of an earlier daemon, as yet without a seal or uses. Call KeepOrDestroy() once it
@@ -69,7 +69,7 @@ class SharedBufferTable {
   CoreState& state_;
   EventRecorder& recorder_;
   SegmentCache& segment_cache_;
-  std::map<UseId, SharedBuffer> buffers_;
+  std::map<SharedUseId, SharedBuffer> buffers_;
   std::map<BufferName, SharedBuffer*> names_;
   std::set<BufferName> lost_names_;  // No more than the buffers and claims that were restored.
   Bytes metadata_bytes_;

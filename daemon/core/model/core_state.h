@@ -159,12 +159,12 @@ struct Client {
   std::map<ChargeId, Charge> charges;
   // Its charges on CoreState::absent_devices, kept for when those return.
   std::map<ChargeId, ChargeRecord> absent_charges;
-  std::map<HoldId, DeviceIndex> holds;
+  std::map<ReuseHoldId, DeviceIndex> holds;
   std::vector<Waiter*> waiters;  // Its requests that have no answer yet.
   std::unordered_map<RequestId, GrantRecord> grants;
   IdempotencyCache receipts;
-  std::map<UseId, Use> uses;
-  std::unordered_map<RequestId, UseId> opens;  // The request behind each use.
+  std::map<SharedUseId, Use> uses;
+  std::unordered_map<RequestId, SharedUseId> opens;  // The request behind each use.
   std::vector<PendingOpen*> pending_opens;
 };
 

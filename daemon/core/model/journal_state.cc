@@ -39,9 +39,9 @@ struct RecordApplier {
     if (end.of == EndRecord::Of::kProcess) saved.processes.erase(ProcessId{end.id});
     if (end.of == EndRecord::Of::kClient) saved.clients.erase(ClientId{end.id});
     if (end.of == EndRecord::Of::kCharge) Of(end).charges.erase(ChargeId{end.id});
-    if (end.of == EndRecord::Of::kHold) Of(end).holds.erase(HoldId{end.id});
-    if (end.of == EndRecord::Of::kUse) Of(end).uses.erase(UseId{end.id});
-    if (end.of == EndRecord::Of::kBuffer) saved.buffers.erase(UseId{end.id});
+    if (end.of == EndRecord::Of::kHold) Of(end).holds.erase(ReuseHoldId{end.id});
+    if (end.of == EndRecord::Of::kUse) Of(end).uses.erase(SharedUseId{end.id});
+    if (end.of == EndRecord::Of::kBuffer) saved.buffers.erase(SharedUseId{end.id});
   }
 
   // A client that no ClientRecord describes keeps the id zero, which Check() rejects.
@@ -166,7 +166,7 @@ class JournalStateCheck {
            (charge.backing == Backing::kIpc || charge.backing == Backing::kVmm);
   }
 
-  bool IsValid(UseId key, const JournaledBuffer& buffer) {
+  bool IsValid(SharedUseId key, const JournaledBuffer& buffer) {
     const BufferRecord& record = buffer.record;
     const BufferName name{NameOwner::Of(record.owner_listener, record.owner), record.name};
     if (record.key != key || Raw(key) >= saved_.counters.id_limit ||
@@ -182,7 +182,7 @@ class JournalStateCheck {
   const JournalState& saved_;
   std::unordered_set<uint64_t> ids_;
   std::set<ProcessId> attached_;
-  std::set<UseId> filled_;
+  std::set<SharedUseId> filled_;
   std::set<BufferName> names_;
   Bytes total_;
 };

@@ -13,8 +13,8 @@ namespace mb::core {
 struct JournaledClient {
   ClientRecord record;
   std::map<ChargeId, ChargeRecord> charges;
-  std::map<HoldId, HoldRecord> holds;
-  std::map<UseId, UseRecord> uses;
+  std::map<ReuseHoldId, HoldRecord> holds;
+  std::map<SharedUseId, UseRecord> uses;
   IdempotencyCache receipts;
 };
 
@@ -39,7 +39,7 @@ struct JournalState {
   // Clients refer to a process by its key here, so the server may give `peer.process` a new id.
   std::map<ProcessId, ProcessRecord> processes;
   std::map<ClientId, JournaledClient> clients;
-  std::map<UseId, JournaledBuffer> buffers;
+  std::map<SharedUseId, JournaledBuffer> buffers;
 };
 
 // The name of the domain over `name`; empty at the top.

@@ -28,10 +28,10 @@ struct PendingChanges {
   std::vector<ProcessId> processes;
   std::vector<ClientId> clients;
   std::vector<std::pair<ClientId, ChargeId>> charges;
-  std::vector<std::pair<ClientId, HoldId>> holds;
-  std::vector<std::pair<ClientId, UseId>> uses;
-  std::vector<UseId> buffers;
-  std::vector<UseId> seals;
+  std::vector<std::pair<ClientId, ReuseHoldId>> holds;
+  std::vector<std::pair<ClientId, SharedUseId>> uses;
+  std::vector<SharedUseId> buffers;
+  std::vector<SharedUseId> seals;
   std::vector<ReceiptRecord> receipts;  // In order, since IdempotencyCache drops the oldest first.
 };
 

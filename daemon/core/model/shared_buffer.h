@@ -22,7 +22,7 @@ enum class BufferAccess {
 // name, writes the contents and seals the buffer; then others can open it. Until it is sealed it
 // has one use, the filler's, and no charge of its own.
 struct SharedBuffer {
-  UseId key{};  // The id of its first use, which also identifies the buffer.
+  SharedUseId key{};  // The id of its first use, which also identifies the buffer.
   std::string name;
   bool named = true;  // False once its name was removed. Those who have it open keep it.
   uint32_t owner = 0;
@@ -31,7 +31,7 @@ struct SharedBuffer {
   Domain* domain = nullptr;  // The domain that is charged for it.
   std::shared_ptr<const Sealed> sealed;
   Bytes metadata_bytes;  // What its metadata counts against the limits.
-  std::map<UseId, Client*> uses;
+  std::map<SharedUseId, Client*> uses;
   bool by_descriptor = false;  // It is shared by descriptor, rather than by an IPC handle.
   BufferAccess reach = BufferAccess::kOwn;
 

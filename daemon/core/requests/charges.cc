@@ -171,20 +171,20 @@ void Charges::SetSlack(Client& client, ChargeId reservation, Bytes slack) {
   state_.changes.charges.emplace_back(client.id, reservation);
 }
 
-absl::StatusOr<HoldId> Charges::BeginHold(Client& client, DeviceIndex device) {
+absl::StatusOr<ReuseHoldId> Charges::BeginHold(Client& client, DeviceIndex device) {
   if (client.holds.size() == kMaxHoldsPerClient) {
     return absl::OutOfRangeError(absl::StrFormat(
         "this client has its limit of %d reuse holds; end some first", kMaxHoldsPerClient));
   }
   MB_RETURN_IF_ERROR(state_.journal_problem);
-  const HoldId hold{state_.NextId()};
+  const ReuseHoldId hold{state_.NextId()};
   state_.changes.holds.emplace_back(client.id, hold);
   client.holds.emplace(hold, device);
   client.domain->per_device[device].pool.BeginHold();
   return hold;
 }
 
-absl::Status Charges::EndHold(Client& client, HoldId hold) {
+absl::Status Charges::EndHold(Client& client, ReuseHoldId hold) {
   const auto node = client.holds.extract(hold);
   if (node.empty()) {
     return absl::NotFoundError(absl::StrFormat(

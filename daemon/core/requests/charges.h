@@ -51,8 +51,8 @@ class Charges {
                       std::optional<Bytes> slack = std::nullopt);
   void SetSlack(Client& client, ChargeId reservation, Bytes slack);
 
-  absl::StatusOr<HoldId> BeginHold(Client& client, DeviceIndex device);
-  absl::Status EndHold(Client& client, HoldId hold);
+  absl::StatusOr<ReuseHoldId> BeginHold(Client& client, DeviceIndex device);
+  absl::Status EndHold(Client& client, ReuseHoldId hold);
 
   // Ends the client's reuse holds. Its freed segments that the holds of others still defer go back
   // to the driver.

@@ -266,17 +266,17 @@ absl::Status Requests::Shrink(Client& client, RequestId id, ChargeId reservation
   return RunOnce(state_, client, id, shrink).status();
 }
 
-absl::StatusOr<HoldId> Requests::BeginHold(Client& client, RequestId id, DeviceIndex device) {
+absl::StatusOr<ReuseHoldId> Requests::BeginHold(Client& client, RequestId id, DeviceIndex device) {
   MB_RETURN_IF_ERROR(CheckDevice(state_, device));
   const auto begin = [&]() -> absl::StatusOr<uint64_t> {
-    MB_ASSIGN_OR_RETURN(const HoldId hold, charges_.BeginHold(client, device));
+    MB_ASSIGN_OR_RETURN(const ReuseHoldId hold, charges_.BeginHold(client, device));
     return Raw(hold);
   };
   MB_ASSIGN_OR_RETURN(const uint64_t hold, RunOnce(state_, client, id, begin));
-  return HoldId{hold};
+  return ReuseHoldId{hold};
 }
 
-absl::Status Requests::EndHold(Client& client, RequestId id, HoldId hold) {
+absl::Status Requests::EndHold(Client& client, RequestId id, ReuseHoldId hold) {
   return RunOnce(state_, client, id, [&] { return WithoutSubject(charges_.EndHold(client, hold)); })
       .status();
 }

@@ -20,8 +20,8 @@ class Requests {
   absl::Status Free(Client& client, const FreeRequest& request);
   absl::Status Shrink(Client& client, RequestId id, ChargeId reservation, Bytes by,
                       std::optional<Bytes> slack);
-  absl::StatusOr<HoldId> BeginHold(Client& client, RequestId id, DeviceIndex device);
-  absl::Status EndHold(Client& client, RequestId id, HoldId hold);
+  absl::StatusOr<ReuseHoldId> BeginHold(Client& client, RequestId id, DeviceIndex device);
+  absl::Status EndHold(Client& client, RequestId id, ReuseHoldId hold);
   absl::Status ReportFailure(Client& client, const FailureReport& report);
 
  private:

@@ -26,7 +26,7 @@ absl::Status UnknownBufferError(const OpenRequest& request, const Peer& peer) {
       request.owner ? "" : ", and another user's needs its owner named"));
 }
 
-absl::StatusOr<SharedBuffer*> FindUse(const Client& client, UseId use) {
+absl::StatusOr<SharedBuffer*> FindUse(const Client& client, SharedUseId use) {
   if (const auto found = client.uses.find(use); found != client.uses.end()) {
     return found->second.buffer;
   }
@@ -102,7 +102,7 @@ absl::StatusOr<bool> SharedBufferRequests::Repeat(CallId call, Client& client,
     return true;
   }
   if (const auto found = client.opens.find(request.id); found != client.opens.end()) {
-    const UseId id = found->second;
+    const SharedUseId id = found->second;
     Use& use = client.uses.at(id);
     if (use.buffer->reach != BufferAccess::kMissing || id == use.buffer->key) {
       Reply(call, Opened{id, use.buffer->sealed, /*repeated=*/true});
@@ -117,7 +117,7 @@ absl::StatusOr<bool> SharedBufferRequests::Repeat(CallId call, Client& client,
   return false;
 }
 
-Opened SharedBufferRequests::RegisterUse(Client& client, RequestId id, UseId use,
+Opened SharedBufferRequests::RegisterUse(Client& client, RequestId id, SharedUseId use,
                                          SharedBuffer& buffer) {
   client.uses.emplace(use, Use{&buffer, id});
   if (Raw(id) != 0) client.opens.emplace(id, use);
@@ -234,7 +234,7 @@ absl::Status SharedBufferRequests::Close(Client& client, const CloseRequest& req
   return RunOnce(state_, client, request.id, close).status();
 }
 
-void SharedBufferRequests::End(Client& client, UseId use) {
+void SharedBufferRequests::End(Client& client, SharedUseId use) {
   const Use ended = client.uses.extract(use).mapped();
   state_.changes.uses.emplace_back(client.id, use);
   client.opens.erase(ended.request);

@@ -41,7 +41,7 @@ class SharedBufferRequests {
   void EndUses(Client& client);
 
   // Adds a use, which the buffer has already, to the client.
-  Opened RegisterUse(Client& client, RequestId id, UseId use, SharedBuffer& buffer);
+  Opened RegisterUse(Client& client, RequestId id, SharedUseId use, SharedBuffer& buffer);
 
   // After a restart the daemon lacks the descriptors of shared buffers, until clients hand them
   // back. The next three methods, which hand_backs.cc implements, deal with that.
@@ -67,7 +67,7 @@ class SharedBufferRequests {
   absl::StatusOr<Opened> Hold(Client& client, RequestId id, SharedBuffer& buffer);
   void Reply(CallId call, absl::StatusOr<Opened> result);
   absl::Status CheckSeal(Client& client, const SealRequest& request) const;
-  void End(Client& client, UseId use);
+  void End(Client& client, SharedUseId use);
   // Answers the calls that wait for `name` and can now go on. Each opens the buffer that it means,
   // or, if its name is free and it may create, claims it. The longest waiter goes first.
   void ServeWaiters(const std::string& name);

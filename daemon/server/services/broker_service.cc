@@ -200,7 +200,7 @@ absl::StatusOr<Backing> BrokerService::ChooseBacking(const Identity& identity,
         absl::StrFormat("device %d does not support the vmm backing; ask for ipc", index));
   }
   if (device.backend() == v1::BACKEND_CUDA && processes_.HasOurPid(identity.peer.process)) {
-    return EqualPids(getpid());
+    return SamePidError(getpid());
   }
   return Backing::kIpc;
 }
@@ -297,7 +297,7 @@ absl::Status BrokerService::BeginHold(const Identity& identity, const v1::BeginH
                                       v1::BeginHoldResponse& response) {
   MB_ASSIGN_OR_RETURN(const core::Caller caller, CallerOf(identity, wire.client_id()));
   MB_ASSIGN_OR_RETURN(const DeviceIndex device, broker_.FindDevice(wire.device()));
-  MB_ASSIGN_OR_RETURN(const HoldId hold,
+  MB_ASSIGN_OR_RETURN(const ReuseHoldId hold,
                       broker_.BeginHold(caller, RequestId{wire.request_id()}, device));
   response.set_hold_id(Raw(hold));
   return absl::OkStatus();
@@ -306,7 +306,7 @@ absl::Status BrokerService::BeginHold(const Identity& identity, const v1::BeginH
 absl::Status BrokerService::EndHold(const Identity& identity, const v1::EndHoldRequest& wire,
                                     v1::EndHoldResponse& /*response*/) {
   MB_ASSIGN_OR_RETURN(const core::Caller caller, CallerOf(identity, wire.client_id()));
-  return broker_.EndHold(caller, RequestId{wire.request_id()}, HoldId{wire.hold_id()});
+  return broker_.EndHold(caller, RequestId{wire.request_id()}, ReuseHoldId{wire.hold_id()});
 }
 
 absl::Status BrokerService::TrimPool(const CallPtr& call, const v1::TrimPoolRequest& wire) {

@@ -115,7 +115,7 @@ absl::Status SharedBufferService::Seal(const Identity& identity, const v1::SealS
   MB_RETURN_IF_ERROR(CheckMetadataAmount(wire.metadata().tensors_size(), Bytes()));
   MB_ASSIGN_OR_RETURN(
       const ChargeId id,
-      broker_.SealShared(caller, {UseId{wire.use_id()}, ChargeId{wire.segment_id()}, device,
+      broker_.SealShared(caller, {SharedUseId{wire.use_id()}, ChargeId{wire.segment_id()}, device,
                                   Bytes(wire.size_bytes()), mb::FromWire(wire.metadata()),
                                   wire.keep(), wire.public_(), wire.evictable()}));
   response.set_id(Raw(id));
@@ -131,7 +131,7 @@ absl::Status SharedBufferService::Close(const Identity& identity,
                                         const v1::CloseSharedRequest& wire,
                                         v1::CloseSharedResponse& /*response*/) {
   MB_ASSIGN_OR_RETURN(const core::Caller caller, CallerOf(identity, wire.client_id()));
-  return broker_.CloseShared(caller, {RequestId{wire.request_id()}, UseId{wire.use_id()},
+  return broker_.CloseShared(caller, {RequestId{wire.request_id()}, SharedUseId{wire.use_id()},
                                       RequestId{wire.undo_request_id()}});
 }
 

@@ -138,7 +138,7 @@ TEST_F(RestartTest, EveryRepeatedRequestTakesEffectOnce) {
     EXPECT_EQ(Bytes(Device().held_bytes()), MiB(26));
     return broker().BeginHold(client, RequestId{10}, 0).value();
   };
-  const HoldId hold = act();
+  const ReuseHoldId hold = act();
   Restart();
   EXPECT_EQ(act(), hold);
   EXPECT_EQ(broker().EndHold(client, RequestId{11}, hold), absl::OkStatus());
@@ -324,8 +324,8 @@ TEST_F(RestartTest, RecordsThatDoNotAddUpAreRefusedWhole) {
       ChargeRecord{.client = ClientId{2}, .id = ChargeId{4}, .size = Bytes::Unlimited()},
       ChargeRecord{
           .client = ClientId{2}, .id = ChargeId{4}, .size = MiB(2), .request = RequestId{1}},
-      UseRecord{ClientId{2}, UseId{4}, UseId{4}},
-      BufferRecord{.key = UseId{4}, .name = "x", .domain = "a"}};
+      UseRecord{ClientId{2}, SharedUseId{4}, SharedUseId{4}},
+      BufferRecord{.key = SharedUseId{4}, .name = "x", .domain = "a"}};
   JournalState saved;
   for (const Record& record : sound) saved.Apply(record);
   Start(settings_);

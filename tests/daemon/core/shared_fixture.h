@@ -31,10 +31,10 @@ class SharedTest : public BrokerTest {
   absl::Status Error(CallId call) { return std::get<absl::Status>(node().answers.at(call)); }
 
   // These two expect success at once.
-  UseId Hold(Caller client, const std::string& name) {
+  SharedUseId Hold(Caller client, const std::string& name) {
     return Result(Open(client, {.name = name})).use;
   }
-  UseId Claim(Caller client, const std::string& name) {
+  SharedUseId Claim(Caller client, const std::string& name) {
     return Result(Open(client, {.name = name, .mode = SharedMode::kCreate})).use;
   }
 
@@ -46,22 +46,22 @@ class SharedTest : public BrokerTest {
     Settle();
     return status;
   }
-  UseId Fill(Caller client, UseId claim, Bytes size, bool keep = false) {
+  SharedUseId Fill(Caller client, SharedUseId claim, Bytes size, bool keep = false) {
     EXPECT_EQ(
         Seal(client, {.use = claim, .segment = Fresh(client, size), .size = size, .keep = keep}),
         absl::OkStatus());
     return claim;
   }
-  UseId Make(Caller client, const std::string& name, Bytes size, bool keep = false) {
+  SharedUseId Make(Caller client, const std::string& name, Bytes size, bool keep = false) {
     return Fill(client, Claim(client, name), size, keep);
   }
   void MakePublic(Caller client, const std::string& name, Bytes size) {
-    const UseId claim = Claim(client, name);
+    const SharedUseId claim = Claim(client, name);
     EXPECT_EQ(Seal(client,
                    {.use = claim, .segment = Fresh(client, size), .size = size, .is_public = true}),
               absl::OkStatus());
   }
-  void Close(Caller client, UseId use) {
+  void Close(Caller client, SharedUseId use) {
     EXPECT_EQ(broker().CloseShared(client, {.use = use}), absl::OkStatus());
     Settle();
   }

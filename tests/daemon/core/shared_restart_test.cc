@@ -29,7 +29,7 @@ class SharedRestartTest : public RestartTest {
 
   Caller creator_ = Join("default", kOwner);
   Caller reader_ = Join("default", kOwner);
-  UseId claim_{};
+  SharedUseId claim_{};
   ChargeId id_{};
 };
 
@@ -170,7 +170,7 @@ TEST_F(SharedRestartTest, TheSealOfAnIpcSegmentFromBeforePassesTheNameToTheNextF
 TEST_F(SharedRestartTest, ASegmentFromAPoolStillCannotBeSealed) {
   Free(creator_, Take(creator_, MiB(4)));
   const ChargeId pooled = Take(creator_, MiB(4));
-  const UseId claim = Claim(creator_, "x");
+  const SharedUseId claim = Claim(creator_, "x");
   Restart();
   Restart();
   EXPECT_TRUE(absl::IsInvalidArgument(Seal(creator_, {claim, pooled, 0, MiB(4)})));
@@ -180,7 +180,7 @@ TEST_F(SharedRestartTest, RepeatedCallsTakeEffectOnce) {
   Prepare(Backing::kVmm);
   Publish();
   Put("default", "y", MiB(2));
-  const UseId closed = Hold(reader_, "x");
+  const SharedUseId closed = Hold(reader_, "x");
   const Peer root = NewPeer();
   const ClientId remover = broker().Attach(root, {}).value().client;
   const auto act = [&] {
@@ -192,7 +192,7 @@ TEST_F(SharedRestartTest, RepeatedCallsTakeEffectOnce) {
     EXPECT_EQ(broker().RemoveShared(root, {"y", {}, remover, RequestId{1}}), absl::OkStatus());
     return Result(Open(reader_, {RequestId{3}, "z", SharedMode::kCreate})).use;
   };
-  const UseId claim = act();
+  const SharedUseId claim = act();
   Restart();
   EXPECT_EQ(act(), claim);
 

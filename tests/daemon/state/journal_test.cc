@@ -91,11 +91,11 @@ Records EveryKind() {
           core::ClientRecord{client, peer.process, "a", RequestId{3}, true, {0}},
           core::ChargeRecord{client, ChargeId{4}, core::ChargeKind::kReservation, 0, Bytes(7),
                              Bytes(6), Bytes(5), Backing::kVmm, true, RequestId{4}, 1, 3},
-          core::HoldRecord{client, HoldId{5}, 0},
+          core::HoldRecord{client, ReuseHoldId{5}, 0},
           core::ReceiptRecord{client, RequestId{6}, {core::Receipt::Kind::kGrown, 4, Bytes(2)}},
-          core::BufferRecord{UseId{6}, "x", true, 3, "u", "b", "a", 9},
-          core::SealRecord{UseId{6}, sealed, true},
-          core::UseRecord{client, UseId{8}, UseId{6}, RequestId{7}},
+          core::BufferRecord{SharedUseId{6}, "x", true, 3, "u", "b", "a", 9},
+          core::SealRecord{SharedUseId{6}, sealed, true},
+          core::UseRecord{client, SharedUseId{8}, SharedUseId{6}, RequestId{7}},
           core::EndRecord{core::EndRecord::Of::kHold, 5, client}};
 }
 
@@ -119,7 +119,7 @@ TEST_F(JournalBytes, FormatOneHoldsTheSameStateAsTodays) {
   const JournalContents contents = DecodeJournal(absl::HexStringToBytes(stored) + blank_).value();
   EXPECT_EQ(contents.boot_id, "boot");
   EXPECT_EQ(contents.saved.domains.at("a").settings.priority, -7);
-  const core::Sealed& sealed = *contents.saved.buffers.at(UseId{6}).seal.sealed;
+  const core::Sealed& sealed = *contents.saved.buffers.at(SharedUseId{6}).seal.sealed;
   EXPECT_EQ(sealed.metadata, (SharedMetadata{{{"t", "uint8", Bytes(1), {2}, {3}}}, "d"}));
   EXPECT_FALSE(sealed.is_public);
 }
@@ -145,7 +145,7 @@ TEST_F(JournalBytes, FieldsAndRecordsOfALaterVersionAreSkipped) {
   const std::string record_of_kind_99 = absl::HexStringToBytes("059a06020801");
   core::JournalState saved;
   ASSERT_TRUE(DecodeRecords(record_of_kind_99 + hold_with_new_field, saved));
-  EXPECT_TRUE(saved.clients.at(ClientId{2}).holds.contains(HoldId{5}));
+  EXPECT_TRUE(saved.clients.at(ClientId{2}).holds.contains(ReuseHoldId{5}));
   EXPECT_FALSE(DecodeRecords(hold_with_new_field.substr(0, 7), saved));
 }
 

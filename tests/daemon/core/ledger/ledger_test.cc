@@ -197,7 +197,7 @@ TEST_F(LedgerTest, ARetryOfAnyRequestChangesNothing) {
       Granted(Ask(client, {.kind = ChargeKind::kReservation, .size = Bytes(100)})).id;
   const ChargeRequest grow{RequestId{2}, ChargeKind::kReservation, 0, Bytes(50), {}, 1,
                            reservation};
-  const HoldId hold = *broker().BeginHold(client, RequestId{4}, 0);
+  const ReuseHoldId hold = *broker().BeginHold(client, RequestId{4}, 0);
   for (int attempt = 0; attempt < 2; ++attempt) {
     EXPECT_EQ(Granted(Ask(client, segment)).id, id);
     EXPECT_EQ(Granted(Ask(client, grow)).id, reservation);

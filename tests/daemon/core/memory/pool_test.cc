@@ -229,7 +229,7 @@ TEST_F(PoolTest, IdleSegmentsNeverStandInTheWayOfTheCap) {
 TEST_F(PoolTest, HoldsDeferFreesUntilTheLastEndsWithItsProcess) {
   const Caller client = Join("default");
   const Caller holder = Join("default");
-  const HoldId own = *broker().BeginHold(client, {}, 0);
+  const ReuseHoldId own = *broker().BeginHold(client, {}, 0);
   EXPECT_TRUE(broker().BeginHold(holder, {}, 0).ok());
   const GrantedCharge first = Granted(Ask(client, MiB(64)));
   Free(client, first.id);

@@ -31,7 +31,7 @@ TEST_F(RecordsTest, ARecordStatesWhatTheDeviceAndEveryAncestorHold) {
 
 TEST_F(RecordsTest, DeferredMemoryIsRecordedAgainWhenItLeaves) {
   const Caller client = Join("default");
-  const HoldId hold = *broker().BeginHold(client, {}, 0);
+  const ReuseHoldId hold = *broker().BeginHold(client, {}, 0);
   Free(client, Take(client, MiB(64)));
   EXPECT_EQ(LastHeld(), (Held{MiB(64), MiB(64)}));
   ASSERT_TRUE(broker().EndHold(client, {}, hold).ok());

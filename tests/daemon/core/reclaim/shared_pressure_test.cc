@@ -40,7 +40,7 @@ TEST_F(EvictionTest, TheLeastRecentlyUsedGoFirstAndOnlyAsManyAsAreNeeded) {
 
 TEST_F(EvictionTest, AWaiterGetsTheRoomOfABufferAsSoonAsItIsClosed) {
   const Caller reader = Join("default");
-  const UseId use = Hold(reader, "a");
+  const SharedUseId use = Hold(reader, "a");
   const CallId call = Ask(Join("default"), GiB(8), kLong);
   EXPECT_EQ(Names(), "a b c d") << "evicting the others would not be enough";
   Close(reader, use);
@@ -172,7 +172,7 @@ TEST_F(BufferDeadlockTest, NorDoesOneThatAWaiterHasOpen) {
 
 TEST_F(BufferDeadlockTest, OneWhoseUsersAreRunningMayYet) {
   const Caller user = Join("default");
-  const UseId use = Make(user, "x", GiB(5));
+  const SharedUseId use = Make(user, "x", GiB(5));
   StartWaiting();
   EXPECT_EQ(State(victim_), "waiting");
   Close(user, use);
@@ -181,7 +181,7 @@ TEST_F(BufferDeadlockTest, OneWhoseUsersAreRunningMayYet) {
 
 TEST_F(BufferDeadlockTest, AWaiterWhoseOnlyMemoryIsAnOpenBufferCanBeTheVictim) {
   Make(older_, "x", GiB(3));
-  const UseId use = Make(younger_, "y", GiB(3));
+  const SharedUseId use = Make(younger_, "y", GiB(3));
   const CallId first = Ask(older_, GiB(3), kLong);
   const CallId second = Ask(younger_, GiB(3), kLong);
   Advance(seconds(5));

@@ -42,7 +42,7 @@ TEST_F(SharedNamesTest, EachUserFillsAndOpensTheirOwnBufferOfOneName) {
 TEST_F(SharedNamesTest, AWaiterIsServedOnlyByTheUserThatItAskedFor) {
   const Caller ann = Join("default", kAnn);
   const Caller bob = Join("default", kBob);
-  const UseId bobs_claim = Claim(Join("default", kBob), "x");
+  const SharedUseId bobs_claim = Claim(Join("default", kBob), "x");
   const CallId for_own = Race(bob, "x");
   const CallId for_anns = Open(bob, {.name = "x", .wait = kLong, .owner = kAnn});
   MakePublic(Join("default", kEve), "x", MiB(8));
@@ -62,7 +62,7 @@ TEST_F(SharedNamesTest, APrivateBufferLooksAbsentToOtherUsers) {
   EXPECT_TRUE(Mentions(absent.ToString(), {"NOT_FOUND", "'secret'", "public"}));
 
   const Caller ann = Join("default", kAnn);
-  const UseId claim = Claim(ann, "secret");
+  const SharedUseId claim = Claim(ann, "secret");
   EXPECT_EQ(Error(Open(bob, request)), absent);
   Fill(ann, claim, GiB(7));
   EXPECT_EQ(Error(Open(bob, request)), absent);
@@ -129,7 +129,7 @@ TEST_F(SharedNamesTest, TheMainSocketReachesAListenersBufferByItsDomain) {
 
 TEST_F(SharedNamesTest, AnEvictableBufferMakesRoomInAnyDomainOnceNobodyHasItOpen) {
   const auto share = [&](Caller client, const std::string& name) {
-    const UseId claim = Claim(client, name);
+    const SharedUseId claim = Claim(client, name);
     const SealRequest seal{.use = claim,
                            .segment = Fresh(client, GiB(3)),
                            .size = GiB(3),
@@ -139,13 +139,13 @@ TEST_F(SharedNamesTest, AnEvictableBufferMakesRoomInAnyDomainOnceNobodyHasItOpen
     return claim;
   };
   const Caller ann = Join("default", kAnn);
-  const UseId first = share(ann, "v1");
-  const UseId second = share(ann, "v2");
+  const SharedUseId first = share(ann, "v1");
+  const SharedUseId second = share(ann, "v2");
   EXPECT_EQ(State(Ask(Join("default", kBob), GiB(3))), "no_room");
 
   Close(ann, first);
   EXPECT_EQ(Names(), "v1 v2") << "it stays while there is room";
-  const UseId third = share(ann, "v3");
+  const SharedUseId third = share(ann, "v3");
   EXPECT_EQ(Names(), "v2 v3");
 
   Close(ann, second);

@@ -12,8 +12,8 @@ TEST_F(SharedTest, ABufferStaysChargedToItsCreatorsDomainUntilItsLastUserLetsGo)
   Set("b", {});
   const Caller creator = Join("a");
   const Caller reader = Join("b");
-  const UseId made = Make(creator, "weights", MiB(63));
-  const UseId first = Hold(reader, "weights");
+  const SharedUseId made = Make(creator, "weights", MiB(63));
+  const SharedUseId first = Hold(reader, "weights");
   Hold(reader, "weights");
 
   Close(creator, made);
@@ -35,7 +35,7 @@ TEST_F(SharedTest, ABufferStaysChargedToItsCreatorsDomainUntilItsLastUserLetsGo)
 TEST_F(SharedTest, RemovingAnOpenBufferFreesItsNameAtOnceAndItsMemoryWithItsLastUse) {
   Put("default", "x", MiB(10));
   const Caller reader = Join("default");
-  const UseId old = Hold(reader, "x");
+  const SharedUseId old = Hold(reader, "x");
   EXPECT_EQ(Remove("x"), absl::OkStatus());
   EXPECT_TRUE(absl::IsNotFound(Remove("x")));
   Put("default", "x", MiB(20));
@@ -80,7 +80,7 @@ TEST_F(SharedTest, OneRacerFillsAndEachFailureHandsOverToExactlyOneMore) {
 TEST_F(SharedTest, WaitsEndAtTheirDeadlineOrWhenCancelledAndAreExplained) {
   const Caller filler = Join("default");
   const Caller other = Join("default");
-  const UseId claim = Claim(filler, "x");
+  const SharedUseId claim = Claim(filler, "x");
   EXPECT_EQ(Outcome(Open(other, {.name = "x"})), "ABORTED");
   EXPECT_EQ(Outcome(Open(other, {.name = "x", .mode = SharedMode::kCreate})), "ALREADY_EXISTS");
   const CallId timed = Race(other, "x", seconds(5));
@@ -144,7 +144,7 @@ TEST_F(SharedTest, OnlyFreshMemoryThatFitsItsMetadataIsPublished) {
   const ChargeId fresh = Fresh(client, MiB(4));
   const ChargeId pooled = Take(client, MiB(4));
   const ChargeId foreign = Fresh(Join("default"), MiB(4));
-  const UseId claim = Claim(client, "x");
+  const SharedUseId claim = Claim(client, "x");
   const auto error = [&](ChargeId segment, Bytes size, const SharedMetadata& metadata = {}) {
     return Seal(client, {claim, segment, 0, size, metadata}).ToString();
   };
@@ -165,7 +165,7 @@ TEST_F(SharedTest, EveryStepMayBeRetriedAndAnOpenUndone) {
   const Caller filler{peer.process, broker().Attach(peer, {})->client};
   const Caller reader = Join("default");
   const OpenRequest race{RequestId{1}, "x", SharedMode::kGetOrCreate, kLong};
-  const UseId claim = Result(Open(filler, race)).use;
+  const SharedUseId claim = Result(Open(filler, race)).use;
   EXPECT_EQ(Result(Open(filler, race)).use, claim);
   const CallId lost = Open(reader, race);
   const CallId retry = Open(reader, race);
@@ -199,7 +199,7 @@ TEST_F(SharedTest, TheNumberOfBuffersAndTheirMetadataAreLimited) {
                         {.name = std::to_string(number), .mode = SharedMode::kCreate});
     return call;
   };
-  std::vector<UseId> claims;
+  std::vector<SharedUseId> claims;
   while (claims.size() < kMaxSharedBuffers) claims.push_back(Result(claim(claims.size())).use);
   EXPECT_TRUE(Mentions(Error(claim(claims.size())).ToString(), {"OUT_OF_RANGE", "16384"}));
 
@@ -214,7 +214,7 @@ TEST_F(SharedTest, TheNumberOfBuffersAndTheirMetadataAreLimited) {
 
 TEST_F(SharedTest, TheActivityRingTellsABuffersWholeLife) {
   const Caller client = Join("default");
-  const UseId made = Make(client, "x", MiB(2), /*keep=*/true);
+  const SharedUseId made = Make(client, "x", MiB(2), /*keep=*/true);
   const ChargeId id = List().at(0).sealed->id;
   Close(client, Hold(client, "x"));
   EXPECT_EQ(Remove("x"), absl::OkStatus());
