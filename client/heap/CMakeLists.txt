@@ -1,5 +1,6 @@
 add_library(mb_heap STATIC
-  address_budget.cc address_map.cc arena.cc biased_lock.cc fence_set.cc free_extent_list.cc heap.cc
+  arena/arena.cc addresses/address_budget.cc addresses/address_map.cc
+  biased_lock.cc fence_set.cc free_extent_list.cc heap.cc
   heap_deferred_fences.cc heap_flush.cc heap_free.cc heap_graphs.cc heap_mapping.cc heap_reclaim.cc
   member.cc recording.cc slow_allocation.cc slow_allocation_growth.cc stream_cache.cc
   stream_cache_table.cc)

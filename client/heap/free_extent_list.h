@@ -8,7 +8,7 @@
 #include <tuple>
 #include <vector>
 
-#include "client/heap/arena.h"
+#include "client/heap/arena/arena.h"
 #include "client/heap/fence_set.h"
 #include "client/heap/mapped_segment.h"
 

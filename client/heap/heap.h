@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/heap/address_map.h"
+#include "client/heap/addresses/address_map.h"
 #include "client/heap/free_extent_list.h"
 #include "client/heap/graph_memory.h"
 #include "client/heap/segment_source.h"

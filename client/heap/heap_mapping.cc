@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "client/heap/address_budget.h"
+#include "client/heap/addresses/address_budget.h"
 #include "client/heap/heap.h"
 #include "common/base/status_macros.h"
 

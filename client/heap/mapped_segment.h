@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "client/heap/arena.h"
+#include "client/heap/arena/arena.h"
 #include "client/heap/segment_source.h"
 
 namespace mb::heap {

@@ -12,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "client/heap/arena.h"
+#include "client/heap/arena/arena.h"
 #include "client/heap/biased_lock.h"
 #include "client/heap/fence_set.h"
 #include "client/stream/process_lifetime.h"

@@ -13,7 +13,7 @@ add_library(mb_kubelet_core STATIC daemon_diff.cc leases.cc units.cc)
 target_link_libraries(mb_kubelet_core PUBLIC mb_common)
 
 add_executable(membroker-device-plugin
-  container_libraries.cc daemon_client.cc folders.cc health.cc main.cc plugin.cc
+  container_libraries.cc domain_admin.cc folders.cc health.cc main.cc plugin.cc
   pod_resources_client.cc reconciler.cc resource_server.cc)
 target_link_libraries(membroker-device-plugin PRIVATE
   mb_kubelet_api mb_kubelet_core mb_grpc mb_daemon_base CLI11::CLI11)

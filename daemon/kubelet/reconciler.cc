@@ -43,7 +43,7 @@ Reconciler::Reconciler(const std::string& socket, const std::string& kubelet_fol
     : unit_settings_(unit_settings),
       folders_(JoinPath(FolderOf(socket), "containers")),
       leases_file_(JoinPath(FolderOf(socket), "device-plugin.leases")),
-      daemon_(DaemonClient::Create(socket, folders_)),
+      daemon_(DomainAdmin::Create(socket, folders_)),
       kubelet_(PodResourcesClient::Create(kubelet_folder)),
       leases_(grace) {}
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "daemon/kubelet/daemon_client.h"
+#include "daemon/kubelet/domain_admin.h"
 #include "daemon/kubelet/leases.h"
 #include "daemon/kubelet/pod_resources_client.h"
 
@@ -67,7 +67,7 @@ class Reconciler {
   const std::string leases_file_;
 
   std::mutex mutex_;
-  std::unique_ptr<DaemonClient> daemon_;
+  std::unique_ptr<DomainAdmin> daemon_;
   std::unique_ptr<PodResourcesClient> kubelet_;
   Leases leases_;
   std::string stored_;

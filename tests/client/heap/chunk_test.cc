@@ -3,7 +3,7 @@
 #include <random>
 #include <vector>
 
-#include "client/heap/address_budget.h"
+#include "client/heap/addresses/address_budget.h"
 #include "tests/client/heap/heap_fixture.h"
 
 namespace mb::heap {

@@ -8,7 +8,7 @@
 #include <optional>
 #include <vector>
 
-#include "client/heap/arena.h"
+#include "client/heap/arena/arena.h"
 #include "client/heap/segment_source.h"
 #include "common/base/status_macros.h"
 

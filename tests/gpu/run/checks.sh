@@ -90,7 +90,7 @@ crowded idle-cupy python3 "$here/cupy_checks.py" idle
 capped numba 1G python3 "$here/numba_check.py"
 mkdir "$scratch/jax"
 for n in 1 2 3 4; do
-  capped "P7-jax-$n" 4G python3 "$here/jax_check.py" "$scratch/jax" 4
+  capped "jax-$n" 4G python3 "$here/jax_check.py" "$scratch/jax" 4
 done
 for stream in legacy per-thread; do
   # shellcheck disable=SC2016

@@ -1,4 +1,4 @@
-#include "client/heap/address_budget.h"
+#include "client/heap/addresses/address_budget.h"
 
 #include <sys/resource.h>
 

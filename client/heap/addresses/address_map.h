@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "client/heap/arena.h"
+#include "client/heap/arena/arena.h"
 
 namespace mb::heap {
 

@@ -1,4 +1,4 @@
-#include "client/heap/address_map.h"
+#include "client/heap/addresses/address_map.h"
 
 #include <algorithm>
 

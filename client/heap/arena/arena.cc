@@ -1,4 +1,4 @@
-#include "client/heap/arena.h"
+#include "client/heap/arena/arena.h"
 
 #include <algorithm>
 #include <utility>

@@ -11,8 +11,8 @@
 #include <utility>
 #include <vector>
 
-#include "client/heap/free_lists.h"
-#include "client/heap/host_array.h"
+#include "client/heap/arena/free_lists.h"
+#include "client/heap/arena/host_array.h"
 
 // The allocator that carves a heap's blocks out of ranges of device addresses, for one stream.
 namespace mb::heap {

@@ -1,4 +1,4 @@
-#include "daemon/kubelet/daemon_client.h"
+#include "daemon/kubelet/domain_admin.h"
 
 #include <algorithm>
 #include <utility>
@@ -70,7 +70,7 @@ absl::Status IgnoreNotFound(const absl::Status& status) {
   return absl::IsNotFound(status) ? absl::OkStatus() : IgnoreUnstored(status);
 }
 
-class GrpcDaemonClient final : public DaemonClient {
+class GrpcDaemonClient final : public DomainAdmin {
  public:
   GrpcDaemonClient(const std::string& socket, std::string folders)
       : folders_(std::move(folders)), admin_("the daemon", socket), shared_("the daemon", socket) {}
@@ -165,8 +165,8 @@ class GrpcDaemonClient final : public DaemonClient {
 
 }  // namespace
 
-std::unique_ptr<DaemonClient> DaemonClient::Create(const std::string& socket,
-                                                   const std::string& folders) {
+std::unique_ptr<DomainAdmin> DomainAdmin::Create(const std::string& socket,
+                                                 const std::string& folders) {
   return std::make_unique<GrpcDaemonClient>(socket, folders);
 }
 

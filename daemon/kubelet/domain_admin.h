@@ -12,14 +12,13 @@ namespace mb::kubelet {
 // Each returns Unavailable if the daemon is gone or silent, and removing what does not exist
 // succeeds.
 // Threads: one at a time.
-class DaemonClient {
+class DomainAdmin {
  public:
   // `socket` is the daemon's. A lease's listener is in the folder of the lease's name, below
   // `folders`.
-  static std::unique_ptr<DaemonClient> Create(const std::string& socket,
-                                              const std::string& folders);
+  static std::unique_ptr<DomainAdmin> Create(const std::string& socket, const std::string& folders);
 
-  virtual ~DaemonClient() = default;
+  virtual ~DomainAdmin() = default;
 
   // Reads the daemon's GPUs, domains and listeners. It first makes kRootDomain, if that is missing.
   virtual absl::StatusOr<DaemonView> ReadDaemon() = 0;
