@@ -213,11 +213,17 @@ def test_replies_to_a_stopped_client_become_errors_past_their_limit(machine: Mac
     stopped.process.send_signal(signal.SIGSTOP)
     # In base64: 768 KiB.
     assert "id" in filler.ask("SealShared", use_id=use, metadata={"user_data": "A" * MIB})
+    # Large replies leave one at a time and in order, so this one comes after all of those.
+    filler.ask("CloseShared", use_id=filler.ask("OpenShared", name="model")["use_id"])
     stopped.process.send_signal(signal.SIGCONT)
-    assert fails(stopped.next(waits[-1]), TOO_MANY, "replies unread")
+    replies = [stopped.next(wait) for wait in waits]
+    granted = [reply for reply in replies if "use_id" in reply]
+    refused = [reply for reply in replies if fails(reply, TOO_MANY, "replies unread")]
+    assert len(granted) + len(refused) == 200
+    assert 0 < len(granted) <= 64 * MIB // (768 << 10) + 1
 
     # The opens that failed have left nothing that keeps the buffer.
-    for opened in filter(lambda reply: "use_id" in reply, map(stopped.next, waits)):
+    for opened in granted:
         assert stopped.ask("CloseShared", use_id=opened["use_id"]) == {}
     users = filler.call("ListShared")["buffers"][0]["users"]
     assert [user["pid"] for user in users] == [filler.process.pid]
