@@ -57,7 +57,7 @@ class WorkerSamplingTest : public testing::Test {
 
   ScriptedDevice device_;
   std::atomic<int> done_ = 0;
-  Worker worker_{device_, /*stranded=*/nullptr};
+  Worker worker_{device_, /*on_stranded=*/nullptr};
 };
 
 TEST_F(WorkerSamplingTest, LeavesTheDaemonsSegmentsOutOfTheTotalAndOfItsOwnEntry) {
