@@ -1,8 +1,19 @@
 // What the core does when a bug has made its accounts wrong.
 
+#include <csignal>
+
 #include "daemon/core/ledger/account_table.h"
 #include "daemon/core/parts.h"
 #include "tests/daemon/core/broker_fixture.h"
+
+// The abort is intended, so it must not reach a sanitizer's handler, whose report fails the run.
+#define EXPECT_ABORT(statement, message) \
+  EXPECT_EXIT(                           \
+      {                                  \
+        std::signal(SIGABRT, SIG_DFL);   \
+        statement;                       \
+      },                                 \
+      testing::KilledBySignal(SIGABRT), message)
 
 namespace mb::core {
 namespace {
@@ -24,15 +35,15 @@ using LedgerDeathTest = OneAccountTest;
 TEST_F(LedgerDeathTest, ADoubleCreditAbortsWithTheFigures) {
   ledger_.Charge(client_.account, Bytes(10), {});
   ledger_.Credit(client_.account, Bytes(7), {});
-  EXPECT_DEATH(ledger_.Credit(client_.account, Bytes(7), {}),
+  EXPECT_ABORT(ledger_.Credit(client_.account, Bytes(7), {}),
                "7 bytes were credited to the account of a client, whose 'held' is only 3 bytes");
 }
 
 TEST_F(LedgerDeathTest, SoDoesTakingTooMuchFromAnyOtherSum) {
   ledger_.Charge(client_.account, Bytes(10), {});
-  EXPECT_DEATH(ledger_.CreditShared(client_.account, Bytes(1), {}), "'shared' is only 0");
-  EXPECT_DEATH(Ledger::RemoveCached(client_.account, Bytes(1)), "'cached' is only 0");
-  EXPECT_DEATH(Ledger::ChangeSlack(client_.account, Bytes(1), Bytes(2)), "'slack' is only 0");
+  EXPECT_ABORT(ledger_.CreditShared(client_.account, Bytes(1), {}), "'shared' is only 0");
+  EXPECT_ABORT(Ledger::RemoveCached(client_.account, Bytes(1)), "'cached' is only 0");
+  EXPECT_ABORT(Ledger::ChangeSlack(client_.account, Bytes(1), Bytes(2)), "'slack' is only 0");
 }
 
 TEST_F(OneAccountTest, ANewAccountDoesNotInheritTheTableEntryOfAnOldOne) {
@@ -59,7 +70,7 @@ using SelfCheckDeathTest = SelfCheckTest;
 TEST_F(SelfCheckDeathTest, ASmallStateIsCheckedAfterEveryEvent) {
   Take(Join("default"), MiB(2));
   Corrupt();
-  EXPECT_DEATH(broker().OnTick(), "device 0, the device: held is 2097152, but adds up to 2097157");
+  EXPECT_ABORT(broker().OnTick(), "device 0, the device: held is 2097152, but adds up to 2097157");
 }
 
 TEST_F(SelfCheckDeathTest, ALargeStateIsCheckedLessOften) {
@@ -67,7 +78,7 @@ TEST_F(SelfCheckDeathTest, ALargeStateIsCheckedLessOften) {
   Ask(client, {.size = MiB(2), .count = 1280});
   Corrupt();
   for (int event = 0; event < 10; ++event) broker().OnTick();
-  EXPECT_DEATH(for (int event = 0; event < 20; ++event) broker().OnTick(), "adds up to");
+  EXPECT_ABORT(for (int event = 0; event < 20; ++event) broker().OnTick(), "adds up to");
 }
 
 TEST_F(SelfCheckTest, ARestoreThatDoesNotAddUpFailsAndAnEmptyOneCanFollow) {
