@@ -5,8 +5,8 @@
 set -euo pipefail
 support=$(cd "$(dirname "${BASH_SOURCE[0]}")/../tests/support" && pwd)
 
-# Tests start processes as other users too.
-reports=$(mktemp -d)
+# Tests start processes as other users too, and some of those have a /tmp of their own.
+reports=$(mktemp -d -p /var/tmp)
 trap 'rm -rf "$reports"' EXIT
 chmod 1777 "$reports"
 for name in lsan tsan; do cp "$support/$name.supp" "$reports/.$name.supp"; done

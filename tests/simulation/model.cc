@@ -104,6 +104,12 @@ std::string Model::Check() {
 
 std::string Model::CheckDevice(DeviceIndex device) {
   Recompute(device);
+  // A step may have a grant that fits, and then a sample that lowers the device's capacity.
+  const Bytes capacity = nodes_[0].max;
+  const Bytes capacity_before = std::exchange(capacity_before_[device], capacity);
+  const auto limit_of = [&](const Node& node) {
+    return &node == nodes_.data() ? std::max(capacity, capacity_before) : node.max;
+  };
   own_before_[device].clear();
   for (const Node& node : nodes_) {
     own_before_[device].emplace_back(node.id, node.own);
@@ -112,11 +118,11 @@ std::string Model::CheckDevice(DeviceIndex device) {
     } else {
       unbound_before_.erase({device, node.id});
     }
-    if (node.held > node.max && node.held > node.held_before) {
+    if (node.held > limit_of(node) && node.held > node.held_before) {
       return absl::StrFormat("a grant took domain %d to %s, past its limit of %s", Raw(node.id),
                              FormatBytes(node.held), FormatBytes(node.max));
     }
-    if (node.inner > node.max && node.inner > node.inner_before) {
+    if (node.inner > limit_of(node) && node.inner > node.inner_before) {
       return absl::StrFormat("a grant lent a guarantee: domain %d has claims of %s in %s",
                              Raw(node.id), FormatBytes(node.inner), FormatBytes(node.max));
     }

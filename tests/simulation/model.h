@@ -55,6 +55,7 @@ class Model {
   const Broker& broker_;
   std::vector<Node> nodes_;                                          // Parents first.
   std::vector<std::vector<std::pair<DomainId, Bytes>>> own_before_;  // By device, as `nodes_`.
+  std::map<DeviceIndex, Bytes> capacity_before_;
   std::set<std::pair<DeviceIndex, DomainId>> unbound_before_;
   std::map<ChargeId, DomainId> payers_before_;  // Of the shared buffers.
 };
