@@ -88,9 +88,22 @@ absl::Status Lock(const UniqueFd& file, int kind) {
   _exit(1);
 }
 
-// Returns a pipe that hangs up when the daemon has exited.
-absl::StatusOr<UniqueFd> SpawnDaemon(const std::string& socket, const std::string& log_path,
-                                     bool restarting) {
+struct SpawnedDaemon {
+  UniqueFd exit_pipe;  // Hangs up when the daemon has exited.
+  pid_t session = 0;   // The daemon is the only process in it.
+};
+
+bool IsListeningAt(const SpawnedDaemon& daemon, const std::string& socket) {
+  const absl::StatusOr<UniqueFd> connection = ConnectUnix(socket, SOCK_STREAM | SOCK_NONBLOCK);
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  return connection.ok() &&
+         getsockopt(connection->get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+         getsid(peer.pid) == daemon.session;
+}
+
+absl::StatusOr<SpawnedDaemon> SpawnDaemon(const std::string& socket, const std::string& log_path,
+                                          bool restarting) {
   MB_ASSIGN_OR_RETURN(const std::string program, OwnProgramPath());
   std::vector<std::string> arguments = {DaemonBeside(program), "--socket", socket, kIdleFlag,
                                         kIdleTime};
@@ -118,7 +131,7 @@ absl::StatusOr<UniqueFd> SpawnDaemon(const std::string& socket, const std::strin
   if (pid < 0) return ErrnoError(errno, "cannot start a process");
   if (pid == 0) ExecDaemon(log.get(), writer.get(), argv.data(), envp.data());
   TEMP_FAILURE_RETRY(waitpid(pid, nullptr, 0));
-  return reader;
+  return SpawnedDaemon{std::move(reader), pid};
 }
 
 std::string LastLine(const std::string& path) {
@@ -130,10 +143,10 @@ std::string LastLine(const std::string& path) {
 
 absl::Status StartAndAwaitDaemon(const std::string& socket, bool restarting) {
   const std::string log = fs::path(socket).replace_filename("membrokerd.log");
-  MB_ASSIGN_OR_RETURN(const UniqueFd exit_pipe, SpawnDaemon(socket, log, restarting));
+  MB_ASSIGN_OR_RETURN(const SpawnedDaemon daemon, SpawnDaemon(socket, log, restarting));
   const Instant deadline = SystemClock().Now() + kStartTimeout;
   while (!Listens(socket)) {
-    pollfd exited{exit_pipe.get(), POLLIN};
+    pollfd exited{daemon.exit_pipe.get(), POLLIN};
     const bool ended = poll(&exited, 1, kPollMillis) > 0;
     // The new daemon also exits if another one owns the socket's path: one that somebody started by
     // hand, or one whose files were just deleted and will be made again.
@@ -143,6 +156,8 @@ absl::Status StartAndAwaitDaemon(const std::string& socket, bool restarting) {
           "no daemon answers, and your own did not start (%s); see %s", LastLine(log), Quote(log)));
     }
   }
+  // Such a daemon may also answer before the new one has had time to exit.
+  if (!IsListeningAt(daemon, socket)) return absl::OkStatus();
   Warn(absl::StrFormat("%s your own daemon on %s; it exits after %s without a client",
                        restarting ? "restarted" : "started", Quote(socket), kIdleTime));
   return absl::OkStatus();
