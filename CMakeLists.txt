@@ -19,6 +19,7 @@ if(MEMBROKER_PREBUILT)
   return()
 endif()
 include(Dependencies)
+include(SelfContained)
 
 # The other components are `development`, `service` and `python`.
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME runtime)

@@ -1,6 +1,8 @@
 add_subdirectory(stream)
 add_subdirectory(trace)
 add_subdirectory(heap)
+add_subdirectory(messages)
+add_subdirectory(grpc)
 add_subdirectory(connection)
 add_subdirectory(memory)
 add_subdirectory(abi)

@@ -9,8 +9,8 @@ v1::SharedMetadata ToWire(const SharedMetadata& metadata) {
     out.set_name(tensor.name);
     out.set_dtype(tensor.dtype);
     out.set_offset_bytes(tensor.offset.count());
-    out.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
-    out.mutable_strides()->Add(tensor.strides.begin(), tensor.strides.end());
+    for (const auto extent : tensor.shape) out.add_shape(extent);
+    for (const auto stride : tensor.strides) out.add_strides(stride);
   }
   wire.set_user_data(metadata.user_data);
   return wire;

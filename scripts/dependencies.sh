@@ -5,7 +5,7 @@ BUILD_PACKAGES=(
   ccache cmake g++ ninja-build pkg-config
   grpc-proto libabsl-dev libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
   libcli11-dev libcsv-dev libtomlplusplus-dev nlohmann-json3-dev zlib1g-dev
-  libcivetweb-dev libsystemd-dev prometheus-cpp-dev
+  libcivetweb-dev libnghttp2-dev libprotozero-dev libsystemd-dev prometheus-cpp-dev
   patchelf python3-dev python3-venv # For `pip install .`.
 )
 TEST_PACKAGES=(

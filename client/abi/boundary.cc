@@ -95,8 +95,9 @@ membroker_status ToCode(const absl::Status& status) noexcept {
   if (status.ok()) return MEMBROKER_OK;
   try {
     const std::optional<FailureInfo> failure = memory::FailureOf(status);
+    const std::string_view message(status.message().data(), status.message().size());
     const membroker_status code =
-        Fail(CodeOf(status.code()), {status.message().data(), status.message().size()});
+        Fail(CodeOf(status.code()), message.substr(0, message.find('\0')));
     if (failure) last_error.failure = ToC(*failure);
     return code;
   } catch (...) {
@@ -118,7 +119,7 @@ membroker_status CurrentExceptionToCode() noexcept {
 
 membroker_status ForkedCode() noexcept {
   return Fail(MEMBROKER_ERROR_FORKED,
-              "membroker cannot be used in a forked child of a process that has used it or gRPC; "
+              "membroker cannot be used in a forked child of a process that has used it; "
               "exec or spawn the child instead, or fork before connecting");
 }
 

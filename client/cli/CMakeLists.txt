@@ -7,7 +7,7 @@ target_link_libraries(mb_buffer_pattern PUBLIC mb_pattern membroker::membroker)
 add_executable(membroker_cli
   base/enum_names.cc base/flags.cc base/interrupts.cc base/json.cc base/output.cc base/programs.cc
   base/progress_bar.cc base/status_util.cc base/user_files.cc
-  rpc/admin_client.cc rpc/daemon_liveness.cc rpc/daemon_socket.cc rpc/device_selection.cc
+  rpc/admin_client.cc rpc/blocking_call.cc rpc/daemon_liveness.cc rpc/daemon_socket.cc rpc/device_selection.cc
   admin/domain.cc admin/listener.cc admin/status.cc admin/why_and_evict.cc
   events/event_filter.cc events/event_printer.cc events/events.cc events/perfetto_trace.cc
   events/ring_file.cc
@@ -23,7 +23,7 @@ target_link_libraries(membroker_cli PRIVATE absl::time mb_trace)
 set_source_files_properties(run/shim_environment.cc PROPERTIES
   COMPILE_DEFINITIONS "MEMBROKER_LIBDIR=\"${CMAKE_INSTALL_LIBDIR}\"")
 target_link_libraries(membroker_cli PRIVATE
-  mb_buffer_pattern mb_grpc CLI11::CLI11 nlohmann_json::nlohmann_json)
+  mb_buffer_pattern mb_grpc_session mb_proto CLI11::CLI11 nlohmann_json::nlohmann_json)
 set_target_properties(membroker_cli PROPERTIES
   OUTPUT_NAME membroker INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
 # Optimising CLI11 takes long, and it runs once.

@@ -1,190 +1,173 @@
 #include "client/connection/channel.h"
 
-#include <grpcpp/create_channel_posix.h>
-#include <grpcpp/generic/generic_stub.h>
-#include <pthread.h>
-
+#include <condition_variable>
+#include <map>
 #include <mutex>
-#include <thread>
-#include <utility>
+#include <optional>
 
-#include "absl/strings/match.h"
-#include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
+#include "absl/cleanup/cleanup.h"
 #include "client/connection/interrupt.h"
 #include "client/connection/rpc_count.h"
+#include "client/connection/stream_thread.h"
+#include "client/grpc/session.h"
+#include "common/base/status_macros.h"
 #include "common/base/text.h"
 
 namespace mb::connection {
 namespace {
 
+using CallId = grpc::Session::CallId;
+
 std::string MethodOf(const Message& request) {
   const std::string type = request.GetTypeName();
-  const absl::string_view method =
-      absl::StripSuffix(absl::StripPrefix(type, "membroker.v1."), "Request");
-  const char* service = absl::EndsWith(method, "Shared") ? "SharedBuffers" : "Broker";
-  return absl::StrCat("/membroker.v1.", service, "/", method);
+  return grpc::MethodPath(type.ends_with("SharedRequest") ? "SharedBuffers" : "Broker", type);
 }
 
-grpc::ByteBuffer Serialise(const Message& message) {
-  const grpc::Slice slice(message.SerializeAsString());
-  return {&slice, 1};
-}
-
-std::string Flatten(const grpc::ByteBuffer& buffer) {
-  grpc::Slice slice;
-  if (!buffer.DumpToSingleSlice(&slice).ok()) return "";
-  return {slice.begin(), slice.end()};
-}
-
-gpr_timespec ToGrpc(Instant instant) {
-  if (instant == kNever) return gpr_inf_future(GPR_CLOCK_MONOTONIC);
-  const Duration left = instant - SystemClock().Now();
-  return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
-                      gpr_time_from_nanos(left.count(), GPR_TIMESPAN));
-}
-
-absl::Status ToStatus(const grpc::Status& status) {
-  return DaemonError(status.error_code(), status.error_message());
-}
-
-// One operation is outstanding at a time, with the stream itself as its tag.
-class QueuedStream final : public ReplyStream {
- public:
-  QueuedStream(const Message& request, StreamHandlers handlers)
-      : buffer_(Serialise(request)), handlers_(std::move(handlers)) {}
-
-  void Start(std::shared_ptr<QueuedStream> self, grpc::GenericStub stub, const std::string& method,
-             grpc::CompletionQueue& queue) {
-    self_ = std::move(self);
-    call_ = stub.PrepareCall(&context_, method, &queue);
-    call_->StartCall(this);
-  }
-
-  void Resume() override {
-    const std::lock_guard lock(mutex_);
-    if (std::exchange(paused_, false)) {
-      call_->Read(&buffer_, this);
-    } else {
-      resumed_early_ = true;
-    }
-  }
-
-  void Cancel() override {
-    context_.TryCancel();
-    {
-      const std::lock_guard lock(mutex_);
-      cancelled_ = true;
-    }
-    Resume();
-  }
-
-  void Proceed(bool ok) {
-    if (step_ == Step::kFinishing) {
-      const std::shared_ptr<QueuedStream> self = std::move(self_);
-      const StreamHandlers handlers = std::exchange(handlers_, {});
-      handlers.on_end(status_.ok() ? absl::UnavailableError("the daemon ended the stream")
-                                   : ToStatus(status_));
-    } else if (!ok) {
-      step_ = Step::kFinishing;
-      call_->Finish(&status_, this);
-    } else if (step_ == Step::kStarting) {
-      step_ = Step::kWriting;
-      call_->WriteLast(buffer_, {}, this);
-    } else {
-      const bool more = step_ == Step::kWriting || handlers_.on_message(Flatten(buffer_));
-      step_ = Step::kReading;
-      const std::lock_guard lock(mutex_);
-      const bool resumed = std::exchange(resumed_early_, false);
-      paused_ = !more && !resumed && !cancelled_;
-      if (!paused_) call_->Read(&buffer_, this);
-    }
-  }
-
- private:
-  enum class Step { kStarting, kWriting, kReading, kFinishing };
-
-  grpc::ClientContext context_;
-  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> call_;
-  grpc::ByteBuffer buffer_;
-  grpc::Status status_;
-  StreamHandlers handlers_;
-  std::shared_ptr<QueuedStream> self_;
-  Step step_ = Step::kStarting;
-
-  std::mutex mutex_;
-  bool paused_ = false;
-  bool resumed_early_ = false;
-  bool cancelled_ = false;
-};
-
-// The queue and its thread last as long as the process. gRPC's callback API is no substitute: its
-// threads nap for 100 ms after each idle second, which would delay a notice.
-grpc::CompletionQueue& StreamQueue() {
-  static auto* const queue = [] {
-    auto* made = new grpc::CompletionQueue;
-    std::thread([made] {
-      pthread_setname_np(pthread_self(), "mb-streams");
-      void* tag = nullptr;
-      bool ok = false;
-      while (made->Next(&tag, &ok)) static_cast<QueuedStream*>(tag)->Proceed(ok);
-    }).detach();
-    return made;
-  }();
-  return *queue;
+absl::Status FromOutcome(const absl::Status& outcome) {
+  return DaemonError(outcome.raw_code(), std::string(outcome.message()));
 }
 
 }  // namespace
 
+// A grpc::Session for many threads. Whoever starts a call writes it, and the stream thread reads.
+class Channel::SharedSession final : public StreamThread::Reader,
+                                     public std::enable_shared_from_this<SharedSession> {
+ public:
+  SharedSession(UniqueFd socket, StreamThread& thread)
+      : thread_(thread), session_(std::move(socket)) {}
+  ~SharedSession() override { thread_.Remove(session_.fd()); }
+
+  absl::StatusOr<std::string> Call(const std::string& method, const std::string& request,
+                                   Instant deadline) {
+    std::unique_lock lock(mutex_);
+    const CallId id = session_.Start(method, request);
+    const absl::Cleanup forget = [&] {
+      session_.Forget(id);
+      Send();
+    };
+    Send();
+    std::optional<std::string> reply;
+    MB_RETURN_IF_ERROR(AwaitOrInterrupt(received_, lock, deadline, [&] {
+      if (!reply) reply = session_.TakeMessage(id);
+      return session_.Outcome(id).has_value();
+    }));
+    MB_RETURN_IF_ERROR(FromOutcome(session_.Outcome(id).value_or(absl::DeadlineExceededError(""))));
+    if (!reply) return absl::InternalError("the daemon sent no reply to " + method);
+    return *std::move(reply);
+  }
+
+  std::shared_ptr<ReplyStream> Open(const std::string& method, const std::string& request,
+                                    StreamHandlers handlers) {
+    const std::lock_guard lock(mutex_);
+    const CallId id = session_.Start(method, request);
+    auto stream = std::make_shared<Stream>(shared_from_this(), std::move(handlers));
+    streams_[id] = stream;
+    Send();
+    if (session_.closed()) WakeStreamThread();
+    return stream;
+  }
+
+  void OnReady() override {
+    std::unique_lock lock(mutex_);
+    session_.Receive();
+    received_.notify_all();
+    // From here on, a change that Deliver misses wakes the thread again.
+    if (!session_.closed()) thread_.Arm(session_.fd(), /*also_when_writable=*/false);
+    for (const auto& [id, stream] : std::map(streams_)) Deliver(id, *stream, lock);
+    Send();
+  }
+
+ private:
+  struct Stream final : ReplyStream {
+    Stream(std::shared_ptr<SharedSession> session, StreamHandlers stream_handlers)
+        : owner(std::move(session)), handlers(std::move(stream_handlers)) {}
+
+    void Resume() override { Set(resumed); }
+    void Cancel() override { Set(cancelled); }
+    void Set(bool& flag) const {
+      const std::lock_guard lock(owner->mutex_);
+      flag = true;
+      owner->WakeStreamThread();
+    }
+
+    const std::shared_ptr<SharedSession> owner;
+    StreamHandlers handlers;  // Only for the stream thread.
+    bool paused = false;
+    bool resumed = false;  // It may come before the handler has returned.
+    bool cancelled = false;
+  };
+
+  // These need the lock.
+
+  void Send() {
+    session_.Send();
+    if (session_.wants_write()) WakeStreamThread();
+    if (session_.closed()) received_.notify_all();
+  }
+
+  // An idle socket is writable, and so is one that has been shut down.
+  void WakeStreamThread() const { thread_.Arm(session_.fd(), /*also_when_writable=*/true); }
+
+  // Calls the stream's handlers, for which it lets go of the lock.
+  void Deliver(CallId id, Stream& stream, std::unique_lock<std::mutex>& lock) {
+    while (!stream.cancelled) {
+      if (stream.paused && !std::exchange(stream.resumed, false)) return;
+      stream.paused = false;
+      const std::optional<std::string> message = session_.TakeMessage(id);
+      if (!message) break;
+      stream.resumed = false;
+      lock.unlock();
+      const bool more = stream.handlers.on_message(*message);
+      lock.lock();
+      stream.paused = !more;
+    }
+    const std::optional<absl::Status> outcome =
+        stream.cancelled ? absl::CancelledError("the stream was cancelled") : session_.Outcome(id);
+    if (!outcome) return;
+    session_.Forget(id);
+    streams_.erase(id);
+    lock.unlock();
+    std::exchange(stream.handlers, {})
+        .on_end(outcome->ok() ? absl::UnavailableError("the daemon ended the stream")
+                              : FromOutcome(*outcome));
+    lock.lock();
+  }
+
+  StreamThread& thread_;
+  std::mutex mutex_;
+  std::condition_variable received_;
+  grpc::Session session_;
+  std::map<CallId, std::shared_ptr<Stream>> streams_;  // Those that have not ended.
+};
+
 absl::Status DaemonError(uint32_t code, const std::string& message) {
-  // We cancel no call whose status we read, so the daemon did, by shutting down.
-  if (code == grpc::StatusCode::CANCELLED) return absl::UnavailableError(Printable(message));
-  return {static_cast<absl::StatusCode>(code), Printable(message)};
+  const auto status_code = static_cast<absl::StatusCode>(code);
+  // To our callers Cancelled means an interrupt. The daemon cancels calls when it shuts down.
+  if (status_code == absl::StatusCode::kCancelled)
+    return absl::UnavailableError(Printable(message));
+  return {status_code, Printable(message)};
 }
 
-Channel::Channel(UniqueFd socket) {
-  // Never undone: gRPC's shutdown joins threads, which can hang a process that is exiting.
-  static std::once_flag started;
-  std::call_once(started, grpc_init);
-  grpc::ChannelArguments arguments;
-  arguments.SetInt(GRPC_ARG_MINIMAL_STACK, 1);
-  arguments.SetInt(GRPC_ARG_ENABLE_DEADLINE_CHECKS, 1);
-  arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
-  arguments.SetMaxReceiveMessageSize(-1);  // A list of all shared buffers may pass the default.
-  channel_ = grpc::CreateCustomInsecureChannelFromFd("membrokerd", socket.Release(), arguments);
+absl::StatusOr<std::shared_ptr<Channel>> Channel::Create(UniqueFd socket) {
+  MB_ASSIGN_OR_RETURN(StreamThread * thread, StreamThread::Get());
+  const int fd = socket.get();
+  auto session = std::make_shared<SharedSession>(std::move(socket), *thread);
+  MB_RETURN_IF_ERROR(thread->Add(fd, session));
+  return std::make_shared<Channel>(std::move(session));
 }
 
 absl::Status Channel::Call(const Message& request, Message& response, Instant deadline) const {
   CountRpc();
-  grpc::CompletionQueue queue;
-  grpc::ClientContext context;
-  if (deadline != kNever) context.set_deadline(ToGrpc(deadline));
-  grpc::ByteBuffer reply;
-  grpc::Status status;
   const std::string method = MethodOf(request);
-  const auto call =
-      grpc::GenericStub(channel_).PrepareUnaryCall(&context, method, Serialise(request), &queue);
-  call->StartCall();
-  call->Finish(&reply, &status, &reply);
-  void* tag = nullptr;
-  bool ok = false;
-  while (queue.AsyncNext(&tag, &ok, ToGrpc(NextInterruptCheck())) == queue.TIMEOUT) {
-    if (absl::Status interrupted = CheckInterrupt(); !interrupted.ok()) {
-      context.TryCancel();
-      queue.Next(&tag, &ok);
-      return interrupted;
-    }
-  }
-  if (!status.ok()) return ToStatus(status);
-  if (response.ParseFromString(Flatten(reply))) return absl::OkStatus();
+  MB_ASSIGN_OR_RETURN(const std::string reply,
+                      session_->Call(method, request.SerializeAsString(), deadline));
+  if (response.ParseFromString(reply)) return absl::OkStatus();
   return absl::InternalError("the daemon's reply to " + method + " is malformed");
 }
 
 std::shared_ptr<ReplyStream> Channel::Open(const Message& request, StreamHandlers handlers) const {
   CountRpc();
-  auto stream = std::make_shared<QueuedStream>(request, std::move(handlers));
-  stream->Start(stream, grpc::GenericStub(channel_), MethodOf(request), StreamQueue());
-  return stream;
+  return session_->Open(MethodOf(request), request.SerializeAsString(), std::move(handlers));
 }
 
 }  // namespace mb::connection

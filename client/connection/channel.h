@@ -1,23 +1,19 @@
 #pragma once
 
-#include <google/protobuf/message_lite.h>
-
 #include <functional>
 #include <memory>
 #include <string>
+#include <utility>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "client/messages/message.h"
 #include "common/base/clock.h"
 #include "common/os/unique_fd.h"
 
-namespace grpc {
-class Channel;
-}  // namespace grpc
-
-// gRPC calls to the daemon over one connected socket. The rest of the library uses no gRPC types.
+// gRPC calls to the daemon over one connected socket.
 namespace mb::connection {
 
-using Message = google::protobuf::MessageLite;
+using messages::Message;
 
 // The error that a call ended with, from its gRPC status code.
 absl::Status DaemonError(uint32_t code, const std::string& message);
@@ -43,8 +39,12 @@ class ReplyStream {
 // FreeRequest goes to Free. Once the socket has closed, every call is Unavailable. Thread-safe.
 class Channel {
  public:
-  // `socket` must be non-blocking.
-  explicit Channel(UniqueFd socket);
+  class SharedSession;
+
+  // `socket` must be non-blocking. The process's first channel starts the stream thread, which
+  // reads from all of them.
+  static absl::StatusOr<std::shared_ptr<Channel>> Create(UniqueFd socket);
+  explicit Channel(std::shared_ptr<SharedSession> session) : session_(std::move(session)) {}
 
   // A unary call. It returns Cancelled only if the thread's interrupt check gave the call up.
   absl::Status Call(const Message& request, Message& response, Instant deadline) const;
@@ -52,7 +52,7 @@ class Channel {
   std::shared_ptr<ReplyStream> Open(const Message& request, StreamHandlers handlers) const;
 
  private:
-  std::shared_ptr<grpc::Channel> channel_;
+  const std::shared_ptr<SharedSession> session_;
 };
 
 }  // namespace mb::connection

@@ -1,6 +1,5 @@
 #include "client/connection/fork.h"
 
-#include <grpc/grpc.h>
 #include <pthread.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -10,8 +9,8 @@
 namespace mb::connection {
 namespace {
 
-// gRPC closes a socket without telling us, and the program may then get its number for a file of
-// its own, so a socket is known by its inode too.
+// A socket is closed without notice to this list, and the program may then get its number for a
+// file of its own, so a socket is known by its inode too.
 struct Socket {
   int fd;
   dev_t device;
@@ -26,7 +25,7 @@ struct Socket {
 struct ForkState {
   std::mutex mutex;
   std::vector<Socket> sockets;
-  bool grpc_used = false;
+  bool has_connected = false;
 };
 
 // Never destroyed, because the process may fork while it exits.
@@ -35,12 +34,7 @@ ForkState& State() {
   return *state;
 }
 
-void BeforeFork() {
-  // The program itself may have used the gRPC library that we share with it.
-  const bool grpc_used = InForkedChild() || grpc_is_initialized() != 0;
-  State().mutex.lock();
-  State().grpc_used |= grpc_used;
-}
+void BeforeFork() { State().mutex.lock(); }
 
 void InParent() { State().mutex.unlock(); }
 
@@ -50,7 +44,7 @@ void InChild() {
     if (socket.IsOpen()) close(socket.fd);
   }
   state.sockets.clear();
-  in_forked_child.store(state.grpc_used, std::memory_order_relaxed);
+  in_forked_child.store(state.has_connected, std::memory_order_relaxed);
   state.mutex.unlock();
 }
 
@@ -62,7 +56,7 @@ std::unique_lock<std::mutex> HoldOffFork() { return std::unique_lock(State().mut
 
 void CloseInChild(int socket, const std::unique_lock<std::mutex>& /*held*/) {
   ForkState& state = State();
-  state.grpc_used = true;
+  state.has_connected = true;
   struct stat identity {};
   if (fstat(socket, &identity) != 0) return;
   // A number is open once at a time, which bounds the list.

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <mutex>
 
-// Keeps the library safe across fork. A child of a process that has used gRPC shares its parent's
+// Keeps the library safe across fork. A child of a process that has connected shares its parent's
 // poller and has none of its threads. So the library refuses every call in such a child, and closes
 // its own sockets there.
 namespace mb::connection {

@@ -80,7 +80,7 @@ absl::StatusOr<PacketConnection::Response> PacketConnection::Exchange(std::strin
   --unanswered_;
 
   v1::DirectResponse answer;
-  if (!answer.ParseFromArray(packet->bytes.data(), static_cast<int>(packet->bytes.size()))) {
+  if (!answer.ParseFromString(packet->bytes)) {
     return MalformedReply(question.type());
   }
   if (answer.code() != 0) return DaemonError(answer.code(), answer.message());

@@ -65,7 +65,7 @@ absl::Status ReconnectingChannel::Open() {
   return status;
 }
 
-// gRPC tells nobody when its socket closes, so it gets a copy.
+// The channel gets a copy of the socket, since calls and streams may keep it after it is dropped.
 absl::Status ReconnectingChannel::MakeChannel() {
   MB_RETURN_IF_ERROR(reconnector_.Watch(watched_.get(), EPOLLRDHUP));
   std::unique_lock no_fork = HoldOffFork();
@@ -73,7 +73,7 @@ absl::Status ReconnectingChannel::MakeChannel() {
   if (!copy) return ErrnoError(errno, "cannot connect to " + Quote(path_));
   CloseInChild(copy.get(), no_fork);
   no_fork.unlock();
-  channel_ = std::make_shared<Channel>(std::move(copy));
+  MB_ASSIGN_OR_RETURN(channel_, Channel::Create(std::move(copy)));
   reconnected_.notify_all();
   return absl::OkStatus();
 }

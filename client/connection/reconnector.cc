@@ -15,8 +15,10 @@
 
 #include "client/connection/fork.h"
 #include "client/stream/process_lifetime.h"
+#include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/os/poll_timeout.h"
+#include "common/os/threads.h"
 
 namespace mb::connection {
 namespace {
@@ -41,7 +43,7 @@ absl::StatusOr<Reconnector*> Reconnector::Get() {
     return ErrnoError(errno, "cannot watch the daemon");
   }
   std::unique_ptr<Reconnector> made(new Reconnector(std::move(poller), std::move(wake_fd)));
-  std::thread(&Reconnector::Run, made.get()).detach();
+  MB_RETURN_IF_ERROR(StartThread("mb-keeper", [self = made.get()] { self->Run(); }));
   reconnector = made.release();
   return reconnector;
 }
@@ -75,14 +77,12 @@ void Reconnector::OpenSignals() {
   sigset_t signals;
   sigemptyset(&signals);
   sigaddset(&signals, kFolderSignal);
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   signals_.Reset(signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK));
   epoll_event pending{.events = EPOLLIN, .data = {.u64 = kSignalTag}};
   if (epoll_ctl(poller_.get(), EPOLL_CTL_ADD, signals_.get(), &pending) != 0) signals_.Reset();
 }
 
 void Reconnector::Run() {
-  pthread_setname_np(pthread_self(), "mb-keeper");
   std::array<epoll_event, 256> events{};
   for (Instant next = kNever;;) {
     const int count = epoll_wait(poller_.get(), events.data(), events.size(), PollTimeout(next));

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "client/stream/process_lifetime.h"
+#include "common/os/threads.h"
 
 namespace mb::connection {
 
@@ -44,18 +45,12 @@ class Strand::ThreadPool {
     AddThread();
   }
 
+  // After a failure, the task waits for a thread that exists, or that a later Post can start.
   void AddThread() {
-    try {
-      std::thread(&ThreadPool::Work, this).detach();
-      ++idle_;
-    } catch (const std::system_error&) {
-      // The task waits for a thread that exists, or that a later Post can start.
-      return;
-    }
+    if (StartThread("mb-worker", [this] { Work(); }).ok()) ++idle_;
   }
 
   [[noreturn]] void Work() {
-    pthread_setname_np(pthread_self(), "mb-worker");
     std::unique_lock lock(mutex_);
     for (;;) {
       work_.wait(lock, [&] { return !ready_.empty(); });

@@ -3,4 +3,4 @@ add_library(mb_memory STATIC
   idle_memory.cc mapper.cc notice_handler.cc poller.cc reservation.cc shared_mappings.cc
   shared_use.cc)
 target_include_directories(mb_memory PUBLIC "${PROJECT_SOURCE_DIR}/client/include")
-target_link_libraries(mb_memory PUBLIC mb_connection mb_stream PRIVATE absl::cleanup absl::cord)
+target_link_libraries(mb_memory PUBLIC mb_connection mb_stream)

@@ -2,22 +2,20 @@
 
 #include <utility>
 
-#include "absl/strings/cord.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 
 namespace mb::memory {
 namespace {
 
-constexpr const char* kFailurePayload = "type.googleapis.com/membroker.v1.FailureInfo";
-
 // How often one grant is tried while the descriptor socket keeps failing.
 constexpr int kOpenings = 3;
 
+// The FailureInfo follows the text, after a NUL. It cannot be a payload of the Status, because
+// payloads need a part of Abseil that the library leaves out (see cmake/SelfContained.cmake).
 absl::Status ToStatus(const AttemptRefusal& refusal) {
-  absl::Status status = absl::ResourceExhaustedError(Printable(refusal.message));
-  status.SetPayload(kFailurePayload, absl::Cord(ToWire(refusal.failure).SerializeAsString()));
-  return status;
+  return absl::ResourceExhaustedError(Printable(refusal.message) + '\0' +
+                                      ToWire(refusal.failure).SerializeAsString());
 }
 
 class AttemptLoop {
@@ -140,9 +138,13 @@ absl::Status RunAttempts(const Client& client, DeviceIndex device, Duration wait
 }
 
 std::optional<FailureInfo> FailureOf(const absl::Status& status) {
-  const auto payload = status.GetPayload(kFailurePayload);
+  const std::string message(status.message());
+  const size_t end_of_text = message.find('\0');
   v1::FailureInfo wire;
-  if (!payload || !wire.ParseFromString(std::string(*payload))) return std::nullopt;
+  if (!absl::IsResourceExhausted(status) || end_of_text == std::string::npos ||
+      !wire.ParseFromString(message.substr(end_of_text + 1))) {
+    return std::nullopt;
+  }
   return FromWire(wire);
 }
 

@@ -48,7 +48,8 @@ class MemoryRequest {
 };
 
 // Tries `request` up to kMaxAttempts times within `wait`, as the failure callback directs. Call it
-// with no lock held. A final refusal is ResourceExhausted, and carries its FailureInfo.
+// with no lock held. A final refusal is ResourceExhausted. Its message, read as a C string, is the
+// text for the user, and FailureOf finds its FailureInfo.
 absl::Status RunAttempts(const Client& client, DeviceIndex device, Duration wait,
                          MemoryRequest& request);
 

@@ -21,12 +21,8 @@ add_library(membroker_agent MODULE
   agent/agent.cc agent/base/driver_api.cc agent/base/interrupt_watch.cc agent/base/log.cc
   agent/caches/cache_watcher.cc agent/caches/cuda_pools.cc agent/caches/python_caches.cc
   agent/daemon/daemon_client.cc agent/daemon/daemon_wait.cc agent/intercepted_calls.cc)
-target_link_libraries(membroker_agent PRIVATE mb_agent_policy membroker_client)
-set(exports "${CMAKE_CURRENT_SOURCE_DIR}/agent/exports.map")
-target_link_options(membroker_agent PRIVATE
-  "LINKER:--version-script=${exports}" LINKER:-z,nodelete LINKER:--as-needed
-  LINKER:-soname,libmembroker_agent.so)
-set_target_properties(membroker_agent PROPERTIES LINK_DEPENDS "${exports}" INSTALL_RPATH "$ORIGIN")
+target_link_libraries(membroker_agent PRIVATE mb_agent_policy mb_abi)
+make_self_contained(membroker_agent agent/exports.map)
 add_dependencies(membroker_preload membroker_agent)
 
 install(TARGETS membroker_preload membroker_agent LIBRARY DESTINATION "${CMAKE_INSTALL_LIBDIR}")

@@ -7,7 +7,7 @@ add_library(membroker_python MODULE
 # The limited API, so that one build serves Python 3.11 and every later one.
 target_compile_definitions(membroker_python PRIVATE Py_LIMITED_API=0x030b0000 PY_SSIZE_T_CLEAN)
 target_link_libraries(membroker_python PRIVATE mb_common membroker::membroker Python::Module)
-target_link_options(membroker_python PRIVATE LINKER:--exclude-libs,ALL LINKER:--as-needed)
+make_self_contained(membroker_python native/exports.map)
 
 set(destination lib/python3/dist-packages/membroker)
 file(RELATIVE_PATH to_libraries "/${destination}" "/${CMAKE_INSTALL_LIBDIR}")
@@ -36,9 +36,10 @@ file(GLOB protos CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/proto/membroker/v1/*.p
 add_custom_command(OUTPUT "${records}" BYPRODUCTS descriptors.pb
   COMMAND protobuf::protoc "-I${PROJECT_SOURCE_DIR}/proto" --descriptor_set_out=descriptors.pb
           ${protos}
-  COMMAND Python::Interpreter -B "${CMAKE_CURRENT_SOURCE_DIR}/generate_status.py" descriptors.pb
+  COMMAND "${CMAKE_COMMAND}" -E env "PYTHONPATH=${PROJECT_SOURCE_DIR}/scripts"
+          "${Python_EXECUTABLE}" -B "${CMAKE_CURRENT_SOURCE_DIR}/generate_status.py" descriptors.pb
           "${records}"
-  DEPENDS ${protos} generate_status.py membroker/_base/protobuf_reader.py VERBATIM)
+  DEPENDS ${protos} generate_status.py "${PROJECT_SOURCE_DIR}/scripts/proto_schema.py" VERBATIM)
 target_sources(membroker_python PRIVATE "${records}")
 install(FILES "${records}" DESTINATION "${destination}" COMPONENT python EXCLUDE_FROM_ALL)
 

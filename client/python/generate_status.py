@@ -10,14 +10,19 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from membroker._base.protobuf_reader import Message
-else:
-    # The package cannot be imported before it is built.
-    sys.path.append(str(Path(__file__).parent / "membroker" / "_base"))
-    from protobuf_reader import Message
+from proto_schema import (
+    BOOL,
+    ENUM,
+    INT32,
+    INT64,
+    MESSAGE,
+    STRING,
+    UINT32,
+    UINT64,
+    ProtoField,
+    read_files,
+)
 
 ROOT = "GetStatusResponse"
 
@@ -28,10 +33,6 @@ PYTHON_NAMES = {
     "HeapReport": "HeapStatus",
     "MemberReport": "MemberStatus",
 }
-
-# Numbers of google/protobuf/descriptor.proto.
-INT64, UINT64, INT32, BOOL, STRING, MESSAGE, UINT32, ENUM = 3, 4, 5, 8, 9, 11, 13, 14
-LABEL_REPEATED = 3
 
 # The Python type of each scalar, and the method of Message that reads it.
 SCALARS = {
@@ -65,16 +66,6 @@ METHODS = {
 
 
 @dataclass(frozen=True)
-class ProtoField:
-    name: str
-    number: int
-    kind: int
-    type_name: str  # Of a message or an enumeration, without the package.
-    repeated: bool
-    optional: bool
-
-
-@dataclass(frozen=True)
 class Attribute:
     """A field of a dataclass. `value` is the expression that reads it."""
 
@@ -84,25 +75,6 @@ class Attribute:
 
 
 Schema = dict[str, list[ProtoField]]
-
-
-def read_schema(descriptor_set: Message) -> Schema:
-    """The fields of each message of a FileDescriptorSet."""
-    return {
-        message.text(1): [
-            ProtoField(
-                name=field.text(1),
-                number=field.unsigned(3),
-                kind=field.unsigned(5),
-                type_name=field.text(6).rpartition(".")[2],
-                repeated=field.unsigned(4) == LABEL_REPEATED,
-                optional=field.has(9),  # Its oneof_index, which `optional` sets too.
-            )
-            for field in message.messages(2)
-        ]
-        for file in descriptor_set.messages(1)
-        for message in file.messages(4)
-    }
 
 
 def python_name(name: str) -> str:
@@ -177,7 +149,8 @@ def main() -> None:
     parser.add_argument("descriptor_set", type=Path, help="from protoc --descriptor_set_out")
     parser.add_argument("output", type=Path)
     arguments = parser.parse_args()
-    schema = read_schema(Message(arguments.descriptor_set.read_bytes()))
+    files = read_files(arguments.descriptor_set)
+    schema = {name: fields for file in files for name, fields in file.messages.items()}
     messages = dict.fromkeys([*messages_inside(schema, ROOT), ROOT])
     arguments.output.write_text(HEADER + "".join(source_of(schema, each) for each in messages))
 

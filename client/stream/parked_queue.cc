@@ -6,7 +6,6 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
-#include <csignal>
 #include <cstdio>
 #include <list>
 #include <mutex>
@@ -16,6 +15,7 @@
 #include "client/stream/process_lifetime.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/os/threads.h"
 
 namespace mb::stream {
 namespace {
@@ -74,12 +74,7 @@ class ParkedQueue::State : public std::enable_shared_from_this<State> {
 
   void StartThread() {
     // The application's signal handlers should run on its own threads.
-    sigset_t all;
-    sigset_t before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    const std::shared_ptr<void> restore(
-        nullptr, [&](void*) { pthread_sigmask(SIG_SETMASK, &before, nullptr); });
+    const ScopedSignalBlock block;
     std::thread([self = shared_from_this()] {
       self->Run();
       // Payloads that an exit leaves parked may be all that still refers to the queue.

@@ -3,28 +3,24 @@
 #include <atomic>
 #include <cstdlib>
 #include <memory>
-#include <new>
 #include <thread>
 
 #include "tests/gpu/client.h"
 #include "tests/gpu/heap_fixture.h"
+#include "tests/support/sanitized.h"
 
 namespace {
 thread_local size_t allocations = 0;
 }  // namespace
 
-// These replace the library's too.
-void* operator new(size_t size) {
+// This replaces the library's too. A sanitizer has a malloc of its own.
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+extern "C" void* LibcMalloc(size_t size) __asm__("__libc_malloc");
+extern "C" [[gnu::visibility("default")]] void* malloc(size_t size) noexcept {
   ++allocations;
-  if (void* memory = std::malloc(size)) return memory;
-  throw std::bad_alloc();
+  return LibcMalloc(size);
 }
-void* operator new(size_t size, const std::nothrow_t&) noexcept {
-  ++allocations;
-  return std::malloc(size);
-}
-void operator delete(void* memory) noexcept { std::free(memory); }
-void operator delete(void* memory, size_t) noexcept { std::free(memory); }
+#endif
 
 namespace mb::test {
 namespace {
@@ -142,6 +138,7 @@ TEST_F(StreamTest, ASubmissionOnThePerThreadStreamMayEndInAnotherThread) {
 }
 
 TEST_F(StreamTest, RetainingALeaseMakesNoAllocationInTheSteadyState) {
+  if (kSanitized) GTEST_SKIP() << "allocations cannot be counted under a sanitizer";
   const auto tensor = std::make_shared<Tensor>();
   const auto allocations_of_a_round = [&] {
     const Submission submission(client_, nullptr);

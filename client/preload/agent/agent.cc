@@ -37,18 +37,17 @@ absl::StatusOr<Agent*> Agent::Start(const DriverApi& driver) {
   static const DriverApi cuda = driver;
   static WakeEvent* const wake = new WakeEvent;
   MB_ASSIGN_OR_RETURN(DaemonClient * daemon, DaemonClient::Attach(cuda, *wake));
-  const ScopedSignalBlock block;
   static auto* const agent = new Agent(cuda, *wake, *daemon);
   MB_RETURN_IF_ERROR(
       daemon->HandlePressureWith([](CUdevice device) { agent->OnPressure(device); }));
   agent->StopAtExit();
-  StartWorker("membroker-slack", *wake, agent->running_, [] {
+  MB_RETURN_IF_ERROR(StartWorker("membroker-slack", *wake, agent->running_, [] {
     // So that reading a pool's size does not break another thread's graph capture.
     CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
     if (agent->pools_.Exists()) cuda.ThreadExchangeCaptureMode(&mode);
     const Instant next = agent->pools_.RunUpkeep();
     return std::min(next, agent->daemon_.RunUpkeep());
-  });
+  }));
   Debug("attached in %d us", (Now() - began).count() / 1000);
   return agent;
 }

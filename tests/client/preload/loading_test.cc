@@ -1,7 +1,6 @@
 // The shim and the agent stay out of the program's way.
 
 #include "tests/client/preload/fixture.h"
-#include "tests/support/sanitized.h"
 
 namespace mb::test {
 namespace {
@@ -19,8 +18,7 @@ class LoadingTest : public PreloadTest {
   }
 };
 
-TEST_F(LoadingTest, TheAgentDoesNotBindToTheProgramsGrpc) {
-  if (kSanitized) GTEST_SKIP() << "a sanitizer's allocator rules out RTLD_DEEPBIND";
+TEST_F(LoadingTest, TheAgentDoesNotBindToTheProgramsLibraries) {
   Program program =
       Start("--max 1G", {"sh", "-c", R"(LD_PRELOAD="$LD_PRELOAD:$0" exec "$1")",
                          TestProgram("libpreload_rival.so"), TestProgram("preload_program")});
@@ -31,7 +29,7 @@ TEST_F(LoadingTest, TheAgentDoesNotBindToTheProgramsGrpc) {
 
 TEST_F(LoadingTest, TheProgramSeesNoneOfTheAgentsSymbols) {
   EXPECT_EQ(Python(R"(
-print(CDLL("libcuda.so.1").cuInit(0), hasattr(own, "grpc_init"), hasattr(own, "membroker_connect"))
+print(CDLL("libcuda.so.1").cuInit(0), hasattr(own, "nghttp2_submit_request"), hasattr(own, "membroker_connect"))
 )"),
             "0 False False\n");
 }

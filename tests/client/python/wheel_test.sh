@@ -46,7 +46,7 @@ assert membroker.status().devices[0].domain(os.environ["MEMBROKER_DOMAIN"]).held
 
 maps = open("/proc/self/maps").read()
 mapped = set(re.findall(r"/\S*(?:membroker|grpc|protobuf)[^/\s]*$", maps, re.MULTILINE))
-assert any("agent" in path for path in mapped) and any("grpc" in path for path in mapped)
+assert any("agent" in path for path in mapped) and not any("libgrpc" in path for path in mapped)
 assert all(path.startswith(os.path.realpath(sys.prefix)) for path in mapped), mapped
 END
 

@@ -5,6 +5,8 @@
 #include <thread>
 #include <utility>
 
+#include "common/os/threads.h"
+
 namespace mb::preload {
 
 ClosableSection::Entry::Entry(ClosableSection& section) {
@@ -47,25 +49,15 @@ void WakeEvent::WaitUntil(Instant deadline) {
   signalled_ = false;
 }
 
-ScopedSignalBlock::ScopedSignalBlock() {
-  sigset_t all;
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, &before_);
-}
-
-ScopedSignalBlock::~ScopedSignalBlock() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
-
-void StartWorker(const char* name, WakeEvent& wake, ClosableSection& running,
-                 std::function<Instant()> work) {
-  const ScopedSignalBlock block;
-  std::thread([name, &wake, &running, work = std::move(work)] {
-    pthread_setname_np(pthread_self(), name);
+absl::Status StartWorker(const char* name, WakeEvent& wake, ClosableSection& running,
+                         std::function<Instant()> work) {
+  return StartThread(name, [&wake, &running, work = std::move(work)] {
     for (Instant next;; wake.WaitUntil(next)) {
       const ClosableSection::Entry entry(running);
       if (!entry) return;
       next = work();
     }
-  }).detach();
+  });
 }
 
 }  // namespace mb::preload

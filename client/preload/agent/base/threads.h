@@ -1,10 +1,10 @@
 #pragma once
 
 #include <condition_variable>
-#include <csignal>
 #include <functional>
 #include <mutex>
 
+#include "absl/status/status.h"
 #include "common/base/clock.h"
 
 // The agent's background threads, and how the program's threads wake and pause them.
@@ -55,21 +55,9 @@ class WakeEvent {
   bool signalled_ = false;
 };
 
-// Threads that start within this scope take none of the program's signals.
-class ScopedSignalBlock {
- public:
-  ScopedSignalBlock();
-  ScopedSignalBlock(const ScopedSignalBlock&) = delete;
-  ScopedSignalBlock& operator=(const ScopedSignalBlock&) = delete;
-  ~ScopedSignalBlock();
-
- private:
-  sigset_t before_{};
-};
-
 // Starts a thread that calls `work` at once, whenever `wake` is signalled, and at the time that
 // `work` last returned. The thread ends once `running` is closed.
-void StartWorker(const char* name, WakeEvent& wake, ClosableSection& running,
-                 std::function<Instant()> work);
+absl::Status StartWorker(const char* name, WakeEvent& wake, ClosableSection& running,
+                         std::function<Instant()> work);
 
 }  // namespace mb::preload

@@ -31,11 +31,13 @@ bool CacheWatcher::IsThisThread() { return is_watcher; }
 
 void CacheWatcher::OnPressure(CUdevice device) {
   if (!cache_.Exists()) return;
+  // Without its thread the watcher counts as having answered, and the next request tries again.
+  if (!started_) {
+    started_ = StartWorker("membroker-cache", wake_, running_, [this] { return RunOnce(); }).ok();
+    if (!started_) return;
+  }
   ++devices_[device].requests;
   last_request_ = Now();
-  std::call_once(started_, [this] {
-    StartWorker("membroker-cache", wake_, running_, [this] { return RunOnce(); });
-  });
   wake_.Signal();
 }
 

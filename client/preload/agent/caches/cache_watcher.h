@@ -20,7 +20,7 @@ class CacheWatcher {
   CacheWatcher(const DriverApi& cuda, DaemonClient& daemon, Cache& cache,
                ClosableSection& cache_access, ClosableSection& running);
 
-  // The daemon has asked for memory on `device`. Does not block.
+  // The daemon has asked for memory on `device`. Does not block. One thread at a time.
   void OnPressure(CUdevice device);
   // Whether, since the last OnPressure, the cache has been emptied or found not worth emptying for
   // now.
@@ -60,7 +60,7 @@ class CacheWatcher {
   ClosableSection& cache_access_;
   ClosableSection& running_;
   WakeEvent wake_;
-  std::once_flag started_;
+  bool started_ = false;
   std::atomic<Instant> last_request_{Instant::min()};
   std::atomic<bool> exit_requested_ = false;
   WakeEvent emptied_for_exit_;

@@ -6,7 +6,6 @@
 
 #include "client/preload/agent/base/interrupt_watch.h"
 #include "client/preload/agent/base/log.h"
-#include "client/preload/agent/base/threads.h"
 #include "client/preload/agent/base/timing.h"
 #include "common/base/job_name.h"
 #include "common/base/text.h"
@@ -42,10 +41,8 @@ absl::StatusOr<membroker_client*> ConnectWithin(Duration wait, bool quiet) {
   InterruptWatch watch;
   for (Instant last_away = began;;) {
     membroker_client* client = nullptr;
-    const membroker_status status = CallUnlessDaemonAway([&] {
-      const ScopedSignalBlock block;
-      return membroker_connect(&options, &client);
-    });
+    const membroker_status status =
+        CallUnlessDaemonAway([&] { return membroker_connect(&options, &client); });
     if (status == MEMBROKER_OK) return client;
 
     const Instant now = SystemClock().Now();

@@ -22,9 +22,7 @@ membroker_status CallUnlessDaemonAway(absl::FunctionRef<membroker_status()> call
 // The line to print when the wait for the daemon has become long.
 std::string WaitingForDaemonLine();
 
-// Connects to the domain in $MEMBROKER_DOMAIN, and waits up to `wait` for a daemon. The library's
-// threads start with all signals blocked, while the calling thread still takes signals between its
-// tries.
+// Connects to the domain in $MEMBROKER_DOMAIN, and waits up to `wait` for a daemon.
 absl::StatusOr<membroker_client*> ConnectWithin(Duration wait, bool quiet);
 
 }  // namespace mb::preload

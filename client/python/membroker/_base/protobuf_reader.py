@@ -1,6 +1,6 @@
 """Reads the fields of a serialised protobuf message by their numbers, without protobuf's package.
 
-generate_status.py imports this file on its own, so it must import nothing of membroker's.
+The build imports this file on its own, so it must import nothing of membroker's.
 """
 
 import re
@@ -72,9 +72,14 @@ class Message:
         return None if value == _NO_LIMIT else value
 
     def text(self, field: int) -> str:
+        return (self.texts(field) or [""])[-1]
+
+    def texts(self, field: int) -> list[str]:
         """Unprintable characters are escaped, as they are in the command's JSON."""
-        data = self._chunks.get(field, [b""])[-1]
-        return _UNPRINTABLE.sub(_escape, data.decode(errors="surrogateescape"))
+        return [
+            _UNPRINTABLE.sub(_escape, data.decode(errors="surrogateescape"))
+            for data in self._chunks.get(field, [])
+        ]
 
     def message(self, field: int) -> "Message":
         return Message(b"".join(self._chunks.get(field, [])))
