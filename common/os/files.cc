@@ -1,8 +1,10 @@
 #include "common/os/files.h"
 
+#include <dirent.h>
 #include <fcntl.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 
 #include "common/base/text.h"
@@ -26,6 +28,27 @@ absl::StatusOr<std::string> ReadFileStart(const std::string& path, size_t most) 
   }
   text.resize(size);
   return text;
+}
+
+std::string ReadToEnd(int descriptor) {
+  std::string text;
+  for (std::array<char, 4096> chunk{};;) {
+    const ssize_t count = TEMP_FAILURE_RETRY(read(descriptor, chunk.data(), chunk.size()));
+    if (count <= 0) return text;
+    text.append(chunk.data(), count);
+  }
+}
+
+std::set<std::string> ListFolder(const std::string& path) {
+  std::set<std::string> names;
+  DIR* const folder = opendir(path.c_str());
+  if (folder == nullptr) return names;
+  while (const dirent* entry = readdir(folder)) {
+    const std::string name = entry->d_name;
+    if (name != "." && name != "..") names.insert(name);
+  }
+  closedir(folder);
+  return names;
 }
 
 std::string FolderOf(const std::string& path) {

@@ -14,6 +14,7 @@
 
 #include "absl/strings/str_format.h"
 #include "common/base/text.h"
+#include "common/os/gpu_nodes.h"
 #include "common/os/unix_socket.h"
 
 namespace mb {
@@ -30,6 +31,8 @@ std::string Environment(const char* name) {
   const char* value = std::getenv(name);
   return value == nullptr ? "" : value;
 }
+
+std::string LastingFolder() { return absl::StrFormat("/tmp/membroker-%d", geteuid()); }
 
 // After `su`, the variable may name a folder of somebody else's.
 bool HasRuntimeFolder() { return access(Environment("XDG_RUNTIME_DIR").c_str(), W_OK) == 0; }
@@ -91,7 +94,13 @@ std::string OwnSocketPath() {
 }
 
 std::string LastingSocketPath() {
-  return absl::StrFormat("/tmp/membroker-%d/broker.sock", geteuid());
+  const std::string gpus = ReachableGpusName();
+  return LastingFolder() + (gpus.empty() ? "" : "-" + gpus) + "/broker.sock";
+}
+
+bool IsLastingSocketPath(const std::string& socket) {
+  return socket == LastingFolder() + "/broker.sock" ||
+         (socket.starts_with(LastingFolder() + "-gpus-") && socket.ends_with("/broker.sock"));
 }
 
 absl::Status CheckOwnFolder(const std::string& socket) {

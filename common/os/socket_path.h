@@ -17,8 +17,12 @@ inline constexpr const char* kSocketVariable = "MEMBROKER_SOCKET";
 std::string OwnSocketPath();
 
 // The socket in the user's folder under /tmp, which survives a logout. `membroker run` starts the
-// user's own daemon there.
+// user's own daemon there. A daemon serves only the GPUs that it can reach, so processes that are
+// confined to some of the node's GPUs have another folder for each such set.
 std::string LastingSocketPath();
+
+// Whether `socket` is this user's LastingSocketPath() for any set of GPUs.
+bool IsLastingSocketPath(const std::string& socket);
 
 // Whether a daemon listens on `socket`, even one that bars this user.
 bool DaemonAnswers(const std::string& socket);

@@ -15,16 +15,6 @@ std::string JoinPath(const std::string& folder, const std::string& name) {
   return std::filesystem::path(folder) / name;
 }
 
-std::set<std::string> ListFolder(const std::string& folder) {
-  std::set<std::string> names;
-  std::error_code error;
-  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    names.insert(entry->path().filename());
-  }
-  return names;
-}
-
 absl::Status MakeFolder(const std::string& folder, mode_t mode) {
   MB_RETURN_IF_ERROR(MakeFolders(folder));
   if (chmod(folder.c_str(), mode) == 0) return absl::OkStatus();

@@ -2,7 +2,6 @@
 
 #include <sys/types.h>
 
-#include <set>
 #include <string>
 
 #include "absl/status/status.h"
@@ -12,9 +11,6 @@
 namespace mb::kubelet {
 
 std::string JoinPath(const std::string& folder, const std::string& name);
-
-// The names in a folder; none if it cannot be read.
-std::set<std::string> ListFolder(const std::string& folder);
 
 // The mode of folders that containers mount, since a container may run as any user.
 inline constexpr mode_t kPublicFolder = 0755;

@@ -1,0 +1,106 @@
+#include "common/os/job_environment.h"
+
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdlib>
+#include <optional>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "common/base/job_name.h"
+#include "common/os/processes.h"
+#include "common/os/socket_path.h"
+
+namespace mb {
+namespace {
+
+constexpr const char* kFileName = "membroker-job";
+
+enum Index { kSocket, kDomain, kWait, kQuiet, kStarter };
+constexpr std::array kNames = {kSocketVariable, kDomainVariable, kWaitVariable, kQuietVariable,
+                               kStarterVariable};
+using Values = std::array<std::optional<std::string>, kNames.size()>;
+
+bool HasText(const std::optional<std::string>& value) { return value && !value->empty(); }
+
+// An empty domain counts, since `membroker env` names the default domain in that way.
+bool IsComplete(const Values& values) {
+  return HasText(values[kSocket]) && values[kDomain] && HasText(values[kWait]);
+}
+
+bool IsSameFile(const std::string& one, const std::string& other) {
+  struct stat first {};
+  struct stat second {};
+  return one == other || (stat(one.c_str(), &first) == 0 && stat(other.c_str(), &second) == 0 &&
+                          first.st_dev == second.st_dev && first.st_ino == second.st_ino);
+}
+
+Values ValuesOf(pid_t pid) {
+  const std::string folder = absl::StrCat("/proc/", pid);
+  // After sudo, the calling user must not choose the daemon.
+  if (struct stat about{}; stat(folder.c_str(), &about) != 0 || about.st_uid != geteuid())
+    return {};
+  std::array<char, 64> input{};
+  const bool has_file = readlink((folder + "/fd/0").c_str(), input.data(), input.size() - 1) > 0 &&
+                        absl::StartsWith(input.data(), absl::StrCat("/memfd:", kFileName, " "));
+  const std::string entries = ReadProcessFile(pid, has_file ? "fd/0" : "environ");
+  Values values;
+  for (const absl::string_view entry : absl::StrSplit(entries, '\0')) {
+    const std::pair<absl::string_view, absl::string_view> parts =
+        absl::StrSplit(entry, absl::MaxSplits('=', 1));
+    for (size_t i = 0; i < kNames.size(); ++i) {
+      if (parts.first == kNames[i]) values[i] = std::string(parts.second);
+    }
+  }
+  return values;
+}
+
+void CompleteFromAncestors(Values& own) {
+  for (pid_t pid = getppid(); pid > 0; pid = ReadProcess(pid).parent) {
+    const Values theirs = ValuesOf(pid);
+    if (!IsComplete(theirs)) continue;
+    if (HasText(own[kSocket]) && !IsSameFile(*own[kSocket], *theirs[kSocket])) continue;
+    for (size_t i = 0; i < own.size(); ++i) {
+      if (i == kDomain ? !own[i] : !HasText(own[i])) own[i] = theirs[i];
+    }
+    return;
+  }
+}
+
+}  // namespace
+
+JobEnvironment ReadJobEnvironment() {
+  Values values;
+  for (size_t i = 0; i < kNames.size(); ++i) {
+    if (const char* value = std::getenv(kNames[i])) values[i] = value;
+  }
+  if (!IsComplete(values)) CompleteFromAncestors(values);
+  JobEnvironment job{.socket = values[kSocket].value_or(""),
+                     .domain = values[kDomain].value_or(""),
+                     .wait = values[kWait].value_or(""),
+                     .quiet = HasText(values[kQuiet]) && values[kQuiet] != "0",
+                     .starter = values[kStarter].value_or("")};
+  if (!job.starter.empty() && !IsNamedAsJob(job.domain) && IsLastingSocketPath(job.socket)) {
+    job.socket = NodeHasDaemon() ? kSystemSocket : LastingSocketPath();
+    if (job.socket == kSystemSocket) job.starter.clear();
+  }
+  return job;
+}
+
+UniqueFd MakeJobEnvironmentFile(const JobEnvironment& job) {
+  const Values values = {job.socket, job.domain, job.wait, job.quiet ? "1" : "", job.starter};
+  std::string entries;
+  for (size_t i = 0; i < kNames.size(); ++i) {
+    entries += absl::StrCat(kNames[i], "=", values[i].value_or("")) + '\0';
+  }
+  UniqueFd file(memfd_create(kFileName, MFD_CLOEXEC));
+  if (file && write(file.get(), entries.data(), entries.size()) != std::ssize(entries)) return {};
+  return file;
+}
+
+}  // namespace mb

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <string>
+
+#include "common/os/unique_fd.h"
+
+// Which daemon and job a process belongs to. `membroker run` and `membroker env` say so in the
+// MEMBROKER_* variables, but launchers often pass on only the variables that they know.
+namespace mb {
+
+inline constexpr const char* kDomainVariable = "MEMBROKER_DOMAIN";
+inline constexpr const char* kWaitVariable = "MEMBROKER_WAIT";
+inline constexpr const char* kQuietVariable = "MEMBROKER_QUIET";
+inline constexpr const char* kStarterVariable = "MEMBROKER_STARTER";
+
+// An empty string means that the value is not set.
+struct JobEnvironment {
+  std::string socket;
+  std::string domain;
+  std::string wait;
+  bool quiet = false;
+  // Set if the daemon is started on demand, by `STARTER --socket SOCKET start-own-daemon`.
+  std::string starter;
+};
+
+// This process's variables. If the socket, the domain or the wait is missing, whatever is missing
+// comes from the nearest ancestor of the same user that has all three, unless this process names
+// another daemon than that ancestor. Only that search reads /proc.
+//
+// In a `membroker env` shell on the user's own daemon, the socket is the one that serves this
+// process now. That is another than in the variable once a scheduler has confined it to some GPUs.
+JobEnvironment ReadJobEnvironment();
+
+// Makes a file in memory that describes `job`. While a process has it as its standard input, its
+// descendants take `job` for that process's variables. /proc shows only the variables that a
+// process started with, and a job's holder starts before its job.
+UniqueFd MakeJobEnvironmentFile(const JobEnvironment& job);
+
+}  // namespace mb

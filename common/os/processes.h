@@ -1,0 +1,25 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <string>
+#include <vector>
+
+// Reads about other processes in /proc.
+namespace mb {
+
+struct ProcessInfo {
+  pid_t pid = 0;
+  pid_t parent = 0;  // Zero if the process has none, has gone or is hidden.
+  std::string name;  // As `ps -o comm` shows it.
+};
+
+ProcessInfo ReadProcess(pid_t pid);
+
+// The children of `parent`, with those that have ended but have not been waited for.
+std::vector<ProcessInfo> ListChildren(pid_t parent);
+
+// All of the file /proc/PID/NAME. Empty if it cannot be read.
+std::string ReadProcessFile(pid_t pid, const char* name);
+
+}  // namespace mb
