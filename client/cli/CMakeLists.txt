@@ -16,7 +16,7 @@ add_executable(membroker_cli
   demo/demo.cc demo/demo_sandbox.cc demo/demo_server.cc demo/subprocess.cc
   run/env.cc run/group_signal_detector.cc run/job.cc run/own_daemon.cc run/run.cc
   run/shim_environment.cc run/supervisor.cc
-  doctor/checklist.cc doctor/doctor.cc doctor/driver_checks.cc
+  doctor/checklist.cc doctor/doctor.cc doctor/driver_checks.cc doctor/hardware_checks.cc
   top/sections.cc top/snapshot_poller.cc top/terminal.cc top/text_layout.cc top/top.cc top/view.cc
   command_line.cc main.cc)
 target_link_libraries(membroker_cli PRIVATE absl::time mb_trace)

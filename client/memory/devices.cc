@@ -6,12 +6,12 @@
 #include <atomic>
 #include <utility>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "client/stream/process_lifetime.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/cuda/driver.h"
+#include "common/cuda/uuid.h"
 #include "membroker/base.h"
 
 namespace mb::memory {
@@ -79,7 +79,7 @@ absl::StatusOr<DeviceIndex> Devices::Resolve(int device) const {
 
 absl::StatusOr<DeviceIndex> Devices::FindUuid(const std::string& uuid) const {
   for (DeviceIndex index = 0; index < count(); ++index) {
-    if (absl::EqualsIgnoreCase(info(index).uuid(), uuid)) return index;
+    if (SameUuid(info(index).uuid(), uuid)) return index;
   }
   return absl::NotFoundError(absl::StrFormat(
       "the daemon has no device %s; `membroker status` lists those that it has", Quote(uuid)));
@@ -90,7 +90,9 @@ absl::StatusOr<int> Devices::OrdinalOf(DeviceIndex index) const {
   const auto own = OwnGpus();
   if (own.ok()) {
     const std::vector<std::string>& uuids = **own;
-    const auto found = std::find(uuids.begin(), uuids.end(), info(index).uuid());
+    const auto found = std::find_if(uuids.begin(), uuids.end(), [&](const std::string& uuid) {
+      return SameUuid(uuid, info(index).uuid());
+    });
     if (found != uuids.end()) return found - uuids.begin();
   }
   return absl::FailedPreconditionError(absl::StrFormat(

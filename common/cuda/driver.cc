@@ -52,9 +52,13 @@ absl::Status Driver::Check(CUresult result, const char* call) const {
   if (result == CUDA_SUCCESS) return absl::OkStatus();
   const char* name = nullptr;
   if (GetErrorName(result, &name) != CUDA_SUCCESS) name = "an unknown error";
+  const char* cause = result == CUDA_ERROR_DEVICE_UNAVAILABLE
+                          ? ": the GPU may be in exclusive-process mode and taken, or in "
+                            "prohibited mode; see `nvidia-smi -q -d COMPUTE`"
+                          : "";
   return {result == CUDA_ERROR_OUT_OF_MEMORY ? absl::StatusCode::kResourceExhausted
                                              : absl::StatusCode::kInternal,
-          absl::StrFormat("%s failed with %s (%d)", call, name, static_cast<int>(result))};
+          absl::StrFormat("%s failed with %s (%d)%s", call, name, static_cast<int>(result), cause)};
 }
 
 absl::StatusOr<std::string> Driver::Uuid(CUdevice device) const {

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/cuda/uuid.h"
 #include "daemon/core/api/no_effects.h"
 #include "daemon/core/domains/desired_config.h"
 #include "daemon/core/model/domain_rules.h"
@@ -68,7 +68,7 @@ absl::StatusOr<DeviceIndex> Broker::FindDevice(const std::string& name) const {
     return index;
   }
   for (index = 0; index < devices.size(); ++index) {
-    if (absl::EqualsIgnoreCase(devices[index].spec.uuid, name)) return index;
+    if (SameUuid(devices[index].spec.uuid, name)) return index;
   }
   return absl::NotFoundError(absl::StrFormat(
       "the daemon has no device %s; `membroker status` lists the indexes and UUIDs", Quote(name)));
@@ -303,6 +303,11 @@ void Broker::OnDeviceHealth(DeviceIndex device, const std::string& problem, bool
   if (problem.empty()) return;
   parts_->grants.RecallOrders(device);
   parts_->reissues.AbandonOn(device);
+}
+
+void Broker::EmptyPools(DeviceIndex device) {
+  const Parts::EventScope event(*parts_);
+  parts_->segment_cache.Empty(device);
 }
 
 void Broker::OnSample(DeviceIndex device, const std::optional<DeviceSample>& sample, bool asked) {

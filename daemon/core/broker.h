@@ -112,6 +112,8 @@ class Broker {
   // are refused. But a driver that only `hangs` is likely to recover, so then they wait until their
   // deadlines.
   void OnDeviceHealth(DeviceIndex device, const std::string& problem, bool hangs = false);
+  // Gives all of the device's idle segments back to the driver.
+  void EmptyPools(DeviceIndex device);
   // A reading of the device's memory, or nothing if reading failed. `asked` is set if it answers
   // Effects::Sample.
   void OnSample(DeviceIndex device, const std::optional<DeviceSample>& sample, bool asked);

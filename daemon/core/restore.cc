@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "common/cuda/uuid.h"
 #include "daemon/core/model/access.h"
 #include "daemon/core/parts.h"
 
@@ -18,7 +19,7 @@ class Renumbering {
       : state_(state), uuids_(uuids), indexes_(uuids.size()) {
     for (DeviceIndex before = 0; before < uuids.size(); ++before) {
       for (DeviceIndex now = 0; now < state.devices.size(); ++now) {
-        if (state.devices[now].spec.uuid != uuids[before]) continue;
+        if (!SameUuid(state.devices[now].spec.uuid, uuids[before])) continue;
         if (!indexes_[before] || now == before) indexes_[before] = now;
       }
     }

@@ -10,7 +10,7 @@ namespace mb::device {
 // up with about 620 MiB.
 inline constexpr Bytes kClientContext = MiB(640);
 
-// Returns every GPU that the process can see, in the order of nvidia-smi unless
+// Returns every GPU and MIG instance that the process can see, in the order of nvidia-smi unless
 // CUDA_VISIBLE_DEVICES gives another. It sets environment variables for the driver, so call it
 // before starting threads.
 absl::StatusOr<Devices> FindCudaDevices();

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -29,6 +30,7 @@ struct DeviceInfo {
   // Other programs can take the device's memory, so the daemon reads its use regularly.
   bool sampled = false;
   bool has_vmm = true;
+  bool integrated = false;  // A GPU that uses the host's memory.
 };
 
 // A file descriptor for a segment's memory. The replies that are about to send it share ownership.
@@ -44,9 +46,18 @@ struct Memory {
 
 // A device's memory use as the driver reports it, the daemon's segments included.
 struct MemoryReading {
-  Bytes free;
+  std::optional<Bytes> free;                // Nothing if there is no way to find out.
   std::vector<core::ProcessUse> processes;  // Empty if the driver will not tell.
   bool has_context = true;  // The daemon has a CUDA context, so `processes` must list it.
+};
+
+// Whether a GPU's compute mode lets the daemon have a CUDA context beside those of programs.
+// Outside the default mode, the daemon's context would be the only one.
+enum class ContextRule {
+  kAllowed,
+  kForbidden,
+  // The mode changed while the daemon had a context, which lasts until its ipc segments are gone.
+  kForbiddenButHeld,
 };
 
 // One GPU, or a stand-in for one. Whatever is still allocated at exit goes back with the process,
@@ -62,7 +73,8 @@ class Device {
   // Prepares the device to serve `default_backing`, for example by creating a CUDA context. Until
   // then, only info() may be used. After a failure it may be called again.
   virtual absl::Status Start(Backing default_backing) = 0;
-  // Returns zeroed memory. ResourceExhausted means that the driver has no more.
+  // Returns zeroed memory. ResourceExhausted means that the driver has no more, and
+  // FailedPrecondition that the compute mode rules out `backing`.
   virtual absl::StatusOr<Memory> Allocate(Bytes size, Backing backing) = 0;
   // Sets the `ipc_handle` of new memory, if its backing has one. After a failure the memory must
   // still be released.
@@ -73,6 +85,8 @@ class Device {
   }
   virtual absl::Status Release(Memory memory) = 0;
   virtual absl::StatusOr<MemoryReading> Read() = 0;
+  // As of the latest reading. It makes no driver call, and any thread may ask.
+  virtual ContextRule context_rule() const { return ContextRule::kAllowed; }
 
  private:
   DeviceInfo info_;

@@ -44,7 +44,8 @@ void Worker::Start(Backing default_backing,
 void Worker::Probe(Backing default_backing, Done done) {
   queue_.Push([this, default_backing, done = std::move(done)] {
     const absl::Status result = ProbeOnce(default_backing);
-    done(absl::IsResourceExhausted(result) ? absl::OkStatus() : result);
+    const bool works = absl::IsResourceExhausted(result) || absl::IsFailedPrecondition(result);
+    done(works ? absl::OkStatus() : result);
   });
 }
 
@@ -118,6 +119,7 @@ absl::StatusOr<core::DeviceSample> Worker::Sample() const {
   const uint64_t ended_before = bytes_ended_;
   MB_ASSIGN_OR_RETURN(MemoryReading reading,
                       sampler_calls_.Track("read its memory use", [&] { return device_.Read(); }));
+  if (!reading.free) return core::DeviceSample();
   const Bytes own(bytes_begun_ - ended_before);
   const bool no_call_overlapped = sequence_before % 2 == 0 && call_sequence_ == sequence_before;
 
@@ -138,7 +140,7 @@ absl::StatusOr<core::DeviceSample> Worker::Sample() const {
 
   // In a race `own` may be too large by gigabytes. That would look like free memory, which the core
   // would grant.
-  const Bytes all = device_.info().total - reading.free;
+  const Bytes all = device_.info().total - *reading.free;
   if (no_call_overlapped) unlisted_ = all - own - others;
   const Bytes used =
       no_call_overlapped ? all - own : std::clamp(others + unlisted_, all - own, all);

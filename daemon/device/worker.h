@@ -44,8 +44,8 @@ class Worker {
   // Starts the device. `sampled` gets a first reading before `done` runs, unless the start fails.
   void Start(Backing default_backing,
              std::function<void(absl::StatusOr<core::DeviceSample>)> sampled, Done done);
-  // Checks that a started device works: its memory use can be read, and it allocates memory or is
-  // merely full.
+  // Checks that a started device works: its memory use can be read, and it allocates memory, is
+  // merely full, or is in a compute mode that rules out the backing.
   void Probe(Backing default_backing, Done done);
 
   // Allocates the segments, all or none. It skips those for which Release() has been called

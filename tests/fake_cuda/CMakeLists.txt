@@ -2,7 +2,7 @@
 # A test that uses it depends on the target fake_cuda.
 
 # The state that the libraries share with each other and with the tests.
-add_library(mb_fake_machine STATIC entry.cc machine.cc machine_faults.cc)
+add_library(mb_fake_machine STATIC entry.cc machine.cc machine_faults.cc machine_hardware.cc)
 target_link_libraries(mb_fake_machine PUBLIC Threads::Threads)
 
 if(ALL_TESTS)

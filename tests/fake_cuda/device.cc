@@ -17,7 +17,8 @@ namespace mb::fake_cuda {
 namespace {
 
 // An entry is an index or the start of a UUID, and the list ends at the first that names nothing.
-std::vector<CUctx_st> VisibleDevices(int count) {
+std::vector<CUctx_st> VisibleDevices(const Machine& machine) {
+  const int count = machine.devices();
   std::vector<CUctx_st> visible;
   const char* list = std::getenv("CUDA_VISIBLE_DEVICES");
   if (list == nullptr) {
@@ -28,7 +29,7 @@ std::vector<CUctx_st> VisibleDevices(int count) {
   for (std::string entry; std::getline(entries, entry, ',');) {
     std::vector<int> matches;
     for (int device = 0; device < count; ++device) {
-      const bool by_uuid = entry.starts_with("GPU-") && UuidText(device).starts_with(entry);
+      const bool by_uuid = entry.size() >= 4 && machine.UuidOf(device).starts_with(entry);
       if (by_uuid || entry == std::to_string(device)) matches.push_back(device);
     }
     if (matches.size() != 1) break;
@@ -57,6 +58,7 @@ const char* ErrorName(CUresult result) {
     FAKE_NAME(CUDA_ERROR_OUT_OF_MEMORY);
     FAKE_NAME(CUDA_ERROR_NOT_INITIALIZED);
     FAKE_NAME(CUDA_ERROR_DEINITIALIZED);
+    FAKE_NAME(CUDA_ERROR_DEVICE_UNAVAILABLE);
     FAKE_NAME(CUDA_ERROR_NO_DEVICE);
     FAKE_NAME(CUDA_ERROR_INVALID_DEVICE);
     FAKE_NAME(CUDA_ERROR_INVALID_CONTEXT);
@@ -104,7 +106,8 @@ FAKE_EXPORT CUresult cuInit(unsigned /*flags*/) {
   return Call(__func__, Needs::kNothing, [] {
     auto& process = Global<Process>();
     if (process.initialised) return CUDA_SUCCESS;
-    process.contexts = VisibleDevices(process.machine->devices());
+    process.contexts = VisibleDevices(*process.machine);
+    process.machine->LookForMps();
     if (process.contexts.empty()) return CUDA_ERROR_NO_DEVICE;
     pthread_atfork(nullptr, nullptr, [] { Global<Process>().forked = true; });
     process.initialised = true;
@@ -132,8 +135,9 @@ FAKE_EXPORT CUresult cuDeviceGet(CUdevice* device, int ordinal) {
 }
 
 FAKE_EXPORT CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
-  return DeviceCall(__func__, device, [&](CUctx_st&, Machine&) {
-    std::snprintf(name, size, "Stand-in GPU");
+  return DeviceCall(__func__, device, [&](CUctx_st& context, Machine& machine) {
+    const bool mig = machine.HardwareOf(context.device).mig;
+    std::snprintf(name, size, "Stand-in GPU%s", mig ? " MIG 1g.10gb" : "");
     return CUDA_SUCCESS;
   });
 }
@@ -148,11 +152,18 @@ FAKE_EXPORT CUresult cuDeviceCanAccessPeer(int* can, CUdevice device, CUdevice p
 
 FAKE_EXPORT CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute,
                                           CUdevice device) {
-  return DeviceCall(__func__, device, [&](CUctx_st&, Machine&) {
-    if (attribute != CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED) {
-      return CUDA_ERROR_NOT_SUPPORTED;
-    }
-    *value = 1;
+  return DeviceCall(__func__, device, [&](CUctx_st& context, Machine& machine) {
+    const Hardware hardware = machine.HardwareOf(context.device);
+    const std::map<int, int> attributes = {
+        {CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, 1},
+        {CU_DEVICE_ATTRIBUTE_COMPUTE_MODE, static_cast<int>(hardware.mode)},
+        {CU_DEVICE_ATTRIBUTE_INTEGRATED, hardware.integrated},
+        {/*NUMA_CONFIG*/ 130, hardware.numa_node != 0},
+        {/*NUMA_ID*/ 131, hardware.numa_node},
+        {/*MPS_ENABLED*/ 133, machine.IsMpsClient(getpid(), context.device)}};
+    const auto found = attributes.find(attribute);
+    if (found == attributes.end()) return CUDA_ERROR_NOT_SUPPORTED;
+    *value = found->second;
     return CUDA_SUCCESS;
   });
 }
@@ -176,6 +187,9 @@ FAKE_EXPORT CUresult cuDevicePrimaryCtxRetain(CUcontext* retained, CUdevice devi
     CUcontext context = PrimaryContext(device);
     if (context == nullptr) return CUDA_ERROR_INVALID_DEVICE;
     FAKE_TRY(Reach(lock, context->device));
+    if (context->references == 0 && !TheMachine().ModeAdmitsContext(context->device)) {
+      return CUDA_ERROR_DEVICE_UNAVAILABLE;
+    }
     if (context->references == 0 && !TheMachine().CreateContext(context->device)) {
       return CUDA_ERROR_OUT_OF_MEMORY;
     }

@@ -13,6 +13,7 @@
 
 #include "common/base/bytes.h"
 #include "common/os/unique_fd.h"
+#include "tests/fake_cuda/hardware.h"
 
 namespace mb::fake_cuda {
 
@@ -79,6 +80,17 @@ class Machine {
   void AddFault(pid_t pid, std::string_view function, const Fault& fault);
   void ClearFaults();
   std::string TakeFailed(pid_t pid);  // Of any process, if `pid` is zero.
+
+  void SetHardware(int device, const Hardware& hardware);
+  Hardware HardwareOf(int device) const;
+  // As `nvidia-smi -L` prints it.
+  std::string UuidOf(int device) const;
+  // What the driver says is free, which leaves out the page cache.
+  Bytes ReportedFree(int device);
+  bool IsMpsClient(pid_t pid, int device) const;
+  // For a process that has joined: at cuInit, and before it makes a context.
+  void LookForMps();
+  bool ModeAdmitsContext(int device);
 
   void SetState(int device, DeviceState state);
   DeviceState StateOf(int device) const;

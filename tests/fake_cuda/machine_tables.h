@@ -34,6 +34,7 @@ struct Machine::Tables {
     pid_t pid;
     bool alive;
     std::array<bool, kMostDevices> has_context;
+    bool finds_mps;
     std::array<std::atomic<uint64_t>, kMostFunctions> calls;
     std::optional<int> failed;  // The function that a fault has lately hit.
   };
@@ -63,6 +64,7 @@ struct Machine::Tables {
   // Rows are never reused. The process of row N locks byte N of the file.
   Table<Process, 8192> processes;
   Table<Hold, 65536> holds;
+  std::array<Hardware, kMostDevices> hardware;
 };
 
 // Tests kill processes at any moment, so the mutex is robust.

@@ -153,7 +153,7 @@ FAKE_EXPORT CUresult cuMemGetInfo_v2(size_t* free, size_t* total) {
   return Call(__func__, Needs::kContext, [&] {
     const int device = CurrentContext()->device;
     *total = TheMachine().Total(device).count();
-    *free = *total - TheMachine().Used(device).count();
+    *free = TheMachine().ReportedFree(device).count();
     return CUDA_SUCCESS;
   });
 }

@@ -56,6 +56,14 @@ Environment FakeCuda::environment() const {
           {"CUDA_VISIBLE_DEVICES", std::nullopt}};
 }
 
+void FakeCuda::SetHardware(int device, const fake_cuda::Hardware& hardware) {
+  machine_->SetHardware(device, hardware);
+}
+
+bool FakeCuda::IsMpsClient(pid_t pid, int device) const {
+  return machine_->IsMpsClient(pid, device);
+}
+
 std::string FakeCuda::Uuid(int device) { return fake_cuda::UuidText(device); }
 
 Bytes FakeCuda::Used(int device) const { return machine_->Used(device); }

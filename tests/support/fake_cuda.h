@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "common/base/bytes.h"
+#include "tests/fake_cuda/hardware.h"
 #include "tests/support/child.h"
 #include "tests/support/temp_dir.h"
 
@@ -41,6 +42,10 @@ class FakeCuda {
 
   // What a child needs to use this machine.
   Environment environment() const;
+
+  // Makes a device another kind of GPU. Only its compute mode may change under a running process.
+  void SetHardware(int device, const fake_cuda::Hardware& hardware);
+  bool IsMpsClient(pid_t pid, int device) const;
 
   static std::string Uuid(int device);
   // In use on a device, by all processes.

@@ -14,12 +14,14 @@
 #include "client/cli/base/output.h"
 #include "client/cli/doctor/checklist.h"
 #include "client/cli/doctor/driver_checks.h"
+#include "client/cli/doctor/hardware_checks.h"
 #include "client/cli/pattern/buffer_pattern.h"
 #include "client/cli/rpc/admin_client.h"
 #include "client/cli/rpc/device_selection.h"
 #include "client/cli/run/shim_environment.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/cuda/hardware.h"
 #include "common/os/socket_path.h"
 #include "common/os/unix_socket.h"
 
@@ -118,13 +120,14 @@ class DaemonChecks {
 
   // Allocates one segment, writes it on the device, reads it back and frees it.
   Finding CheckDevice(uint32_t index) const {
-    if (const std::string unhealthy = WhyUnhealthy(index); !unhealthy.empty()) {
-      return Finding::Failed(
-          "it is unhealthy: " + unhealthy,
-          "see `nvidia-smi` and `dmesg`; the daemon takes it back when it works");
-    }
     const int device = membroker::DaemonDevice(index);
     const membroker::DeviceInfo info = client_.GetDevice(device);
+    if (const std::string unhealthy = WhyUnhealthy(index); !unhealthy.empty()) {
+      std::string fix = "see `nvidia-smi` and `dmesg`; the daemon takes it back when it works";
+      const std::string steps = ResetSteps(info.uuid);
+      if (!absl::StrContains(unhealthy, steps)) fix += "; " + steps;
+      return Finding::Failed("it is unhealthy: " + unhealthy, fix);
+    }
     const absl::Status tried = CatchLibraryErrors([&] {
       BufferPattern pattern(client_, device);
       membroker::Buffer buffer = client_.Allocate(kSegmentUnit.count(), {.device = device});
@@ -140,6 +143,11 @@ class DaemonChecks {
     if (absl::IsResourceExhausted(tried)) {
       return Finding::Failed(
           MessageOf(tried), "`membroker why` and `membroker status` show who has it", tried.code());
+    }
+    if (absl::StrContains(tried.message(), "CUDA_ERROR_DEVICE_UNAVAILABLE")) {
+      return Finding::Failed(MessageOf(tried),
+                             "no new program can use it now; wait for the one that has it, or set "
+                             "the default mode with `sudo nvidia-smi -c DEFAULT`");
     }
     return Finding::Failed(MessageOf(tried),
                            "see the daemon's log, `nvidia-smi` and `dmesg`; where CUDA IPC is at "
@@ -166,6 +174,14 @@ class DaemonChecks {
       return absl::OkStatus();
     }));
     return chosen;
+  }
+
+  std::vector<std::string> ServedUuids() const {
+    std::vector<std::string> uuids;
+    for (uint32_t index = 0; index < client_.info().device_count; ++index) {
+      uuids.emplace_back(client_.GetDevice(membroker::DaemonDevice(index)).uuid);
+    }
+    return uuids;
   }
 
   bool attached() const { return static_cast<bool>(client_); }
@@ -238,6 +254,10 @@ absl::Status RunChecks(DaemonChecks& daemon, const Flag& device, Checklist& list
   } else {
     has_memory = list.Run("driver", CheckDriver);
     list.Run("nvml", CheckNvml);
+    if (has_memory && !list.hung()) list.Run("modes", CheckGpuModes);
+    if (has_memory && !list.hung() && daemon.attached()) {
+      list.Run("gpus", [served = daemon.ServedUuids()] { return CheckAllGpusServed(served); });
+    }
   }
   if (!daemon.attached() || !has_memory) {
     list.Add("allocation", Finding::Skipped("mend the failures above first"));

@@ -1,10 +1,8 @@
 #include "client/cli/doctor/driver_checks.h"
 
 #include <dlfcn.h>
-#include <unistd.h>
 
 #include <array>
-#include <cerrno>
 #include <cstdlib>
 
 #include "absl/strings/match.h"
@@ -12,6 +10,7 @@
 #include "client/cli/base/output.h"
 #include "common/base/text.h"
 #include "common/cuda/driver.h"
+#include "common/cuda/hardware.h"
 
 namespace mb::cli {
 namespace {
@@ -35,11 +34,7 @@ std::string DriverFix(absl::string_view error) {
     return absl::StrFormat("CUDA_VISIBLE_DEVICES is %s, which hides every GPU; unset it",
                            Quote(visible));
   }
-  for (const char* file : {"/dev/nvidiactl", "/dev/nvidia-uvm"}) {
-    if (access(file, R_OK | W_OK) != 0 && errno != ENOENT) {
-      return absl::StrFormat("this user may not open %s; join the group that owns it", file);
-    }
-  }
+  if (std::string barred = DescribeBarredDeviceFile(); !barred.empty()) return barred;
   return "see `nvidia-smi` and `dmesg`; a container also needs the files /dev/nvidia*";
 }
 

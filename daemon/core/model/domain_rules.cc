@@ -3,13 +3,13 @@
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/cuda/uuid.h"
 
 namespace mb::core {
 namespace {
@@ -234,7 +234,7 @@ std::optional<DeviceIndex> FindDeviceAmong(const std::vector<std::string>& uuids
     return index < uuids.size() ? std::optional(index) : std::nullopt;
   }
   for (DeviceIndex index = 0; index < uuids.size(); ++index) {
-    if (absl::EqualsIgnoreCase(uuids[index], name)) return index;
+    if (SameUuid(uuids[index], name)) return index;
   }
   return std::nullopt;
 }

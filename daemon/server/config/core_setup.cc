@@ -6,13 +6,13 @@
 #include <set>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 #include "common/base/device_list.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/cuda/uuid.h"
 #include "daemon/core/api/no_effects.h"
 #include "daemon/core/model/domain_rules.h"
 #include "daemon/server/config/domain_loader.h"
@@ -35,7 +35,7 @@ bool CouldNameADevice(const std::string& id) {
   constexpr size_t kUuidLength = 36;
   const std::string lower = absl::AsciiStrToLower(id);
   absl::string_view rest = lower;
-  if (absl::ConsumePrefix(&rest, "gpu-")) {
+  if (absl::ConsumePrefix(&rest, "gpu-") || absl::ConsumePrefix(&rest, "mig-")) {
     return rest.size() == kUuidLength && std::all_of(rest.begin(), rest.end(), [](char c) {
              return absl::ascii_isxdigit(c) || c == '-';
            });
@@ -127,8 +127,8 @@ std::vector<device::DeviceInfo> AssumeDevices(const Config& config, Bytes total)
   const auto note = [&](const std::string& id) {
     if (uint32_t index = 0; absl::SimpleAtoi(id, &index) && index < kMaxAssumedDevices) {
       indexed = std::max(indexed, index + 1);
-    } else if (absl::StartsWithIgnoreCase(id, "GPU-")) {
-      uuids.insert("GPU-" + absl::AsciiStrToLower(id.substr(4)));
+    } else if (IsNvidiaUuid(id)) {
+      uuids.insert(absl::AsciiStrToUpper(id.substr(0, 4)) + absl::AsciiStrToLower(id.substr(4)));
     }
   };
   for (const DeviceConfig& device : config.devices) note(device.id.value);

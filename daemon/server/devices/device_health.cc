@@ -29,8 +29,8 @@ void DeviceHealth::OnStart(const absl::Status& result) {
   failure_ = started_ ? "" : absl::StrFormat("it cannot be started (%s)", result.message());
 }
 
-void DeviceHealth::OnProbe(const absl::Status& result) {
-  failure_ = result.ok() ? "" : absl::StrFormat("it is lost (%s)", result.message());
+void DeviceHealth::OnProbe(const absl::Status& result, const std::string& remedy) {
+  failure_ = result.ok() ? "" : absl::StrFormat("it is lost (%s); %s", result.message(), remedy);
 }
 
 }  // namespace mb::server

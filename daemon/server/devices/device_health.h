@@ -24,9 +24,10 @@ class DeviceHealth {
   static Duration ObserveInterval(Duration timeout);
   void Observe(const Calls& calls);
 
-  // The outcome of the latest attempt to start the device, or to probe it.
+  // The outcome of the latest attempt to start the device, or to probe it. `remedy` is what to
+  // do about a device that stays lost.
   void OnStart(const absl::Status& result);
-  void OnProbe(const absl::Status& result);
+  void OnProbe(const absl::Status& result, const std::string& remedy);
 
   bool started() const { return started_; }
   bool hung() const { return !hang_.empty(); }

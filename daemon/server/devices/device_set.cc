@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "common/cuda/hardware.h"
 #include "daemon/base/log.h"
 #include "daemon/server/devices/gpu_discovery.h"
 #include "daemon/server/rpc/wire.h"
@@ -24,6 +25,12 @@ bool NeedsProbe(const absl::Status& result) {
   return !result.ok() && !absl::IsResourceExhausted(result);
 }
 
+// The backing with which the daemon starts and probes a device. Only ipc needs a context.
+Backing DefaultBacking(const membroker::v1::Device& device) {
+  const bool vmm = device.backing() != membroker::v1::BACKING_IPC && device.has_vmm();
+  return vmm ? Backing::kVmm : Backing::kIpc;
+}
+
 }  // namespace
 
 absl::Status DeviceSet::Start(std::unique_ptr<device::Device> device, Bytes budget,
@@ -41,11 +48,12 @@ absl::Status DeviceSet::Start(std::unique_ptr<device::Device> device, Bytes budg
     LogQuarantine(index, cause);
     loop_.Post([this, index, segment] { broker_.OnRollbackFailed(index, segment); });
   };
-  // The daemon starts and probes the device with this backing. Only ipc needs a context.
-  const Backing default_backing =
-      policy != BackingPolicy::kIpc && info.has_vmm ? Backing::kVmm : Backing::kIpc;
-  running_.push_back(std::make_unique<RunningDevice>(std::move(device), stranded, driver_timeout_,
-                                                     default_backing));
+  // Most integrated GPUs lack CUDA IPC.
+  if (policy == BackingPolicy::kAuto && info.integrated && info.has_vmm) {
+    policy = BackingPolicy::kVmm;
+  }
+  running_.push_back(
+      std::make_unique<RunningDevice>(std::move(device), stranded, driver_timeout_, policy));
   running_.back()->description = ToWire(index, info, budget, policy);
   StartOrProbe(index);
   return absl::OkStatus();
@@ -86,16 +94,17 @@ void DeviceSet::StartOrProbe(DeviceIndex device, EventLoop::Task then) {
                      then = std::move(then)](const absl::Status& result) {
     loop_.Post([this, &running, device, started, then, result] {
       --running.checks_running;
-      started ? running.health.OnProbe(result) : OnStarted(device, result);
+      started ? running.health.OnProbe(result, ResetSteps(running.description.uuid()))
+              : OnStarted(device, result);
       PublishHealth(device);
       if (then) then();
     });
   };
-  if (started) return running.worker.Probe(running.default_backing, done);
+  if (started) return running.worker.Probe(DefaultBacking(running.description), done);
   const auto sampled = [this, device](const absl::StatusOr<core::DeviceSample>& sample) {
     loop_.Post([this, device, sample] { OnSample(device, sample, /*asked=*/false); });
   };
-  running.worker.Start(running.default_backing, sampled, done);
+  running.worker.Start(DefaultBacking(running.description), sampled, done);
 }
 
 void DeviceSet::OnStarted(DeviceIndex device, const absl::Status& result) {
@@ -108,6 +117,21 @@ void DeviceSet::OnStarted(DeviceIndex device, const absl::Status& result) {
       [this, device](const auto& sample, bool asked) {
         loop_.Post([this, device, sample, asked] { OnSample(device, sample, asked); });
       });
+}
+
+void DeviceSet::FollowComputeMode(DeviceIndex device) {
+  RunningDevice& running = *running_[device];
+  const device::ContextRule rule = running.device->context_rule();
+  if (rule == device::ContextRule::kForbiddenButHeld) broker_.EmptyPools(device);
+  const bool allowed = rule == device::ContextRule::kAllowed;
+  if (std::exchange(running.context_allowed, allowed) == allowed) return;
+  const BackingPolicy policy =
+      allowed || !running.description.has_vmm() ? running.policy : BackingPolicy::kVmm;
+  running.description.set_backing(static_cast<membroker::v1::Backing>(policy));
+  LogInfo(absl::StrFormat("device %d is in %s", device,
+                          allowed ? "the default compute mode again"
+                                  : "exclusive-process or prohibited mode, so the daemon keeps no "
+                                    "context on it and makes no ipc segments"));
 }
 
 void DeviceSet::CheckHealth() {
@@ -201,6 +225,7 @@ void DeviceSet::OnSample(DeviceIndex device, const absl::StatusOr<core::DeviceSa
                                sample.status().message()));
   }
   if (NeedsProbe(sample.status()) && running.checks_running == 0) StartOrProbe(device);
+  FollowComputeMode(device);
   broker_.OnSample(device, sample.ok() ? std::optional(*sample) : std::nullopt, asked);
 }
 

@@ -58,16 +58,17 @@ class DeviceSet {
 
   struct RunningDevice {
     RunningDevice(std::unique_ptr<device::Device> found, device::Worker::StrandedHandler stranded,
-                  Duration driver_timeout, Backing backing)
+                  Duration driver_timeout, BackingPolicy configured)
         : device(std::move(found)),
           worker(*device, std::move(stranded)),
           health(driver_timeout),
-          default_backing(backing) {}
+          policy(configured) {}
 
     std::unique_ptr<device::Device> device;
     device::Worker worker;
     DeviceHealth health;
-    Backing default_backing;
+    BackingPolicy policy;  // `description` has another while the compute mode rules out ipc.
+    bool context_allowed = true;
     std::optional<device::Sampler> sampler;
     membroker::v1::Device description;
     bool unreadable = false;
@@ -81,6 +82,9 @@ class DeviceSet {
   // knows the result.
   void StartOrProbe(DeviceIndex device, EventLoop::Task then = nullptr);
   void OnStarted(DeviceIndex device, const absl::Status& result);
+  // Steers clients to vmm while the device's compute mode forbids the daemon a context, and helps
+  // the device to give up one that it has.
+  void FollowComputeMode(DeviceIndex device);
   void CheckHealth();
   void PublishHealth(DeviceIndex device);
 

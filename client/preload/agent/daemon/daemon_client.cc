@@ -8,7 +8,6 @@
 #include <thread>
 #include <utility>
 
-#include "absl/strings/match.h"
 #include "client/preload/agent/base/interrupt_watch.h"
 #include "client/preload/agent/base/log.h"
 #include "client/preload/agent/base/now.h"
@@ -18,6 +17,7 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/cuda/driver.h"
+#include "common/cuda/uuid.h"
 #include "membroker/buffer.h"
 #include "membroker/failure.h"
 #include "membroker/interrupt.h"
@@ -38,9 +38,8 @@ std::optional<uint32_t> FindDevice(membroker_client* client, CUdevice device, co
   for (int index = 0;
        membroker_client_get_device(client, MEMBROKER_DAEMON_DEVICE(index), &info) == MEMBROKER_OK;
        ++index) {
-    if (info.backend == MEMBROKER_BACKEND_HOST
-            ? index == device
-            : absl::EqualsIgnoreCase(info.uuid, FormatUuid(uuid))) {
+    if (info.backend == MEMBROKER_BACKEND_HOST ? index == device
+                                               : SameUuid(info.uuid, FormatUuid(uuid))) {
       return index;
     }
   }

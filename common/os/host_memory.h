@@ -1,0 +1,15 @@
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "common/base/bytes.h"
+
+// What Linux says about the memory that it manages.
+namespace mb {
+
+// MemAvailable: what is free, and the caches that the kernel would drop to make room.
+absl::StatusOr<Bytes> AvailableHostMemory();
+
+// The page cache on one NUMA node that the kernel can drop. Files in a tmpfs are not part of it.
+absl::StatusOr<Bytes> PageCacheOnNode(int node);
+
+}  // namespace mb

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <mutex>
+
+#include "absl/status/statusor.h"
+#include "common/cuda/driver.h"
+
+namespace mb::device {
+
+// The daemon's CUDA context on one GPU. It is made at its first use and kept afterwards, since
+// making one is slow. Destroying it frees every ipc segment, so each of those counts as a use.
+// Threads: any.
+class DaemonContext {
+ public:
+  DaemonContext(const Driver& driver, CUdevice device) : driver_(driver), device_(device) {}
+
+  // Makes the context if there is none. After a success, get() is valid until EndUse().
+  absl::Status BeginUse();
+  void EndUse();
+  absl::Status DestroyIfUnused();
+
+  // Null if there is none.
+  CUcontext get() const { return context_; }
+
+ private:
+  const Driver& driver_;
+  const CUdevice device_;
+  std::mutex mutex_;
+  std::atomic<CUcontext> context_ = nullptr;
+  size_t uses_ = 0;
+};
+
+}  // namespace mb::device
