@@ -60,7 +60,11 @@ void Describe(const Reconciler::Grant& grant, const ContainerSetup& setup,
   auto& environment = *container.mutable_environment();
   environment[kSocketVariable] = kSystemSocket;
   if (!grant.limits.is_cuda) return;
-  environment["CUDA_VISIBLE_DEVICES"] = grant.limits.gpu;
+  // Some programs take each entry of CUDA_VISIBLE_DEVICES for a number, and the runtime shows a
+  // container only its GPU anyway. A privileged one sees them all, which the kubelet does not say,
+  // so there the shim sets that variable from MEMBROKER_GPU.
+  environment["MEMBROKER_GPU"] = grant.limits.gpu;
+  if (grant.limits.gpu.starts_with("MIG-")) environment["CUDA_VISIBLE_DEVICES"] = grant.limits.gpu;
   // CUDA's images set this to "all".
   environment["NVIDIA_VISIBLE_DEVICES"] = setup.cdi_kind.empty() ? grant.limits.gpu : "void";
   if (!setup.cdi_kind.empty()) {

@@ -64,6 +64,8 @@ def test_unchanged_programs_fill_a_gpu_and_are_held_to_their_shares(libraries: P
         assert len(node.kubelet.healthy()) == 7
         small, large = node.kubelet.run("small", 2), node.kubelet.run("large", 5)
         assert small.environment["NVIDIA_VISIBLE_DEVICES"] == node.devices()[0]["uuid"]
+        assert small.environment["MEMBROKER_GPU"] == node.devices()[0]["uuid"]
+        assert "CUDA_VISIBLE_DEVICES" not in small.environment
         for container, mib in ((small, 2048 - 640), (large, 5120 - 640)):
             program = Program(node, container)
             assert program.ask("sizes") == f"{mib} {mib} {mib}"
