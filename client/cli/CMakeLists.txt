@@ -7,15 +7,16 @@ target_link_libraries(mb_buffer_pattern PUBLIC mb_pattern membroker::membroker)
 add_executable(membroker_cli
   base/enum_names.cc base/flags.cc base/interrupts.cc base/json.cc base/output.cc base/programs.cc
   base/progress_bar.cc base/status_util.cc base/user_files.cc
-  rpc/admin_client.cc rpc/blocking_call.cc rpc/daemon_liveness.cc rpc/daemon_socket.cc rpc/device_selection.cc
-  admin/domain.cc admin/listener.cc admin/status.cc admin/why_and_evict.cc
+  rpc/admin_client.cc rpc/blocking_call.cc rpc/daemon_liveness.cc rpc/daemon_socket.cc
+  rpc/device_selection.cc rpc/gpu_visibility.cc
+  admin/domain.cc admin/listener.cc admin/recorded_refusal.cc admin/status.cc admin/why_and_evict.cc
   events/event_filter.cc events/event_printer.cc events/events.cc events/perfetto_trace.cc
   events/ring_file.cc
   buffer/buffer_copy.cc buffer/buffer_list.cc
   workloads/hold.cc workloads/replay.cc workloads/streams.cc
   demo/demo.cc demo/demo_sandbox.cc demo/demo_server.cc demo/subprocess.cc
-  run/env.cc run/group_signal_detector.cc run/job.cc run/own_daemon.cc run/run.cc
-  run/shim_environment.cc run/supervisor.cc
+  run/env.cc run/framework_defaults.cc run/group_signal_detector.cc run/job.cc run/job_holder.cc
+  run/own_daemon.cc run/run.cc run/shim_environment.cc run/signals.cc run/supervisor.cc
   doctor/checklist.cc doctor/doctor.cc doctor/driver_checks.cc doctor/hardware_checks.cc
   top/sections.cc top/snapshot_poller.cc top/terminal.cc top/text_layout.cc top/top.cc top/view.cc
   command_line.cc main.cc)

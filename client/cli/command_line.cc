@@ -13,8 +13,12 @@
 #include "client/cli/base/output.h"
 #include "client/cli/doctor/doctor.h"
 #include "client/cli/help.h"
+#include "client/cli/rpc/gpu_visibility.h"
+#include "client/cli/run/own_daemon.h"
+#include "client/cli/run/shim_environment.h"
 #include "client/cli/workloads/replay.h"
 #include "common/base/device_list.h"
+#include "common/base/status_macros.h"
 #include "common/base/text.h"
 
 namespace mb::cli {
@@ -52,6 +56,7 @@ class CommandLine {
     AddReplay();
     AddDoctor();
     AddDemo();
+    AddHidden();
   }
 
   absl::Status Run(int argc, const char* const* argv) {
@@ -70,13 +75,23 @@ class CommandLine {
       if (*device && MeansAllDevices(**device)) device->reset();
     }
     const auto action = actions_.find(Chosen());
-    return action == actions_.end() ? BadUsage("name a command") : action->second();
+    if (action == actions_.end()) return BadUsage("name a command");
+    RecoverJobVariables();
+    if (NeedsRunningDaemon()) MB_RETURN_IF_ERROR(StartOwnDaemonIfExited(socket()));
+    return action->second();
   }
 
  private:
   using Action = std::function<absl::Status()>;
 
   std::string socket() const { return socket_.value_or(""); }
+
+  // `run` and `env` see to their daemon themselves.
+  bool NeedsRunningDaemon() const {
+    const std::string& name = Chosen()->get_name();
+    const bool hidden = Chosen()->get_group().empty();
+    return !hidden && name != "run" && name != "env" && name != "demo" && !events_.file;
+  }
 
   // Moves the words after the "--" of `run` to `command_`, since they belong to the user's program.
   // Returns the number of arguments that are left for CLI11 to parse.
@@ -336,6 +351,14 @@ class CommandLine {
         ->type_name("auto|ipc|vmm");
     demo->get_option("--socket")->group("");
     demo->add_flag("--play-server", demo_server_)->group("");
+  }
+
+  // The commands that membroker's own code runs.
+  void AddHidden() {
+    AddCommand(&program_, "start-own-daemon", "", "", [this] {
+      return StartOwnDaemon(socket());
+    })->group("");
+    AddCommand(&program_, kListGpusCommand, "", "", PrintGpuUuids)->group("");
   }
 
   CLI::App program_{"Shares a node's GPU memory between processes, through membrokerd.",

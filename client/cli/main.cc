@@ -5,7 +5,7 @@
 
 #include "client/cli/base/output.h"
 #include "client/cli/command_line.h"
-#include "client/cli/run/supervisor.h"
+#include "client/cli/run/signals.h"
 #include "common/os/standard_streams.h"
 
 namespace {

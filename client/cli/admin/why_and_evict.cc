@@ -6,6 +6,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "client/cli/admin/recorded_refusal.h"
 #include "client/cli/base/commands.h"
 #include "client/cli/base/flags.h"
 #include "client/cli/base/output.h"
@@ -53,6 +54,9 @@ absl::Status Why(const std::string& socket, const Flag& subject) {
   MB_ASSIGN_OR_RETURN(const auto admin, AdminClient::Connect(socket));
   const absl::StatusOr<v1::ExplainResponse> explanation = admin->Explain(request);
   if (absl::IsNotFound(explanation.status())) {
+    MB_ASSIGN_OR_RETURN(const std::string recorded,
+                        DescribeRecordedRefusal(*admin, request.subject()));
+    if (!recorded.empty()) return Print(recorded);
     // This check comes after Explain, because a job's refusal is on record even when the job's
     // domain no longer exists.
     if (request.subject().has_domain()) {

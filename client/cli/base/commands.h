@@ -88,8 +88,8 @@ struct RunFlags {
   bool quiet = false;
 };
 
-// `membroker run`. Returns only if `command` was not started. Otherwise this process ends with the
-// command's exit code or signal.
+// `membroker run`. Returns only if `command` was not started, and then perhaps in a child whose
+// exit code this process takes. Otherwise this process ends with the command's exit code or signal.
 absl::Status RunCommand(const std::string& socket, const RunFlags& flags,
                         const std::vector<std::string>& command);
 // `membroker env`.

@@ -8,48 +8,38 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_split.h"
 #include "client/cli/base/flags.h"
 #include "client/cli/base/output.h"
 #include "client/cli/rpc/admin_client.h"
+#include "client/cli/rpc/gpu_visibility.h"
 #include "common/base/status_macros.h"
+#include "common/base/text.h"
 
 namespace mb::cli {
 namespace {
 
 using DeviceNames = std::vector<std::string>;
 
-// Absent if every GPU is visible.
-std::optional<DeviceNames> VisibleEntries() {
-  const char* list = std::getenv("CUDA_VISIBLE_DEVICES");
-  if (list == nullptr) return std::nullopt;
-  return DeviceNames(absl::StrSplit(list, ',', absl::SkipEmpty()));
-}
-
-bool IsOrdinal(const std::string& entry) {
-  uint32_t ordinal = 0;
-  return absl::SimpleAtoi(entry, &ordinal);
-}
-
-bool IsVisible(const membroker::Client& client, int device, const DeviceNames& entries) {
-  const std::string uuid = client.GetDevice(device).uuid;
-  if (std::none_of(entries.begin(), entries.end(), IsOrdinal)) {
-    return std::any_of(entries.begin(), entries.end(), [&](const std::string& entry) {
-      return absl::StartsWithIgnoreCase(uuid, entry);
-    });
-  }
-  // Ordinals follow the driver's order, which need not be the daemon's.
-  int ordinal = 0;
-  return client.info().device_count == 1 ||
-         membroker_client_find_device(client.get(), uuid.c_str(), &ordinal) == MEMBROKER_OK;
-}
-
 Devices VisibleDevices(const membroker::Client& client) {
   Devices devices = UsableDevices(client);
-  if (const std::optional<DeviceNames> entries = VisibleEntries()) {
-    std::erase_if(devices, [&](int device) { return !IsVisible(client, device, *entries); });
-  }
+  const std::set<int> visible = FindVisibleDevices(client);
+  std::erase_if(devices, [&](int device) { return !visible.contains(device); });
   return devices;
+}
+
+absl::Status NotVisible(const membroker::Client& client, const std::string& entry, int device) {
+  const std::string uuid = Printable(client.GetDevice(device).uuid);
+  const char* list = std::getenv(kVisibleDevicesVariable);
+  if (list == nullptr) {
+    return BadValue("--device", entry,
+                    absl::StrFormat("is %s, which this process cannot reach from its container or "
+                                    "device cgroup; use --device auto, or another device",
+                                    uuid));
+  }
+  return BadValue("--device", entry,
+                  absl::StrFormat("is %s, which is outside CUDA_VISIBLE_DEVICES=%s; use --device "
+                                  "auto or all to stay within those",
+                                  uuid, Quote(list)));
 }
 
 // The visible devices, for --device `word`. It is an error if there is none.
@@ -102,6 +92,10 @@ absl::StatusOr<Devices> ListedDevices(const membroker::Client& client, const std
     }
     devices.push_back(membroker::DaemonDevice(index));
   }
+  const std::set<int> visible = FindVisibleDevices(client);
+  for (size_t i = 0; i < devices.size(); ++i) {
+    if (!visible.contains(devices[i])) return NotVisible(client, entries[i], devices[i]);
+  }
   return devices;
 }
 
@@ -115,8 +109,6 @@ Devices UsableDevices(const membroker::Client& client) {
 }
 
 std::optional<int> OnlyVisibleDevice(const membroker::Client& client) {
-  const std::optional<DeviceNames> entries = VisibleEntries();
-  if (entries && entries->size() > 1 && client.info().device_count > 1) return std::nullopt;
   const Devices devices = VisibleDevices(client);
   return devices.size() == 1 ? std::optional(devices.front()) : std::nullopt;
 }

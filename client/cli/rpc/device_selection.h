@@ -7,10 +7,8 @@
 #include "absl/status/statusor.h"
 #include "membroker/client.hpp"
 
-// Resolves --device and CUDA_VISIBLE_DEVICES to devices of the daemon. A device is *visible* if
-// CUDA_VISIBLE_DEVICES does not hide it. CUDA is initialised only to resolve ordinals in that
-// variable, and only if the daemon has several devices. Besides returning errors, these functions
-// may throw membroker::Error.
+// Resolves --device to devices of the daemon. gpu_visibility.h says which devices are *visible*.
+// Besides returning errors, these functions may throw membroker::Error.
 namespace mb::cli {
 
 // Each element is a membroker::DaemonDevice(index), not a CUDA ordinal.
@@ -18,8 +16,8 @@ using Devices = std::vector<int>;
 
 // The daemon's index of the device that `text` names: an index from `membroker status`, or a UUID.
 absl::StatusOr<uint32_t> FindDevice(const membroker::Client& client, const std::string& text);
-// The devices of a comma-separated list of indexes or UUIDs. The word `all` gives every visible
-// device that the client's domain may use.
+// The devices of a comma-separated list of indexes or UUIDs, which must be visible. The word `all`
+// gives every visible device that the client's domain may use.
 absl::StatusOr<Devices> ListedDevices(const membroker::Client& client, const std::string& list);
 
 // The devices that the client's domain may use, whether visible or not.

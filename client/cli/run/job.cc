@@ -8,6 +8,7 @@
 #include "client/cli/base/library_errors.h"
 #include "client/cli/base/output.h"
 #include "client/cli/rpc/device_selection.h"
+#include "client/cli/rpc/gpu_visibility.h"
 #include "common/base/status_macros.h"
 
 namespace mb::cli {
@@ -62,7 +63,7 @@ class JobStarter {
                                    .priority = request_.priority,
                                    .bind_on_use = true},
                                   devices);
-    for (const int device : devices) job.uuids.emplace_back(parent_.GetDevice(device).uuid);
+    if (!devices.empty()) job.device_variables = VariablesToShowOnly(parent_, devices);
     return job;
   }
 

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "absl/status/statusor.h"
 #include "common/base/size_spec.h"
@@ -27,8 +27,9 @@ struct JobRequest {
 // A started job. It lasts at least as long as `client`.
 struct Job {
   membroker::Client client;
-  std::vector<std::string> uuids;  // The devices that --device chose, in its order.
-  Duration waited_before{};        // In earlier attempts, which could not get all the devices.
+  // The variables that show the command only the devices that --device chose, in its order.
+  std::map<std::string, std::string> device_variables;
+  Duration waited_before{};  // In earlier attempts, which could not get all the devices.
 };
 
 // Creates a job under the domain of `parent`. If the job's devices are known already, this waits

@@ -2,7 +2,9 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <pwd.h>
 #include <sys/file.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -47,6 +49,13 @@ constexpr int kRestartMillis = 50;
 constexpr int kMaxBackoffDoublings = 7;
 constexpr int kExitPipeFd = 3;
 
+// A daemon that is started again adds to the last one's log, which may say why that one died.
+enum class Start { kFirst, kAgain, kAgainSilently };
+
+std::string LogPath(const std::string& socket) {
+  return fs::path(socket).replace_filename("membrokerd.log");
+}
+
 absl::Status AsUnreachable(const absl::Status& status) {
   if (status.ok() || absl::IsInvalidArgument(status)) return status;
   return absl::UnavailableError(status.message());
@@ -71,6 +80,7 @@ absl::Status Lock(const UniqueFd& file, int kind) {
 // folder, descriptor or blocked signal.
 [[noreturn]] void ExecDaemon(int log, int exit_pipe, char* const* argv, char* const* envp) {
   setsid();
+  prctl(PR_SET_NAME, kDaemonName);  // So that a job's holder never takes it for one of the job's.
   if (fork() != 0) _exit(0);
   std::ignore = chdir("/");
   dup2(open("/dev/null", O_RDONLY), STDIN_FILENO);
@@ -103,12 +113,18 @@ bool IsListeningAt(const SpawnedDaemon& daemon, const std::string& socket) {
 }
 
 absl::StatusOr<SpawnedDaemon> SpawnDaemon(const std::string& socket, const std::string& log_path,
-                                          bool restarting) {
+                                          Start start) {
   MB_ASSIGN_OR_RETURN(const std::string program, OwnProgramPath());
   std::vector<std::string> arguments = {DaemonBeside(program), "--socket", socket, kIdleFlag,
                                         kIdleTime};
+  // The user's domains are kept under their home folder, whose variable a launcher may have
+  // dropped.
+  std::map<std::string, std::string> home;
+  if (const passwd* user = GetEnv("HOME").empty() ? getpwuid(geteuid()) : nullptr) {
+    home["HOME"] = user->pw_dir;
+  }
   std::vector<std::string> environment = EnvironmentWith(
-      {}, {"CUDA_VISIBLE_DEVICES", "LD_PRELOAD", "NOTIFY_SOCKET", "STATE_DIRECTORY"});
+      home, {"CUDA_VISIBLE_DEVICES", "LD_PRELOAD", "NOTIFY_SOCKET", "STATE_DIRECTORY"});
   // Without this variable the daemon takes the socket for the user's own, and so keeps its domains
   // in the user's state folder.
   if (socket == LastingSocketPath()) {
@@ -118,10 +134,9 @@ absl::StatusOr<SpawnedDaemon> SpawnDaemon(const std::string& socket, const std::
   const std::vector<char*> argv = ToExecArray(arguments);
   const std::vector<char*> envp = ToExecArray(environment);
 
-  // The log of a daemon that has died under its jobs is worth keeping.
-  const UniqueFd log(open(log_path.c_str(),
-                          O_WRONLY | O_CREAT | (restarting ? 0 : O_TRUNC) | O_APPEND | O_CLOEXEC,
-                          0600));
+  const int empty_first = start == Start::kFirst ? O_TRUNC : 0;
+  const UniqueFd log(
+      open(log_path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | empty_first, 0600));
   if (!log) return ErrnoError(errno, "cannot write to " + Quote(log_path));
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) return ErrnoError(errno, "cannot make a pipe");
@@ -141,9 +156,9 @@ std::string LastLine(const std::string& path) {
   return Printable(last);
 }
 
-absl::Status StartAndAwaitDaemon(const std::string& socket, bool restarting) {
-  const std::string log = fs::path(socket).replace_filename("membrokerd.log");
-  MB_ASSIGN_OR_RETURN(const SpawnedDaemon daemon, SpawnDaemon(socket, log, restarting));
+absl::Status StartAndAwaitDaemon(const std::string& socket, Start start) {
+  const std::string log = LogPath(socket);
+  MB_ASSIGN_OR_RETURN(const SpawnedDaemon daemon, SpawnDaemon(socket, log, start));
   const Instant deadline = SystemClock().Now() + kStartTimeout;
   while (!Listens(socket)) {
     pollfd exited{daemon.exit_pipe.get(), POLLIN};
@@ -157,9 +172,9 @@ absl::Status StartAndAwaitDaemon(const std::string& socket, bool restarting) {
     }
   }
   // Such a daemon may also answer before the new one has had time to exit.
-  if (!IsListeningAt(daemon, socket)) return absl::OkStatus();
+  if (start == Start::kAgainSilently || !IsListeningAt(daemon, socket)) return absl::OkStatus();
   Warn(absl::StrFormat("%s your own daemon on %s; it exits after %s without a client",
-                       restarting ? "restarted" : "started", Quote(socket), kIdleTime));
+                       start == Start::kFirst ? "started" : "restarted", Quote(socket), kIdleTime));
   return absl::OkStatus();
 }
 
@@ -182,12 +197,12 @@ std::string ChooseOwnSocket() {
 }
 
 // Returns the start lock, which keeps the daemon from exiting.
-absl::StatusOr<UniqueFd> EnsureOwnDaemon(const std::string& socket, bool restarting) {
+absl::StatusOr<UniqueFd> EnsureOwnDaemon(const std::string& socket, Start start) {
   MB_RETURN_IF_ERROR(CheckSocketPath(socket));
   MB_RETURN_IF_ERROR(MakePrivateFolder(socket));
   MB_ASSIGN_OR_RETURN(UniqueFd lock, OpenStartLock(socket));
   MB_RETURN_IF_ERROR(Lock(lock, LOCK_EX));
-  if (!Listens(socket)) MB_RETURN_IF_ERROR(StartAndAwaitDaemon(socket, restarting));
+  if (!Listens(socket)) MB_RETURN_IF_ERROR(StartAndAwaitDaemon(socket, start));
   return lock;
 }
 
@@ -203,6 +218,21 @@ bool StartedOnDemand(const std::string& socket) {
   return false;
 }
 
+// A daemon that this process starts can reach only the GPUs that it can, so it starts none for the
+// socket of another set of GPUs.
+bool IsOwnSocket(const std::string& socket) {
+  return socket == LastingSocketPath() || socket == fs::absolute(OwnSocketPath());
+}
+
+// Whether the daemon at `socket`, which may have exited, is one to start on demand.
+bool IsOnDemand(const std::string& socket) {
+  if (!IsOwnSocket(socket)) return false;
+  if (!GetEnv(kStarterVariable).empty() && socket == GetEnv(kSocketVariable)) return true;
+  if (StartedOnDemand(socket)) return true;
+  return socket == LastingSocketPath() && !Listens(socket) &&
+         access(LogPath(socket).c_str(), F_OK) == 0;
+}
+
 [[noreturn]] void RestartDaemonForever(const std::string& socket) {
   for (int failures = 0;;) {
     if (const absl::StatusOr<UniqueFd> connection = ConnectUnix(socket, SOCK_STREAM);
@@ -213,7 +243,7 @@ bool StartedOnDemand(const std::string& socket) {
     }
     // The last daemon may not have let go of its lock yet.
     poll(nullptr, 0, kRestartMillis << std::min(failures, kMaxBackoffDoublings));
-    const absl::Status status = EnsureOwnDaemon(socket, /*restarting=*/true).status();
+    const absl::Status status = EnsureOwnDaemon(socket, Start::kAgain).status();
     if (!status.ok() && ++failures == kMaxBackoffDoublings) Warn(std::string(status.message()));
   }
 }
@@ -235,20 +265,38 @@ absl::StatusOr<membroker::Client> ConnectClient(const std::string& socket,
 
 absl::StatusOr<membroker::Client> ConnectOrStartDaemon(const std::string& named,
                                                        const std::string& domain) {
-  if (!named.empty() || !GetEnv(kSocketVariable).empty() || NodeHasDaemon()) {
-    return ConnectClient(ClientSocketPath(named), domain);
-  }
-  const std::string socket = ChooseOwnSocket();
-  const absl::StatusOr<UniqueFd> lock = EnsureOwnDaemon(socket, /*restarting=*/false);
+  const bool given = !named.empty() || !GetEnv(kSocketVariable).empty() || NodeHasDaemon();
+  const std::string socket = given ? ClientSocketPath(named) : ChooseOwnSocket();
+  if (given && !IsOnDemand(socket)) return ConnectClient(socket, domain);
+  const absl::StatusOr<UniqueFd> lock =
+      EnsureOwnDaemon(socket, given ? Start::kAgain : Start::kFirst);
   MB_RETURN_IF_ERROR(AsUnreachable(lock.status()));
   return ConnectClient(socket, domain);
 }
 
-void KeepOwnDaemonRunning(const std::string& socket) {
-  const bool own = socket == LastingSocketPath() || socket == fs::absolute(OwnSocketPath());
-  if (own && StartedOnDemand(socket)) {
-    std::thread(RestartDaemonForever, socket).detach();
+absl::Status StartOwnDaemonIfExited(const std::string& named) {
+  const std::string socket = ClientSocketPath(named);
+  if (!IsOnDemand(socket)) return absl::OkStatus();
+  return AsUnreachable(EnsureOwnDaemon(socket, Start::kAgainSilently).status());
+}
+
+absl::Status StartOwnDaemon(const std::string& named) {
+  const std::string socket = ClientSocketPath(named);
+  if (!IsOwnSocket(socket)) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("%s is not the socket of your own daemon, which is %s", Quote(socket),
+                        Quote(LastingSocketPath())));
   }
+  const absl::StatusOr<UniqueFd> lock = EnsureOwnDaemon(socket, Start::kAgainSilently);
+  return AsUnreachable(lock.ok() ? CheckDaemon(socket) : lock.status());
+}
+
+std::string StarterFor(const std::string& socket) {
+  return IsOnDemand(socket) ? OwnProgramPath().value_or("") : "";
+}
+
+void KeepOwnDaemonRunning(const std::string& socket) {
+  if (IsOnDemand(socket)) std::thread(RestartDaemonForever, socket).detach();
 }
 
 }  // namespace mb::cli

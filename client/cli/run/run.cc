@@ -1,19 +1,22 @@
 // `membroker run`: starts a job on the daemon, and runs a command in it with the shim preloaded.
 
+#include <filesystem>
 #include <future>
 #include <thread>
 #include <utility>
 
-#include "absl/strings/str_join.h"
 #include "client/cli/base/commands.h"
 #include "client/cli/base/flags.h"
 #include "client/cli/base/library_errors.h"
 #include "client/cli/base/output.h"
 #include "client/cli/base/programs.h"
+#include "client/cli/run/framework_defaults.h"
 #include "client/cli/run/job.h"
+#include "client/cli/run/job_holder.h"
 #include "client/cli/run/own_daemon.h"
 #include "client/cli/run/shim_environment.h"
 #include "client/cli/run/supervisor.h"
+#include "common/base/job_name.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/os/socket_path.h"
@@ -50,7 +53,7 @@ absl::StatusOr<JobRequest> ReadJobRequest(const RunFlags& flags) {
 void PrintJobSummary(const Job& job) {
   std::packaged_task<std::string()> ask([&job] { return JobSummary(job); });
   std::future<std::string> answer = ask.get_future();
-  std::thread(std::move(ask)).detach();  // The process ends without unwinding.
+  std::thread(std::move(ask)).detach();  // The holder ends without unwinding.
   if (answer.wait_for(kReportTime) != std::future_status::ready) return;
   CatchLibraryErrors([&] {
     if (const std::string summary = answer.get(); !summary.empty()) Warn(summary);
@@ -66,8 +69,11 @@ absl::StatusOr<membroker::Client> ConnectOrWaitForDaemon(const std::string& sock
                                                          const JobRequest& request) {
   const std::string enclosing = GetEnv(kSocketVariable);
   const absl::StatusOr<Duration> enclosing_wait = ParseDuration(GetEnv(kWaitVariable));
-  const bool enclosed =
-      !enclosing.empty() && (socket.empty() || socket == enclosing) && enclosing_wait.ok();
+  // If a shell's own daemon does not start, nobody else is going to start it.
+  const bool own_shell =
+      !GetEnv(kStarterVariable).empty() && !IsNamedAsJob(GetEnv(kDomainVariable));
+  const bool enclosed = !enclosing.empty() && (socket.empty() || socket == enclosing) &&
+                        enclosing_wait.ok() && !own_shell;
   const Duration wait = enclosed ? *enclosing_wait : request.wait;
   bool announced = request.quiet;
   for (const Instant began = SystemClock().Now();;) {
@@ -85,6 +91,22 @@ absl::StatusOr<membroker::Client> ConnectOrWaitForDaemon(const std::string& sock
   }
 }
 
+std::vector<std::string> CommandEnvironment(const std::string& preload, const Job& job,
+                                            const JobEnvironment& membership) {
+  EnvVariables variables = ShimVariables(preload, membership);
+  variables.merge(FrameworkDefaults(IsCapped(job.client)));
+  std::map<std::string, std::string> set = job.device_variables;
+  std::set<std::string> unset;
+  for (const auto& [name, value] : variables) {
+    if (value) {
+      set[name] = *value;
+    } else {
+      unset.insert(name);
+    }
+  }
+  return EnvironmentWith(set, unset);
+}
+
 }  // namespace
 
 absl::Status RunCommand(const std::string& socket, const RunFlags& flags,
@@ -92,19 +114,28 @@ absl::Status RunCommand(const std::string& socket, const RunFlags& flags,
   MB_ASSIGN_OR_RETURN(const JobRequest request, ReadJobRequest(flags));
   MB_ASSIGN_OR_RETURN(const std::string domain, ChooseDomain(flags.domain, socket));
   MB_ASSIGN_OR_RETURN(const std::string preload, PreloadWithShim());
+  MB_ASSIGN_OR_RETURN(UniqueFd supervisor, ForkHolderAndSupervise());
+
+  // From here on, this process is the job's holder.
   MB_ASSIGN_OR_RETURN(membroker::Client parent, ConnectOrWaitForDaemon(socket, domain, request));
   return CatchLibraryErrors([&]() -> absl::Status {
     KeepOwnDaemonRunning(parent.info().socket);
     MB_ASSIGN_OR_RETURN(const Job job, StartJob(parent, request));
     parent = {};
 
-    EnvVariables variables = ShimVariables(preload, job.client.info().socket, job.client.domain(),
-                                           flags.wait.value_or(kDefaultWait));
-    if (request.quiet) variables[kQuietVariable] = "1";
-    if (request.devices) variables["CUDA_VISIBLE_DEVICES"] = absl::StrJoin(job.uuids, ",");
-    MB_ASSIGN_OR_RETURN(const int wait_status, Supervise(command, EnvironmentWith(variables)));
-    if (!request.quiet) PrintJobSummary(job);
-    ExitLike(wait_status);
+    const std::string path = std::filesystem::absolute(job.client.info().socket);
+    const JobEnvironment membership{.socket = path,
+                                    .domain = job.client.domain(),
+                                    .wait = flags.wait.value_or(kDefaultWait),
+                                    .quiet = request.quiet,
+                                    .starter = StarterFor(path)};
+    return HoldJob(std::move(supervisor),
+                   {.command = command,
+                    .environment = CommandEnvironment(preload, job, membership),
+                    .membership = membership,
+                    .on_command_end = [&] {
+                      if (!request.quiet) PrintJobSummary(job);
+                    }});
   });
 }
 

@@ -19,7 +19,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kShim = "libmembroker_preload.so";
-constexpr const char* kDomainVariable = "MEMBROKER_DOMAIN";
+// AddressSanitizer otherwise ends a program whose first library is not its own.
+constexpr const char* kAsanOption = "verify_asan_link_order=0";
 constexpr const char* kPreloadSeparators = ": ";
 
 absl::StatusOr<std::string> FindShim() {
@@ -37,7 +38,34 @@ absl::StatusOr<std::string> FindShim() {
       "cannot find ", Quote((root / "lib" / kShim).string()), "; install it with this program"));
 }
 
+// The user's options come last, where they win.
+std::string AsanOptions() {
+  const std::string options = GetEnv("ASAN_OPTIONS");
+  if (options.starts_with(kAsanOption)) return options;
+  return absl::StrCat(kAsanOption, options.empty() ? "" : ":", options);
+}
+
+EnvVariables JobVariables(const JobEnvironment& job) {
+  EnvVariables variables = {{kSocketVariable, job.socket},
+                            {kDomainVariable, job.domain},
+                            {kWaitVariable, job.wait},
+                            {kStarterVariable, std::nullopt}};
+  if (!job.starter.empty()) variables[kStarterVariable] = job.starter;
+  if (job.quiet) variables[kQuietVariable] = "1";
+  return variables;
+}
+
 }  // namespace
+
+void RecoverJobVariables() {
+  for (const auto& [name, value] : JobVariables(ReadJobEnvironment())) {
+    if (!value) {
+      unsetenv(name.c_str());
+    } else if (!value->empty()) {
+      setenv(name.c_str(), value->c_str(), /*replace=*/1);
+    }
+  }
+}
 
 std::string GetEnv(const char* name) {
   const char* value = std::getenv(name);
@@ -63,12 +91,11 @@ absl::StatusOr<std::string> PreloadWithShim() {
   return list;
 }
 
-EnvVariables ShimVariables(const std::string& preload, const std::string& socket,
-                           const std::string& domain, const std::string& wait) {
-  return {{"LD_PRELOAD", preload},
-          {kSocketVariable, fs::absolute(socket)},
-          {kDomainVariable, domain},
-          {kWaitVariable, wait}};
+EnvVariables ShimVariables(const std::string& preload, const JobEnvironment& job) {
+  EnvVariables variables = JobVariables(job);
+  variables["LD_PRELOAD"] = preload;
+  variables["ASAN_OPTIONS"] = AsanOptions();
+  return variables;
 }
 
 }  // namespace mb::cli

@@ -1,20 +1,25 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "client/cli/base/commands.h"
+#include "common/os/job_environment.h"
 
 // The environment variables that put a program under the broker: LD_PRELOAD with the shim
 // (libmembroker_preload.so), and the MEMBROKER_* variables that tell it what to do.
 namespace mb::cli {
 
 inline constexpr const char* kDefaultWait = "5m";
-inline constexpr const char* kWaitVariable = "MEMBROKER_WAIT";
-inline constexpr const char* kQuietVariable = "MEMBROKER_QUIET";
 
-using EnvVariables = std::map<std::string, std::string>;
+// Changes to an environment. A variable without a value is removed.
+using EnvVariables = std::map<std::string, std::optional<std::string>>;
+
+// Puts back into this process's environment the MEMBROKER_* variables that a launcher has dropped.
+// Call it before any thread starts.
+void RecoverJobVariables();
 
 // The value of an environment variable. Empty if it is not set.
 std::string GetEnv(const char* name);
@@ -27,8 +32,7 @@ absl::StatusOr<std::string> ChooseDomain(const Flag& flag, const std::string& so
 // Fails if the shim is not installed with this program.
 absl::StatusOr<std::string> PreloadWithShim();
 
-// All the variables to set. `preload` comes from PreloadWithShim().
-EnvVariables ShimVariables(const std::string& preload, const std::string& socket,
-                           const std::string& domain, const std::string& wait);
+// The variables of a program in `job`. `preload` comes from PreloadWithShim().
+EnvVariables ShimVariables(const std::string& preload, const JobEnvironment& job);
 
 }  // namespace mb::cli

@@ -3,191 +3,158 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
-#include <atomic>
 #include <cerrno>
 #include <csignal>
-#include <cstring>
-#include <tuple>
+#include <map>
+#include <optional>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
-#include "client/cli/base/output.h"
-#include "client/cli/base/programs.h"
 #include "client/cli/run/group_signal_detector.h"
+#include "client/cli/run/signals.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
-#include "common/os/unique_fd.h"
 
 namespace mb::cli {
 namespace {
 
-constexpr int kCannotRun = 126;
-constexpr int kNotFound = 127;
-
-sigset_t inherited_blocked;
-sigset_t inherited_ignored;
-// A pipe, since a signal may reach any of the library's threads. It stays open for good.
-std::atomic<int> signal_writer{-1};
-
-struct Pipe {
-  UniqueFd reader;
-  UniqueFd writer;
-};
-
-absl::StatusOr<Pipe> MakePipe() {
-  std::array<int, 2> ends{};
-  if (pipe2(ends.data(), O_CLOEXEC) != 0) return ErrnoError(errno, "cannot make a pipe");
-  return Pipe{UniqueFd(ends[0]), UniqueFd(ends[1])};
+// Nothing once the holder has closed the socket.
+std::optional<CommandReport> Receive(int holder) {
+  CommandReport report;
+  const ssize_t size = TEMP_FAILURE_RETRY(recv(holder, &report, sizeof report, 0));
+  return size == sizeof report ? std::optional(report) : std::nullopt;
 }
 
-void OnSignal(int signal, siginfo_t* about, void* /*context*/) {
-  if (signal == SIGPIPE && about->si_pid == getpid()) return;  // One of our own writes.
-  const int error = errno;
-  std::ignore = write(signal_writer, &signal, sizeof signal);
-  errno = error;
+int WaitFor(pid_t holder) {
+  int status = 0;
+  TEMP_FAILURE_RETRY(waitpid(holder, &status, 0));
+  return status;
 }
 
-void CatchSignal(int signal) {
-  struct sigaction action {};
-  action.sa_sigaction = OnSignal;
-  action.sa_flags = SA_SIGINFO | SA_RESTART;
-  sigaction(signal, &action, nullptr);
-}
+// Threads: one, which has every signal blocked when it makes this object.
+class SignalForwarder {
+ public:
+  SignalForwarder(pid_t command, int holder, int signals)
+      : command_(command), holder_(holder), signals_(signals) {}
 
-bool IsFault(int signal) {
-  return signal == SIGSEGV || signal == SIGBUS || signal == SIGFPE || signal == SIGILL ||
-         signal == SIGTRAP || signal == SIGSYS;
-}
-
-void RestoreSignals() {
-  for (int signal = 1; signal < NSIG; ++signal) {
-    std::signal(signal, sigismember(&inherited_ignored, signal) == 1 ? SIG_IGN : SIG_DFL);
+  // Lets the command run. Returns the report of its end, or nothing if the holder ends first.
+  std::optional<CommandReport> RunUntilExit() {
+    UnblockSignals();
+    send(holder_, "", 1, MSG_NOSIGNAL);
+    for (bool stopped = false;;) {
+      // It stops only when nothing is unread, since that may be a SIGCONT.
+      const bool must_stop = stopped && stop_signal_ != 0;
+      std::array<pollfd, 2> sources = {{{holder_, POLLIN}, {signals_, POLLIN}}};
+      if (TEMP_FAILURE_RETRY(poll(sources.data(), sources.size(), must_stop ? 0 : -1)) == 0) {
+        StopSelf(std::exchange(stop_signal_, 0));
+        continue;
+      }
+      if (sources[0].revents == 0) {
+        ForwardOwnSignals();
+        continue;
+      }
+      const std::optional<CommandReport> report = Receive(holder_);
+      if (!report) return report;
+      if (report->signal.number != 0) {
+        ForwardHoldersSignal(report->signal);
+      } else if (WIFEXITED(report->wait_status) || WIFSIGNALED(report->wait_status)) {
+        return report;
+      } else {
+        stopped = WIFSTOPPED(report->wait_status);
+      }
+    }
   }
-}
 
-// Runs between fork and exec, where the parent's other threads may hold any lock.
-[[noreturn]] void ExecCommand(char* const* argv, char* const* envp, int failure) {
-  RestoreSignals();
-  sigprocmask(SIG_SETMASK, &inherited_blocked, nullptr);
-  execvpe(argv[0], argv, envp);
-  const int error = errno;
-  std::ignore = write(failure, &error, sizeof error);
-  _exit(error == ENOENT ? kNotFound : kCannotRun);
-}
+ private:
+  void ForwardOwnSignals() {
+    while (const std::optional<CaughtSignal> caught = NextSignal(signals_)) {
+      const int signal = caught->number;
+      // A signal to the group, such as the terminal's, has reached the command already.
+      bool pass = !(detector_.WasSentToGroup(signal) && getpgid(command_) == getpgrp());
+      if (signal == SIGTSTP || signal == SIGTTIN || signal == SIGTTOU) {
+        stop_signal_ = signal;
+        passed_stop_ |= pass;
+      } else if (signal == SIGCONT) {
+        stop_signal_ = 0;
+        // Our stop may have come after the group's SIGCONT.
+        pass |= std::exchange(passed_stop_, false);
+      }
+      if (pass) kill(command_, signal);
+      last_sender_[signal] = caught->sender;
+    }
+  }
 
-// If this process kept them open, the other end of a pipe would not notice when the command closes
-// its copy.
-void RedirectStdinAndStdoutToNull() {
-  const UniqueFd null(open("/dev/null", O_RDWR | O_CLOEXEC));
-  if (null.get() < 0) return;
-  for (const int stream : {STDIN_FILENO, STDOUT_FILENO}) dup2(null.get(), stream);
-}
+  // A sender that signals both processes, as `pkill -f`, systemd and Slurm do, means one signal.
+  void ForwardHoldersSignal(const CaughtSignal& caught) {
+    ForwardOwnSignals();
+    const auto own = last_sender_.extract(caught.number);
+    if (own.empty() || own.mapped() != caught.sender) kill(command_, caught.number);
+  }
 
-// Returns once this process is continued.
-void StopSelf(int signal) {
-  std::signal(signal, SIG_DFL);
-  raise(signal);
-  CatchSignal(signal);
-}
-
-// Zero after an error. It waits in poll, since ThreadSanitizer runs no handler during a read.
-int NextSignal(int signals) {
-  pollfd readable{signals, POLLIN};
-  int signal = 0;
-  if (TEMP_FAILURE_RETRY(poll(&readable, 1, -1)) < 0) return 0;
-  return TEMP_FAILURE_RETRY(read(signals, &signal, sizeof signal)) > 0 ? signal : 0;
-}
-
-absl::StatusOr<int> ForwardSignalsUntilExit(pid_t child, int signals,
-                                            GroupSignalDetector& detector) {
-  bool stopped = false;
+  const pid_t command_;
+  const int holder_;
+  const int signals_;
+  // Forked after the command's process, so that any group signal which the detector gets has
+  // reached the command too.
+  GroupSignalDetector detector_;
   // Only a stop that was meant for this process too is mirrored. Whoever stops the command alone
   // would continue it alone.
-  int stop_signal = 0;
-  bool passed_stop = false;
-  // The first round looks for a command that has ended already.
-  for (int signal = SIGCHLD; signal != 0; signal = NextSignal(signals)) {
-    // A signal to the group, such as the terminal's, has reached the command already.
-    bool pass =
-        signal != SIGCHLD && !(detector.WasSentToGroup(signal) && getpgid(child) == getpgrp());
-    if (signal == SIGTSTP || signal == SIGTTIN || signal == SIGTTOU) {
-      stop_signal = signal;
-      passed_stop |= pass;
-    } else if (signal == SIGCONT) {
-      stop_signal = 0;
-      pass |=
-          std::exchange(passed_stop, false);  // Our stop may have come after the group's SIGCONT.
-    }
-    if (pass) kill(child, signal);
-    for (int status = 0; waitpid(child, &status, WNOHANG | WUNTRACED | WCONTINUED) == child;) {
-      if (WIFEXITED(status) || WIFSIGNALED(status)) return status;
-      stopped = WIFSTOPPED(status);
-    }
-    pollfd unread{signals, POLLIN};  // It may hold a SIGCONT.
-    if (stopped && stop_signal != 0 && poll(&unread, 1, 0) == 0)
-      StopSelf(std::exchange(stop_signal, 0));
+  int stop_signal_ = 0;
+  bool passed_stop_ = false;
+  std::map<int, pid_t> last_sender_;  // Of each signal to this process.
+};
+
+// Returns the wait status to end with.
+absl::StatusOr<int> Supervise(pid_t holder, int socket) {
+  RedirectToNull(STDIN_FILENO);
+  RedirectToNull(STDOUT_FILENO);
+  const std::optional<CommandReport> start = Receive(socket);
+  if (!start) return WaitFor(holder);
+  MB_ASSIGN_OR_RETURN(const int signals, BlockAndCatchSignals());
+  const std::optional<CommandReport> end =
+      SignalForwarder(start->pid, socket, signals).RunUntilExit();
+  if (!end) return WaitFor(holder);
+
+  RestoreInheritedHandlers();
+  if (end->holder_stays) {
+    Receive(socket);
+  } else {
+    // The job is then over when `run` is, and the command's CPU time counts as that of `run`.
+    WaitFor(holder);
   }
-  return ErrnoError(errno, "cannot watch the command");
+  return end->wait_status;
 }
 
 }  // namespace
 
-void SaveInheritedSignals() {
-  pthread_sigmask(SIG_SETMASK, nullptr, &inherited_blocked);
-  sigemptyset(&inherited_ignored);
-  for (int signal = 1; signal < NSIG; ++signal) {
-    struct sigaction action {};
-    if (sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_IGN) {
-      sigaddset(&inherited_ignored, signal);
-    }
+absl::StatusOr<UniqueFd> ForkHolderAndSupervise() {
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    return ErrnoError(errno, "cannot make a pair of sockets");
   }
+  const UniqueFd supervisors_end(ends[0]);
+  UniqueFd holders_end(ends[1]);
+  std::signal(SIGCHLD, SIG_DFL);  // If it is ignored, a child's wait status is lost.
+  const pid_t supervisor = getpid();
+  const pid_t holder = fork();
+  if (holder < 0) return ErrnoError(errno, "cannot start a process");
+  if (holder == 0) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (getppid() != supervisor) _exit(1);
+    return holders_end;
+  }
+  holders_end.Reset();
+  MB_ASSIGN_OR_RETURN(const int wait_status, Supervise(holder, supervisors_end.get()));
+  ExitLike(wait_status);
 }
 
-absl::StatusOr<int> Supervise(std::vector<std::string> command,
-                              std::vector<std::string> environment) {
-  const std::vector<char*> argv = ToExecArray(command);
-  const std::vector<char*> envp = ToExecArray(environment);
-  MB_ASSIGN_OR_RETURN(Pipe signals, MakePipe());
-  MB_ASSIGN_OR_RETURN(Pipe failure, MakePipe());
-  fcntl(signals.writer.get(), F_SETFL, O_NONBLOCK);
-  signal_writer = signals.writer.Release();
-
-  sigset_t all;
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, nullptr);
-  for (int signal = 1; signal < NSIG; ++signal) {
-    if (!IsFault(signal)) CatchSignal(signal);
-  }
-  const pid_t child = fork();
-  if (child < 0) return ErrnoError(errno, "cannot start " + Quote(command.front()));
-  if (child == 0) ExecCommand(argv.data(), envp.data(), failure.writer.get());
-  failure.writer.Reset();
-  RedirectStdinAndStdoutToNull();
-  // Forked after the command, so that any group signal which the detector gets has reached the
-  // command too.
-  GroupSignalDetector detector;
-  pthread_sigmask(SIG_UNBLOCK, &all, nullptr);
-
-  absl::StatusOr<int> status = ForwardSignalsUntilExit(child, signals.reader.get(), detector);
-  RestoreSignals();
-  std::signal(SIGPIPE, SIG_IGN);
-  if (int error = 0; status.ok() && read(failure.reader.get(), &error, sizeof error) > 0) {
-    Warn(absl::StrCat("cannot run ", Quote(command.front()), ": ", std::strerror(error)));
-  }
-  return status;
-}
-
-void ExitLike(int wait_status) {
-  if (WIFEXITED(wait_status)) _exit(WEXITSTATUS(wait_status));
-  const int signal = WTERMSIG(wait_status);
-  prctl(PR_SET_DUMPABLE, 0);  // The command's core file is the one to keep.
-  std::signal(signal, SIG_DFL);
-  raise(signal);
-  _exit(128 + signal);
+void RedirectToNull(int stream) {
+  const UniqueFd null(open("/dev/null", O_RDWR | O_CLOEXEC));
+  if (null) dup2(null.get(), stream);
 }
 
 }  // namespace mb::cli

@@ -1,27 +1,39 @@
 #pragma once
 
-#include <string>
-#include <vector>
+#include <sys/types.h>
 
 #include "absl/status/statusor.h"
+#include "client/cli/run/signals.h"
+#include "common/os/unique_fd.h"
 
-// Runs the command of `membroker run` as a child, so that signals, job control and the exit status
-// work as if the shell had started it directly. This changes the signal handlers of the whole
-// process.
-// Threads: the main one.
+// `membroker run` is two processes. The *supervisor* is the one that the caller started. It stands
+// for the command, so that signals, job control and the exit status work as if the shell had
+// started the command directly. Its child, the *holder* (job_holder.h), has the job and is the
+// command's parent.
 namespace mb::cli {
 
-// Saves which signals were blocked or ignored when this process started. Call it first in main.
-void SaveInheritedSignals();
+// What the holder sends to the supervisor. The first report says that the command's process is
+// there. That process waits for one byte from the supervisor before it runs the command.
+struct CommandReport {
+  pid_t pid = 0;
+  // In later reports: the command has stopped, been continued or ended.
+  int wait_status = 0;
+  // Once it has ended: whether the holder stays for other processes. If so, the holder closes the
+  // socket when it has nothing more to print.
+  bool holder_stays = false;
+  // If its number is set, the report says only that the holder has got this signal.
+  CaughtSignal signal;
+};
 
-// Starts `command` with `environment` and the saved signal state, and returns its wait status.
-// Meanwhile this process forwards signals to the command, and stops when job control stops the
-// command. A command that cannot be run gets a line on standard error, and the exit code 127 if it
-// was not found, else 126.
-absl::StatusOr<int> Supervise(std::vector<std::string> command,
-                              std::vector<std::string> environment);
+// Forks the holder, and returns in it, with its socket to the supervisor. This process becomes the
+// supervisor, and returns only with an error. It forwards signals to the command, stops when job
+// control stops the command, and ends as the command does. If the holder ends first, it ends as the
+// holder did. Until the holder calls HoldJob, it is killed if the supervisor ends.
+// Threads: there must be only one.
+absl::StatusOr<UniqueFd> ForkHolderAndSupervise();
 
-// Ends this process with the exit code, or by the signal, that `wait_status` has.
-[[noreturn]] void ExitLike(int wait_status);
+// Points a standard stream at /dev/null. If `run` kept the stream open, the other end of a pipe
+// would not notice when the command closes its copy.
+void RedirectToNull(int stream);
 
 }  // namespace mb::cli

@@ -2,6 +2,7 @@ membroker_test(cli_test
   SOURCES
     ../library/relay.cc cli_test.cc usage_test.cc admin/status_test.cc buffer/buffer_test.cc
     demo/demo_test.cc doctor/doctor_test.cc events/events_test.cc pattern/pattern_test.cc
+    run/job_lifetime_test.cc
     run/own_daemon_test.cc run/run_signals_test.cc run/run_test.cc workloads/hold_test.cc
     workloads/replay_test.cc
   LIBRARIES mb_buffer_pattern mb_test_support

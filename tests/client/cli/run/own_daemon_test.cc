@@ -24,6 +24,21 @@ mkdir /run/user
 if [ -d /etc/systemd ]; then mount -t tmpfs none /etc/systemd; fi
 set +e
 cd /
+stop_daemon() {
+  pid=$(cat /tmp/membroker-0/broker.sock.lock)
+  kill $pid
+  while grep -qs '^State:.[^Z]' /proc/$pid/task/*/status; do sleep 0.01; done
+}
+# Runs a command as in a container that has the device files $1 of the node's three GPUs.
+confined() {
+  unshare --mount sh -ec 'dev=$(mktemp -d)
+    for file in null urandom; do touch $dev/$file; mount --bind /dev/$file $dev/$file; done
+    for minor in $0; do touch $dev/nvidia$minor; done
+    mount --rbind $dev /dev
+    mount -t tmpfs none /sys/bus
+    for bus in 1 2 3; do mkdir -p /sys/bus/pci/drivers/nvidia/0000:0$bus:00.0; done
+    exec "$@"' "$@"
+}
 eval "$0"
 )";
 
@@ -36,7 +51,7 @@ class OwnDaemonTest : public testing::Test {
     if (probe.exit_code != 0) GTEST_SKIP() << "needs user and mount namespaces: " << probe;
   }
 
-  // In `script`, $mb is the membroker program.
+  // In `script`, $mb is the membroker program, and `env $one_gpu` gives a driver with one GPU.
   RunResult Isolated(const std::string& script) const {
     Environment environment = machine_.environment();
     Arguments arguments =
@@ -48,12 +63,21 @@ class OwnDaemonTest : public testing::Test {
         arguments.push_back(*value);
       }
     }
-    environment.insert(
-        {{"mb", CliProgram()}, {kSocketVariable, std::nullopt}, {"XDG_RUNTIME_DIR", "/run/user"}});
+    for (const auto& [name, value] : one_gpu_.environment()) {
+      if (!value || value == environment[name]) continue;
+      arguments.push_back(*value);
+      environment["one_gpu"] = name + "=" + *value;
+    }
+    environment.insert({{"mb", CliProgram()},
+                        {"HOME", "/run/home"},
+                        {"XDG_STATE_HOME", std::nullopt},
+                        {kSocketVariable, std::nullopt},
+                        {"XDG_RUNTIME_DIR", "/run/user"}});
     return RunProgram(arguments, {.environment = environment}, 3 * kPatience);
   }
 
   const FakeCuda machine_{{GiB(8), GiB(8)}};
+  const FakeCuda one_gpu_{{GiB(8)}};
 };
 
 TEST_F(OwnDaemonTest, TenRunsAtOnceShareOneDaemon) {
@@ -103,6 +127,79 @@ TEST_F(OwnDaemonTest, ARunStartsAnotherWhenItsDaemonHasGone) {
     grep -c serves /tmp/membroker-0/membrokerd.log)");
   EXPECT_TRUE(Has(result.out, {"default/job-1/job-2\n", "default/job-1/job-3\n3\n"})) << result;
   EXPECT_TRUE(Has(result.err, {"restarted your own daemon"}));
+}
+
+TEST_F(OwnDaemonTest, OneThatWasRestartedUnderAJobDoesNotKeepThatJob) {
+  const RunResult result = Isolated(R"sh(
+    $mb run -- sh -c 'pid=$(cat /tmp/membroker-0/broker.sock.lock)
+      kill -9 $pid
+      while grep -qs "^State:.[^Z]" /proc/$pid/task/*/status; do sleep 0.01; done
+      $mb run -- true'
+    echo holders $(cat /proc/*/comm | grep -c job-holder))sh");
+  EXPECT_EQ(result.out, "holders 0\n") << result;
+}
+
+TEST_F(OwnDaemonTest, AnEnvShellStartsItAgainWithItsDomains) {
+  const RunResult result = Isolated(R"sh(
+    exports=$($mb env); echo $?
+    $mb domain set mine --max 8M >/dev/null
+    eval "$($mb env --domain mine)"
+    stop_daemon
+    $MEMBROKER_STARTER --socket $MEMBROKER_SOCKET start-own-daemon 2>&1; echo $?
+    $MEMBROKER_STARTER --socket $MEMBROKER_SOCKET start-own-daemon 2>&1; echo $?
+    grep -c serves /tmp/membroker-0/membrokerd.log
+    stop_daemon
+    rm -r /tmp/membroker-0
+    $mb run -- printenv MEMBROKER_DOMAIN
+    stop_daemon
+    $mb domain list | grep -c 'mine.*8 MiB'
+    $mb --socket /run/other.sock start-own-daemon; echo $?)sh");
+  EXPECT_EQ(result.out, "0\n0\n0\n2\nmine/job-1\n1\n2\n") << result;
+}
+
+TEST_F(OwnDaemonTest, WhyAndEventsAnswerAfterItHasExited) {
+  const RunResult result = Isolated(R"sh(
+    $mb run --max 8M -- sh -c 'unset LD_PRELOAD; $mb hold --domain $MEMBROKER_DOMAIN --size 10M'
+    stop_daemon
+    $mb why default/job-1
+    stop_daemon
+    $mb events --domain default/job-1)sh");
+  EXPECT_TRUE(Has(result.out, {"in 'default/job-1' was refused 10 MiB on device 0",
+                               "never fit in the 8 MiB limit of 'default/job-1'", "never_fits"}))
+      << result;
+}
+
+TEST_F(OwnDaemonTest, EachSetOfReachableGpusHasItsOwn) {
+  const RunResult result = Isolated(R"sh(
+    show='printenv MEMBROKER_SOCKET CUDA_VISIBLE_DEVICES'
+    confined 0 env $one_gpu $mb run -- $show
+    confined '0 1' $mb run --device 1 -- $show
+    confined '0 1' $mb hold --domain default --device 1 --size 2M --for 0 >/dev/null; echo $?
+    eval "$(confined '0 1 2' $mb env)"
+    $show
+    confined 0 env $one_gpu $mb run -- $show)sh");
+  EXPECT_EQ(result.out,
+            "/tmp/membroker-0-gpus-0/broker.sock\n/tmp/membroker-0-gpus-0-1/broker.sock\n1\n0\n"
+            "/tmp/membroker-0/broker.sock\n/tmp/membroker-0-gpus-0/broker.sock\n")
+      << result;
+}
+
+TEST_F(OwnDaemonTest, TheKernelsListGivesOrdinalsWithoutTheDriver) {
+  // The first GPU by address is the daemon's second.
+  const RunResult result =
+      Isolated("first=" + FakeCuda::Uuid(1) + " second=" + FakeCuda::Uuid(0) + R"sh(
+    mount -t tmpfs none /proc/driver || { echo unsupported; exit; }
+    gpus=/proc/driver/nvidia/gpus
+    mkdir -p $gpus/0000:01:00.0 $gpus/0000:02:00.0
+    printf 'GPU UUID: %s\nDevice Minor: 1\n' $first >$gpus/0000:01:00.0/information
+    printf 'GPU UUID: %s\nDevice Minor: 0\n' $second >$gpus/0000:02:00.0/information
+    $mb run -- true
+    export MEMBROKER_SOCKET=/tmp/membroker-0/broker.sock MEMBROKER_FAKE_CUDA_FAIL=cuInit:1:100
+    confined '0 1' $mb run --device 0 -- printenv CUDA_VISIBLE_DEVICES
+    confined 0 env CUDA_VISIBLE_DEVICES=0 $mb run --device 0 -- printenv CUDA_VISIBLE_DEVICES
+    confined 0 env CUDA_VISIBLE_DEVICES=0 $mb run --device 1 -- true; echo $?)sh");
+  if (result.out == "unsupported\n") GTEST_SKIP() << "needs /proc/driver";
+  EXPECT_EQ(result.out, "1\n0\n2\n") << result;
 }
 
 TEST_F(OwnDaemonTest, AFolderThatOthersMayWriteToIsRefused) {

@@ -5,6 +5,7 @@
 
 #include <array>
 
+#include "common/os/processes.h"
 #include "tests/client/cli/cli_test.h"
 
 namespace mb::test {
@@ -119,6 +120,20 @@ TEST_F(PassThroughTest, ASignalReachesTheCommandOnceWhetherItWasSentToRunOrToThe
   }
   run.Signal(SIGTERM);
   EXPECT_EQ(run.Wait(), 0);
+}
+
+TEST_F(PassThroughTest, ASignalToTheHolderReachesTheCommandOnceEvenIfRunGotItToo) {
+  Child run = StartPrinter();
+  const pid_t holder = ReadProcess(std::stoi(run.ReadLine().value())).parent;
+  ASSERT_EQ(ReadProcess(holder).parent, run.pid());
+  run.Signal(SIGRTMIN);
+  kill(holder, SIGRTMIN);
+  EXPECT_EQ(run.ReadLine(), std::to_string(SIGRTMIN));
+  kill(holder, SIGRTMAX);
+  EXPECT_EQ(run.ReadLine(), std::to_string(SIGRTMAX));
+  kill(holder, SIGTERM);
+  EXPECT_EQ(run.Wait(), 0);
+  EXPECT_EQ(run.out(), "");
 }
 
 TEST_F(PassThroughTest, ACommandThatIsStoppedAndContinuedAloneIsStillLookedAfter) {

@@ -44,10 +44,11 @@ class RunTest : public CliTest {
 };
 
 TEST_F(RunTest, ACommandThatUsesNoGpuSeesNoDifference) {
-  Child run = daemon_.SpawnCli(Shell("--min 1G --device 1", "true | cat; exit 7"));
+  Child run = daemon_.SpawnCli(Shell("--min 1G --device 1", "echo $PPID | cat; exit 7"));
+  const pid_t holder = std::stoi(run.ReadLine().value());
   EXPECT_EQ(run.Wait(), 7);
   EXPECT_EQ(run.out() + run.err(), "");
-  EXPECT_EQ(daemon_.fake_cuda().Calls(run.pid()), 0);
+  EXPECT_EQ(daemon_.fake_cuda().Calls(run.pid()) + daemon_.fake_cuda().Calls(holder), 0);
   EXPECT_TRUE(Eventually([&] { return Job(1, "name").empty(); }));
 }
 
@@ -88,19 +89,72 @@ TEST_F(RunTest, TheJobHasItsLimitsAndAPeakIsAlsoItsMax) {
   EXPECT_EQ(Job(0, "name"), "");
 }
 
-TEST_F(RunTest, DevicesAreMadeVisibleByUuid) {
-  const std::string show = "printf %s $CUDA_VISIBLE_DEVICES";
-  const std::string small = FakeCuda::Uuid(0);
-  const std::string large = FakeCuda::Uuid(1);
-  EXPECT_EQ(Sh("--device 1," + small, show).out, large + "," + small);
-  EXPECT_EQ(Sh("", show, {{"CUDA_VISIBLE_DEVICES", "1"}}).out, "1");
+TEST_F(RunTest, DevicesAreMadeVisibleByOrdinal) {
+  const std::string show = "echo $CUDA_VISIBLE_DEVICES $CUDA_DEVICE_ORDER";
+  const std::string small = "0 PCI_BUS_ID\n";
+  const std::string large = "1 PCI_BUS_ID\n";
+  EXPECT_EQ(Sh("--device 1," + FakeCuda::Uuid(0), show).out, "1,0 PCI_BUS_ID\n");
+  EXPECT_EQ(Sh("", show, {{"CUDA_VISIBLE_DEVICES", "1"}, {"CUDA_DEVICE_ORDER", std::nullopt}}).out,
+            "1\n");
   EXPECT_EQ(Sh("--device auto", show).out, large);
   EXPECT_EQ(Sh("--device auto", show, {{"CUDA_VISIBLE_DEVICES", "0"}}).out, small);
-  EXPECT_EQ(Sh("--device auto", show, {{"CUDA_VISIBLE_DEVICES", small}}).out, small);
+  EXPECT_EQ(Sh("--device auto", show, {{"CUDA_VISIBLE_DEVICES", FakeCuda::Uuid(0)}}).out, small);
   Do("domain set capped --max 1G");
   EXPECT_EQ(Sh("--domain capped --device auto", show).out, large);
   Do("domain set serving --min 12G --devices 1");
   EXPECT_EQ(Sh("--device auto", show).out, small);
+}
+
+TEST_F(RunTest, OrdinalsAreTheCommandsWhateverTheDaemonsIndexes) {
+  const FakeCuda& machine = daemon_.fake_cuda();
+  Environment only_second = machine.environment();
+  only_second["CUDA_VISIBLE_DEVICES"] = "1";
+  const TestDaemon other({.backend = TestBackend::kCuda, .environment = only_second});
+  EXPECT_EQ(Sh("--device 0 --socket " + other.socket(), "echo $CUDA_VISIBLE_DEVICES").out, "1\n");
+}
+
+TEST_F(RunTest, ADeviceOutsideTheSchedulersListIsRefused) {
+  for (const std::string& visible : {std::string("1"), FakeCuda::Uuid(1)}) {
+    const Environment scheduler = {{"CUDA_VISIBLE_DEVICES", visible}};
+    EXPECT_TRUE(Failed(Sh("--device 1,0", "echo started", scheduler), 2,
+                       {"--device '0'", "CUDA_VISIBLE_DEVICES='" + visible + "'"}));
+    EXPECT_EQ(Sh("--device 1", "echo $CUDA_VISIBLE_DEVICES", scheduler).out, "1\n");
+  }
+  EXPECT_TRUE(Failed(Sh("--device 1", "$0 run --device 0 -- echo started"), 2, {"outside"}));
+}
+
+TEST_F(RunTest, ADeviceThatCannotBeReachedIsNeitherChosenNorAccepted) {
+  const FakeCuda container({GiB(8)});
+  EXPECT_EQ(Sh("--device auto", "echo $CUDA_VISIBLE_DEVICES", container.environment()).out, "0\n");
+  EXPECT_TRUE(
+      Failed(Sh("--device 1", "echo started", container.environment()), 2, {"cannot reach"}));
+}
+
+TEST_F(RunTest, JaxAndTensorFlowGrowOnDemandUnlessCappedOrConfigured) {
+  const std::string show = "printenv XLA_PYTHON_CLIENT_PREALLOCATE TF_FORCE_GPU_ALLOW_GROWTH";
+  const std::string grow = "false\ntrue\n";
+  EXPECT_EQ(Sh("--min 1G", show).out, grow);
+  EXPECT_EQ(Sh("--max 1G", show).out, "");
+  EXPECT_EQ(Sh("--max 12G --device 1", show).out, "");
+  EXPECT_EQ(Sh("--max 12G --device 0", show).out, grow);
+  EXPECT_EQ(Sh("", show, {{"XLA_PYTHON_CLIENT_MEM_FRACTION", ".2"}}).out, "true\n");
+  EXPECT_EQ(Sh("", show, {{"TF_FORCE_GPU_ALLOW_GROWTH", "false"}}).out, "false\nfalse\n");
+
+  EXPECT_EQ(Sh("--max 1G", "$0 run -- " + show).out, "");
+  EXPECT_EQ(Sh("", "$0 run --max 1G -- " + show).out, "");
+  EXPECT_EQ(Sh("", "$0 run --max 1G -- " + show, {{"TF_FORCE_GPU_ALLOW_GROWTH", "true"}}).out,
+            "true\n");
+  Do("domain set capped --max 1G");
+  EXPECT_EQ(Sh("--domain capped", R"sh(eval "$($0 env --domain default)"; )sh" + show).out, grow);
+  EXPECT_EQ(Sh("", R"sh(eval "$($0 env --domain capped)"; )sh" + show).out, "");
+}
+
+TEST_F(RunTest, AddressSanitizerIsToldOnceToAcceptTheShimBeforeTheUsersOptions) {
+  EXPECT_EQ(
+      Sh("", "$0 run -- printenv ASAN_OPTIONS", {{"ASAN_OPTIONS", "verify_asan_link_order=0"}}).out,
+      "verify_asan_link_order=0\n");
+  EXPECT_EQ(Sh("", "printenv ASAN_OPTIONS", {{"ASAN_OPTIONS", "verbosity=0"}}).out,
+            "verify_asan_link_order=0:verbosity=0\n");
 }
 
 TEST_F(RunTest, TheCommandStartsOnlyOnceItsMinIsThere) {
@@ -169,7 +223,8 @@ TEST_F(RunTest, TheJobOutlivesAKilledRunForAsLongAsItHasClients) {
   const std::string job = run.ReadLine().value();
   Child hold = Hold("--size 8M --domain " + job);
   run.Signal(SIGKILL);
-  ASSERT_TRUE(Eventually([&] { return !Has(Do("status"), {std::to_string(run.pid())}); }));
+  run.CloseInput();
+  ASSERT_TRUE(Eventually([&] { return !Has(Do("status"), {"membroker run"}); }));
   EXPECT_TRUE(Failed(Try("hold --size 2M --domain " + job), 3, {"8 MiB max"}));
   EXPECT_TRUE(Releases(hold));
   EXPECT_TRUE(Eventually([&] { return Job(0, "name").empty(); }));

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "client/cli/rpc/admin_client.h"
+
+namespace mb::cli {
+
+// The lines of `membroker why` for the latest refusal of `subject` in the failure rings, or
+// nothing. The rings outlast the daemon, unlike its fuller account of each refusal.
+absl::StatusOr<std::string> DescribeRecordedRefusal(AdminClient& admin, const v1::Subject& subject);
+
+}  // namespace mb::cli
