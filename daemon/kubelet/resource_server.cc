@@ -10,6 +10,7 @@
 #include <mutex>
 
 #include "api/device_plugin.grpc.pb.h"
+#include "common/cuda/uuid.h"
 #include "common/os/files.h"
 #include "common/os/socket_path.h"
 #include "daemon/base/log.h"
@@ -64,7 +65,7 @@ void Describe(const Reconciler::Grant& grant, const ContainerSetup& setup,
   // container only its GPU anyway. A privileged one sees them all, which the kubelet does not say,
   // so there the shim sets that variable from MEMBROKER_GPU.
   environment["MEMBROKER_GPU"] = grant.limits.gpu;
-  if (grant.limits.gpu.starts_with("MIG-")) environment["CUDA_VISIBLE_DEVICES"] = grant.limits.gpu;
+  if (IsMigUuid(grant.limits.gpu)) environment["CUDA_VISIBLE_DEVICES"] = grant.limits.gpu;
   // CUDA's images set this to "all".
   environment["NVIDIA_VISIBLE_DEVICES"] = setup.cdi_kind.empty() ? grant.limits.gpu : "void";
   if (!setup.cdi_kind.empty()) {

@@ -11,7 +11,6 @@
 #include <optional>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
@@ -20,6 +19,7 @@
 #include "client/cli/rpc/admin_client.h"
 #include "common/base/status_macros.h"
 #include "common/cuda/driver.h"
+#include "common/cuda/uuid.h"
 #include "common/os/files.h"
 #include "common/os/gpu_nodes.h"
 #include "common/os/unique_fd.h"
@@ -32,12 +32,9 @@ constexpr const char* kPciOrder = "PCI_BUS_ID";
 
 using Uuids = std::vector<std::string>;
 
-bool IsMigInstance(const std::string& uuid) { return absl::StartsWithIgnoreCase(uuid, "MIG-"); }
-
 // The driver gives a UUID as 16 bytes, which do not say whether it is a GPU's or an instance's.
 std::string WithoutKind(const std::string& uuid) {
-  const bool has_kind = IsMigInstance(uuid) || absl::StartsWithIgnoreCase(uuid, "GPU-");
-  return absl::AsciiStrToLower(uuid.substr(has_kind ? 4 : 0));
+  return absl::AsciiStrToLower(uuid.substr(IsNvidiaUuid(uuid) ? 4 : 0));
 }
 
 // The place of the only UUID that begins with `start`.
@@ -90,7 +87,7 @@ Uuids AskDriver(std::vector<std::string> environment) {
 // Whether every device takes one place among the ordinals. MIG instances do not, and a GPU that has
 // failed may or may not.
 bool HasPlainOrdinals(const membroker::Client& client, const Uuids& served) {
-  if (IsOnHost(client) || std::any_of(served.begin(), served.end(), IsMigInstance)) return false;
+  if (IsOnHost(client) || std::any_of(served.begin(), served.end(), IsMigUuid)) return false;
   const auto admin = AdminClient::Connect(client.info().socket);
   if (!admin.ok()) return true;
   const v1::GetStatusResponse status = (*admin)->PollStatus().value_or(v1::GetStatusResponse());

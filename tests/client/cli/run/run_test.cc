@@ -130,6 +130,22 @@ TEST_F(RunTest, ADeviceThatCannotBeReachedIsNeitherChosenNorAccepted) {
       Failed(Sh("--device 1", "echo started", container.environment()), 2, {"cannot reach"}));
 }
 
+TEST_F(RunTest, AMigInstanceGoesByItsMigName) {
+  daemon_.Stop();
+  for (const int device : {0, 1}) daemon_.fake_cuda().SetHardware(device, {.mig = true});
+  daemon_.Restart();
+  const std::string first = "MIG" + FakeCuda::Uuid(0).substr(3);
+  const std::string show = "printf %s $CUDA_VISIBLE_DEVICES";
+  const Environment scheduler = {{"CUDA_VISIBLE_DEVICES", first}};
+  EXPECT_EQ(Sh("--device " + first, show).out, first);
+  EXPECT_EQ(Sh("--device 0", show).out, first);
+  EXPECT_EQ(Sh("--device auto", show, scheduler).out, first);
+  EXPECT_TRUE(Failed(Sh("--device 1", show, scheduler), 2, {first}));
+  Child run = Idle("--min 1G", scheduler);
+  ASSERT_TRUE(run.ReadLine()) << run.err();
+  EXPECT_EQ(Job(0, "min_bytes"), "1073741824");
+}
+
 TEST_F(RunTest, JaxAndTensorFlowGrowOnDemandUnlessCappedOrConfigured) {
   const std::string show = "printenv XLA_PYTHON_CLIENT_PREALLOCATE TF_FORCE_GPU_ALLOW_GROWTH";
   const std::string grow = "false\ntrue\n";
