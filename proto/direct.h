@@ -9,12 +9,13 @@ namespace mb {
 // A direct call is a request that goes as one packet over the daemon's descriptor socket, which is
 // faster than gRPC (see docs/wire-api.md). Returns whether the protobuf message with the full name
 // `type` may be sent that way. These are the calls that an allocation or a handover of memory waits
-// for, and each is safe to repeat.
+// for, and one for processes that must not connect, and each is safe to repeat.
 inline bool IsDirectType(std::string_view type) {
-  static constexpr std::array<std::string_view, 6> kTypes = {
+  static constexpr std::array<std::string_view, 7> kTypes = {
       "membroker.v1.AllocateRequest", "membroker.v1.ReserveRequest",
       "membroker.v1.ShrinkRequest",   "membroker.v1.FreeRequest",
-      "membroker.v1.GetUsageRequest", "membroker.v1.AnswerPressureRequest"};
+      "membroker.v1.GetUsageRequest", "membroker.v1.AnswerPressureRequest",
+      "membroker.v1.GetCapRequest"};
   return std::find(kTypes.begin(), kTypes.end(), type) != kTypes.end();
 }
 

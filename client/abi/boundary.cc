@@ -24,7 +24,7 @@ static_assert(sizeof(membroker_allocate_options) == 24);
 static_assert(sizeof(membroker_buffer_info) == 112);
 static_assert(sizeof(membroker_grow_options) == 40);
 static_assert(sizeof(membroker_reservation_info) == 24);
-static_assert(sizeof(membroker_usage) == 64);
+static_assert(offsetof(membroker_usage, job_bypass_bytes) == 64);
 static_assert(sizeof(membroker_pool_report) == 256);
 static_assert(sizeof(membroker_failure_info) == 256);
 static_assert(sizeof(membroker_event) == 248);

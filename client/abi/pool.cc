@@ -75,8 +75,9 @@ membroker_status membroker_client_get_usage(membroker_client* client, int device
                         .free_bytes = response.free_bytes(),
                         .domain_used_bytes = response.domain_used_bytes(),
                         .domain_peak_bytes = response.domain_peak_bytes(),
-                        .job_waited_ns = response.job_waited_ms() * 1'000'000},
-                       usage);
+                        .job_waited_ns = response.job_waited_ms() * 1'000'000,
+                        .job_bypass_bytes = response.job_bypass_bytes()},
+                       usage, offsetof(membroker_usage, job_bypass_bytes));
   });
 }
 

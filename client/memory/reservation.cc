@@ -33,6 +33,12 @@ absl::Status BindDevice(const Client& client, DeviceIndex device, Duration wait)
   return RunAttempts(client, device, wait, request);
 }
 
+absl::Status AwaitRoomForContext(const Client& client, DeviceIndex device, Duration wait) {
+  PlainRequest<v1::BindRequest, v1::BindResponse> request(client, device);
+  request.wire.set_for_context(true);
+  return RunAttempts(client, device, wait, request);
+}
+
 struct Reservation::State final : connection::ReconnectObserver {
   State(std::shared_ptr<Client> owner, DeviceIndex on)
       : client(std::move(owner)), device(on), last_client_id(client->attachment()->client_id()) {}

@@ -40,4 +40,8 @@ class Reservation {
 // Starts the guarantees of the jobs over `client` on `device`, and waits until they fit.
 absl::Status BindDevice(const Client& client, DeviceIndex device, Duration wait);
 
+// For a process whose CUDA context the driver has had no room for. Has the daemon reclaim memory,
+// and returns when the driver is worth trying again.
+absl::Status AwaitRoomForContext(const Client& client, DeviceIndex device, Duration wait);
+
 }  // namespace mb::memory

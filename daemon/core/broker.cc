@@ -9,6 +9,7 @@
 #include "common/cuda/uuid.h"
 #include "daemon/core/api/no_effects.h"
 #include "daemon/core/domains/desired_config.h"
+#include "daemon/core/model/access.h"
 #include "daemon/core/model/domain_rules.h"
 #include "daemon/core/model/run_once.h"
 #include "daemon/core/parts.h"
@@ -168,6 +169,18 @@ absl::StatusOr<Usage> Broker::GetUsage(Caller caller, DeviceIndex device) const 
   return usage;
 }
 
+absl::StatusOr<CapUsage> Broker::GetCap(const Peer& peer, const std::string& domain,
+                                        DeviceIndex device) {
+  const Parts::EventScope event(*parts_);
+  MB_RETURN_IF_ERROR(CheckDevice(parts_->state, device));
+  MB_ASSIGN_OR_RETURN(const Domain* found, parts_->domains.FindFor(peer, domain));
+  MB_RETURN_IF_ERROR(CheckMayJoin(parts_->state, *found, peer));
+  const Account& account = found->per_device[device].account;
+  CapUsage usage{.used = account.held() - account.slack()};
+  if (CapOf(account) < parts_->state.devices[device].spec.budget) usage.cap = CapOf(account);
+  return usage;
+}
+
 absl::StatusOr<std::string> Broker::DescribeWait(Caller caller) const {
   MB_ASSIGN_OR_RETURN(const Client* client, parts_->clients.Find(caller));
   if (client->waiters.empty() && !client->pending_opens.empty()) {
@@ -312,7 +325,9 @@ void Broker::EmptyPools(DeviceIndex device) {
 
 void Broker::OnSample(DeviceIndex device, const std::optional<DeviceSample>& sample, bool asked) {
   const Parts::EventScope event(*parts_);
-  parts_->unmanaged.OnSample(device, sample, asked);
+  std::optional<DeviceSample> attributed = sample;
+  if (attributed) parts_->clients.Attribute(device, attributed->processes);
+  parts_->unmanaged.OnSample(device, attributed, asked);
   parts_->segment_cache.MakeRoom(device, parts_->state.devices[device].account);
 }
 

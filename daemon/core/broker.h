@@ -74,6 +74,7 @@ class Broker {
   absl::Status EndHold(Caller caller, RequestId id, ReuseHoldId hold);
   absl::Status ReportFailure(Caller caller, const FailureReport& report);
   absl::StatusOr<Usage> GetUsage(Caller caller, DeviceIndex device) const;
+  absl::StatusOr<CapUsage> GetCap(const Peer& peer, const std::string& domain, DeviceIndex device);
   absl::StatusOr<std::string> DescribeWait(Caller caller) const;
   // Sets the kinds of Pressure notice that the client answers. The server clears them while the
   // client is not reading its notices.

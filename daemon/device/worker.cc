@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "common/base/status_macros.h"
+#include "common/os/processes.h"
 
 namespace mb::device {
 namespace {
@@ -20,6 +21,16 @@ size_t DescriptorsToKeep() {
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
   return std::clamp<size_t>(limit.rlim_cur / 64, 1, 256);
+}
+
+std::vector<uint32_t> AncestorsOf(uint32_t pid) {
+  constexpr size_t kMost = 256;  // Pids that are reused during the walk could form a loop.
+  std::vector<uint32_t> ancestors;
+  for (pid_t next = ReadProcess(static_cast<pid_t>(pid)).parent;
+       next != 0 && ancestors.size() < kMost; next = ReadProcess(next).parent) {
+    ancestors.push_back(next);
+  }
+  return ancestors;
 }
 
 // The driver names processes by their pids in the kernel's first namespace.
@@ -134,6 +145,7 @@ absl::StatusOr<core::DeviceSample> Worker::Sample() const {
       use.bytes -= own;
     } else {
       others += use.bytes;
+      use.ancestors = AncestorsOf(use.pid);
     }
   }
   std::erase_if(reading.processes, [](const core::ProcessUse& use) { return use.bytes.zero(); });

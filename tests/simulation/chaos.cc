@@ -200,6 +200,7 @@ class Chaos final : public CheckedNode {
     if (roll == 18) request.slack = RandomSize();
     if (roll == 1 && random_.OneIn(2)) {
       (random_.OneIn(4) ? request.empty : request.bind_only) = true;
+      request.for_context = request.bind_only && random_.OneIn(3);
       request.size = Bytes();
     }
     if (roll > 16 && !actor.owned.empty()) {

@@ -140,6 +140,7 @@ std::string Model::CheckDevice(DeviceIndex device) {
       return absl::StrFormat("call %d waits as %s, and the driver %s", Raw(waiter->call),
                              Name(obstacle.reason), device_state.hangs ? "hangs" : "does not hang");
     }
+    if (waiter->request.for_context) continue;  // No guarantee covers it.
     const bool for_own_peaks = obstacle.held_for_peaks && nodes_[at].bursting;
     const bool lacks = obstacle.reason == FailureReason::kNoRoom;
     if ((lacks || (obstacle.reason == FailureReason::kQueued && !for_own_peaks)) &&
@@ -213,7 +214,8 @@ std::string Model::CheckEviction(const Event& eviction) {
 std::string Model::CheckRefusal(DomainId domain, Bytes size, const FailureInfo& failure) {
   if (failure.reason > FailureReason::kDeadlock) return "";
   Recompute(failure.device);
-  if (!GuaranteeCovers(IndexOf(domain), size)) return "";
+  // No guarantee covers a context, whose request has no size.
+  if (size.zero() || !GuaranteeCovers(IndexOf(domain), size)) return "";
   return absl::StrFormat("%s inside a guarantee was refused as %s", FormatBytes(size),
                          Name(failure.reason));
 }

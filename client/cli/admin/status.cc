@@ -61,6 +61,9 @@ std::string DomainStatusNotes(const v1::DomainStatus& domain) {
   if (domain.excess_bytes() != 0)
     notes.push_back(SizeText(domain.excess_bytes()) + " over its cap");
   if (domain.shared_bytes() != 0) notes.push_back(SizeText(domain.shared_bytes()) + " shared");
+  if (domain.job() && domain.unmanaged_bytes() != 0) {
+    notes.push_back(SizeText(domain.unmanaged_bytes()) + " unmanaged");
+  }
   if (domain.frozen()) notes.emplace_back("frozen");
   if (domain.job()) notes.emplace_back("job");
   if (domain.has_peak_bytes()) notes.push_back("peak " + SizeText(domain.peak_bytes()));
@@ -112,9 +115,10 @@ std::string WaiterTable(const v1::DeviceStatus& status) {
 }
 
 std::string UnmanagedTable(const v1::DeviceStatus& status) {
-  Table table({{"PID", kRight}, {"UNMANAGED", kRight}}, kIndent);
+  Table table({{"PID", kRight}, {"UNMANAGED", kRight}, {"DOMAIN"}}, kIndent);
   for (const v1::UnmanagedUse& use : status.unmanaged()) {
-    table.Add({absl::StrCat(use.pid()), SizeText(use.bytes())});
+    table.Add({absl::StrCat(use.pid()), SizeText(use.bytes()),
+               use.domain().empty() ? "-" : use.domain()});
   }
   return table.Take();
 }

@@ -20,6 +20,8 @@ typedef struct membroker_usage {
   uint64_t domain_used_bytes;
   uint64_t domain_peak_bytes;  // The most that it held at once, slack included.
   uint64_t job_waited_ns;      // In a job, for how long any of its requests waited, on any device.
+  // In a job, the most that its processes were seen to use without being clients.
+  uint64_t job_bypass_bytes;
 } membroker_usage;
 
 MEMBROKER_API membroker_status membroker_client_get_usage(membroker_client* client, int device,

@@ -1,6 +1,14 @@
 #include "daemon/core/admission/contention.h"
 
 namespace mb::core {
+namespace {
+
+// Then they are two threads of one program, and the later one would not wait without the broker.
+bool GrowTheSameReservation(const Waiter& a, const Waiter& b) {
+  return Raw(a.request.target) != 0 && a.request.target == b.request.target;
+}
+
+}  // namespace
 
 void Contention::Begin(uint64_t pass) {
   pass_ = pass;
@@ -27,7 +35,7 @@ std::optional<Obstacle> Contention::FindBlocker(const Waiter& waiter, bool start
   for (Account* level = own; level != nullptr && !rise.zero(); level = level->parent()) {
     if (ShortfallIndexOf(*level) >= 0) {
       const Blockers& blockers = marks_[*level].blockers;
-      if (blockers.of_all != nullptr) {
+      if (blockers.of_all != nullptr && !GrowTheSameReservation(*blockers.of_all, waiter)) {
         return Obstacle{
             .reason = FailureReason::kQueued, .limit = level, .blocker = blockers.of_all};
       }

@@ -49,7 +49,8 @@ inline Bytes Needed(const ChargeRequest& request) {
 // charged and waiting for the driver to allocate.
 struct Waiter {
   // Every pass of the queue reads this first group of fields.
-  // The account of the client's domain, and the bytes that a grant would charge at least.
+  // The account of the client's domain (for a context, the device's), and the bytes that a grant
+  // would charge at least.
   Account* domain = nullptr;
   Bytes total;
   Instant blocks_from{};  // When later requests may no longer pass it.

@@ -93,6 +93,8 @@ struct ChargeRequest {
   std::optional<Bytes> slack;
   bool empty = false;
   bool bind_only = false;
+  bool for_context =
+      false;  // With `bind_only`: it binds nothing, and waits for room for a context.
   // For kSegment.
   Backing backing = Backing::kIpc;
   bool only_if_room = false;  // If it cannot be granted at once, the answer is an empty Grant.
@@ -205,6 +207,11 @@ struct Offer {
 struct ProcessUse {
   uint32_t pid = 0;
   Bytes bytes;
+  std::vector<uint32_t> ancestors;  // The parent first.
+  // The core sets these two. `domain` is the one that the process is a client of. Failing that it
+  // is the job of the nearest ancestor that is in one, and the process bypasses the broker.
+  std::string domain;
+  bool bypasses = false;
 };
 
 // A reading of the memory that is in use on a device, apart from the daemon's segments.

@@ -60,6 +60,13 @@ struct Usage {
   Bytes domain_used;
   Bytes domain_peak;
   Duration job_waited{};
+  Bytes job_bypass;
+};
+
+// The answer to GetCap.
+struct CapUsage {
+  std::optional<Bytes> cap;
+  Bytes used;
 };
 
 // Who may join a domain, besides operators. The numbers equal those of the wire API.

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_join.h"
 #include "daemon/core/admission/job_binding.h"
+#include "daemon/core/memory/unmanaged_memory.h"
 #include "daemon/core/model/access.h"
 #include "daemon/core/model/domain_rules.h"
 
@@ -106,11 +107,14 @@ void ListAsks(const CoreState& state, const Reclaimer& reclaimer, const Waiter& 
 void DescribeDevice(const Device& device, Diagnosis& out) {
   const DeviceAccount& root = device.account;
   if (root.max() >= root.budget() && out.failure.reason != FailureReason::kDriver) return;
-  out.unmanaged = device.unmanaged;
   out.contexts = root.context_size() * root.reserved_contexts();
-  const std::vector<ProcessUse>& all = device.unmanaged_by_process;
-  std::copy_n(all.begin(), std::min(all.size(), kNamedOutsiders),
-              std::back_inserter(out.outsiders));
+  for (const ProcessUse& use : EstimateUnmanagedByProcess(device)) {
+    UnmanagedPart& part = use.domain.empty() ? out.outside : out.uncharged;
+    part.bytes += use.bytes;
+    if (part.largest.size() == kNamedOutsiders) continue;
+    part.largest.push_back({.pid = use.pid, .domain = use.domain, .bytes = use.bytes});
+  }
+  out.outside.bytes = device.unmanaged - out.uncharged.bytes;
 }
 
 }  // namespace
@@ -132,15 +136,16 @@ Diagnosis Diagnose(const CoreState& state, const Reclaimer& reclaimer, const Wai
                 .waited = state.now - waiter.arrival,
                 .held_for_peaks = obstacle.held_for_peaks,
                 .binds = binds,
+                .for_context = waiter.request.for_context,
                 .budget = device.spec.budget};
-  FailureInfo& failure =
-      out.failure = {.device = client_device.device,
-                     .reason = obstacle.reason,
-                     .requested = binds ? waiter.total : Requested(waiter.request),
-                     .callback_attempt = waiter.request.callback_attempt,
-                     .trim_retry_count = waiter.request.trim_retry_count,
-                     .pool_usage = PoolUsage{own.held() + own.cached(), own.peak_with_cached(),
-                                             own.held(), own.peak_held()}};
+  FailureInfo& failure = out.failure = {
+      .device = client_device.device,
+      .reason = obstacle.reason,
+      .requested = waiter.request.bind_only || binds ? waiter.total : Requested(waiter.request),
+      .callback_attempt = waiter.request.callback_attempt,
+      .trim_retry_count = waiter.request.trim_retry_count,
+      .pool_usage = PoolUsage{own.held() + own.cached(), own.peak_with_cached(), own.held(),
+                              own.peak_held()}};
   if (limit.domain() != nullptr) {
     failure.source = SourceOf(limit.domain()->settings.kind);
     failure.allocation_domain = Identify(*limit.domain());
@@ -183,7 +188,8 @@ Diagnosis AsSeenBy(const Peer& requester, Diagnosis diagnosis) {
   std::for_each(diagnosis.holders.begin(), diagnosis.holders.end(), hide);
   std::for_each(diagnosis.buffers.begin(), diagnosis.buffers.end(), hide);
   if (diagnosis.blocker) hide(*diagnosis.blocker);
-  diagnosis.outsiders.clear();
+  diagnosis.uncharged.largest.clear();
+  diagnosis.outside.largest.clear();
   return diagnosis;
 }
 

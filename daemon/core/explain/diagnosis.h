@@ -29,6 +29,12 @@ struct HeldBuffer {
   size_t uses = 0;
 };
 
+// Some of a device's unmanaged memory, with the processes that use the most of it.
+struct UnmanagedPart {
+  Bytes bytes;
+  std::vector<Holder> largest;
+};
+
 // A snapshot of one refusal or wait. It refers to no live object, so it outlasts the processes
 // involved. Many are kept, so it holds only what an explanation shows.
 struct Diagnosis {
@@ -40,6 +46,7 @@ struct Diagnosis {
   bool waiting = false;
   bool held_for_peaks = false;
   bool binds = false;  // The request is for a job's min.
+  bool for_context = false;
 
   bool barred = false;         // The limit is a domain that may not use the device.
   std::string absent_devices;  // With `barred`: those that the domain is pinned to, as a list.
@@ -48,10 +55,10 @@ struct Diagnosis {
   // Guaranteed to others under the limit: all of that if the request never fits, else the unused
   // part.
   Bytes guaranteed;
-  Bytes unmanaged;
-  Bytes contexts;  // Kept for the first processes of guaranteed domains.
-  std::vector<ProcessUse> outsiders;
-  std::string detail;  // The driver's own words.
+  UnmanagedPart uncharged;  // Of processes in domains.
+  UnmanagedPart outside;    // Of all others.
+  Bytes contexts;           // Kept for the first processes of guaranteed domains.
+  std::string detail;       // The driver's own words.
 
   std::vector<Holder> holders;  // The largest under the limit.
   size_t other_holders = 0;

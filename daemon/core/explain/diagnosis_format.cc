@@ -77,6 +77,16 @@ std::string Cause(const Diagnosis& diagnosis) {
                    owner.member_id.value_or(0), shortfall);
 }
 
+std::string UnmanagedUse(const UnmanagedPart& part, const char* where) {
+  const std::string who =
+      absl::StrJoin(part.largest, ", ", [](std::string* out, const Holder& holder) {
+        absl::StrAppendFormat(out, "pid %d%s has %s", holder.pid,
+                              holder.domain.empty() ? "" : " in '" + holder.domain + "'",
+                              FormatBytes(holder.bytes));
+      });
+  return StrFormat("%s %s%s", FormatBytes(part.bytes), where, who.empty() ? "" : " (" + who + ")");
+}
+
 // Each use of the limit, as "4 GiB by pid 7 in 'a'".
 template <typename ShowsCommand>
 std::vector<std::string> UsesOfLimit(const Diagnosis& diagnosis, ShowsCommand shows_command) {
@@ -103,13 +113,12 @@ std::vector<std::string> UsesOfLimit(const Diagnosis& diagnosis, ShowsCommand sh
   if (!diagnosis.contexts.zero()) {
     uses.push_back(FormatBytes(diagnosis.contexts) + " for the contexts of guaranteed domains");
   }
-  if (!diagnosis.unmanaged.zero()) {
-    const std::string who =
-        absl::StrJoin(diagnosis.outsiders, ", ", [](std::string* out, ProcessUse use) {
-          absl::StrAppendFormat(out, "pid %d has %s", use.pid, FormatBytes(use.bytes));
-        });
-    uses.push_back(StrFormat("%s outside the broker%s", FormatBytes(diagnosis.unmanaged),
-                             who.empty() ? "" : " (" + who + ")"));
+  if (!diagnosis.uncharged.bytes.zero()) {
+    uses.push_back(
+        UnmanagedUse(diagnosis.uncharged, "by clients without a charge, as for contexts"));
+  }
+  if (!diagnosis.outside.bytes.zero()) {
+    uses.push_back(UnmanagedUse(diagnosis.outside, "outside the broker"));
   }
   return uses;
 }
@@ -125,7 +134,7 @@ std::string Remedy(const Diagnosis& diagnosis) {
   const FailureInfo& failure = diagnosis.failure;
   const Bytes enough = failure.limit.value_or(Bytes()) + failure.shortfall.value_or(Bytes());
   std::string more_room =
-      diagnosis.unmanaged.zero() ? "a smaller request" : "less use outside the broker";
+      diagnosis.outside.bytes.zero() ? "a smaller request" : "less use outside the broker";
   if (failure.allocation_domain && enough <= diagnosis.budget) {
     more_room =
         StrFormat("`membroker domain set %s --max %s`", DomainOf(diagnosis), AsArgument(enough));
@@ -188,6 +197,7 @@ std::string RequestText(const Diagnosis& diagnosis) {
   std::string asked = FormatBytes(diagnosis.failure.requested);
   const std::string charged = FormatBytes(diagnosis.requester.bytes);
   if (diagnosis.binds) return "a min of " + charged;
+  if (diagnosis.for_context) return "a CUDA context of about " + charged;
   if (asked == charged) return asked;
   // A heap's free bytes may serve a part of its block.
   const bool part = diagnosis.requester.bytes < diagnosis.failure.requested;

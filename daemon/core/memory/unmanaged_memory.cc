@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <unordered_set>
 #include <utility>
 
 namespace mb::core {
@@ -13,6 +14,21 @@ bool Lists(const Device& device, uint32_t pid) {
 }
 
 }  // namespace
+
+std::vector<ProcessUse> EstimateUnmanagedByProcess(const Device& device) {
+  if (!device.unmanaged_by_process.empty()) return device.unmanaged_by_process;
+  std::vector<ProcessUse> uses;
+  std::unordered_set<uint32_t> pids;
+  Bytes left = device.unmanaged;
+  for (const ClientDeviceState* client_device : device.clients) {
+    const Client& client = *client_device->client;
+    const Bytes context = std::min(left, device.spec.context);
+    if (context.zero() || !pids.insert(PeerOf(client).pid).second) continue;
+    uses.push_back({.pid = PeerOf(client).pid, .bytes = context, .domain = client.domain->name});
+    left -= context;
+  }
+  return uses;
+}
 
 uint64_t UnmanagedMemory::Refresh(DeviceIndex device) {
   if (!state_.devices[device].spec.sampled) return 0;
@@ -31,8 +47,19 @@ uint64_t UnmanagedMemory::RefreshBy(DeviceIndex device, Instant deadline) {
 
 void UnmanagedMemory::OnNewProcess(DeviceIndex device, uint32_t pid) {
   if (!state_.devices[device].spec.sampled || Lists(state_.devices[device], pid)) return;
-  devices_[device].unseen.emplace_back(Refresh(device), pid);
+  devices_[device].unseen[pid] = {.sample = Refresh(device)};
   UpdateUsable(device);
+}
+
+void UnmanagedMemory::KeepRoomForContext(DeviceIndex device, uint32_t pid) {
+  if (!state_.devices[device].spec.sampled) return;
+  devices_[device].unseen[pid] = {.not_before =
+                                      state_.now + state_.settings.timing.sample_interval};
+  UpdateUsable(device);
+}
+
+void UnmanagedMemory::ForgetExpectedContext(DeviceIndex device, uint32_t pid) {
+  if (devices_[device].unseen.erase(pid) > 0) UpdateUsable(device);
 }
 
 void UnmanagedMemory::UpdateUsable(DeviceIndex index) {
@@ -49,7 +76,9 @@ void UnmanagedMemory::OnSample(DeviceIndex device, const std::optional<DeviceSam
     state_.effects.Sample(device);
   }
   std::erase_if(progress.unseen, [&](const auto& process) {
-    return SampleArrived(device, process.first) || Lists(state_.devices[device], process.second);
+    const auto& [pid, context] = process;
+    return (SampleArrived(device, context.sample) && state_.now >= context.not_before) ||
+           Lists(state_.devices[device], pid);
   });
   UpdateUsable(device);
 }
@@ -86,7 +115,7 @@ void UnmanagedMemory::Apply(DeviceIndex index, const DeviceSample& sample) {
                           : std::min(found->second, use.bytes - device.spec.context);
     managed += own;
     unlisted -= use.bytes;
-    if (use.bytes > own) device.unmanaged_by_process.push_back({use.pid, use.bytes - own});
+    if (use.bytes > own) device.unmanaged_by_process.emplace_back(use).bytes -= own;
   }
   // The driver no longer lists memory that an earlier daemon made under that daemon. It leaves it
   // unlisted, or lists it under the processes that map it.

@@ -10,7 +10,11 @@
 
 namespace mb::core {
 
-// Tracks unmanaged memory: what is in use on a device outside the broker, such as driver contexts
+// The device's unmanaged memory by process, largest first. Where the driver lists no processes, it
+// is a context of the usual size for each client's, for as far as the unmanaged memory goes.
+std::vector<ProcessUse> EstimateUnmanagedByProcess(const Device& device);
+
+// Tracks unmanaged memory: what is in use on a device without a charge, such as driver contexts
 // and other programs. It works that out from samples of the driver's figures, and lowers the
 // device's capacity in the ledger to match.
 class UnmanagedMemory {
@@ -32,6 +36,11 @@ class UnmanagedMemory {
   // its usual size until a sample shows it. Otherwise a grant could take the room of a guarantee.
   void OnNewProcess(DeviceIndex device, uint32_t pid);
 
+  // A process has waited for room for its context, and will now try the driver again. The room is
+  // kept until a sample shows the context, or for one interval between samples.
+  void KeepRoomForContext(DeviceIndex device, uint32_t pid);
+  // The process has found no room for its context after all.
+  void ForgetExpectedContext(DeviceIndex device, uint32_t pid);
   // Call this after a client's reservations may have grown.
   void OnReserved(const ClientDeviceState& client_device) {
     Bytes& high = reserved_high_[client_device.account];
@@ -44,6 +53,12 @@ class UnmanagedMemory {
   const DeviceSample& latest(DeviceIndex device) const { return devices_[device].latest; }
 
  private:
+  // A context that counts until a sample lists it, or until one that must have found it.
+  struct ExpectedContext {
+    uint64_t sample = 0;
+    Instant not_before{};
+  };
+
   // The sampling of one device. Samples that were asked for are numbered, and at most one is under
   // way.
   struct Progress {
@@ -53,8 +68,7 @@ class UnmanagedMemory {
     DeviceSample latest;
     Bytes inherited_high;  // Device::inherited when the last sample was applied.
     Bytes unlisted;        // What the last sample found in use beyond its list of processes.
-    std::vector<std::pair<uint64_t, uint32_t>>
-        unseen;  // New pids, each with the first sample that must show it.
+    std::map<uint32_t, ExpectedContext> unseen;  // By pid.
   };
 
   void UpdateUsable(DeviceIndex device);

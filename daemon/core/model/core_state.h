@@ -40,6 +40,7 @@ struct DomainDeviceState {
   std::vector<Deferred> deferred;
   bool allowed = true;  // The domain and all its ancestors may allocate on the device.
   bool bound = true;    // The domain's min and peak count here; see admission/job_binding.h.
+  Bytes peak_bypass;    // The most that a job's processes were seen to use without being clients.
 };
 
 inline constexpr uint32_t kNoOwner = UINT32_MAX;  // No user has this id.

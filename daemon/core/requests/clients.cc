@@ -8,6 +8,8 @@
 namespace mb::core {
 namespace {
 
+constexpr size_t kRememberedDead = 64;
+
 Attachment AttachmentOf(const Client& client) {
   const Domain& domain = *client.domain;
   return {client.id, domain.name, domain.id, domain.generation, domain.settings.kind};
@@ -226,9 +228,37 @@ void Clients::JoinDevice(ClientDeviceState& client_device) {
   }
 }
 
+void Clients::Attribute(DeviceIndex device, std::vector<ProcessUse>& uses) {
+  if (uses.empty()) return;
+  std::unordered_map<uint32_t, Domain*> domain_of;  // By pid, that of its latest client.
+  for (const auto& [id, process] : processes_) {
+    domain_of[process.peer.pid] = process.clients.rbegin()->second->domain;
+  }
+  const auto is_in_job = [&](uint32_t pid) {
+    return domain_of.contains(pid) && domain_of[pid]->job;
+  };
+  std::unordered_map<const Domain*, Bytes> bypassed;
+  for (ProcessUse& use : uses) {
+    if (domain_of.contains(use.pid)) {
+      use.domain = domain_of[use.pid]->name;
+      continue;
+    }
+    const auto ancestor = std::find_if(use.ancestors.begin(), use.ancestors.end(), is_in_job);
+    if (ancestor == use.ancestors.end()) continue;
+    use.domain = domain_of[*ancestor]->name;
+    use.bypasses = std::count(last_dead_.begin(), last_dead_.end(), use.pid) == 0;
+    for (Domain* job = domain_of[*ancestor]; use.bypasses && job->job; job = job->parent) {
+      Bytes& peak = job->per_device[device].peak_bypass;
+      peak = std::max(peak, bypassed[job] += use.bytes);
+    }
+  }
+}
+
 void Clients::EndProcess(ProcessId id, Charges::Disposal disposal) {
   const Process* process = Find(id);
   if (process == nullptr) return;
+  last_dead_.push_back(process->peer.pid);
+  if (last_dead_.size() > kRememberedDead) last_dead_.pop_front();
   // All of its holds end before any of its segments go to a pool.
   const std::map<ClientId, Client*> clients = process->clients;
   for (const auto& [client_id, client] : clients) Deactivate(*client);

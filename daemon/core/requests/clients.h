@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <map>
 #include <memory>
 #include <unordered_map>
@@ -37,6 +38,9 @@ class Clients {
   void JoinDevice(ClientDeviceState& client_device);
   void OnDeath(ProcessId process) { EndProcess(process, Charges::Disposal::kReusable); }
 
+  // Sets the `domain` and `bypasses` of each process in a sample, and notes what bypasses each job.
+  void Attribute(DeviceIndex device, std::vector<ProcessUse>& uses);
+
   const std::map<ProcessId, Process>& processes() const { return processes_; }
 
  private:
@@ -60,6 +64,8 @@ class Clients {
   SharedBufferRequests& buffer_requests_;
   std::map<ProcessId, Process> processes_;  // Only those with a client.
   std::unordered_map<ClientId, std::unique_ptr<Client>> clients_;
+  // The pids of the clients that died last. A sample that was under way may still list them.
+  std::deque<uint32_t> last_dead_;
 };
 
 }  // namespace mb::core

@@ -46,7 +46,18 @@ void Grants::Open(CallId call, ClientDeviceState& client_device, const ChargeReq
   waiter.deadline = std::max(After(state_.now, request.wait), state_.reconnect_deadline);
   client_device.client->waiters.push_back(&waiter);
   if (request.driver_refused) OnDriverFull(waiter, "it refused the program's own allocation");
-  Enqueue(waiter);
+  request.for_context ? EnqueueForContext(waiter) : Enqueue(waiter);
+}
+
+// A context is charged to no domain, so only the device's own account can be in its way.
+void Grants::EnqueueForContext(Waiter& waiter) {
+  const DeviceIndex index = waiter.client_device->device;
+  Device& device = state_.devices[index];
+  waiter.account = waiter.domain = &device.account;
+  waiter.total = std::min(device.spec.context, device.spec.budget);
+  unmanaged_.ForgetExpectedContext(index, PeerOf(*waiter.client_device->client).pid);
+  OnDriverFull(waiter, "it has no room for a context");
+  queue_.Add(waiter);
 }
 
 void Grants::Enqueue(Waiter& waiter) {
@@ -111,6 +122,10 @@ void Grants::Grant(Waiter& waiter) {
   if (waiter.binds != nullptr) {
     Bind(state_, *waiter.binds, client_device.device);
     return bound_.push_back(&waiter);
+  }
+  if (waiter.request.for_context) {
+    unmanaged_.KeepRoomForContext(client_device.device, PeerOf(*client_device.client).pid);
+    return Close(waiter, core::Grant{client_device.device});
   }
   waiter.admitted = state_.now;
   const bool reservation = waiter.request.kind == ChargeKind::kReservation;

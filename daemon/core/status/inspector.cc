@@ -38,7 +38,8 @@ Usage UsageOf(const ClientDeviceState& client_device, Instant now) {
           .domain_used = account.parent()->held() - account.parent()->slack(),
           .domain_peak = account.parent()->peak_held(),
           .job_waited = domain.waited +
-                        (domain.burster.waiters > 0 ? now - domain.waiting_since : Duration())};
+                        (domain.burster.waiters > 0 ? now - domain.waiting_since : Duration()),
+          .job_bypass = DomainStateOf(client_device).peak_bypass};
 }
 
 bool Covers(const Subject& subject, uint32_t pid, const std::string& domain) {

@@ -32,7 +32,20 @@ void FillDevice(const Device& device, v1::DeviceStatus& out) {
     v1::UnmanagedUse& entry = *out.add_unmanaged();
     entry.set_pid(use.pid);
     entry.set_bytes(use.bytes.count());
+    entry.set_domain(use.domain);
   }
+}
+
+// By the name of each domain, with what is in its children.
+std::map<std::string, Bytes> UnmanagedByDomain(const Device& device) {
+  std::map<std::string, Bytes> by_domain;
+  for (const ProcessUse& use : EstimateUnmanagedByProcess(device)) {
+    for (size_t end = 0; end != std::string::npos && !use.domain.empty();) {
+      end = use.domain.find('/', end + 1);
+      by_domain[use.domain.substr(0, end)] += use.bytes;
+    }
+  }
+  return by_domain;
 }
 
 void FillDomain(const Device& device, const Domain& domain, const DomainDeviceState& domain_device,
@@ -103,10 +116,13 @@ void FillStatusReport(const CoreState& state, const Domains& domains, const Clie
     const Device& device = state.devices[index];
     v1::DeviceStatus& status = *out.add_devices();
     FillDevice(device, status);
+    std::map<std::string, Bytes> unmanaged = UnmanagedByDomain(device);
     for (const auto& [name, domain] : domains.all()) {
       const DomainDeviceState& domain_device = domain->per_device[index];
       if (domain_device.allowed || !domain_device.account.held().zero()) {
-        FillDomain(device, *domain, domain_device, *status.add_domains());
+        v1::DomainStatus& entry = *status.add_domains();
+        FillDomain(device, *domain, domain_device, entry);
+        entry.set_unmanaged_bytes(unmanaged[name].count());
       }
     }
     for (const auto& [process_id, process] : clients.processes()) {

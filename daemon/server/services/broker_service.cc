@@ -62,6 +62,7 @@ void BrokerService::AddTo(Routes& routes) {
   routes.Add(this, &BrokerService::ReportFailure);
   routes.Add(this, &BrokerService::WatchFailures);
   routes.Add(this, &BrokerService::GetUsage);
+  routes.Add(this, &BrokerService::GetCap);
   routes.Add(this, &BrokerService::DescribeWait);
   routes.Add(this, &BrokerService::BeginHold);
   routes.Add(this, &BrokerService::EndHold);
@@ -218,7 +219,9 @@ absl::Status BrokerService::Reserve(const CallPtr& call, const v1::ReserveReques
 
 absl::Status BrokerService::Bind(const CallPtr& call, const v1::BindRequest& wire) {
   return SubmitChargeRequest(call, wire, RequestKind::kBinding,
-                             {.kind = core::ChargeKind::kReservation, .bind_only = true});
+                             {.kind = core::ChargeKind::kReservation,
+                              .bind_only = true,
+                              .for_context = wire.for_context()});
 }
 
 absl::Status BrokerService::Shrink(const Identity& identity, const v1::ShrinkRequest& wire,
@@ -281,6 +284,17 @@ absl::Status BrokerService::GetUsage(const Identity& identity, const v1::GetUsag
   response.set_domain_used_bytes(usage.domain_used.count());
   response.set_domain_peak_bytes(usage.domain_peak.count());
   response.set_job_waited_ms(usage.job_waited / std::chrono::milliseconds(1));
+  response.set_job_bypass_bytes(usage.job_bypass.count());
+  return absl::OkStatus();
+}
+
+absl::Status BrokerService::GetCap(const Identity& identity, const v1::GetCapRequest& wire,
+                                   v1::GetCapResponse& response) {
+  MB_ASSIGN_OR_RETURN(const DeviceIndex device, broker_.FindDevice(wire.device()));
+  MB_ASSIGN_OR_RETURN(const core::CapUsage usage,
+                      broker_.GetCap(identity.peer, wire.domain(), device));
+  if (usage.cap) response.set_cap_bytes(usage.cap->count());
+  response.set_used_bytes(usage.used.count());
   return absl::OkStatus();
 }
 

@@ -54,6 +54,7 @@ class BrokerService {
                              v1::ReportFailureResponse&);
   absl::Status WatchFailures(const CallPtr&, const v1::WatchFailuresRequest&);
   absl::Status GetUsage(const Identity&, const v1::GetUsageRequest&, v1::GetUsageResponse&);
+  absl::Status GetCap(const Identity&, const v1::GetCapRequest&, v1::GetCapResponse&);
   absl::Status DescribeWait(const Identity&, const v1::DescribeWaitRequest&,
                             v1::DescribeWaitResponse&);
   absl::Status BeginHold(const Identity&, const v1::BeginHoldRequest&, v1::BeginHoldResponse&);

@@ -260,5 +260,20 @@ TEST_F(AdmissionTest, AJobFollowsItsDomainsPriorityUnlessItHasItsOwn) {
   EXPECT_EQ(State(follower), "granted");
 }
 
+TEST_F(AdmissionTest, AReservationDoesNotQueueBehindItsOwnGrowth) {
+  Take(Join("default"), GiB(6));
+  const Caller program = Join("default");
+  ChargeRequest grow{
+      .kind = ChargeKind::kReservation, .size = MiB(2), .wait = std::chrono::minutes(1)};
+  grow.target = Granted(Ask(program, grow)).id;
+  grow.size = GiB(4);
+  const CallId large = Ask(program, grow);
+  Advance(std::chrono::seconds(30));
+  grow.size = MiB(2);
+  EXPECT_EQ(State(Ask(program, grow)), "granted");
+  EXPECT_EQ(State(Ask(Join("default"), MiB(2), std::chrono::minutes(1))), "waiting");
+  EXPECT_EQ(State(large), "waiting");
+}
+
 }  // namespace
 }  // namespace mb::core
