@@ -15,7 +15,7 @@ add_executable(membroker_cli
   buffer/buffer_copy.cc buffer/buffer_list.cc
   workloads/hold.cc workloads/replay.cc workloads/streams.cc
   demo/demo.cc demo/demo_sandbox.cc demo/demo_server.cc demo/subprocess.cc
-  run/env.cc run/framework_defaults.cc run/group_signal_detector.cc run/job.cc run/job_holder.cc
+  run/env.cc run/framework_defaults.cc run/group_signal_detector.cc run/job.cc run/job_holder.cc run/job_reporter.cc
   run/own_daemon.cc run/run.cc run/shim_environment.cc run/signals.cc run/supervisor.cc
   doctor/checklist.cc doctor/doctor.cc doctor/driver_checks.cc doctor/hardware_checks.cc
   top/sections.cc top/snapshot_poller.cc top/terminal.cc top/text_layout.cc top/top.cc top/view.cc

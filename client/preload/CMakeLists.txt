@@ -1,7 +1,8 @@
 # The shim is loaded into every process of a job, so it depends on libc alone. That also rules out
 # a sanitizer's runtime, and the calls into libstdc++ that its assertions make.
 add_library(membroker_preload SHARED
-  shim/agent_loader.cc shim/dlsym.cc shim/driver_symbols.cc shim/hooks.cc)
+  shim/agent_loader.cc shim/dlsym.cc shim/driver_symbols.cc shim/hooks.cc
+  shim/nvml_hooks.cc shim/pod_gpu.cc shim/sanitizer_hooks.cc)
 target_compile_options(membroker_preload PRIVATE
   -fno-exceptions -fno-rtti -fno-sanitize=all -fvisibility-inlines-hidden -O2 -U_GLIBCXX_ASSERTIONS)
 target_link_libraries(membroker_preload PRIVATE cuda_header ${CMAKE_DL_LIBS})
@@ -13,14 +14,16 @@ target_link_options(membroker_preload PRIVATE -fuse-ld=bfd)
 # The parts of the agent that call neither the daemon nor the driver, and so have unit tests.
 add_library(mb_agent_policy STATIC
   agent/accounting/allocation_tables.cc agent/accounting/footprint.cc
-  agent/accounting/reservation_tracker.cc agent/base/threads.cc agent/caches/idle_detector.cc
+  agent/accounting/known_shortage.cc agent/accounting/reservation_tracker.cc
+  agent/base/threads.cc agent/caches/idle_detector.cc
   agent/daemon/refusal_reporter.cc)
 target_link_libraries(mb_agent_policy PUBLIC mb_common)
 
 add_library(membroker_agent MODULE
   agent/agent.cc agent/base/driver_api.cc agent/base/interrupt_watch.cc agent/base/log.cc
-  agent/caches/cache_watcher.cc agent/caches/cuda_pools.cc agent/caches/python_caches.cc
-  agent/daemon/daemon_client.cc agent/daemon/daemon_wait.cc agent/intercepted_calls.cc)
+  agent/caches/cache_watcher.cc agent/caches/capture_tracker.cc agent/caches/cuda_pools.cc
+  agent/caches/python_caches.cc agent/daemon/cap_query.cc agent/daemon/daemon_client.cc
+  agent/daemon/daemon_wait.cc agent/daemon/library_reservation.cc agent/intercepted_calls.cc)
 target_link_libraries(membroker_agent PRIVATE mb_agent_policy mb_abi)
 make_self_contained(membroker_agent agent/exports.map)
 add_dependencies(membroker_preload membroker_agent)

@@ -40,6 +40,7 @@ class Interceptor {
   virtual CUresult MemoryInfo(DriverCall call, size_t* free, size_t* total) = 0;
 
   virtual CUresult Allocate(DriverCall call, const CUdeviceptr* address, size_t size) = 0;
+  virtual CUresult AllocateManaged(DriverCall call, const CUdeviceptr* address, size_t size) = 0;
   virtual CUresult AllocatePitched(DriverCall call, const CUdeviceptr* address, const size_t* pitch,
                                    size_t width, size_t height) = 0;
   virtual CUresult Free(DriverCall call, CUdeviceptr address) = 0;
@@ -74,9 +75,12 @@ class Interceptor {
   virtual CUresult AddNode(DriverCall call, const void* node) = 0;
   virtual CUresult LaunchGraph(DriverCall call, CUgraphExec graph, CUstream stream) = 0;
   virtual CUresult DestroyGraph(DriverCall call, CUgraphExec graph) = 0;
-  virtual CUresult BeginCapture(DriverCall call) = 0;
+  virtual CUresult BeginCapture(DriverCall call, CUstream stream) = 0;
   virtual CUresult EndCapture(DriverCall call, CUstream stream) = 0;
+  virtual CUresult DestroyStream(DriverCall call, CUstream stream) = 0;
 
+  // Also for a call that makes the context only if it does not exist yet.
+  virtual CUresult CreateContext(DriverCall call, CUdevice device) = 0;
   virtual CUresult DestroyContext(DriverCall call, CUcontext context) = 0;
   virtual CUresult ReleasePrimaryContext(DriverCall call, CUdevice device) = 0;
   virtual CUresult ResetPrimaryContext(DriverCall call, CUdevice device) = 0;
@@ -88,9 +92,19 @@ class Interceptor {
 // Returns the driver's own function of that name, not the shim's hook. Null if there is none.
 using FindSymbol = void* (*)(const char* symbol);
 
-// The one function that the agent exports. Its first call attaches to the daemon, and every call
-// returns the same result: the Interceptor, or null, after a line on stderr, if attaching failed.
+// The agent exports two functions. The first call of this one attaches to the daemon, and every
+// call returns the same result: the Interceptor, or null, after a line on stderr, if attaching
+// failed.
 using StartAgent = Interceptor* (*)(FindSymbol find);
 inline constexpr char kStartAgent[] = "membroker_agent_start";
+
+struct CapFigures {
+  unsigned long long cap;
+  unsigned long long used;
+};
+
+// Returns whether the process's job has a cap on the GPU with this UUID, and then sets `figures`.
+using FindCap = bool (*)(const char* uuid, CapFigures* figures);
+inline constexpr char kFindCap[] = "membroker_agent_find_cap";
 
 }  // namespace mb::preload

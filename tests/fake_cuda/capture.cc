@@ -82,6 +82,13 @@ FAKE_EXPORT CUresult cuStreamBeginCapture_v2(CUstream handle, CUstreamCaptureMod
   });
 }
 
+// It makes a new graph all the same.
+FAKE_EXPORT CUresult cuStreamBeginRecaptureToGraph(CUstream handle, CUstreamCaptureMode mode,
+                                                   CUgraph /*graph*/, void* /*callback*/,
+                                                   void* /*user*/) {
+  return cuStreamBeginCapture_v2(handle, mode);
+}
+
 FAKE_EXPORT CUresult cuStreamEndCapture(CUstream handle, CUgraph* captured) {
   return Call(__func__, Needs::kInit, [&] {
     *captured = nullptr;

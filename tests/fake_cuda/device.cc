@@ -214,6 +214,9 @@ FAKE_EXPORT CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device) {
 FAKE_EXPORT CUresult cuDevicePrimaryCtxReset_v2(CUdevice device) {
   return DeviceCall(__func__, device, [&](CUctx_st& context, Machine&) {
     UnmapAll(&context);
+    for (CUstream stream : LiveStreams()) {
+      if (stream->context == &context) stream->point = {};
+    }
     return CUDA_SUCCESS;
   });
 }

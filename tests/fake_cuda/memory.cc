@@ -44,7 +44,7 @@ CUresult Map(const Allocation& allocation, bool imported, CUdeviceptr* address) 
 
 Mappings::iterator Unmap(Mappings::iterator mapping) {
   munmap(HostPointer<void>(mapping->first), mapping->second.allocation.size.count());
-  TheMachine().Release(mapping->second.allocation.id);
+  if (mapping->second.allocation.id != 0) TheMachine().Release(mapping->second.allocation.id);
   return Global<Mappings>().erase(mapping);
 }
 
@@ -140,9 +140,17 @@ FAKE_EXPORT CUresult cuMemAllocPitch_v2(CUdeviceptr* address, size_t* pitch, siz
   });
 }
 
-// All of it is on the device from the start.
+// All of it stays on the host.
 FAKE_EXPORT CUresult cuMemAllocManaged(CUdeviceptr* address, size_t size, unsigned /*flags*/) {
-  return Call(__func__, Needs::kContext, [&] { return AllocateMemory(address, size); });
+  return Call(__func__, Needs::kContext, [&] {
+    FAKE_TRY(RefuseUnsafeCall());
+    void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (memory == MAP_FAILED) return CUDA_ERROR_OUT_OF_MEMORY;
+    *address = reinterpret_cast<CUdeviceptr>(memory);
+    Global<Mappings>()[*address] = {{.size = Bytes(size)}, CurrentContext()};
+    return CUDA_SUCCESS;
+  });
 }
 
 FAKE_EXPORT CUresult cuMemFree_v2(CUdeviceptr address) {

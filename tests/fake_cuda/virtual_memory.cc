@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cstring>
 #include <map>
 #include <memory>
 
@@ -124,10 +125,13 @@ FAKE_EXPORT CUresult cuMemCreate(Handle* handle, size_t size, const CUmemAllocat
                                  unsigned long long /*flags*/) {
   return Call(__func__, Needs::kInit, [&](Lock& lock) {
     if (size == 0 || size % kSegmentUnit.count() != 0) return CUDA_ERROR_INVALID_VALUE;
-    if (properties->location.type != CU_MEM_LOCATION_TYPE_DEVICE) {
+    constexpr int kLocalityDomain = 6;  // Its id starts with the device's ordinal.
+    int type = 0;
+    std::memcpy(&type, &properties->location.type, sizeof type);
+    if (type != CU_MEM_LOCATION_TYPE_DEVICE && type != kLocalityDomain) {
       return Add(handle, {.size = size});
     }
-    CUcontext context = PrimaryContext(properties->location.id);
+    CUcontext context = PrimaryContext(properties->location.id & 0xff);
     if (context == nullptr) return CUDA_ERROR_INVALID_DEVICE;
     FAKE_TRY(Reach(lock, context->device));
     const auto allocation = TheMachine().Allocate(context->device, Bytes(size));

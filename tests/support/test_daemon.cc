@@ -37,7 +37,7 @@ std::string NameOf(BackingPolicy policy) {
 
 TestDaemon::TestDaemon(DaemonOptions options) : options_(std::move(options)) {
   if (options_.backend == TestBackend::kFakeCuda) {
-    fake_cuda_ = std::make_unique<FakeCuda>(options_.devices);
+    fake_cuda_ = std::make_unique<FakeCuda>(options_.devices, options_.context);
   }
   Restart();
 }

@@ -38,6 +38,8 @@ struct DaemonOptions {
   TestBackend backend = TestBackend::kHost;
   // For kHost and kFakeCuda.
   std::vector<Bytes> devices = {GiB(8)};
+  // For kFakeCuda: what each context takes.
+  Bytes context;
   // The text of a configuration file, if any.
   std::string config;
   Arguments arguments;

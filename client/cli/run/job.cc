@@ -145,19 +145,4 @@ absl::StatusOr<Job> StartJob(const membroker::Client& parent, const JobRequest& 
   return JobStarter(parent, request).Start();
 }
 
-std::string JobSummary(const Job& job) {
-  std::vector<std::string> peaks;
-  Duration waited{};
-  for (uint32_t index = 0; index < job.client.info().device_count; ++index) {
-    const membroker::Usage usage = job.client.GetUsage(membroker::DaemonDevice(index));
-    waited = job.waited_before + Duration(usage.job_waited_ns);
-    if (usage.domain_peak_bytes == 0) continue;
-    peaks.push_back(
-        absl::StrFormat("%s on device %d", FormatBytes(Bytes(usage.domain_peak_bytes)), index));
-  }
-  if (peaks.empty()) return "";
-  return absl::StrFormat("peak %s; waited %s for memory", absl::StrJoin(peaks, ", "),
-                         FormatDuration(waited));
-}
-
 }  // namespace mb::cli

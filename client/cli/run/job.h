@@ -36,7 +36,4 @@ struct Job {
 // until its guarantee (`min`) fits on all of them.
 absl::StatusOr<Job> StartJob(const membroker::Client& parent, const JobRequest& request);
 
-// One line with the job's peak memory and the time that it waited. Empty if it never held memory.
-std::string JobSummary(const Job& job);
-
 }  // namespace mb::cli

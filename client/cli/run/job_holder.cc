@@ -7,6 +7,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <csignal>
@@ -25,6 +26,7 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/os/files.h"
+#include "common/os/poll_timeout.h"
 #include "common/os/processes.h"
 
 namespace mb::cli {
@@ -32,6 +34,8 @@ namespace {
 
 constexpr int kCannotRun = 126;
 constexpr int kNotFound = 127;
+constexpr Duration kFirstCheck = std::chrono::seconds(1);
+constexpr Duration kRarestCheck = std::chrono::seconds(30);
 
 // Runs between fork and exec, where the parent's other threads may hold any lock.
 [[noreturn]] void ExecCommand(char* const* argv, char* const* envp, int supervisor, int failure) {
@@ -105,11 +109,19 @@ class Holder {
   }
 
   [[noreturn]] void StayWhileJobLives() {
-    for (;;) {
+    // Ever more rarely, so that a node's many jobs leave the daemon idle.
+    Duration interval = kFirstCheck;
+    for (Instant next_check = SystemClock().Now() + interval;;) {
       ReapChildren();
       if (!command_ && !HasJobProcesses()) _exit(0);
       std::array<pollfd, 2> sources = {{{signals_, POLLIN}, {supervisor_.get(), POLLRDHUP}}};
-      TEMP_FAILURE_RETRY(poll(sources.data(), sources.size(), -1));
+      TEMP_FAILURE_RETRY(
+          poll(sources.data(), sources.size(), PollTimeout(supervisor_ ? next_check : kNever)));
+      if (supervisor_ && SystemClock().Now() >= next_check) {
+        held_.while_running();
+        interval = std::min(interval * 5 / 4, kRarestCheck);
+        next_check = SystemClock().Now() + interval;
+      }
       if (sources[1].revents != 0) LeaveSupervisor();
       while (const std::optional<CaughtSignal> caught = NextSignal(signals_)) Forward(*caught);
     }

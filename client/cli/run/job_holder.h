@@ -19,7 +19,9 @@ struct HeldCommand {
   std::vector<std::string> environment;
   // For descendants that have lost their variables.
   JobEnvironment membership;
-  // May still print to the caller's standard error. The supervisor waits for it.
+  // These may print to the caller's standard error. The first runs now and then while the command
+  // does, and must return soon. The supervisor waits for the second.
+  std::function<void()> while_running;
   std::function<void()> on_command_end;
 };
 

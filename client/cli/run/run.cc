@@ -1,7 +1,6 @@
 // `membroker run`: starts a job on the daemon, and runs a command in it with the shim preloaded.
 
 #include <filesystem>
-#include <future>
 #include <thread>
 #include <utility>
 
@@ -13,6 +12,7 @@
 #include "client/cli/run/framework_defaults.h"
 #include "client/cli/run/job.h"
 #include "client/cli/run/job_holder.h"
+#include "client/cli/run/job_reporter.h"
 #include "client/cli/run/own_daemon.h"
 #include "client/cli/run/shim_environment.h"
 #include "client/cli/run/supervisor.h"
@@ -24,7 +24,7 @@
 namespace mb::cli {
 namespace {
 
-constexpr std::chrono::seconds kReportTime{2};
+constexpr std::chrono::seconds kAnnounceAfter{2};
 
 absl::Status ReadOptionalSize(const char* flag, const Flag& text, std::optional<SizeSpec>& size) {
   if (text) {
@@ -46,19 +46,6 @@ absl::StatusOr<JobRequest> ReadJobRequest(const RunFlags& flags) {
     MB_ASSIGN_OR_RETURN(request.devices, DeviceFlag("--device", *flags.device));
   }
   return request;
-}
-
-// Prints the job's peak and waiting time. It asks on another thread and ignores errors, because a
-// daemon that has gone or is stopped must neither delay the exit nor change the exit code.
-void PrintJobSummary(const Job& job) {
-  std::packaged_task<std::string()> ask([&job] { return JobSummary(job); });
-  std::future<std::string> answer = ask.get_future();
-  std::thread(std::move(ask)).detach();  // The holder ends without unwinding.
-  if (answer.wait_for(kReportTime) != std::future_status::ready) return;
-  CatchLibraryErrors([&] {
-    if (const std::string summary = answer.get(); !summary.empty()) Warn(summary);
-    return absl::OkStatus();
-  }).IgnoreError();
 }
 
 // Connects to the daemon, and starts the user's own if need be. If the command must run under a
@@ -83,7 +70,7 @@ absl::StatusOr<membroker::Client> ConnectOrWaitForDaemon(const std::string& sock
     absl::StatusOr<membroker::Client> client = ConnectOrStartDaemon(socket, domain);
     const Duration waited = SystemClock().Now() - began;
     if (!must_wait || !absl::IsUnavailable(client.status()) || waited >= wait) return client;
-    if (waited >= kReportTime && !std::exchange(announced, true)) {
+    if (waited >= kAnnounceAfter && !std::exchange(announced, true)) {
       Warn("waiting for the daemon at " + Quote(path) +
            (path == kSystemSocket ? "; " + AdviceForAbsentDaemon(path) : ""));
     }
@@ -129,13 +116,13 @@ absl::Status RunCommand(const std::string& socket, const RunFlags& flags,
                                     .wait = flags.wait.value_or(kDefaultWait),
                                     .quiet = request.quiet,
                                     .starter = StarterFor(path)};
+    JobReporter reporter(job, request.quiet);
     return HoldJob(std::move(supervisor),
                    {.command = command,
                     .environment = CommandEnvironment(preload, job, membership),
                     .membership = membership,
-                    .on_command_end = [&] {
-                      if (!request.quiet) PrintJobSummary(job);
-                    }});
+                    .while_running = [&] { reporter.Check(); },
+                    .on_command_end = [&] { reporter.Finish(); }});
   });
 }
 

@@ -9,6 +9,7 @@
 #include "client/preload/agent/base/log.h"
 #include "client/preload/agent/base/now.h"
 #include "client/preload/agent/base/timing.h"
+#include "client/preload/agent/daemon/cap_query.h"
 #include "common/base/status_macros.h"
 
 namespace mb::preload {
@@ -105,6 +106,13 @@ extern "C" [[gnu::visibility("default")]] Interceptor* membroker_agent_start(Fin
   }();
   if (agent != nullptr) agent->FindPython();
   return agent;
+}
+
+extern "C" [[gnu::visibility("default")]] bool membroker_agent_find_cap(const char* uuid,
+                                                                        CapFigures* figures) {
+  const std::optional<JobUsage> usage = QueryCap(uuid);
+  if (usage) *figures = {usage->limit.count(), usage->used.count()};
+  return usage.has_value();
 }
 
 }  // namespace mb::preload

@@ -5,6 +5,7 @@
 
 #include "client/preload/agent/accounting/allocation_tables.h"
 #include "client/preload/agent/caches/cache_watcher.h"
+#include "client/preload/agent/caches/capture_tracker.h"
 #include "client/preload/agent/caches/cuda_pools.h"
 #include "client/preload/agent/caches/python_caches.h"
 #include "client/preload/agent/daemon/daemon_client.h"
@@ -29,6 +30,7 @@ class Agent final : public Interceptor {
   CUresult MemoryInfo(DriverCall call, size_t* free, size_t* total) override;
 
   CUresult Allocate(DriverCall call, const CUdeviceptr* address, size_t size) override;
+  CUresult AllocateManaged(DriverCall call, const CUdeviceptr* address, size_t size) override;
   CUresult AllocatePitched(DriverCall call, const CUdeviceptr* address, const size_t* pitch,
                            size_t width, size_t height) override;
   CUresult Free(DriverCall call, CUdeviceptr address) override;
@@ -61,9 +63,11 @@ class Agent final : public Interceptor {
   CUresult AddNode(DriverCall call, const void* node) override;
   CUresult LaunchGraph(DriverCall call, CUgraphExec graph, CUstream stream) override;
   CUresult DestroyGraph(DriverCall call, CUgraphExec graph) override;
-  CUresult BeginCapture(DriverCall call) override;
+  CUresult BeginCapture(DriverCall call, CUstream stream) override;
   CUresult EndCapture(DriverCall call, CUstream stream) override;
 
+  CUresult DestroyStream(DriverCall call, CUstream stream) override;
+  CUresult CreateContext(DriverCall call, CUdevice device) override;
   CUresult DestroyContext(DriverCall call, CUcontext context) override;
   CUresult ReleasePrimaryContext(DriverCall call, CUdevice device) override;
   CUresult ResetPrimaryContext(DriverCall call, CUdevice device) override;
@@ -93,6 +97,7 @@ class Agent final : public Interceptor {
   DaemonClient& daemon_;
   ClosableSection running_;       // Closed when the process exits.
   ClosableSection cache_access_;  // Closed during a graph capture, and while a context may end.
+  CaptureTracker captures_{cache_access_};
   std::once_flag allocated_;
 
   BlockTable addresses_;

@@ -19,6 +19,10 @@ struct NodeParameters {
   CUDA_MEM_ALLOC_NODE_PARAMS allocation;
 };
 
+// CU_MEM_LOCATION_TYPE_DEVICE_LOCALITY_DOMAIN, which toolkits up to 13.0 lack: a part of the device
+// whose ordinal is the first byte of the id.
+constexpr int kLocalityDomain = 6;
+
 uint64_t NameOf(CUdeviceptr address) { return address; }
 uint64_t NameOf(const void* object) { return reinterpret_cast<uintptr_t>(object); }
 
@@ -57,7 +61,7 @@ CUresult Agent::CallWithReserved(DriverCall call, CUdevice device, Bytes size,
   if (size.zero() || !daemon_.Knows(device)) return call();
   std::call_once(allocated_, &Agent::OnFirstAllocation, this);
   pools_.MakeRoom(device, size);
-  const Instant deadline = daemon_.Deadline();
+  const Instant deadline = daemon_.Deadline(device, size);
   do {
     if (!daemon_.Take(device, size, size, deadline, tracked)) break;
     const CUresult result = call();
@@ -75,7 +79,7 @@ CUresult Agent::AddBlock(DriverCall call, BlockTable& blocks, const Name* name, 
   if (const CUresult found = cuda_.Current(current); found != CUDA_SUCCESS) return found;
   TrackedBytes tracked;
   const CUresult result = CallWithReserved(call, current.device, size, tracked);
-  if (result == CUDA_SUCCESS && !size.zero()) {
+  if (result == CUDA_SUCCESS && !tracked.size().zero()) {
     blocks.Add(NameOf(*name), {current.context, std::move(tracked)});
   }
   return result;
@@ -83,6 +87,14 @@ CUresult Agent::AddBlock(DriverCall call, BlockTable& blocks, const Name* name, 
 
 CUresult Agent::Allocate(DriverCall call, const CUdeviceptr* address, size_t size) {
   return AddBlock(call, addresses_, address, Footprint(Bytes(size)));
+}
+
+// The driver moves managed memory out when the device is full, so it may exceed the device and
+// needs no room. Only a cap has to count it, or it would be a way around that.
+CUresult Agent::AllocateManaged(DriverCall call, const CUdeviceptr* address, size_t size) {
+  DriverApi::ContextAndDevice current;
+  if (const CUresult found = cuda_.Current(current); found != CUDA_SUCCESS) return found;
+  return daemon_.HasCap(current.device) ? Allocate(call, address, size) : call();
 }
 
 CUresult Agent::AllocatePitched(DriverCall call, const CUdeviceptr* address, const size_t* pitch,
@@ -97,7 +109,8 @@ CUresult Agent::AllocatePitched(DriverCall call, const CUdeviceptr* address, con
   std::optional<BlockTable::Block> block = addresses_.Remove(*address);
   if (!block) return result;
   block->tracked.ShrinkTo(size);
-  if (!daemon_.Take(current.device, size - likely, size, daemon_.Deadline(), block->tracked)) {
+  const Instant deadline = daemon_.Deadline(current.device, size - likely);
+  if (!daemon_.Take(current.device, size - likely, size, deadline, block->tracked)) {
     cuda_.MemFree(*address);
     return CUDA_ERROR_OUT_OF_MEMORY;
   }
@@ -135,10 +148,11 @@ CUresult Agent::DestroyArray(DriverCall call, const void* array_or_mipmap) {
 }
 
 std::optional<CUdevice> Agent::DeviceAt(const CUmemLocation& location) const {
-  if (location.type != CU_MEM_LOCATION_TYPE_DEVICE || !daemon_.Knows(location.id)) {
-    return std::nullopt;
-  }
-  return location.id;
+  int type = 0;  // It may be a value that this toolkit's enumeration cannot hold.
+  std::memcpy(&type, &location.type, sizeof type);
+  const CUdevice device = type == kLocalityDomain ? location.id & 0xff : location.id;
+  const bool on_device = type == CU_MEM_LOCATION_TYPE_DEVICE || type == kLocalityDomain;
+  return on_device && daemon_.Knows(device) ? std::optional(device) : std::nullopt;
 }
 
 CUresult Agent::CreateHandle(DriverCall call, const Handle* handle, size_t size,
@@ -256,18 +270,40 @@ CUresult Agent::DestroyGraph(DriverCall call, CUgraphExec graph) {
   return call();
 }
 
-CUresult Agent::BeginCapture(DriverCall call) {
+CUresult Agent::BeginCapture(DriverCall call, CUstream stream) {
+  CUcontext context = cuda_.ContextOf(stream);
   PauseWatchers(Duration::max());
   const CUresult result = call();
-  if (result != CUDA_SUCCESS) cache_access_.Open();
+  if (result == CUDA_SUCCESS) captures_.OnBegun(stream, context);
+  cache_access_.Open();
   return result;
 }
 
 // Some errors end the capture and others do not.
 CUresult Agent::EndCapture(DriverCall call, CUstream stream) {
-  const bool was_capturing = cuda_.IsCapturing(stream);
   const CUresult result = call();
-  if (was_capturing && !cuda_.IsCapturing(stream)) cache_access_.Open();
+  if (!cuda_.IsCapturing(stream)) captures_.OnEnded(stream);
+  return result;
+}
+
+// The driver may give the handle to another thread's new stream before the call returns.
+CUresult Agent::DestroyStream(DriverCall call, CUstream stream) {
+  const CaptureTracker::Removed capture = captures_.Remove(stream);
+  return call();
+}
+
+// The driver is tried first, since a context lies outside the budget and may fit where no
+// allocation would.
+CUresult Agent::CreateContext(DriverCall call, CUdevice device) {
+  python_.Connect();
+  for (CacheWatcher& watcher : watchers_) watcher.Prepare();
+  CUresult result = call();
+  if (result == CUDA_SUCCESS) daemon_.OnContext(device);
+  if (result != CUDA_ERROR_OUT_OF_MEMORY || !daemon_.Knows(device)) return result;
+  const Instant deadline = daemon_.Deadline(device, Bytes());
+  while (result == CUDA_ERROR_OUT_OF_MEMORY && daemon_.AwaitRoomForContext(device, deadline)) {
+    result = call();
+  }
   return result;
 }
 
@@ -277,6 +313,7 @@ CUresult Agent::EndContext(DriverCall call, CUcontext context, const std::functi
   PauseWatchers(AgentTiming::kEndContextTimeout);
   const CUresult result = call();
   if (result == CUDA_SUCCESS && context != nullptr && ended()) {
+    captures_.OnContextEnded(context);
     addresses_.DropAllOf(context);
     arrays_.DropAllOf(context);
     pools_.Refresh();

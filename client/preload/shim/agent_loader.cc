@@ -7,6 +7,7 @@
 #include <atomic>
 #include <climits>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 
 #include "client/preload/shim/driver_symbols.h"
@@ -26,7 +27,8 @@ void ForgetAgent() {
   decided = true;
 }
 
-StartAgent OpenAgent() {
+// One of the functions that the agent exports. Null if it cannot be loaded.
+void* FindInAgent(const char* symbol) {
   Dl_info shim{};
   dladdr(reinterpret_cast<void*>(&LoadAgent), &shim);
   const char* slash = strrchr(shim.dli_fname, '/');
@@ -35,12 +37,17 @@ StartAgent OpenAgent() {
   snprintf(path, sizeof path, "%.*slibmembroker_agent.so", folder, shim.dli_fname);
 
   void* library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-  void* start = library == nullptr ? nullptr : NextDlsym()(library, kStartAgent);
+  return library == nullptr ? nullptr : NextDlsym()(library, symbol);
+}
+
+StartAgent OpenAgent() {
+  void* start = FindInAgent(kStartAgent);
   if (start == nullptr && !complained.exchange(true)) {
     dprintf(STDERR_FILENO,
             "membroker: CUDA is disabled in this process, because the agent cannot be loaded (%s); "
-            "it must lie beside %s, and needs as new a glibc as it was built with\n",
-            dlerror(), shim.dli_fname);
+            "it must lie beside the shim in LD_PRELOAD, and needs as new a glibc as it was built "
+            "with\n",
+            dlerror());
   }
   return reinterpret_cast<StartAgent>(start);
 }
@@ -58,5 +65,14 @@ Interceptor* LoadAgent() {
 }
 
 bool AgentDecided() { return decided; }
+
+bool AskAgentForCap(const char* uuid, CapFigures* figures) {
+  const auto ask = reinterpret_cast<FindCap>(FindInAgent(kFindCap));
+  if (ask == nullptr) dlerror();  // The failure is ours, not the program's.
+  return ask != nullptr && ask(uuid, figures);
+}
+
+// membrokerd sets this for itself.
+bool InDaemon() { return getenv("MEMBROKER_IN_DAEMON") != nullptr; }
 
 }  // namespace mb::preload

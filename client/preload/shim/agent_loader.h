@@ -13,4 +13,10 @@ Interceptor* LoadAgent();
 // Whether LoadAgent has returned in this process or in the one that it was forked from.
 bool AgentDecided();
 
+// Calls the agent's FindCap, which needs neither the driver nor a started agent.
+bool AskAgentForCap(const char* uuid, CapFigures* figures);
+
+// Whether this process is a daemon that has inherited the shim, and is to be left alone.
+bool InDaemon();
+
 }  // namespace mb::preload

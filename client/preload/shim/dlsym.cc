@@ -15,9 +15,11 @@ void* FindHooked(void* handle, const char* symbol) {
   void* const found = NextDlsym()(handle, symbol);
   if (found == nullptr) return nullptr;
   if (found == real) return HookFunction(hook);
-  // A program that probes for the driver must not find the shim instead.
-  if (found == HookFunction(hook) && real == nullptr) return NextDlsym()(RTLD_NEXT, symbol);
-  return found;
+  if (found != HookFunction(hook) || real != nullptr) return found;
+  // A program that probes for the driver must not find the shim instead. As a tail call, this would
+  // search from the program and find the shim again.
+  void* volatile const next = NextDlsym()(RTLD_NEXT, symbol);
+  return next;
 }
 
 }  // namespace

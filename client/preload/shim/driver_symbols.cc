@@ -20,14 +20,17 @@ struct HookNames {
 };
 
 #define MB_HOOK_NAMES(symbol, name, since, null, ...) {#symbol, name, since, null},
-constexpr HookNames kNames[] = {MB_SHIM_CALLS(MB_HOOK_NAMES) MB_AGENT_CALLS(MB_HOOK_NAMES)};
+constexpr HookNames kNames[] = {MB_ALL_CALLS(MB_HOOK_NAMES)};
 #undef MB_HOOK_NAMES
 
 // Threads that race to fill one of these find the same value.
 std::atomic<void*> next_dlsym;
 std::atomic<void*> driver;
+std::atomic<void*> nvml;
 std::atomic<void*> functions[kHookCount];
 std::atomic<bool> warned[kHookCount];
+
+bool IsNvml(const char* symbol) { return strncmp(symbol, "nvml", 4) == 0; }
 
 template <typename Find>
 void* Cached(std::atomic<void*>& slot, Find find) {
@@ -72,7 +75,9 @@ Dlsym NextDlsym() {
 }
 
 void* FindInDriver(const char* symbol) {
-  void* library = Cached(driver, [] { return dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD); });
+  const char* name = IsNvml(symbol) ? "libnvidia-ml.so.1" : "libcuda.so.1";
+  void* library = Cached(IsNvml(symbol) ? nvml : driver,
+                         [name] { return dlopen(name, RTLD_LAZY | RTLD_NOLOAD); });
   void* function = library == nullptr ? nullptr : NextDlsym()(library, symbol);
   if (function == nullptr) dlerror();  // The failure is ours, not the program's.
   return function;
@@ -83,13 +88,13 @@ void* DriverFunction(HookId hook) {
 }
 
 HookId HookForSymbol(const char* symbol) {
-  if (symbol == nullptr || symbol[0] != 'c' || symbol[1] != 'u') return kHookCount;
+  if (symbol == nullptr || (strncmp(symbol, "cu", 2) != 0 && !IsNvml(symbol))) return kHookCount;
   return FindHook([symbol](HookId hook) { return strcmp(kNames[hook].symbol, symbol) == 0; });
 }
 
 void* HookFunction(HookId hook) {
 #define MB_HOOK_ADDRESS(symbol, ...) reinterpret_cast<void*>(&Hook_##symbol),
-  void* const hooks[] = {MB_SHIM_CALLS(MB_HOOK_ADDRESS) MB_AGENT_CALLS(MB_HOOK_ADDRESS)};
+  void* const hooks[] = {MB_ALL_CALLS(MB_HOOK_ADDRESS)};
 #undef MB_HOOK_ADDRESS
   return hooks[hook];
 }

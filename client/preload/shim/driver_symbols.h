@@ -12,8 +12,8 @@ using Dlsym = void* (*)(void* handle, const char* symbol);
 // The dlsym that the program would have called without the shim.
 Dlsym NextDlsym();
 
-// The driver's own function, by symbol or by hook. Null if the program has not loaded the driver,
-// or if the driver lacks the symbol.
+// The driver's or NVML's own function, by symbol or by hook. Null if the program has not loaded
+// that library, or if it lacks the symbol.
 void* FindInDriver(const char* symbol);
 void* DriverFunction(HookId hook);
 

@@ -9,7 +9,6 @@
 // cuda.h defines many of these symbols as macros, so X may use the first only with # or ##.
 //
 // `stream` is a NullStream and `kind` a HookKind; hooks.h explains both.
-// through.
 // clang-format off
 #define MB_AGENT_CALLS(X)                                                                          \
   X(cuDeviceTotalMem_v2, "cuDeviceTotalMem", 3020, kLegacy, kOther,                                \
@@ -21,7 +20,7 @@
     (CUdeviceptr* address, size_t size), (address, size), Allocate(call, address, size))           \
   X(cuMemAllocManaged, "cuMemAllocManaged", 6000, kLegacy, kAllocates,                             \
     (CUdeviceptr* address, size_t size, unsigned flags), (address, size, flags),                   \
-    Allocate(call, address, size))                                                                 \
+    AllocateManaged(call, address, size))                                                          \
   X(cuMemAllocPitch_v2, "cuMemAllocPitch", 3020, kLegacy, kAllocates,                              \
     (CUdeviceptr* address, size_t* pitch, size_t width, size_t height, unsigned element),          \
     (address, pitch, width, height, element),                                                      \
@@ -80,9 +79,32 @@
     (CUgraphNode* added, CUgraph graph, const CUgraphNode* after, const void* edges, size_t count, \
      void* node),                                                                                  \
     (added, graph, after, edges, count, node), AddNode(call, node))                                \
+  X(cuGraphAddNode_v3, "cuGraphAddNode", 13040, kLegacy, kAllocates,                               \
+    (CUgraphNode* added, CUgraph graph, const CUgraphNode* after, const void* edges, size_t count, \
+     void* node),                                                                                  \
+    (added, graph, after, edges, count, node), AddNode(call, node))                                \
   X(cuGraphExecDestroy, "cuGraphExecDestroy", 10000, kLegacy, kOther,                              \
     (CUgraphExec graph), (graph), DestroyGraph(call, graph))                                       \
                                                                                                    \
+  X(cuStreamDestroy, "cuStreamDestroy", 2000, kLegacy, kOther,                                     \
+    (CUstream stream), (stream), DestroyStream(call, stream))                                      \
+  X(cuStreamDestroy_v2, "cuStreamDestroy", 4000, kLegacy, kOther,                                  \
+    (CUstream stream), (stream), DestroyStream(call, stream))                                      \
+                                                                                                   \
+  X(cuDevicePrimaryCtxRetain, "cuDevicePrimaryCtxRetain", 7000, kLegacy, kOther,                   \
+    (CUcontext* context, CUdevice device), (context, device), CreateContext(call, device))         \
+  X(cuCtxCreate_v2, "cuCtxCreate", 3020, kLegacy, kOther,                                          \
+    (CUcontext* context, unsigned flags, CUdevice device), (context, flags, device),               \
+    CreateContext(call, device))                                                                   \
+  X(cuCtxCreate_v3, "cuCtxCreate", 11040, kLegacy, kOther,                                         \
+    (CUcontext* context, void* affinity, int count, unsigned flags, CUdevice device),              \
+    (context, affinity, count, flags, device), CreateContext(call, device))                        \
+  X(cuCtxCreate_v4, "cuCtxCreate", 12050, kLegacy, kOther,                                         \
+    (CUcontext* context, void* parameters, unsigned flags, CUdevice device),                       \
+    (context, parameters, flags, device), CreateContext(call, device))                             \
+  X(cuGreenCtxCreate, "cuGreenCtxCreate", 12040, kLegacy, kOther,                                  \
+    (void* context, void* resources, CUdevice device, unsigned flags),                             \
+    (context, resources, device, flags), CreateContext(call, device))                              \
   X(cuCtxDestroy, "cuCtxDestroy", 2000, kLegacy, kOther,                                           \
     (CUcontext context), (context), DestroyContext(call, context))                                 \
   X(cuCtxDestroy_v2, "cuCtxDestroy", 4000, kLegacy, kOther,                                        \
@@ -118,13 +140,17 @@
     (CUgraphExec graph, CUstream stream), (graph, stream),                                         \
     LaunchGraph(call, graph, ExplicitStream(stream, null)))                                        \
   X(cuStreamBeginCapture##suffix, "cuStreamBeginCapture", 10000, null, kOther,                     \
-    (CUstream stream), (stream), BeginCapture(call))                                               \
+    (CUstream stream), (stream), BeginCapture(call, ExplicitStream(stream, null)))                 \
   X(cuStreamBeginCapture_v2##suffix, "cuStreamBeginCapture", 10010, null, kOther,                  \
-    (CUstream stream, CUstreamCaptureMode mode), (stream, mode), BeginCapture(call))               \
+    (CUstream stream, CUstreamCaptureMode mode), (stream, mode),                                   \
+    BeginCapture(call, ExplicitStream(stream, null)))                                              \
   X(cuStreamBeginCaptureToGraph##suffix, "cuStreamBeginCaptureToGraph", 12030, null, kOther,       \
     (CUstream stream, CUgraph graph, const CUgraphNode* after, const void* edges, size_t count,    \
      CUstreamCaptureMode mode),                                                                    \
-    (stream, graph, after, edges, count, mode), BeginCapture(call))                                \
+    (stream, graph, after, edges, count, mode), BeginCapture(call, ExplicitStream(stream, null)))  \
+  X(cuStreamBeginRecaptureToGraph##suffix, "cuStreamBeginRecaptureToGraph", 13030, null, kOther,   \
+    (CUstream stream, CUstreamCaptureMode mode, CUgraph graph, void* callback, void* user),        \
+    (stream, mode, graph, callback, user), BeginCapture(call, ExplicitStream(stream, null)))       \
   X(cuStreamEndCapture##suffix, "cuStreamEndCapture", 10000, null, kOther,                         \
     (CUstream stream, CUgraph* graph), (stream, graph),                                            \
     EndCapture(call, ExplicitStream(stream, null)))
@@ -137,4 +163,11 @@
   X(cuGetProcAddress_v2, "cuGetProcAddress", 12000, kLegacy, kOther,                               \
     (const char* name, void** function, int version, cuuint64_t flags,                             \
      CUdriverProcAddressQueryResult* found), , )
+
+// The calls to NVML, with the same columns. Their results are NVML's own codes.
+#define MB_NVML_CALLS(X)                                                                           \
+  X(nvmlDeviceGetMemoryInfo, "", 0, kLegacy, kOther, (void* device, NvmlMemory* memory), , )       \
+  X(nvmlDeviceGetMemoryInfo_v2, "", 0, kLegacy, kOther, (void* device, NvmlMemoryV2* memory), , )
+
+#define MB_ALL_CALLS(X) MB_SHIM_CALLS(X) MB_AGENT_CALLS(X) MB_NVML_CALLS(X)
 // clang-format on

@@ -1,7 +1,5 @@
 #include "client/preload/shim/hooks.h"
 
-#include <cstdlib>
-
 #include "client/preload/shim/agent_loader.h"
 #include "client/preload/shim/driver_symbols.h"
 
@@ -28,9 +26,6 @@ Function DriverVersionOf(HookId hook, Function /*like*/) {
 CUstream ExplicitStream(CUstream stream, NullStream null) {
   return stream == nullptr && null == kPerThread ? CU_STREAM_PER_THREAD : stream;
 }
-
-// membrokerd sets this for itself.
-bool InDaemon() { return getenv("MEMBROKER_IN_DAEMON") != nullptr; }
 
 // A program can initialise the driver by a way that is not hooked.
 bool DriverInitialised() {

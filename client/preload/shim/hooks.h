@@ -12,15 +12,17 @@ enum NullStream { kLegacy, kPerThread };
 // If the agent could not be started, a kAllocates call fails and a kOther call goes to the driver.
 enum HookKind { kOther, kAllocates };
 
+struct NvmlMemory;
+struct NvmlMemoryV2;
+
 // Each hook is exported under the driver's symbol.
 #define MB_DECLARE_HOOK(symbol, name, since, null, kind, parameters, ...) \
   [[gnu::visibility("default")]] CUresult Hook_##symbol parameters __asm__(#symbol);
-MB_SHIM_CALLS(MB_DECLARE_HOOK)
-MB_AGENT_CALLS(MB_DECLARE_HOOK)
+MB_ALL_CALLS(MB_DECLARE_HOOK)
 #undef MB_DECLARE_HOOK
 
 #define MB_HOOK_ID(symbol, ...) k_##symbol,
-enum HookId { MB_SHIM_CALLS(MB_HOOK_ID) MB_AGENT_CALLS(MB_HOOK_ID) kHookCount };
+enum HookId { MB_ALL_CALLS(MB_HOOK_ID) kHookCount };
 #undef MB_HOOK_ID
 
 }  // namespace mb::preload

@@ -3,8 +3,10 @@ membroker_test(preload_unit_test SOURCES unit_accounting_test.cc unit_policy_tes
 
 add_executable(preload_program program.cc)
 target_compile_options(preload_program PRIVATE -O0)
-target_link_libraries(preload_program PRIVATE fake_libcuda cuda_header ${CMAKE_DL_LIBS})
+target_link_libraries(preload_program PRIVATE fake_libcuda fake_nvml cuda_header ${CMAKE_DL_LIBS})
 
+add_executable(preload_probe probe.c)
+target_link_libraries(preload_probe PRIVATE ${CMAKE_DL_LIBS})
 add_library(preload_neighbour MODULE neighbour.c)
 add_library(preload_rival MODULE rival.c)
 set_target_properties(preload_neighbour preload_rival PROPERTIES
@@ -13,8 +15,9 @@ configure_file(framework.py "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/preload_framework
 
 membroker_test(preload_test
   SOURCES
-    accounting_test.cc fault_sweep_test.cc loading_test.cc pressure_test.cc restart_test.cc
+    accounting_test.cc fault_sweep_test.cc figures_test.cc full_device_test.cc loading_test.cc
+    pressure_test.cc restart_test.cc
   LIBRARIES mb_test_support
   DEPENDS fake_cuda membroker_cli membroker_preload membrokerd preload_neighbour preload_program
-    preload_rival
+    preload_probe preload_rival
   LABEL integration)

@@ -216,6 +216,23 @@ TEST_F(PreloadTest, UnderALoweredCapAProgramReadsNoFreeMemory) {
   program.Do({"free", "plain 1024"});
 }
 
+TEST_F(PreloadTest, AGpuThatTheDaemonLacksIsUsedUnchargedUnlessThereIsACap) {
+  const TestDaemon daemon({.backend = TestBackend::kFakeCuda,
+                           .devices = {GiB(8), GiB(8)},
+                           .environment = {{"CUDA_VISIBLE_DEVICES", "0"}}});
+  const ChildOptions both{.environment = {{"CUDA_VISIBLE_DEVICES", "0,1"}}};
+  Program free{daemon.SpawnCli({"run", "--", TestProgram("preload_program")}, both)};
+  free.Do({"use 1", "plain 256", "async 64", "use 1"});
+  EXPECT_EQ(free.Finish(), 0);
+  EXPECT_EQ(free.Said("does not manage GPU 1"), 1) << free.child.err();
+  Program capped{
+      daemon.SpawnCli({"run", "--max", "1G", "--", TestProgram("preload_program")}, both)};
+  capped.Do({"use 1"});
+  EXPECT_EQ(capped.Ask("plain 256"), kOutOfMemory);
+  EXPECT_EQ(capped.Finish(), 0);
+  EXPECT_EQ(capped.Said("does not manage this GPU"), 1) << capped.child.err();
+}
+
 TEST_F(PreloadTest, ExtremeSizesReachNoFurtherThanTheCap) {
   Program program = Job("--max 1G");
   EXPECT_EQ(program.Ask("bytes 0"), std::to_string(CUDA_ERROR_INVALID_VALUE));

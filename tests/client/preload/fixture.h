@@ -53,6 +53,12 @@ struct Program {
 // cap of 1 GiB.
 class PreloadTest : public testing::Test {
  protected:
+  PreloadTest()
+      : PreloadTest({.backend = TestBackend::kFakeCuda,
+                     .devices = {GiB(8), GiB(8)},
+                     .config = "[[domain]]\nname = 'tight'\nmax = '1G'\n"}) {}
+  explicit PreloadTest(DaemonOptions options) : daemon_(std::move(options)) {}
+
   Program Start(const std::string& flags, const Arguments& command,
                 const Environment& environment = {}) const {
     Arguments line = absl::StrSplit("run " + flags + " --", ' ', absl::SkipEmpty());
@@ -65,6 +71,12 @@ class PreloadTest : public testing::Test {
     Program program = Start(flags, {TestProgram("preload_program"), route});
     program.Do({"use 0"});
     return program;
+  }
+
+  // framework.py, as "torch", "cupy" or "torch-2.4".
+  Program Framework(const std::string& flags, const std::string& kind = "torch") const {
+    return Start(flags,
+                 {TestProgram("host"), "python3", TestProgram("preload_framework.py"), kind});
   }
 
   // Waits until the ledger has this much on the device, as it must once the slack has gone back.
@@ -81,9 +93,7 @@ class PreloadTest : public testing::Test {
                          [&](const EventRecord& record) { return record.kind == kind; });
   }
 
-  TestDaemon daemon_{{.backend = TestBackend::kFakeCuda,
-                      .devices = {GiB(8), GiB(8)},
-                      .config = "[[domain]]\nname = 'tight'\nmax = '1G'\n"}};
+  TestDaemon daemon_;
 };
 
 }  // namespace mb::test

@@ -1,6 +1,10 @@
 // The shim and the agent stay out of the program's way.
 
+#include <iterator>
+#include <sstream>
+
 #include "tests/client/preload/fixture.h"
+#include "tests/support/sanitized.h"
 
 namespace mb::test {
 namespace {
@@ -41,6 +45,56 @@ CDLL("libcuda.so.1", RTLD_GLOBAL)
 print(hasattr(own, "cuInit"))
 )"),
             "False\nTrue\n");
+}
+
+TEST_F(LoadingTest, AProgramsOwnProbeDoesNotFindTheShimEither) {
+  EXPECT_EQ(Start("", {TestProgram("preload_probe")}).Answer(),
+            "cuInit 0 nvmlDeviceGetMemoryInfo 0");
+}
+
+TEST_F(LoadingTest, TooFewDescriptorsAreAnErrorThatSaysSo) {
+  if (kSanitized) GTEST_SKIP() << "a sanitizer needs descriptors of its own";
+  std::istringstream results(Python(R"(
+import resource, subprocess
+program = """
+import os, resource, sys
+from ctypes import *
+driver = CDLL("libcuda.so.1")
+driver.cuDeviceGetCount(byref(c_int()))
+limit = len(os.listdir("/proc/self/fd")) - 1 + int(sys.argv[1])
+resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+sys.exit(driver.cuInit(0))
+"""
+for spare in range(10):
+    run = subprocess.run([sys.executable, "-c", program, str(spare)], capture_output=True)
+    print("ok" if run.returncode == 0 else "told" if run.returncode > 0 and b"Too many open files" in run.stderr else repr(run).replace(" ", "_"))
+)"));
+  const std::vector<std::string> outcomes{std::istream_iterator<std::string>(results), {}};
+  ASSERT_EQ(outcomes.size(), 10);
+  EXPECT_EQ(outcomes.front(), "told");
+  EXPECT_EQ(outcomes.back(), "ok");
+  for (const std::string& outcome : outcomes)
+    EXPECT_TRUE(outcome == "ok" || outcome == "told") << outcome;
+}
+
+TEST_F(LoadingTest, RunWorksOrSaysWhyNotWithLittleAddressSpace) {
+  if (kSanitized) GTEST_SKIP() << "a sanitizer needs terabytes";
+  for (const int kib : {20'000, 30'000, 40'000, 60'000, 200'000}) {
+    Program run{daemon_.Spawn(
+        {"sh", "-c", absl::StrCat("ulimit -v ", kib, "; exec $0 run -- true"), CliProgram()})};
+    const int code = run.Finish();
+    EXPECT_TRUE(code == 0 ||
+                (kib < 200'000 && run.Said("ulimit -v") + run.Said("failed to map") == 1))
+        << kib << ": " << code << " " << run.child.err();
+  }
+}
+
+TEST_F(LoadingTest, AProcessThatLostItsVariablesKeepsItsCap) {
+  Program program = Start("--max 1G", {"env", "-u", "MEMBROKER_SOCKET", "-u", "MEMBROKER_DOMAIN",
+                                       "-u", "MEMBROKER_WAIT", TestProgram("preload_program")});
+  EXPECT_EQ(program.Ask("nvml_sizes"), "1024 0 1024 1024 0 1024");
+  program.Do({"use 0", "plain 256"});
+  EXPECT_EQ(program.Ask("plain 1024"), kOutOfMemory);
 }
 
 TEST_F(LoadingTest, AForkedChildGetsNoMemoryAndLeavesItsParentWhole) {

@@ -89,28 +89,92 @@ TEST_F(PreloadTest, APoolIsTrimmedUnderPressure) {
   EXPECT_EQ(daemon_.fake_cuda().Used(0), MiB(64 + 768));
 }
 
-TEST_F(PreloadTest, CtrlCEndsAWaitAndReachesTheProgramsOwnHandler) {
+TEST_F(PreloadTest, SigintAndSigtermEndAWaitAndReachTheProgramsOwnHandler) {
   Program holder = Job("--domain tight");
-  holder.Do({"plain 768"});
-  Program waiter = Start("--domain tight", {TestProgram("host"), "python3",
-                                            TestProgram("preload_framework.py"), "torch"});
-  const pid_t pid = waiter.Pid();
-  waiter.Tell("keep_until_interrupted 512");
-  ASSERT_TRUE(Eventually([&] { return waiter.Said("waiting for") > 0; }));
-  kill(pid, SIGINT);
-  EXPECT_EQ(waiter.Answer(), kOutOfMemory);
+  for (const int signal : {SIGINT, SIGTERM}) {
+    holder.Do({"plain 768"});
+    Program waiter = Framework("--domain tight");
+    const pid_t pid = waiter.Pid();
+    waiter.Tell(absl::StrCat("keep_until_interrupted 512 ", signal));
+    ASSERT_TRUE(Eventually([&] { return waiter.Said("waiting for") > 0; }));
+    kill(pid, signal);
+    EXPECT_EQ(waiter.Answer(), kOutOfMemory);
+    holder.Do({"free"});
+    EXPECT_TRUE(Settles(Bytes()));
+    waiter.Do({"keep 512"});
+    EXPECT_EQ(waiter.Finish(), 0) << waiter.child.err();
+  }
+}
+
+TEST_F(PreloadTest, OneShortageIsWaitedForOnceAndANewOneAgain) {
+  Program holder = Job("--domain tight");
+  holder.Do({"plain 512", "plain 256"});
+  ASSERT_TRUE(Settles(MiB(768)));
+  // Longer than the daemon reclaims for a request that may not wait.
+  Program program = Job("--domain tight --wait 1500ms");
+  const auto waits_for = [&](const std::string& command) {
+    EXPECT_EQ(program.Ask(command), kOutOfMemory) << command;
+    return std::stoull(JsonAt(daemon_.Failures().back().json, "/waited_ns").value_or("0")) >=
+           1'500'000'000;
+  };
+  EXPECT_TRUE(waits_for("plain 1000"));
+  // A framework's retry, and then a search for the batch size.
+  EXPECT_FALSE(waits_for("plain 1000"));
+  program.Do({"plain 128"});
+  EXPECT_FALSE(waits_for("plain 500"));
+  program.Do({"free"});
+  EXPECT_FALSE(waits_for("async 400"));
   holder.Do({"free"});
-  EXPECT_TRUE(Settles(Bytes()));
-  waiter.Do({"keep 512"});
-  EXPECT_EQ(waiter.Finish(), 0) << waiter.child.err();
+  ASSERT_TRUE(Settles(MiB(512)));
+  EXPECT_TRUE(waits_for("plain 800"));
+}
+
+TEST_F(PreloadTest, PyTorchIsToldToUnlockWhileItWaitsAndKeepsItsOtherSettings) {
+  Program framework = Framework("");
+  EXPECT_TRUE(Eventually([&] {
+    return framework.Ask("settings") == "max_split_size_mb:64,release_lock_on_cudamalloc:True";
+  }));
+}
+
+TEST_F(PreloadTest, APyTorchThatEmptiesWithTheGilIsLeftAloneWhileItWaits) {
+  Program holder = Job("--domain tight");
+  holder.Do({"plain 512"});
+  for (const auto& [kind, emptied] : {std::pair("torch-2.4.1", "0"), {"torch-2.5.1", "1"}}) {
+    Program framework = Framework("--domain tight --wait 1500ms", kind);
+    framework.Do({"keep 256"});
+    EXPECT_EQ(framework.Ask("keep 512"), kOutOfMemory);
+    EXPECT_EQ(framework.Ask("emptied"), emptied) << kind;
+    EXPECT_EQ(framework.Finish(), 0);
+  }
+}
+
+TEST_F(PreloadTest, ACaptureAfterASubInterpreterWaitsForAWatcherWithoutTheGil) {
+  Program framework = Framework("--domain tight");
+  framework.Do({"use_a_sub_interpreter", "keep 768"});
+  Program waiter = Job("--domain tight");
+  waiter.Tell("plain 768");
+  framework.Do({"await_reading", "begin_capture", "end_capture"});
+  EXPECT_EQ(framework.Finish(), 0) << framework.child.err();
+  EXPECT_EQ(waiter.Answer(), kDone);
+}
+
+TEST_F(PreloadTest, ACaptureThatIsAbandonedDoesNotKeepACacheFromOthers) {
+  Program waiter = Job("--domain tight");
+  for (const Arguments& abandon : {Arguments{"begin_capture", "destroy_stream"},
+                                   {"begin_capture", "reset"},
+                                   {"capture_on_a_thread_that_ends"}}) {
+    SCOPED_TRACE(abandon.back());
+    Program framework = Framework("--domain tight");
+    framework.Do(abandon);
+    framework.Do({"cache 768"});
+    waiter.Do({"plain 768", "free"});
+    EXPECT_EQ(framework.Finish(), 0) << framework.child.err();
+  }
 }
 
 class CacheTest : public PreloadTest, public testing::WithParamInterface<const char*> {
  protected:
-  Program Framework() const {
-    return Start("--domain tight",
-                 {TestProgram("host"), "python3", TestProgram("preload_framework.py"), GetParam()});
-  }
+  Program Framework() const { return PreloadTest::Framework("--domain tight", GetParam()); }
 };
 
 INSTANTIATE_TEST_SUITE_P(Each, CacheTest, testing::Values("torch", "cupy"),
@@ -133,7 +197,7 @@ TEST_P(CacheTest, AnIdleCacheIsEmptiedForAWaiterAndNotBefore) {
 
 TEST_P(CacheTest, ACacheIsLeftAloneDuringACapture) {
   Program framework = Framework();
-  framework.Do({"cache 768", "begin_capture"});
+  framework.Do({"cache 768", std::string(GetParam()) == "torch" ? "begin_capture" : "recapture"});
   Program waiter = Job("--domain tight");
   waiter.Tell("plain 768");
   ASSERT_TRUE(Eventually([&] { return waiter.Said("waiting for") > 0; }));

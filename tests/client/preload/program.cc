@@ -8,6 +8,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <cstring>
 #include <functional>
 #include <iostream>
 #include <latch>
@@ -19,6 +21,12 @@
 
 #include "tests/fake_cuda/lookup.h"
 
+// The little of nvml.h that it needs. The memory is three numbers, or five in the second version.
+extern "C" int nvmlInit_v2();
+extern "C" int nvmlDeviceGetHandleByIndex_v2(unsigned index, void** device);
+extern "C" int nvmlDeviceGetMemoryInfo(void* device, uint64_t* memory);
+extern "C" int nvmlDeviceGetMemoryInfo_v2(void* device, uint64_t* memory);
+
 namespace {
 
 constexpr size_t kMiB = size_t{1} << 20;
@@ -27,7 +35,8 @@ std::string route;
 // The function with this exported name. As in the CUDA runtime, lookups start from dlsym.
 void* Reach(const std::string& symbol, void* linked) {
   if (route == "link") return linked;
-  void* driver = dlopen("libcuda.so.1", RTLD_NOW);
+  void* driver =
+      dlopen(symbol.starts_with("nvml") ? "libnvidia-ml.so.1" : "libcuda.so.1", RTLD_NOW);
   if (route == "dlsym") return dlsym(driver, symbol.c_str());
   const std::string name = symbol.substr(0, symbol.find('_'));
   const cuuint64_t flags = symbol.ends_with("_ptsz") ? CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM
@@ -68,15 +77,15 @@ CUresult Free(size_t count) {
 CUresult Use(CUdevice device) {
   CUcontext context = nullptr;
   if (const CUresult result = REACH(cuInit)(0); result != CUDA_SUCCESS) return result;
-  REACH(cuDevicePrimaryCtxRetain)(&context, device);
-  return cuCtxSetCurrent(context);
+  const CUresult result = REACH(cuDevicePrimaryCtxRetain)(&context, device);
+  return result == CUDA_SUCCESS ? cuCtxSetCurrent(context) : result;
 }
 
-CUresult Create(size_t size, CUmemLocationType type, int id) {
-  const CUmemAllocationProp properties{
-      .type = CU_MEM_ALLOCATION_TYPE_PINNED,
-      .requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
-      .location = {type, id}};
+CUresult Create(size_t size, int type, int id) {
+  CUmemAllocationProp properties{.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                 .requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+                                 .location = {.id = id}};
+  std::memcpy(&properties.location.type, &type, sizeof type);
   const CUresult result = REACH(cuMemCreate)(&handle, size, &properties, 0);
   return Keep(result, [created = handle] { return REACH(cuMemRelease)(created); });
 }
@@ -190,6 +199,12 @@ void HandOver(char** arguments) {
   waitpid(child, nullptr, 0);
 }
 
+// Leaves the rest of the commands to a forked child.
+CUresult Fork() {
+  if (const pid_t child = fork(); child != 0) _exit(waitpid(child, nullptr, 0) == child ? 0 : 1);
+  return CUDA_SUCCESS;
+}
+
 CUresult ExportAndImport() {
   int descriptor = -1;
   CUmemGenericAllocationHandle imported = 0;
@@ -210,7 +225,10 @@ CUresult Obey(const std::string& command, size_t number) {
       {"create_on_1",
        [&] { return OnThreads(1, [&] { return Create(size, CU_MEM_LOCATION_TYPE_DEVICE, 1); }); }},
       // CU_MEM_LOCATION_TYPE_HOST_NUMA, which older headers lack. The id is that of a NUMA node.
-      {"create_on_host", [&] { return Create(size, static_cast<CUmemLocationType>(3), 1); }},
+      {"create_on_host", [&] { return Create(size, 3, 1); }},
+      // Likewise CU_MEM_LOCATION_TYPE_DEVICE_LOCALITY_DOMAIN. The id has the device and the domain.
+      {"create_in_domain_of_1", [&] { return Create(size, 6, 0x0201); }},
+      {"fork", Fork},
       {"map",
        [&] {
          cuMemAddressReserve(&mapped, size, 0, 0, 0);
@@ -252,6 +270,22 @@ std::string Sizes() {
          std::to_string(size / kMiB);
 }
 
+// In MiB: the free and the used memory and the total, by each version of the call.
+std::string NvmlSizes() {
+  void* device = nullptr;
+  std::array<uint64_t, 3> first{};
+  std::array<uint64_t, 5> second{};
+  nvmlInit_v2();
+  nvmlDeviceGetHandleByIndex_v2(0, &device);
+  REACH(nvmlDeviceGetMemoryInfo)(device, first.data());
+  REACH(nvmlDeviceGetMemoryInfo_v2)(device, second.data());
+  std::string text;
+  for (const uint64_t size : {first[1], first[2], first[0], second[3], second[4], second[1]}) {
+    text += (text.empty() ? "" : " ") + std::to_string(size / kMiB);
+  }
+  return text;
+}
+
 }  // namespace
 
 int main(int count, char** arguments) {
@@ -264,6 +298,8 @@ int main(int count, char** arguments) {
       std::cout << getpid() << std::endl;
     } else if (command == "hand_over") {
       HandOver(arguments);
+    } else if (command == "nvml_sizes") {
+      std::cout << NvmlSizes() << std::endl;
     } else if (command == "sizes") {
       std::cout << Sizes() << std::endl;
     } else {

@@ -109,8 +109,11 @@ JobUsage ReservationTracker::GetUsage() {
   ReportSlack(Bytes::Unlimited());
   const std::optional<JobUsage> usage = reservation_.GetUsage();
   const std::lock_guard lock(mutex_);
-  if (!usage) return {limit_.zero() ? Bytes::Unlimited() : limit_, state_.used};
+  if (!usage)
+    return {limit_.zero() ? Bytes::Unlimited() : limit_, others_used_ + state_.used,
+            Bytes::Unlimited()};
   limit_ = usage->limit;
+  others_used_ = usage->used - state_.used;
   return *usage;
 }
 

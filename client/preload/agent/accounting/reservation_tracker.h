@@ -23,7 +23,8 @@ struct RefusalMessage {
 // The limit and the use, on one device, of the job that this process belongs to.
 struct JobUsage {
   Bytes limit;
-  Bytes used;  // By the whole job, less slack.
+  Bytes used;     // By the whole job, less slack.
+  Bytes ceiling;  // What this process has reserved, and what it could have besides.
 };
 
 // The calls to the daemon about one reservation. It is an interface so that tests need no daemon.
@@ -40,6 +41,7 @@ class DaemonReservation {
   virtual GrowResult Grow(Bytes by, Bytes preferred, Duration wait, bool driver_refused) = 0;
   // Gives `by` back, and declares that `slack_left` of the rest is unused.
   virtual void Shrink(Bytes by, Bytes slack_left) = 0;
+  // Nothing if the daemon does not answer soon.
   virtual std::optional<JobUsage> GetUsage() = 0;
 };
 
@@ -90,7 +92,7 @@ class ReservationTracker {
   bool WouldExceedLimit(Bytes size);
 
   // Asks the daemon, after declaring the present slack so that this process's own part is exact. If
-  // the daemon does not answer, returns the last known limit, if any, and this process's own use.
+  // the daemon does not answer, returns the last known figures with this process's present use.
   JobUsage GetUsage();
 
   // Gives back the slack that has been kept long enough, and declares the rest to the daemon.
@@ -133,9 +135,10 @@ class ReservationTracker {
   State state_;
   Bytes slack_;
   Bytes declared_slack_;
-  Bytes limit_;      // As last read; zero before that.
-  Bytes peak_used_;  // The most that has been in use.
-  Bytes run_bytes_;  // What has been taken since the last pause.
+  Bytes limit_;        // As last read; zero before that.
+  Bytes others_used_;  // By the job's other processes, as last read.
+  Bytes peak_used_;    // The most that has been in use.
+  Bytes run_bytes_;    // What has been taken since the last pause.
   int waiters_ = 0;
   bool under_pressure_ = false;
   bool frozen_ = false;

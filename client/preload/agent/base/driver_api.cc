@@ -37,6 +37,11 @@ CUresult DriverApi::DeviceOf(CUstream stream, CUdevice& device) const {
   return result;
 }
 
+CUcontext DriverApi::ContextOf(CUstream stream) const {
+  CUcontext context = nullptr;
+  return StreamGetCtx(stream, &context) == CUDA_SUCCESS ? context : nullptr;
+}
+
 bool DriverApi::IsCapturing(CUstream stream) const {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   return StreamIsCapturing(stream, &status) == CUDA_SUCCESS &&

@@ -56,6 +56,8 @@ struct DriverApi {
   CUresult Current(ContextAndDevice& current) const;
   CUresult DeviceOf(CUstream stream, CUdevice& device) const;
 
+  // Null if the stream is not valid.
+  CUcontext ContextOf(CUstream stream) const;
   bool IsCapturing(CUstream stream) const;
 
   // The device's primary context, or null if the program has not made it.

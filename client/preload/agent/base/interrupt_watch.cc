@@ -11,7 +11,8 @@
 namespace mb::preload {
 namespace {
 
-constexpr size_t kForwarders = 4;
+constexpr std::array kSignals = {SIGINT, SIGTERM};
+constexpr size_t kForwarders = 6;
 
 std::atomic<Instant> interrupted_until{};
 
@@ -33,11 +34,37 @@ void Forwarder(int signal, siginfo_t* info, void* context) {
   }
 }
 
-constexpr std::array kForwarderOf{Forwarder<0>, Forwarder<1>, Forwarder<2>, Forwarder<3>};
+constexpr std::array kForwarderOf{Forwarder<0>, Forwarder<1>, Forwarder<2>,
+                                  Forwarder<3>, Forwarder<4>, Forwarder<5>};
 
 size_t ForwarderIndex(const struct sigaction& action) {
   return std::find(kForwarderOf.begin(), kForwarderOf.end(), action.sa_sigaction) -
          kForwarderOf.begin();
+}
+
+void InstallForwarder(int signal) {
+  struct sigaction action {};
+  if (sigaction(signal, nullptr, &action) != 0 || action.sa_handler == SIG_DFL ||
+      action.sa_handler == SIG_IGN || ForwarderIndex(action) < kForwarders) {
+    return;
+  }
+  size_t index = 0;
+  while (index < known && handlers[index].sa_handler != action.sa_handler) ++index;
+  if (index == kForwarders) return;
+  if (index == known) handlers[known++] = action;
+  action.sa_sigaction = kForwarderOf[index];
+  action.sa_flags |= SA_SIGINFO;
+  sigaction(signal, &action, nullptr);
+}
+
+void RemoveForwarder(int signal) {
+  struct sigaction action {};
+  if (sigaction(signal, nullptr, &action) != 0) return;
+  const size_t index = ForwarderIndex(action);
+  if (index == kForwarders) return;
+  action.sa_sigaction = handlers[index].sa_sigaction;
+  action.sa_flags = (action.sa_flags & ~SA_SIGINFO) | (handlers[index].sa_flags & SA_SIGINFO);
+  sigaction(signal, &action, nullptr);
 }
 
 }  // namespace
@@ -49,29 +76,12 @@ InterruptWatch::InterruptWatch() {
 
 InterruptWatch::~InterruptWatch() {
   const std::lock_guard lock(mutex);
-  struct sigaction action {};
-  if (--watches > 0 || sigaction(SIGINT, nullptr, &action) != 0) return;
-  const size_t index = ForwarderIndex(action);
-  if (index == kForwarders) return;
-  action.sa_sigaction = handlers[index].sa_sigaction;
-  action.sa_flags = (action.sa_flags & ~SA_SIGINFO) | (handlers[index].sa_flags & SA_SIGINFO);
-  sigaction(SIGINT, &action, nullptr);
+  if (--watches == 0) std::for_each(kSignals.begin(), kSignals.end(), RemoveForwarder);
 }
 
 void InterruptWatch::Arm() {
   const std::lock_guard lock(mutex);
-  struct sigaction action {};
-  if (sigaction(SIGINT, nullptr, &action) != 0 || action.sa_handler == SIG_DFL ||
-      action.sa_handler == SIG_IGN || ForwarderIndex(action) < kForwarders) {
-    return;
-  }
-  size_t index = 0;
-  while (index < known && handlers[index].sa_handler != action.sa_handler) ++index;
-  if (index == kForwarders) return;
-  if (index == known) handlers[known++] = action;
-  action.sa_sigaction = kForwarderOf[index];
-  action.sa_flags |= SA_SIGINFO;
-  sigaction(SIGINT, &action, nullptr);
+  std::for_each(kSignals.begin(), kSignals.end(), InstallForwarder);
 }
 
 bool InterruptWatch::Interrupted() {

@@ -4,10 +4,10 @@
 
 namespace mb::preload {
 
-// Lets Ctrl-C end an allocation that waits for memory. A program's own SIGINT handler, such as
-// Python's, only sets a flag, which the program cannot act on until the allocation has returned. So
-// while any InterruptWatch exists, the agent's handler records each SIGINT and then calls the
-// program's handler. A SIGINT that is ignored, or that kills the process, is left alone.
+// Lets SIGINT and SIGTERM end a wait for memory. A program's own handler, such as Python's, only
+// sets a flag, which the program cannot act on until the allocation has returned. So while any
+// InterruptWatch exists, the agent's handler records each of these signals and then calls the
+// program's handler. A signal that is ignored, or that kills the process, is left alone.
 // Threads: any.
 class InterruptWatch {
  public:
@@ -20,7 +20,7 @@ class InterruptWatch {
   // program may change its handler at any time.
   void Arm();
 
-  // Whether a SIGINT came within the last AgentTiming::kNoWaitAfterInterrupt.
+  // Whether such a signal came within the last AgentTiming::kNoWaitAfterInterrupt.
   static bool Interrupted();
 };
 

@@ -35,10 +35,14 @@ struct AgentTiming {
   // The wait for a daemon that is away, where a full wait is not wanted. The library gives a call
   // that names no wait just as long.
   static constexpr Duration kShortDaemonWait = std::chrono::seconds(5);
+  // A query for the job's figures waits this long for the daemon. After one has had no answer, the
+  // last figures serve until the daemon answers again.
+  static constexpr Duration kQueryTimeout = std::chrono::milliseconds(500);
   // A daemon that has lost its journal knows a job again once the job's `run` has reconnected. So
   // for this long after the daemon's return, an unknown job is no error.
   static constexpr Duration kJobReturnWait = std::chrono::seconds(1);
-  // Nothing waits for this long after Ctrl-C, since a framework that is refused asks again.
+  // Nothing waits for this long after SIGINT or SIGTERM, since a framework that is refused asks
+  // again.
   static constexpr Duration kNoWaitAfterInterrupt = std::chrono::seconds(1);
 
   // A longer pause than this ends a run of allocations.
@@ -59,6 +63,10 @@ struct AgentTiming {
   static constexpr Duration kQuickRefill = std::chrono::milliseconds(100);
   // A Python program that was asked for memory this recently has its caches emptied as it exits.
   static constexpr Duration kRecentPressure = std::chrono::seconds(10);
+
+  // A shortage that has outlasted a wait is forgotten once nothing has been refused for this long,
+  // or for the wait if that is longer.
+  static constexpr Duration kRememberShortage = std::chrono::minutes(1);
 
   // A refusal is printed only if no retry succeeds within this time.
   static constexpr Duration kRefusalGrace = std::chrono::seconds(1);

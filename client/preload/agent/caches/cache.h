@@ -22,6 +22,10 @@ class Cache {
   virtual bool Exists() = 0;
   // Whether it must be left alone on a device without a primary context.
   virtual bool NeedsContext() const = 0;
+  // Whether Prepare has anything left to do, and the one-time settings that the cache's owner needs
+  // under the broker. Prepare needs no context.
+  virtual bool NeedsPreparing() { return false; }
+  virtual void Prepare() {}
   // Nothing if the counters cannot be read now.
   virtual std::optional<CacheCounters> Read(CUdevice device) = 0;
   // Gives the cache's unused memory back to the device.

@@ -29,13 +29,20 @@ CacheWatcher::CacheWatcher(const DriverApi& cuda, DaemonClient& daemon, Cache& c
 
 bool CacheWatcher::IsThisThread() { return is_watcher; }
 
+bool CacheWatcher::EnsureThread() {
+  if (started_.exchange(true)) return true;
+  return started_ =
+             StartWorker("membroker-cache", wake_, running_, [this] { return RunOnce(); }).ok();
+}
+
+void CacheWatcher::Prepare() {
+  if (!cache_.NeedsPreparing() || !EnsureThread()) return;
+  prepare_requested_ = true;
+  wake_.Signal();
+}
+
 void CacheWatcher::OnPressure(CUdevice device) {
-  if (!cache_.Exists()) return;
-  // Without its thread the watcher counts as having answered, and the next request tries again.
-  if (!started_) {
-    started_ = StartWorker("membroker-cache", wake_, running_, [this] { return RunOnce(); }).ok();
-    if (!started_) return;
-  }
+  if (!cache_.Exists() || !EnsureThread()) return;
   ++devices_[device].requests;
   last_request_ = Now();
   wake_.Signal();
@@ -50,6 +57,7 @@ void CacheWatcher::EmptyBeforeExit() {
 
 Instant CacheWatcher::RunOnce() {
   is_watcher = true;
+  if (prepare_requested_.exchange(false)) cache_.Prepare();
   if (exit_requested_.exchange(false)) {
     for (CUdevice device = 0; device < daemon_.device_count(); ++device) {
       EmptyWithoutReading(device, "as the program ends");
@@ -67,7 +75,7 @@ Instant CacheWatcher::RunOnce() {
   return next;
 }
 
-// PyTorch holds its allocator's lock while it waits for the driver, and a reading would wait for
+// PyTorch may hold its allocator's lock while it waits for the driver, and a reading would wait for
 // that lock with the GIL held. Emptying lets go of the GIL, and helps if another library waits.
 bool CacheWatcher::CheckDevice(CUdevice device, const ReservationTracker::State& usage) {
   DeviceState& state = devices_[device];

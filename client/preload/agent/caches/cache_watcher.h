@@ -11,7 +11,7 @@ namespace mb::preload {
 
 // Polls one Cache of freed GPU memory, such as PyTorch's allocator, for as long as the daemon wants
 // memory back from this process, and empties the cache when IdleDetector finds it idle. Each
-// watcher has a thread of its own from the first OnPressure on, since reading a cache may block for
+// watcher has a thread of its own from its first task on, since reading a cache may block for
 // long.
 class CacheWatcher {
  public:
@@ -20,7 +20,9 @@ class CacheWatcher {
   CacheWatcher(const DriverApi& cuda, DaemonClient& daemon, Cache& cache,
                ClosableSection& cache_access, ClosableSection& running);
 
-  // The daemon has asked for memory on `device`. Does not block. One thread at a time.
+  // Has the cache prepared soon, if it needs that. Does not block.
+  void Prepare();
+  // The daemon has asked for memory on `device`. Does not block.
   void OnPressure(CUdevice device);
   // Whether, since the last OnPressure, the cache has been emptied or found not worth emptying for
   // now.
@@ -45,6 +47,8 @@ class CacheWatcher {
     bool nothing_to_free = false;  // The last reading showed nothing to give.
   };
 
+  // Returns whether the thread runs. After a failure the next call tries again.
+  bool EnsureThread();
   Instant RunOnce();
   // CheckDevice and ReadAndJudge return whether the daemon's request can be answered now.
   bool CheckDevice(CUdevice device, const ReservationTracker::State& usage);
@@ -60,7 +64,8 @@ class CacheWatcher {
   ClosableSection& cache_access_;
   ClosableSection& running_;
   WakeEvent wake_;
-  bool started_ = false;
+  std::atomic<bool> started_ = false;
+  std::atomic<bool> prepare_requested_ = false;
   std::atomic<Instant> last_request_{Instant::min()};
   std::atomic<bool> exit_requested_ = false;
   WakeEvent emptied_for_exit_;

@@ -40,7 +40,8 @@ CUresult CudaPools::Find(CUmemoryPool handle, std::shared_ptr<CudaPool>& pool) {
     CUmemoryPool default_pool = nullptr;
     const CUresult result = cuda_.DeviceGetDefaultMemPool(&default_pool, device);
     if (result != CUDA_SUCCESS && result != CUDA_ERROR_NOT_SUPPORTED) lookup_error = result;
-    if (result == CUDA_SUCCESS && default_pool == handle) Add(handle, device);
+    if (result == CUDA_SUCCESS && default_pool == handle && daemon_.Knows(device))
+      Add(handle, device);
   }
   // Otherwise a device's own pool could pass as an imported one, and never be charged.
   if (lookup_error != CUDA_SUCCESS && !pools_.contains(KeyOf(handle))) return lookup_error;
@@ -90,7 +91,9 @@ CUresult CudaPools::Allocate(DriverCall call, const CUdeviceptr* address, Bytes 
   if (const CUresult found = Find(handle, pool); found != CUDA_SUCCESS) return found;
   if (!pool) return call();
 
-  const Instant deadline = daemon_.Deadline();
+  lock.unlock();
+  const Instant deadline = daemon_.Deadline(pool->device, size);
+  lock.lock();
   const auto lacking = [&] {
     return RoundUp(pool->live + size - pool->tracked.size(), kSegmentUnit);
   };
@@ -168,7 +171,7 @@ CUresult CudaPools::Launch(DriverCall call, CUgraphExec graph, CUstream stream) 
   const bool fresh = uploaded_.insert(graph).second;
   lock.unlock();
 
-  const Instant deadline = daemon_.Deadline();
+  const Instant deadline = daemon_.Deadline(device, Bytes());
   CUresult result = CUDA_SUCCESS;
   do {
     if (fresh) result = cuda_.GraphUpload(graph, stream);

@@ -21,11 +21,36 @@ def torch_cuda():
     backend = getattr(cuda, "get_allocator_backend", lambda: "native")()
     return cuda if backend == "native" else None
 
+def torch_version():
+    text = getattr(sys.modules.get("torch"), "__version__", "0.0")
+    return tuple(int(part) for part in text.split(".")[:2])
+
 def cupy_pool():
     get = getattr(sys.modules.get("cupy"), "get_default_memory_pool", None)
     return get and get()
 
-def read(device):
+def allocator_settings(core):
+    if hasattr(core, "_accelerator_getAllocatorSettings"):
+        return core._accelerator_getAllocatorSettings()
+    if hasattr(core, "_cuda_memorySnapshot") and torch_version() >= (2, 2):
+        return sys.modules["torch.cuda"].memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
+    return None
+
+def prepare(device, waiting):
+    if torch_cuda() is None:
+        return ()
+    core, option = sys.modules.get("torch._C"), "release_lock_on_cudamalloc"
+    # Setting one option resets others, so the present ones are given again.
+    settings = allocator_settings(core)
+    if settings is not None and option not in settings:
+        apply = (getattr(core, "_accelerator_setAllocatorSettings", None)
+                 or core._cuda_cudaCachingAllocator_set_allocator_settings)
+        apply(",".join(filter(None, [settings.strip(", "), option + ":True"])))
+    return (1,)
+
+def read(device, waiting):
+    if waiting:
+        return ()
     used = reserved = activity = 0
     cuda, pool = torch_cuda(), cupy_pool()
     if cuda is not None:
@@ -39,11 +64,12 @@ def read(device):
         reserved += pool.total_bytes()
     return used, reserved, activity
 
-def empty(device):
+def empty(device, waiting):
     cuda, pool = torch_cuda(), cupy_pool()
     if pool is not None:
         pool.free_all_blocks()
-    if cuda is not None:
+    # Before 2.5 it keeps the GIL while it waits for the lock, which would stop every thread.
+    if cuda is not None and not (waiting and torch_version() < (2, 5)):
         cuda.empty_cache()
 )";
 
@@ -63,7 +89,7 @@ struct MethodDefinition {
 #define MB_PYTHON_CALLS(X)                                            \
   X(int, Py_IsInitialized, ())                                        \
   X(int, Py_AddPendingCall, (int (*)(void*), void*))                  \
-  X(int, PyGILState_Check, ())                                        \
+  X(void*, PyGILState_GetThisThreadState, ())                         \
   X(int, PyGILState_Ensure, ())                                       \
   X(void, PyGILState_Release, (int))                                  \
   X(void*, PyEval_SaveThread, ())                                     \
@@ -93,9 +119,23 @@ struct PythonCaches::Api {
   whole = whole && ((symbol) = reinterpret_cast<decltype(symbol)>(dlsym(RTLD_DEFAULT, #symbol)));
     MB_PYTHON_CALLS(MB_PYTHON_FIND)
 #undef MB_PYTHON_FIND
-    if (!whole) dlerror();
-    return whole;
+    // Python 3.13 made this function public, under another name.
+    for (const char* name : {"PyThreadState_GetUnchecked", "_PyThreadState_UncheckedGet"}) {
+      if (current_state == nullptr) {
+        current_state = reinterpret_cast<void* (*)()>(dlsym(RTLD_DEFAULT, name));
+      }
+    }
+    dlerror();
+    return whole && current_state != nullptr;
   }
+
+  // PyGILState_Check cannot tell: once there has been a sub-interpreter, it always says yes.
+  bool ThisThreadHoldsGil() const {
+    void* current = current_state();
+    return current != nullptr && current == PyGILState_GetThisThreadState();
+  }
+
+  void* (*current_state)() = nullptr;
 
   const pid_t process = getpid();
 };
@@ -151,54 +191,61 @@ void PythonCaches::Stop() {
 
 void PythonCaches::WithoutGil(const std::function<void()>& wait) const {
   const Api* api = api_;
-  if (api == nullptr || api->Py_IsInitialized() == 0 || api->PyGILState_Check() == 0) return wait();
+  if (api == nullptr || api->Py_IsInitialized() == 0 || !api->ThisThreadHoldsGil()) return wait();
   void* thread = api->PyEval_SaveThread();
   wait();
   api->PyEval_RestoreThread(thread);
 }
 
-void* PythonCaches::CallScript(const char* function, CUdevice device) {
+void PythonCaches::CallScript(const char* function, CUdevice device,
+                              absl::FunctionRef<void(void*)> use) {
   const Api& api = *api_;
+  const ClosableSection::Entry entry(alive_);
+  if (!entry || api.Py_IsInitialized() == 0) return;
+  const int gil = api.PyGILState_Ensure();
   if (script_ == nullptr && (script_ = api.PyDict_New()) != nullptr) {
     api.Py_DecRef(api.PyRun_StringFlags(kScript, kFileInput, script_, script_, nullptr));
     api.PyErr_Clear();
   }
+  // Only now, since a wait may have begun while the GIL was awaited.
+  const int waiting = daemon_.tracker(device).state().waiting_since != kNever ? 1 : 0;
   void* callable = script_ == nullptr ? nullptr : api.PyDict_GetItemString(script_, function);
-  void* result = callable == nullptr ? nullptr : api.PyObject_CallFunction(callable, "i", device);
-  if (result == nullptr) Debug("the framework's cache raised an exception in '%s'", function);
-  return result;
-}
-
-std::optional<CacheCounters> PythonCaches::Read(CUdevice device) {
-  const Api& api = *api_;
-  const ClosableSection::Entry entry(alive_);
-  if (!entry || api.Py_IsInitialized() == 0) return std::nullopt;
-  const int gil = api.PyGILState_Ensure();
-  unsigned long long used = 0;
-  unsigned long long reserved = 0;
-  unsigned long long activity = 0;
-  // A wait may have begun while the GIL was awaited, and would hold up the reading with the GIL.
-  const bool waiting = daemon_.tracker(device).state().waiting_since != kNever;
-  void* result = waiting ? nullptr : CallScript("read", device);
-  const bool read =
-      result != nullptr && api.PyArg_ParseTuple(result, "KKK", &used, &reserved, &activity) != 0;
+  void* result =
+      callable == nullptr ? nullptr : api.PyObject_CallFunction(callable, "ii", device, waiting);
+  if (result == nullptr) {
+    Debug("the framework's cache raised an exception in '%s'", function);
+  } else {
+    use(result);
+  }
   api.PyErr_Clear();
   api.Py_DecRef(result);
   api.PyGILState_Release(gil);
-  if (!read) return std::nullopt;
-  return CacheCounters{Bytes(used), Bytes(reserved), activity};
+}
+
+void PythonCaches::Prepare() {
+  CallScript("prepare", 0, [this](void* result) {
+    int done = 0;
+    prepared_ = api_.load()->PyArg_ParseTuple(result, "i", &done) != 0;
+  });
+}
+
+std::optional<CacheCounters> PythonCaches::Read(CUdevice device) {
+  std::optional<CacheCounters> counters;
+  CallScript("read", device, [&](void* result) {
+    unsigned long long used = 0;
+    unsigned long long reserved = 0;
+    unsigned long long activity = 0;
+    if (api_.load()->PyArg_ParseTuple(result, "KKK", &used, &reserved, &activity) != 0) {
+      counters = {Bytes(used), Bytes(reserved), activity};
+    }
+  });
+  return counters;
 }
 
 void PythonCaches::Empty(CUdevice device) {
   // A free waits for the device. If a kernel never ends, that must not keep Python from exiting.
   cuda_.CtxSynchronize();
-  const Api& api = *api_;
-  const ClosableSection::Entry entry(alive_);
-  if (!entry || api.Py_IsInitialized() == 0) return;
-  const int gil = api.PyGILState_Ensure();
-  api.Py_DecRef(CallScript("empty", device));
-  api.PyErr_Clear();
-  api.PyGILState_Release(gil);
+  CallScript("empty", device, [](void* /*result*/) {});
 }
 
 }  // namespace mb::preload

@@ -20,7 +20,6 @@
 #include "common/cuda/uuid.h"
 #include "membroker/buffer.h"
 #include "membroker/failure.h"
-#include "membroker/interrupt.h"
 #include "membroker/pool.h"
 
 namespace mb::preload {
@@ -28,22 +27,43 @@ namespace {
 
 constexpr Duration kShortestDriverPause = std::chrono::milliseconds(5);
 constexpr Duration kLongestDriverPause = std::chrono::milliseconds(200);
-constexpr Duration kUsagePause = std::chrono::milliseconds(20);
+constexpr Duration kProbeInterval = std::chrono::milliseconds(100);
+constexpr const char* kDriverIsFull =
+    "the driver is out of memory although the ledger has room; `membroker status` shows the "
+    "unmanaged memory";
 
 bool OnMainThread() { return gettid() == getpid(); }
 
-// The daemon's index for one of this process's devices.
-std::optional<uint32_t> FindDevice(membroker_client* client, CUdevice device, const CUuuid& uuid) {
+std::vector<membroker_device_info> ListDaemonDevices(membroker_client* client) {
+  std::vector<membroker_device_info> devices;
   membroker_device_info info = MEMBROKER_INIT(membroker_device_info);
-  for (int index = 0;
-       membroker_client_get_device(client, MEMBROKER_DAEMON_DEVICE(index), &info) == MEMBROKER_OK;
-       ++index) {
+  while (membroker_client_get_device(client, MEMBROKER_DAEMON_DEVICE(std::ssize(devices)), &info) ==
+         MEMBROKER_OK) {
+    devices.push_back(info);
+  }
+  return devices;
+}
+
+// The daemon's index for one of this process's devices.
+std::optional<uint32_t> FindDevice(const std::vector<membroker_device_info>& daemons,
+                                   CUdevice device, const CUuuid& uuid) {
+  for (int index = 0; index < std::ssize(daemons); ++index) {
+    const membroker_device_info& info = daemons[index];
     if (info.backend == MEMBROKER_BACKEND_HOST ? index == device
                                                : SameUuid(info.uuid, FormatUuid(uuid))) {
       return index;
     }
   }
   return std::nullopt;
+}
+
+bool HasAnyCap(membroker_client* client, const std::vector<membroker_device_info>& daemons) {
+  for (int index = 0; index < std::ssize(daemons); ++index) {
+    membroker_usage usage = MEMBROKER_INIT(membroker_usage);
+    membroker_client_get_usage(client, MEMBROKER_DAEMON_DEVICE(index), &usage);
+    if (usage.limit_bytes < daemons[index].budget_bytes) return true;
+  }
+  return false;
 }
 
 // A device that the agent did not know of would be charged nothing, so any failure is an error.
@@ -66,169 +86,91 @@ std::string Describe(Bytes request, CUdevice device) {
                          device);
 }
 
-RefusalMessage LastRefusal() {
-  membroker_failure_info failure = MEMBROKER_INIT(membroker_failure_info);
-  const bool refused = membroker_last_failure(&failure) == MEMBROKER_OK;
-  return {membroker_last_error(), !refused || failure.reason == MEMBROKER_REASON_NEVER_FITS ||
-                                      failure.reason == MEMBROKER_REASON_UNHEALTHY};
-}
-
 }  // namespace
 
-// A DaemonReservation over the C library. The reservation is made at the first request, so that a
-// device which the program only lists is left alone.
-class DaemonClient::LibraryReservation final : public DaemonReservation {
- public:
-  LibraryReservation(DaemonClient& daemon, std::optional<uint32_t> index)
-      : daemon_(daemon), client_(daemon.client_), index_(index) {}
-
-  std::optional<uint32_t> index() const { return index_; }
-
-  GrowResult Grow(Bytes by, Bytes preferred, Duration wait, bool driver_refused) override {
-    if (!index_) {
-      return {.refusal = {{"the daemon does not manage this GPU; `membroker status` lists those "
-                           "that it does",
-                           true}}};
-    }
-    if (daemon_.WhyNotWait() != nullptr)
-      return RequestGrowth(by, preferred, Duration(), driver_refused);
-    WaitState state{daemon_};
-    const membroker_interrupt_check before =
-        membroker_set_interrupt_check({WaitState::Check, &state});
-    GrowResult answer = RequestGrowth(by, preferred, wait, driver_refused);
-    membroker_set_interrupt_check(before);
-    if (answer.refusal && state.ended != nullptr) answer.refusal = {state.ended};
-    return answer;
-  }
-
-  void Shrink(Bytes by, Bytes slack_left) override {
-    if (membroker_reservation_shrink_to_slack(handle_, by.count(), slack_left.count()) !=
-        MEMBROKER_OK) {
-      Debug("cannot shrink: %s", membroker_last_error());
-    } else if (!by.zero()) {
-      Debug("shrink %d MiB, keeping %d MiB of slack", by.count() >> 20, slack_left.count() >> 20);
-    }
-  }
-
-  // Without an answer the program would see the whole device, size itself by that, and be refused.
-  // So the first call waits for an absent daemon as long as an allocation would, and later ones
-  // only briefly. The time counts from the first call that found the daemon away.
-  std::optional<JobUsage> GetUsage() override {
-    if (!index_) return std::nullopt;
-    const Instant since = std::min(away_since_.load(), Now());
-    const Instant deadline =
-        After(since, usage_known_ ? std::min(daemon_.wait_, AgentTiming::kShortDaemonWait)
-                                  : daemon_.wait_);
-    membroker_usage usage = MEMBROKER_INIT(membroker_usage);
-    const auto ask = [&] {
-      return membroker_client_get_usage(client_, MEMBROKER_DAEMON_DEVICE(*index_), &usage);
-    };
-    membroker_status status = CallUnlessDaemonAway(ask);
-    if (DaemonWasAway(status)) {
-      for (InterruptWatch watch;
-           DaemonWasAway(status) && Now() < deadline && !daemon_.WhyNotWait();) {
-        if (Now() - since >= daemon_.timing().announce_wait_after) daemon_.AnnounceDaemonAway();
-        watch.Arm();
-        std::this_thread::sleep_for(kUsagePause);
-        status = CallUnlessDaemonAway(ask);
-      }
-    }
-    away_since_ = DaemonWasAway(status) ? since : kNever;
-    if (status != MEMBROKER_OK) return std::nullopt;
-    usage_known_ = true;
-    return JobUsage{Bytes(usage.limit_bytes), Bytes(usage.domain_used_bytes)};
-  }
-
- private:
-  struct WaitState {
-    static int32_t Check(void* user) {
-      WaitState& wait = *static_cast<WaitState*>(user);
-      if (!wait.watch) wait.watch.emplace();
-      wait.watch->Arm();
-      wait.ended = wait.daemon.WhyNotWait();
-      return wait.ended != nullptr ? 1 : 0;
-    }
-
-    const DaemonClient& daemon;
-    std::optional<InterruptWatch> watch;  // Most requests are answered before the first check.
-    const char* ended = nullptr;
-  };
-
-  GrowResult RequestGrowth(Bytes by, Bytes preferred, Duration wait, bool driver_refused) {
-    const Instant began = Now();
-    const Instant deadline = After(began, wait);
-    membroker_status status = Open();
-    if (status != MEMBROKER_OK) {
-      while (status == MEMBROKER_ERROR_NO_DAEMON && Now() < deadline) status = Open();
-      if (status != MEMBROKER_OK) return {.refusal = LastRefusal()};
-      if (deadline != kNever) wait = std::max(deadline - Now(), Duration());
-    }
-    membroker_grow_options options{sizeof options, static_cast<uint64_t>(wait.count()),
-                                   preferred.count()};
-    if (driver_refused) options.flags = MEMBROKER_GROW_DRIVER_REFUSED;
-    uint64_t granted = 0;
-    if (membroker_reservation_grow_ahead(handle_, by.count(), &options, &granted) != MEMBROKER_OK) {
-      return {.refusal = LastRefusal()};
-    }
-    Debug("grow %d MiB, got %d MiB after %d us", by.count() >> 20, granted >> 20,
-          (Now() - began).count() / 1000);
-    return {Bytes(granted)};
-  }
-
-  membroker_status Open() {
-    const std::lock_guard lock(mutex_);
-    if (handle_ != nullptr) return MEMBROKER_OK;
-    return membroker_reservation_create_empty(client_, MEMBROKER_DAEMON_DEVICE(*index_), &handle_);
-  }
-
-  DaemonClient& daemon_;
-  membroker_client* const client_;
-  const std::optional<uint32_t> index_;
-  std::atomic<bool> usage_known_ = false;  // The daemon has told the usage before.
-  std::atomic<Instant> away_since_ = kNever;
-  std::mutex mutex_;
-  membroker_reservation* handle_ = nullptr;
-};
-
 absl::StatusOr<DaemonClient*> DaemonClient::Attach(const DriverApi& cuda, WakeEvent& wake) {
-  Duration wait = AgentTiming::kDefaultWait;
-  if (const char* text = std::getenv("MEMBROKER_WAIT"); text != nullptr && *text != '\0') {
-    const absl::StatusOr<Duration> parsed = ParseDuration(text);
-    if (!parsed.ok()) {
-      return absl::InvalidArgumentError("MEMBROKER_WAIT: " +
-                                        std::string(parsed.status().message()));
-    }
-    wait = *parsed;
+  JobEnvironment job = ReadJobEnvironment();
+  const absl::StatusOr<Duration> wait =
+      job.wait.empty() ? AgentTiming::kDefaultWait : ParseDuration(job.wait);
+  if (!wait.ok()) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("%s: %s", kWaitVariable, wait.status().message()));
   }
   MB_ASSIGN_OR_RETURN(const std::vector<CUuuid> uuids, ListUuids(cuda));
-  MB_ASSIGN_OR_RETURN(membroker_client * client,
-                      ConnectWithin(wait, IsEnvFlagSet("MEMBROKER_QUIET")));
-  std::vector<std::optional<uint32_t>> indexes(uuids.size());
-  for (CUdevice device = 0; device < std::ssize(uuids); ++device) {
-    indexes[device] = FindDevice(client, device, uuids[device]);
-  }
-  return new DaemonClient(indexes, wake, client, wait);
+  MB_ASSIGN_OR_RETURN(membroker_client * client, ConnectWithin(job, *wait));
+  std::unique_ptr<DaemonClient> daemon(new DaemonClient(std::move(job), wake, client, *wait));
+  MB_RETURN_IF_ERROR(daemon->AddDevices(uuids));
+  return daemon.release();
 }
 
-DaemonClient::DaemonClient(const std::vector<std::optional<uint32_t>>& indexes, WakeEvent& wake,
-                           membroker_client* client, Duration wait)
-    : wake_(wake),
+DaemonClient::DaemonClient(JobEnvironment job, WakeEvent& wake, membroker_client* client,
+                           Duration wait)
+    : job_(std::move(job)),
+      wake_(wake),
       client_(client),
       wait_(wait),
       refusals_(PrintLine),
-      wait_announced_(IsEnvFlagSet("MEMBROKER_QUIET")) {
-  for (const std::optional<uint32_t> index : indexes) {
-    reservations_.push_back(std::make_unique<LibraryReservation>(*this, index));
-    trackers_.push_back(
-        std::make_unique<ReservationTracker>(*reservations_.back(), SystemClock(), wake));
+      wait_announced_(job_.quiet) {}
+
+DaemonClient::Device::Device(DaemonClient& daemon, std::optional<uint32_t> index)
+    : reservation(
+          daemon.client_, index, [&daemon] { return daemon.WhyNotWait(); }, daemon.wake_),
+      tracker(reservation, SystemClock(), daemon.wake_),
+      shortage(std::max(daemon.wait_, AgentTiming::kRememberShortage)) {}
+
+absl::Status DaemonClient::AddDevices(const std::vector<CUuuid>& uuids) {
+  const std::vector<membroker_device_info> daemons = ListDaemonDevices(client_);
+  const Instant deadline = After(Now(), std::max(wait_, AgentTiming::kShortDaemonWait));
+  for (const CUuuid& uuid : uuids) {
+    const std::optional<uint32_t> index = FindDevice(daemons, device_count(), uuid);
+    Device& device = *devices_.emplace_back(std::make_unique<Device>(*this, index));
+    if (!index) {
+      device.accounted = HasAnyCap(client_, daemons);
+      continue;
+    }
+    device.budget = Bytes(daemons[*index].budget_bytes);
+    // Later queries do not wait for the daemon. Without this one's answer the program would then
+    // see the whole device, size itself by that, and be refused.
+    while (device.tracker.GetUsage(), device.reservation.daemon_silent()) {
+      if (Now() >= deadline) return absl::UnavailableError("the daemon has stopped answering");
+      device.reservation.Probe(AgentTiming::kShortDaemonWait);
+    }
   }
+  return absl::OkStatus();
+}
+
+bool DaemonClient::HasCap(CUdevice device) {
+  if (!Knows(device)) return false;
+  Device& state = *devices_[device];
+  return !state.reservation.index() || state.tracker.GetUsage().limit < state.budget;
+}
+
+void DaemonClient::OnContext(CUdevice device) {
+  if (device < 0 || device >= device_count() || Knows(device)) return;
+  if (devices_[device]->mentioned.exchange(true)) return;
+  PrintLine(
+      absl::StrFormat("the daemon does not manage GPU %d, so its memory is not shared; "
+                      "`membroker doctor` says why",
+                      device));
+}
+
+Instant DaemonClient::Deadline(CUdevice device, Bytes size) {
+  Device& state = *devices_[device];
+  const Instant now = Now();
+  if (state.shortage.Exists(now)) {
+    const std::optional<JobUsage> usage = state.reservation.GetUsage();
+    if (usage && state.shortage.Covers(size, state.tracker.state().used, usage->ceiling, now)) {
+      return {};
+    }
+  }
+  return After(now, wait_);
 }
 
 bool DaemonClient::Take(CUdevice device, Bytes size, Bytes request, Instant deadline,
                         TrackedBytes& tracked) {
   if (size.zero()) return true;
   const std::optional<RefusalMessage> refusal = tracker(device).Take(size, deadline, tracked);
-  if (refusal) ReportRefusal(device, request, *refusal);
+  if (refusal) OnRefused(device, request, Describe(request, device), *refusal, deadline);
   return !refusal;
 }
 
@@ -243,47 +185,69 @@ const char* DaemonClient::WhyNotWait() const {
   return InterruptWatch::Interrupted() ? "the wait was interrupted" : nullptr;
 }
 
-void DaemonClient::ReportRefusal(CUdevice device, Bytes request, const RefusalMessage& refusal) {
-  const std::string line =
-      absl::StrFormat("refused %s: %s", Describe(request, device), Printable(refusal.message));
+void DaemonClient::OnRefused(CUdevice device, Bytes request, const std::string& what,
+                             const RefusalMessage& refusal, Instant deadline) {
+  const std::string line = absl::StrFormat("refused %s: %s", what, Printable(refusal.message));
   Debug("%s", line);
   refusals_.OnRefused(request, {line, refusal.final}, Now());
   wake_.Signal();
+  if (refusal.final || Now() < deadline || wait_ == Duration()) return;
+  if (const std::optional<JobUsage> usage = devices_[device]->reservation.GetUsage()) {
+    devices_[device]->shortage.OnTimedOut(request, usage->ceiling, Now());
+  }
+}
+
+// The daemon holds a request that the driver has refused until memory returns to the driver, but a
+// retry still needs a pause of its own. A request past the job's limit is never sent. And two
+// refused processes would wake each other without end, since each returns its reservation before it
+// asks again.
+bool DaemonClient::PauseBeforeDriverRetry(Instant deadline) {
+  const Instant now = Now();
+  if (now >= After(deadline, timing().reclaim) || WhyNotWait() != nullptr) return false;
+  InterruptWatch watch;
+  watch.Arm();
+  std::this_thread::sleep_for(
+      std::clamp((wait_ - (deadline - now)) / 4, kShortestDriverPause, kLongestDriverPause));
+  return true;
 }
 
 // The daemon may take a second to see what fills the device, or never see it, so the next request
 // tells it that the driver has refused.
-//
-// The daemon holds that request until memory returns to the driver, but this loop still needs a
-// pause of its own. A request past the job's limit is never sent. And two refused processes would
-// wake each other without end, since each returns its reservation before it asks again.
 bool DaemonClient::AwaitDriver(CUdevice device, Bytes request, Instant deadline) {
-  const std::string cause =
-      "the driver is out of memory although the ledger has room; `membroker status` shows the "
-      "unmanaged memory";
+  const std::string what = Describe(request, device);
   tracker(device).ReturnSlack();
-  const Instant now = Now();
-  if (now >= After(deadline, timing().reclaim) || WhyNotWait() != nullptr) {
-    ReportRefusal(device, request, {cause});
+  Debug("the driver has no room for %d MiB", request.count() >> 20);
+  if (!PauseBeforeDriverRetry(deadline)) {
+    OnRefused(device, request, what, {kDriverIsFull}, deadline);
     return false;
   }
-  const Duration waited = wait_ - (deadline - now);
-  if (deadline != kNever && waited >= timing().announce_wait_after &&
+  if (deadline != kNever && wait_ - (deadline - Now()) >= timing().announce_wait_after &&
       !wait_announced_.exchange(true)) {
-    PrintLine(absl::StrFormat("waiting for %s: %s", Describe(request, device), cause));
-  }
-  Debug("the driver has no room for %d MiB", request.count() >> 20);
-  {
-    InterruptWatch watch;
-    watch.Arm();
-    std::this_thread::sleep_for(std::clamp(waited / 4, kShortestDriverPause, kLongestDriverPause));
+    PrintLine(absl::StrFormat("waiting for %s: %s", what, kDriverIsFull));
   }
   // A pool or a graph may need less than this, so the job's own limit is no reason to give up.
   const Bytes size = request.zero() ? ReservationTracker::kSmallestStep : request;
   if (tracker(device).WouldExceedLimit(size)) return true;
   TrackedBytes room;  // It becomes slack, which the next try takes.
   const auto refusal = tracker(device).Take(size, deadline, room, /*driver_refused=*/true);
-  if (refusal) ReportRefusal(device, request, *refusal);
+  if (refusal) OnRefused(device, request, what, *refusal, deadline);
+  return !refusal;
+}
+
+bool DaemonClient::AwaitRoomForContext(CUdevice device, Instant deadline) {
+  Device& state = *devices_[device];
+  Debug("the driver has no room for a context");
+  std::optional<RefusalMessage> refusal = RefusalMessage{kDriverIsFull};
+  if (PauseBeforeDriverRetry(deadline)) {
+    // From the first try on, since each one may be short.
+    state.context_waiting_since = deadline == kNever ? Now() : deadline - wait_;
+    wake_.Signal();
+    refusal = state.reservation.AwaitRoomForContext(std::max(deadline - Now(), Duration()));
+    state.context_waiting_since = kNever;
+  }
+  if (refusal) {
+    OnRefused(device, Bytes(), absl::StrFormat("a context on GPU %d", device), *refusal, deadline);
+  }
   return !refusal;
 }
 
@@ -300,7 +264,7 @@ absl::Status DaemonClient::HandlePressureWith(std::function<void(CUdevice)> on_p
 
 void DaemonClient::OnPressure(uint32_t daemon_index, Bytes wanted) {
   for (CUdevice device = 0; device < device_count(); ++device) {
-    if (reservations_[device]->index() != daemon_index) continue;
+    if (devices_[device]->reservation.index() != daemon_index) continue;
     if (wanted.zero()) {
       Debug("relief on GPU %d", device);
     } else {
@@ -313,31 +277,36 @@ void DaemonClient::OnPressure(uint32_t daemon_index, Bytes wanted) {
 
 Instant DaemonClient::RunUpkeep() {
   Instant next = refusals_.Flush(Now());
-  for (const std::unique_ptr<ReservationTracker>& tracker : trackers_) {
-    next =
-        std::min({next, tracker->RunUpkeep(), AnnounceWait(tracker->state().waiting_since, Now())});
+  for (const std::unique_ptr<Device>& device : devices_) {
+    const Instant waiting_since =
+        std::min(device->tracker.state().waiting_since, device->context_waiting_since.load());
+    next = std::min({next, device->tracker.RunUpkeep(), AnnounceWait(waiting_since, Now())});
+    if (!device->reservation.daemon_silent()) continue;
+    device->reservation.Probe(kProbeInterval);
+    next = std::min(next, Now() + kProbeInterval);
   }
   return next;
 }
 
 void DaemonClient::Freeze() {
-  for (const std::unique_ptr<ReservationTracker>& tracker : trackers_) tracker->Freeze();
+  for (const std::unique_ptr<Device>& device : devices_) device->tracker.Freeze();
   refusals_.Flush(kNever);
 }
 
-void DaemonClient::AnnounceDaemonAway() {
-  if (!wait_announced_.exchange(true)) PrintLine(WaitingForDaemonLine());
-}
-
 Instant DaemonClient::AnnounceWait(Instant since, Instant now) {
-  if (wait_announced_ || since == kNever) return kNever;
+  if (since == kNever) return kNever;
   const Duration delay = timing().announce_wait_after;
   if (now < since + delay) return since + delay;
+  StartDaemonIfOnDemand(job_);
+  if (wait_announced_) return job_.starter.empty() ? kNever : now + delay;
   std::array<char, 2048> line{};
   const auto describe = [&] {
     return membroker_client_describe_wait(client_, line.data(), line.size());
   };
-  if (DaemonWasAway(CallUnlessDaemonAway(describe))) AnnounceDaemonAway();
+  if (DaemonWasAway(CallWithin(AgentTiming::kQueryTimeout, describe)) &&
+      !wait_announced_.exchange(true)) {
+    PrintLine(WaitingForDaemonLine(job_));
+  }
   if (line[0] == '\0') return now + delay;
   if (!wait_announced_.exchange(true)) PrintLine("waiting for " + Printable(line.data()));
   return kNever;

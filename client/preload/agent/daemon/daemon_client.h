@@ -9,10 +9,13 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "client/preload/agent/accounting/known_shortage.h"
 #include "client/preload/agent/accounting/reservation_tracker.h"
 #include "client/preload/agent/base/driver_api.h"
 #include "client/preload/agent/base/timing.h"
+#include "client/preload/agent/daemon/library_reservation.h"
 #include "client/preload/agent/daemon/refusal_reporter.h"
+#include "common/os/job_environment.h"
 #include "membroker/client.h"
 
 namespace mb::preload {
@@ -22,19 +25,26 @@ namespace mb::preload {
 // Threads: any. Ownership: never destroyed once it is made.
 class DaemonClient {
  public:
-  // Attaches as the MEMBROKER_ environment variables say, and waits for a daemon that is away.
+  // Attaches to the process's job, and waits for a daemon that is away.
   // `wake` is signalled whenever RunUpkeep should be called.
   static absl::StatusOr<DaemonClient*> Attach(const DriverApi& cuda, WakeEvent& wake);
 
-  int device_count() const { return static_cast<int>(trackers_.size()); }
-  bool Knows(CUdevice device) const { return device >= 0 && device < device_count(); }
-  ReservationTracker& tracker(CUdevice device) { return *trackers_[device]; }
+  int device_count() const { return static_cast<int>(devices_.size()); }
+  // False if calls on the device go straight to the driver. That is so for an ordinal that names no
+  // device, and in a job without a cap for a GPU that the daemon does not manage.
+  bool Knows(CUdevice device) const {
+    return device >= 0 && device < device_count() && devices_[device]->accounted;
+  }
+  ReservationTracker& tracker(CUdevice device) { return devices_[device]->tracker; }
+  // Whether the job or a domain over it has a `max` below the device's budget.
+  bool HasCap(CUdevice device);
 
   // Follows the present daemon, also after a restart. It makes no call to the daemon.
   AgentTiming timing() const;
 
-  // Until when a request that begins now may wait.
-  Instant Deadline() const { return After(SystemClock().Now(), wait_); }
+  // Until when a request for `size` that begins now may wait. That is in the past if it would wait
+  // for a shortage that an earlier request has waited for in vain.
+  Instant Deadline(CUdevice device, Bytes size);
 
   // Adds `size` to `tracked`, or reports the refusal and returns false. `request` is the size that
   // the program asked for, for that report.
@@ -46,6 +56,11 @@ class DaemonClient {
   // daemon reclaim memory, and returns whether to try the driver again. The request must hold no
   // TrackedBytes meanwhile.
   bool AwaitDriver(CUdevice device, Bytes request, Instant deadline);
+
+  // The same, for a context that the driver has had no room for.
+  bool AwaitRoomForContext(CUdevice device, Instant deadline);
+  // The program has a context on the device. Says once if its memory there goes uncharged.
+  void OnContext(CUdevice device);
 
   // Subscribes to the daemon's requests for idle memory. For each, `on_pressure` runs on a thread
   // of the library, after the device's tracker has given its slack back. The daemon gets its answer
@@ -63,24 +78,39 @@ class DaemonClient {
   void Freeze();
 
  private:
-  class LibraryReservation;
+  // What is kept for each of this process's devices.
+  struct Device {
+    Device(DaemonClient& daemon, std::optional<uint32_t> index);
 
-  // `indexes` are the daemon's, for each of this process's devices.
-  DaemonClient(const std::vector<std::optional<uint32_t>>& indexes, WakeEvent& wake,
-               membroker_client* client, Duration wait);
+    LibraryReservation reservation;
+    ReservationTracker tracker;
+    KnownShortage shortage;
+    Bytes budget = Bytes::Unlimited();
+    bool accounted = true;
+    std::atomic<bool> mentioned = false;
+    std::atomic<Instant> context_waiting_since = kNever;
+  };
+
+  DaemonClient(JobEnvironment job, WakeEvent& wake, membroker_client* client, Duration wait);
+  // Finds the daemon's device for each of this process's, and reads the job's limits.
+  absl::Status AddDevices(const std::vector<CUuuid>& uuids);
+
   // Why the calling thread must not wait, or null.
   const char* WhyNotWait() const;
   void OnPressure(uint32_t daemon_index, Bytes wanted);
-  void ReportRefusal(CUdevice device, Bytes request, const RefusalMessage& refusal);
-  void AnnounceDaemonAway();
+  // `request` is the size that the program asked for, if any, and `what` is that in words.
+  void OnRefused(CUdevice device, Bytes request, const std::string& what,
+                 const RefusalMessage& refusal, Instant deadline);
+  // Sleeps a little, and longer as a wait goes on. False if the wait is over instead.
+  bool PauseBeforeDriverRetry(Instant deadline);
   Instant AnnounceWait(Instant since, Instant now);
 
+  const JobEnvironment job_;
   WakeEvent& wake_;
   membroker_client* const client_;
   const Duration wait_;
   std::atomic<bool> exiting_ = false;
-  std::vector<std::unique_ptr<LibraryReservation>> reservations_;
-  std::vector<std::unique_ptr<ReservationTracker>> trackers_;
+  std::vector<std::unique_ptr<Device>> devices_;
   std::function<void(CUdevice)> on_pressure_;
   RefusalReporter refusals_;
   std::atomic<bool> wait_announced_;

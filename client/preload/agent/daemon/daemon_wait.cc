@@ -1,9 +1,14 @@
 #include "client/preload/agent/daemon/daemon_wait.h"
 
-#include <cstdlib>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
 #include <thread>
 #include <utility>
 
+#include "client/connection/interrupt.h"
 #include "client/preload/agent/base/interrupt_watch.h"
 #include "client/preload/agent/base/log.h"
 #include "client/preload/agent/base/timing.h"
@@ -27,18 +32,43 @@ membroker_status CallUnlessDaemonAway(absl::FunctionRef<membroker_status()> call
   return status;
 }
 
-std::string WaitingForDaemonLine() {
-  return "waiting for the daemon at " + Quote(ClientSocketPath(""));
+membroker_status CallWithin(Duration limit, absl::FunctionRef<membroker_status()> call) {
+  Instant deadline = SystemClock().Now() + limit;
+  const auto has_passed = [](void* time) -> int32_t {
+    return SystemClock().Now() >= *static_cast<Instant*>(time) ? 1 : 0;
+  };
+  const membroker_interrupt_check before = membroker_set_interrupt_check({has_passed, &deadline});
+  const connection::Interruptible also_while_connected;
+  const membroker_status status = call();
+  membroker_set_interrupt_check(before);
+  return status;
 }
 
-absl::StatusOr<membroker_client*> ConnectWithin(Duration wait, bool quiet) {
+std::string WaitingForDaemonLine(const JobEnvironment& job) {
+  return "waiting for the daemon at " + Quote(ClientSocketPath(job.socket));
+}
+
+void StartDaemonIfOnDemand(const JobEnvironment& job) {
+  if (job.starter.empty() || DaemonAnswers(job.socket)) return;
+  const std::array<const char*, 5> arguments = {job.starter.c_str(), "--socket", job.socket.c_str(),
+                                                "start-own-daemon", nullptr};
+  pid_t starter = 0;
+  if (posix_spawn(&starter, arguments[0], nullptr, nullptr,
+                  const_cast<char* const*>(arguments.data()), environ) == 0) {
+    TEMP_FAILURE_RETRY(waitpid(starter, nullptr, 0));
+  }
+}
+
+absl::StatusOr<membroker_client*> ConnectWithin(const JobEnvironment& job, Duration wait) {
   if (wait == Duration()) wait = AgentTiming::kShortDaemonWait;
   membroker_connect_options options = MEMBROKER_INIT(membroker_connect_options);
-  options.domain = std::getenv("MEMBROKER_DOMAIN");
-  const bool in_job = options.domain != nullptr && IsNamedAsJob(options.domain);
+  options.socket = job.socket.c_str();
+  options.domain = job.domain.c_str();
+  bool quiet = job.quiet;
   const Instant began = SystemClock().Now();
   const AgentTiming timing = AgentTiming::FromDaemon({}, {});  // No daemon has answered yet.
   InterruptWatch watch;
+  StartDaemonIfOnDemand(job);
   for (Instant last_away = began;;) {
     membroker_client* client = nullptr;
     const membroker_status status =
@@ -51,15 +81,16 @@ absl::StatusOr<membroker_client*> ConnectWithin(Duration wait, bool quiet) {
       if (now - began >= wait || InterruptWatch::Interrupted()) {
         return absl::UnavailableError(
             absl::StrFormat("no daemon has answered at %s in %s; start membrokerd",
-                            Quote(ClientSocketPath("")), FormatDuration(now - began)));
+                            Quote(ClientSocketPath(job.socket)), FormatDuration(now - began)));
       }
       if (now - began >= timing.announce_wait_after && !std::exchange(quiet, true))
-        PrintLine(WaitingForDaemonLine());
-    } else if (status != MEMBROKER_ERROR_NOT_FOUND || !in_job ||
+        PrintLine(WaitingForDaemonLine(job));
+    } else if (status != MEMBROKER_ERROR_NOT_FOUND || !IsNamedAsJob(job.domain) ||
                now - last_away >= AgentTiming::kJobReturnWait) {
       return absl::UnavailableError(membroker_last_error());
     }
     watch.Arm();
+    StartDaemonIfOnDemand(job);  // It may have found itself idle just now.
     std::this_thread::sleep_for(kConnectPause);
   }
 }

@@ -5,6 +5,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "common/base/clock.h"
+#include "common/os/job_environment.h"
 #include "membroker/client.h"
 
 // What the agent does while the daemon is away, such as during its restart.
@@ -19,10 +20,16 @@ inline bool DaemonWasAway(membroker_status status) {
 // instead of waiting for it.
 membroker_status CallUnlessDaemonAway(absl::FunctionRef<membroker_status()> call);
 
-// The line to print when the wait for the daemon has become long.
-std::string WaitingForDaemonLine();
+// Makes such a call, and gives it up if the daemon has not answered within `limit`.
+membroker_status CallWithin(Duration limit, absl::FunctionRef<membroker_status()> call);
 
-// Connects to the domain in $MEMBROKER_DOMAIN, and waits up to `wait` for a daemon.
-absl::StatusOr<membroker_client*> ConnectWithin(Duration wait, bool quiet);
+// The line to print when the wait for the daemon has become long.
+std::string WaitingForDaemonLine(const JobEnvironment& job);
+
+// Starts the daemon if it is one that is started on demand, and returns once it answers.
+void StartDaemonIfOnDemand(const JobEnvironment& job);
+
+// Connects to the job, and waits up to `wait` for a daemon.
+absl::StatusOr<membroker_client*> ConnectWithin(const JobEnvironment& job, Duration wait);
 
 }  // namespace mb::preload

@@ -1,0 +1,67 @@
+#include "client/cli/run/job_reporter.h"
+
+#include <functional>
+#include <memory>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "client/cli/base/output.h"
+#include "common/os/threads.h"
+
+namespace mb::cli {
+namespace {
+
+constexpr std::chrono::seconds kLongestFinish{2};
+
+// The future is not valid if no thread can be had. It takes any exception of `work`.
+std::future<void> InBackground(std::function<void()> work) {
+  const auto task = std::make_shared<std::packaged_task<void()>>(std::move(work));
+  std::future<void> done = task->get_future();
+  if (!StartThread("mb-report", [task] { (*task)(); }).ok()) return {};
+  return done;
+}
+
+}  // namespace
+
+void JobReporter::Check() {
+  if (warned_ || (check_.valid() && check_.wait_for(Duration()) != std::future_status::ready))
+    return;
+  check_ = InBackground([this] { WarnOfBypass(); });
+}
+
+void JobReporter::Finish() {
+  const std::future<void> done = InBackground([this] {
+    WarnOfBypass();
+    if (!quiet_) PrintSummary();
+  });
+  if (done.valid()) done.wait_for(kLongestFinish);
+}
+
+void JobReporter::WarnOfBypass() {
+  for (uint32_t index = 0; index < job_.client.info().device_count; ++index) {
+    const Bytes bypass(job_.client.GetUsage(membroker::DaemonDevice(index)).job_bypass_bytes);
+    if (bypass.zero() || warned_.exchange(true)) continue;
+    Warn(absl::StrFormat(
+        "a process of this job has taken %s on device %d without the broker, so it neither waits "
+        "nor keeps to limits; pass LD_PRELOAD on to it",
+        FormatBytes(bypass), index));
+  }
+}
+
+void JobReporter::PrintSummary() const {
+  std::vector<std::string> peaks;
+  Duration waited{};
+  for (uint32_t index = 0; index < job_.client.info().device_count; ++index) {
+    const membroker::Usage usage = job_.client.GetUsage(membroker::DaemonDevice(index));
+    waited = job_.waited_before + Duration(usage.job_waited_ns);
+    if (usage.domain_peak_bytes == 0) continue;
+    peaks.push_back(
+        absl::StrFormat("%s on device %d", FormatBytes(Bytes(usage.domain_peak_bytes)), index));
+  }
+  if (peaks.empty()) return;
+  Warn(absl::StrFormat("peak %s; waited %s for memory", absl::StrJoin(peaks, ", "),
+                       FormatDuration(waited)));
+}
+
+}  // namespace mb::cli

@@ -1,0 +1,1 @@
+membroker_test(messages_test SOURCES messages_test.cc LIBRARIES mb_messages)
