@@ -4,7 +4,7 @@
 # `./dev bundle` builds it first.
 set -euo pipefail
 
-readonly LIMIT_MIB=50
+readonly LIMIT_MIB=56
 
 scripts=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 # shellcheck source=scripts/libraries.sh

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # usage: checks.sh [LOG_FOLDER [PATTERN]]
-# Runs unmodified programs under `membroker run` on a real GPU, all at once under a private daemon,
+# Runs unmodified programs under `membroker run` on a real GPU, most at once, under a private daemon,
 # and prints a table. PATTERN, a regular expression, chooses checks by name. The full output goes to
 # LOG_FOLDER/run-checks.log. Exits 77 without a GPU that has room, or without the frameworks.
 set -uo pipefail
@@ -99,11 +99,17 @@ for stream in legacy per-thread; do
     sh "$stream" "$scratch/static-$stream" "$here/static_runtime.cu"
 done
 
-if ((${#pids[@]} == 0)); then
+# These fill the GPU, so each runs alone.
+for name in check_nvml check_context check_waits report_jax report_cost; do
+  ((${#pids[@]} == 0)) || wait "${pids[@]}"
+  pids=()
+  check "alone-${name#*_}" python3 "$here/shortage_checks.py" "$name"
+done
+((${#pids[@]} == 0)) || wait "${pids[@]}"
+if ((${#names[@]} == 0)); then
   echo "no check matches '$pattern'" >&2
   exit 2
 fi
-wait "${pids[@]}"
 
 {
   for name in "${names[@]}" daemon; do
