@@ -26,7 +26,6 @@ if(PkgConfig_FOUND)
 endif()
 find_library(GRPC_REFLECTION_LIBRARY grpc++_reflection)
 find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin)
-find_path(GRPC_PROTO_DIR grpc/health/v1/health.proto PATHS /usr/share/grpc-proto)
 find_library(CSV_LIBRARY csv)
 find_path(SYSTEMD_HEADER_DIR systemd/sd-daemon.h)  # The library is loaded at run time.
 find_path(PROTOZERO_HEADER_DIR protozero/pbf_reader.hpp)
@@ -44,7 +43,6 @@ need(CIVETWEB_LIBRARY libcivetweb-dev)
 need(GRPC_FOUND libgrpc++-dev)
 need(GRPC_REFLECTION_LIBRARY libgrpc++-dev)
 need(GRPC_CPP_PLUGIN protobuf-compiler-grpc)
-need(GRPC_PROTO_DIR grpc-proto)
 fail_if_any_missing()
 
 # Passes over the header of a toolkit before 12.0. Without a newer one, ./dev fills .deps/cuda,

@@ -12,7 +12,7 @@ function(fail_if_any_missing)
   if(missing)
     list(REMOVE_DUPLICATES missing)
     list(JOIN missing " " missing)
-    message(FATAL_ERROR "Building membroker needs more packages. On Debian or Ubuntu, run:\n"
+    message(FATAL_ERROR "Building membroker needs more packages. On Debian, run:\n"
       "  apt-get install ${missing}\nElsewhere, install their equivalents.")
   endif()
 endfunction()

@@ -36,7 +36,7 @@ target_link_libraries(mb_grpc PUBLIC mb_proto PkgConfig::GRPC)
 
 # Reflection can describe the health service only if its descriptor is linked in.
 set(messages)
-generate_proto("${GRPC_PROTO_DIR}" grpc/health/v1/health.proto)
+generate_proto("${CMAKE_CURRENT_SOURCE_DIR}" grpc/health/v1/health.proto)
 add_library(mb_health_descriptor OBJECT ${messages})
 target_link_libraries(mb_health_descriptor PUBLIC mb_proto)
 

@@ -3,7 +3,7 @@
 
 BUILD_PACKAGES=(
   ccache cmake g++ ninja-build pkg-config
-  grpc-proto libabsl-dev libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
+  libabsl-dev libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
   libcli11-dev libcsv-dev libtomlplusplus-dev nlohmann-json3-dev zlib1g-dev
   libcivetweb-dev libnghttp2-dev libprotozero-dev libsystemd-dev prometheus-cpp-dev
   patchelf python3-dev python3-venv # For `pip install .`.
@@ -56,7 +56,7 @@ need_packages() {
   # One broken source fails the update, although the others may have all that is needed.
   "${apt[@]}" update || echo "./dev: apt-get update reported errors; trying to install anyway" >&2
   "${apt[@]}" install --yes --no-install-recommends "${missing[@]}" >/dev/null ||
-    fail "apt-get could not install ${missing[*]}; Debian 12 and Ubuntu 24.04 have them all"
+    fail "apt-get could not install ${missing[*]}; Debian 12 and 13 have them all"
 }
 
 # private_pip ENVIRONMENT ARGUMENT...: runs pip in that virtual environment.
@@ -114,7 +114,7 @@ need_prometheus() {
   # Later releases have promtool in a package of its own.
   (cd "$folder" && { "${apt[@]}" download promtool 2>/dev/null || true; } &&
     "${apt[@]}" download prometheus) ||
-    fail "apt-get could not fetch prometheus; Debian 12 and Ubuntu 24.04 have it"
+    fail "apt-get could not fetch prometheus; Debian 12 and 13 have it"
   for package in "$folder"/*.deb; do dpkg-deb --extract "$package" "$folder/files"; done
   mv "$folder/files" .deps/prometheus
   rm -rf "$folder"
