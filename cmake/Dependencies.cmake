@@ -16,7 +16,7 @@ need_package(tomlplusplus libtomlplusplus-dev)
 need_package(ZLIB zlib1g-dev)
 need(Protobuf_PROTOC_EXECUTABLE protobuf-compiler)
 if(MEMBROKER_PYTHON)
-  need_package(Python python3-dev 3.11 COMPONENTS Interpreter Development.Module)
+  need_package(Python python3-dev 3.10 COMPONENTS Interpreter Development.Module)
 else()
   need_package(Python python3-dev 3.10 COMPONENTS Interpreter)  # For generating code.
 endif()

@@ -4,8 +4,8 @@ set(package "${PROJECT_BINARY_DIR}/python/membroker")
 add_library(membroker_python MODULE
   native/array_export.cc native/c_functions.cc native/callbacks.cc native/conversions.cc
   native/errors.cc native/handle.cc native/interpreter.cc native/library_call.cc native/module.cc)
-# The limited API, so that one build serves Python 3.11 and every later one.
-target_compile_definitions(membroker_python PRIVATE Py_LIMITED_API=0x030b0000 PY_SSIZE_T_CLEAN)
+# The limited API, so that one build serves Python 3.10 and every later one.
+target_compile_definitions(membroker_python PRIVATE Py_LIMITED_API=0x030a0000 PY_SSIZE_T_CLEAN)
 target_link_libraries(membroker_python PRIVATE mb_common membroker::membroker Python::Module)
 make_self_contained(membroker_python native/exports.map)
 

@@ -1,12 +1,15 @@
 """Following failure records as the daemon writes them: the result of `Client.watch_failures`."""
 
-from typing import Self
+from typing import TYPE_CHECKING
 
 from membroker import _native
 from membroker._base.arguments import Wait, nanoseconds
 from membroker._base.errors import ClosedError
 from membroker._base.events import Event, read_event
 from membroker._base.owner import Owner
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 
 class Subscription(Owner):
@@ -23,7 +26,7 @@ class Subscription(Owner):
         self.lost += lost
         return read_event(event, failure) if event["sequence"] else None
 
-    def __iter__(self) -> Self:
+    def __iter__(self) -> "Self":
         return self
 
     def __next__(self) -> Event:

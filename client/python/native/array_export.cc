@@ -2,6 +2,7 @@
 // making the consumer's stream wait for the producer's.
 
 #include "client/python/native/binding.h"
+#include "client/python/native/buffer_protocol.h"
 #include "common/base/status_macros.h"
 #include "common/cuda/driver.h"
 
@@ -135,13 +136,13 @@ Ref Synchronize(CallContext& context) {
 }
 
 // The view refers to the BufferExport that `_lend` makes, and so outlasts the closing of `self`.
-int GetBuffer(PyObject* self, Py_buffer* view, int flags) {
-  view->obj = nullptr;
+int GetBuffer(PyObject* self, BufferView* view, int flags) {
+  view->owner = nullptr;
   const auto asks = [flags](int all) { return (flags & all) == all; };
   // NumPy's constructor asks for any contiguous bytes, and then keeps only `self`.
-  const bool keeps_self = asks(PyBUF_ANY_CONTIGUOUS);
-  const bool typed = asks(PyBUF_FORMAT | PyBUF_ND) && !asks(PyBUF_F_CONTIGUOUS);
-  const Ref loan(PyObject_CallMethod(self, "_lend", "ii", keeps_self ? 1 : 0, typed ? 1 : 0));
+  const bool keeps_self = asks(kBufferAnyContiguous);
+  const bool typed = asks(kBufferFormat | kBufferShape) && !asks(kBufferFortranContiguous);
+  Ref loan(PyObject_CallMethod(self, "_lend", "ii", keeps_self ? 1 : 0, typed ? 1 : 0));
   PyObject* region = nullptr;
   unsigned long long address = 0;
   Py_ssize_t size = 0;
@@ -151,25 +152,35 @@ int GetBuffer(PyObject* self, Py_buffer* view, int flags) {
   int rank = 0;
   unsigned long long extents = 0;
   PyObject* extents_owner = nullptr;
-  if (!loan ||
-      PyArg_ParseTuple(loan.get(), "OKnpsniKO", &region, &address, &size, &read_only, &format,
-                       &item_size, &rank, &extents, &extents_owner) == 0 ||
-      PyBuffer_FillInfo(view, loan.get(), reinterpret_cast<void*>(address), size, read_only,
-                        flags) != 0) {
+  if (!loan || PyArg_ParseTuple(loan.get(), "OKnpsniKO", &region, &address, &size, &read_only,
+                                &format, &item_size, &rank, &extents, &extents_owner) == 0) {
     return -1;
   }
+  if (read_only != 0 && asks(kBufferWritable)) {
+    PyErr_SetString(PyExc_BufferError, "the memory is read-only");
+    return -1;
+  }
+  *view = {.address = reinterpret_cast<void*>(address),
+           .owner = loan.release(),
+           .size = size,
+           .item_size = 1,
+           .read_only = read_only,
+           .rank = 1,
+           .format = asks(kBufferFormat) ? "B" : nullptr,
+           .shape = asks(kBufferShape) ? &view->size : nullptr,
+           .strides = asks(kBufferStrides) ? &view->item_size : nullptr};
   if (typed) {
     view->format = format;
-    view->itemsize = item_size;
-    view->ndim = rank;
+    view->item_size = item_size;
+    view->rank = rank;
     view->shape = rank > 0 ? reinterpret_cast<Py_ssize_t*>(extents) : nullptr;
-    view->strides = rank > 0 && asks(PyBUF_STRIDES) ? view->shape + rank : nullptr;
+    view->strides = rank > 0 && asks(kBufferStrides) ? view->shape + rank : nullptr;
   }
   return 0;
 }
 
 // Without one, NumPy takes the bytes to last as long as the object, and lets go of the view.
-void ReleaseBuffer(PyObject* /*self*/, Py_buffer* /*view*/) {}
+void ReleaseBuffer(PyObject* /*self*/, BufferView* /*view*/) {}
 
 }  // namespace
 
@@ -180,8 +191,8 @@ std::vector<PyMethodDef> ArrayExportFunctions() {
 }
 
 Ref MakeBytesType() {
-  static PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(GetBuffer)},
-                                {Py_bf_releasebuffer, reinterpret_cast<void*>(ReleaseBuffer)},
+  static PyType_Slot slots[] = {{kGetBufferSlot, reinterpret_cast<void*>(GetBuffer)},
+                                {kReleaseBufferSlot, reinterpret_cast<void*>(ReleaseBuffer)},
                                 {}};
   static PyType_Spec spec = {"membroker._native.Bytes", sizeof(PyObject), 0,
                              Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};

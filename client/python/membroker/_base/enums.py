@@ -1,14 +1,25 @@
 """The enumerations. A member equals its name in the command's JSON, such as "trim_and_retry"."""
 
 import enum
-from typing import Self
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 
-class NumberedEnum(enum.StrEnum):
+class NumberedEnum(str, enum.Enum):
     """A subclass lists its members in the order of their numbers in the C API, from 1."""
 
+    # These two make it an enum.StrEnum, which Python 3.10 lacks.
+    @staticmethod
+    def _generate_next_value_(name: str, start: int, count: int, last_values: list[str]) -> str:
+        return name.lower()
+
+    def __str__(self) -> str:
+        return str.__str__(self)
+
     @classmethod
-    def _missing_(cls, value: object) -> Self | None:
+    def _missing_(cls, value: object) -> "Self | None":
         """Accepts "unknown(n)", which stands for a value from a newer daemon."""
         if not (isinstance(value, str) and value.startswith("unknown(")):
             return None
@@ -16,11 +27,11 @@ class NumberedEnum(enum.StrEnum):
         member._name_, member._value_ = value.upper(), value
         return member
 
-    def __reduce_ex__(self, protocol: object) -> tuple[type[Self], tuple[str]]:
+    def __reduce_ex__(self, protocol: object) -> "tuple[type[Self], tuple[str]]":
         return type(self), (self.value,)
 
     @classmethod
-    def from_number(cls, number: int) -> Self:
+    def from_number(cls, number: int) -> "Self":
         members = list(cls)
         return members[number - 1] if 0 < number <= len(members) else cls(f"unknown({number})")
 

@@ -4,9 +4,12 @@ import math
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self, SupportsIndex, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex, TypeAlias
 
 from membroker._base.errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 Shape: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 
@@ -97,7 +100,7 @@ class Layout:
             object.__setattr__(self, field, value)
 
     @classmethod
-    def _from_library(cls, tensor: dict[str, Any]) -> Self:
+    def _from_library(cls, tensor: dict[str, Any]) -> "Self":
         """The library has checked it. Checking again would double the time to open a model."""
         layout, shape = cls.__new__(cls), tensor["shape"]
         strides = tensor["strides"] or row_major(shape)

@@ -1,8 +1,11 @@
 """The base class of every object that wraps a handle of the C library."""
 
-from typing import Self
+from typing import TYPE_CHECKING
 
 from membroker._native import Handle
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 
 class Owner:
@@ -22,7 +25,7 @@ class Owner:
         """Does nothing the second time."""
         self._handle.close()
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Self":
         return self
 
     def __exit__(self, *exception: object) -> None:

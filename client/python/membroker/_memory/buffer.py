@@ -1,6 +1,6 @@
 """Buffers, which are whole segments, and reservations, which are charges without memory."""
 
-from typing import Self
+from typing import TYPE_CHECKING
 
 from membroker import _native
 from membroker._base.arguments import Size, Stream, Wait, nanoseconds, stream_handle
@@ -8,6 +8,9 @@ from membroker._base.errors import StateError
 from membroker._base.owner import Owner
 from membroker._memory.client_device import ClientDevice
 from membroker._memory.view import Memory, Region
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 
 class _DeviceSlot:
@@ -25,7 +28,7 @@ class Buffer(Memory):
         self._slot = _DeviceSlot(client_device)
 
     @classmethod
-    def placeholder(cls) -> Self:
+    def placeholder(cls) -> "Self":
         """A buffer without memory, which can be shared before it is bound."""
         return cls(_native.buffer_create_placeholder(), None)
 
@@ -61,7 +64,7 @@ class Buffer(Memory):
         """Backs a lazy buffer, unless that has happened, and returns its address."""
         return _native.buffer_resolve(self._handle, nanoseconds(wait))
 
-    def share(self) -> Self:
+    def share(self) -> "Self":
         """Another reference to the same memory."""
         other = type(self)(_native.buffer_retain(self._handle), None)
         other._slot = self._slot

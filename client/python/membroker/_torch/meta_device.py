@@ -9,13 +9,16 @@ import gc
 import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from membroker._base.errors import StateError
 from membroker._torch.model_tensors import attributes, modules
 from membroker._torch.tensor_store import is_shared
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 # `Module.to_empty` compares a meta tensor with its replacement by this, which reads no data.
 _COMPARES_TYPES = torch._has_compatible_shallow_copy_type
@@ -82,7 +85,7 @@ class _Guarded:
                 guard(tensor, message)
             return result
 
-    def __deepcopy__(self, memo: object) -> Self:
+    def __deepcopy__(self, memo: object) -> "Self":
         return self
 
 

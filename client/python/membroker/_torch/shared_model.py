@@ -4,6 +4,7 @@ import ast
 import fnmatch
 import json
 import math
+import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -37,10 +38,14 @@ def build_empty(build: Callable[[], _Model]) -> _Model:
         with torch.device("meta"), TensorRecorder() as recorder:
             model: _Model = build()
     except RuntimeError as error:
-        error.add_note(
+        note = (
             "membroker calls `build` on the meta device, where tensors have no data. If it needs "
             "their data, have it make the model inside `with torch.device('cpu'):`."
         )
+        if sys.version_info >= (3, 11):
+            error.add_note(note)
+        else:
+            error.args = (f"{error}\n{note}",)
         raise
     if not issubclass(type(model), torch.nn.Module):
         raise TypeError(f"`build` returned a {type(model).__name__}; return a module")
