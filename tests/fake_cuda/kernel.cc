@@ -13,8 +13,8 @@
 #include "tests/fake_cuda/stream.h"
 
 namespace mb::fake_cuda {
-namespace {
 
+// GCC 14 crashes on CUfunc_st if this is in the anonymous namespace.
 struct Parameters {
   CUdeviceptr address = 0;
   uint64_t words = 0;
@@ -26,6 +26,8 @@ struct Parameters {
   }
   std::span<uint32_t> span() const { return {HostPointer<uint32_t>(address), words}; }
 };
+
+namespace {
 
 CUresult Fill(const Parameters& parameters) {
   if (!parameters.mapped(Use::kWrite)) return CUDA_ERROR_ILLEGAL_ADDRESS;

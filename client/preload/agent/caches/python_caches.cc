@@ -98,7 +98,7 @@ struct MethodDefinition {
   X(void*, PyDict_New, ())                                            \
   X(void*, PyDict_GetItemString, (void*, const char*))                \
   X(void*, PyImport_ImportModule, (const char*))                      \
-  X(void*, PyCFunction_NewEx, (MethodDefinition*, void*, void*))      \
+  X(void*, PyCFunction_NewEx, (void*, void*, void*))                  \
   X(void*, PyObject_CallFunction, (void*, const char*, ...))          \
   X(void*, PyObject_CallMethod, (void*, const char*, const char*, ...)) \
   X(int, PyArg_ParseTuple, (void*, const char*, ...))                 \
