@@ -60,4 +60,8 @@ if(MEMBROKER_TESTS)
     include(Bundle)
   endif()
   include(ThreadSanitizer)
+elseif(MEMBROKER_TOOLCHAIN)
+  # For the tests that run on an old glibc.
+  add_subdirectory(tests/fake_cuda EXCLUDE_FROM_ALL)
+  add_subdirectory(tests/compat/programs EXCLUDE_FROM_ALL)
 endif()

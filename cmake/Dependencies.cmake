@@ -2,6 +2,12 @@
 
 find_package(Threads REQUIRED)
 
+if(MEMBROKER_TOOLCHAIN)
+  add_library(mb_glibc_2_28 STATIC cmake/glibc_2_28.cpp)
+  target_link_libraries(mb_glibc_2_28 PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+  link_libraries($<BUILD_INTERFACE:mb_glibc_2_28>)
+endif()
+
 macro(need_package name package)
   find_package(${name} ${ARGN} QUIET)
   need(${name}_FOUND ${package})

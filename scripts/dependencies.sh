@@ -11,6 +11,7 @@ BUILD_PACKAGES=(
 TEST_PACKAGES=(
   bubblewrap libgmock-dev libgtest-dev python3-grpcio python3-protobuf systemd tmux
   fish groff-base zsh # For the manuals.
+  fakeroot faketime libjemalloc2 libtcmalloc-minimal4 # For tests/compat.
 )
 DEB_PACKAGES=(debhelper dpkg-dev)
 FUZZ_PACKAGES=(clang libclang-rt-dev)
@@ -22,6 +23,7 @@ RMM_PACKAGES=(
 # With pytest, for its types.
 PYTHON_LINTERS=(mypy==1.13.0 pytest==8.3.4 ruff==0.8.4)
 PYTHON_PACKAGING=(scikit-build-core==1.2.1)
+PYTHON_AUDITING=(auditwheel==6.8.2)
 PYTHON_TESTING=(grpcio==1.86.1 numpy==2.4.6 pytest==8.3.4)
 PYTHON_TORCH=(torch==2.16.0 transformers==5.17.0)
 CLUSTER_PACKAGES=(busybox-static containerd iproute2 openssl runc)
@@ -99,6 +101,14 @@ need_cuda_header() {
   rm -rf .deps/cuda-package
 }
 
+# private_apt FOLDER PROGRAM ARGUMENT...: runs apt-get or apt-cache in FOLDER, with package lists of
+# its own there. So it needs no root, and a machine's stale lists do not matter.
+private_apt() (
+  mkdir -p "$1/lists/partial" && cd "$1" &&
+    "$2" -qq -o "Dir::State::Lists=$PWD/lists" -o Dir::Cache::pkgcache= \
+      -o Dir::Cache::srcpkgcache= -o "APT::Sandbox::User=$(id -un)" "${@:3}"
+)
+
 # Unpacks the package instead of installing it, which would start a server on this machine.
 need_prometheus() {
   [[ ! -x .deps/prometheus/usr/bin/promtool ]] || return 0
@@ -106,14 +116,10 @@ need_prometheus() {
   echo "./dev: unpacking prometheus into .deps/prometheus"
   local package folder=.deps/prometheus-package
   rm -rf "$folder" .deps/prometheus
-  mkdir -p "$folder/lists/partial"
-  # With package lists of its own, it needs no root, and a machine's stale ones do not matter.
-  local apt=(apt-get -qq -o "Dir::State::Lists=$PWD/$folder/lists" -o Dir::Cache::pkgcache=
-    -o Dir::Cache::srcpkgcache= -o "APT::Sandbox::User=$(id -un)")
-  "${apt[@]}" update 2>/dev/null || true
+  private_apt "$folder" apt-get update 2>/dev/null || true
   # Later releases have promtool in a package of its own.
-  (cd "$folder" && { "${apt[@]}" download promtool 2>/dev/null || true; } &&
-    "${apt[@]}" download prometheus) ||
+  private_apt "$folder" apt-get download promtool 2>/dev/null || true
+  private_apt "$folder" apt-get download prometheus ||
     fail "apt-get could not fetch prometheus; Debian 12 and 13 have it"
   for package in "$folder"/*.deb; do dpkg-deb --extract "$package" "$folder/files"; done
   mv "$folder/files" .deps/prometheus
@@ -133,12 +139,36 @@ need_rmm() {
   fi
 }
 
+# need_conda_packages ENVIRONMENT PACKAGE...: makes that environment anew from conda-forge, unless it
+# was made of just these packages.
+need_conda_packages() {
+  [[ $(cat "$1/packages.txt" 2>/dev/null) != "${*:2}" ]] || return 0
+  command -v micromamba >/dev/null ||
+    fail "this needs micromamba, to install packages from conda-forge. It is one file: put it on \
+PATH from the releases of the mamba-org/micromamba-releases project, or with \
+\`conda install --channel conda-forge micromamba\`"
+  echo "./dev: installing ${*:2} into $1"
+  rm -rf "$1"
+  micromamba create --yes --quiet --prefix "$(realpath -m "$1")" --channel conda-forge "${@:2}" ||
+    fail "micromamba could not install ${*:2}"
+  echo "${*:2}" >"$1/packages.txt"
+}
+
 # need_kubernetes FOLDER: puts the programs of a cluster into FOLDER/bin.
 need_kubernetes() {
   [[ ! -x $1/bin/kubelet ]] || return 0
-  command -v micromamba >/dev/null ||
-    fail "install micromamba, or set MEMBROKER_KUBERNETES to a folder whose bin has etcd and Kubernetes"
-  echo "./dev: installing ${KUBERNETES_PACKAGES[*]} into $1"
-  micromamba create --yes --quiet --prefix "$1" --channel conda-forge "${KUBERNETES_PACKAGES[@]}" ||
-    fail "micromamba could not install ${KUBERNETES_PACKAGES[*]}"
+  [[ $1 -ef .deps/kubernetes || ! -e $1 ]] || fail "$1 has no bin/kubelet; name a folder that has, or a new one"
+  need_conda_packages "$1" "${KUBERNETES_PACKAGES[@]}"
 }
+
+# What the slow part of tests/compat runs programs in.
+need_compat_environments() {
+  need_conda_packages .deps/compat/gcc11 python=3.10 lib{gcc,stdcxx}-ng=11.2.0 'numpy<2' pytest
+  need_conda_packages .deps/compat/jax python=3.12 grpcio=1.78 jax=0.10 'jaxlib=0.10=cpu*' protobuf
+  local glibc
+  for glibc in 2.17 2.28 2.34; do
+    need_conda_packages ".deps/compat/glibc-$glibc" "sysroot_$(conda_platform)=$glibc"
+  done
+}
+
+conda_platform() { [[ $(uname -m) == x86_64 ]] && echo linux-64 || echo "linux-$(uname -m)"; }

@@ -31,7 +31,7 @@ check shellcheck shellcheck --external-sources "${shell[@]}"
 check "ruff check" .deps/venv/bin/ruff check --quiet
 check "ruff format" .deps/venv/bin/ruff format --quiet --diff
 check mypy .deps/venv/bin/mypy "${python[@]}"
-mapfile -t shipped < <(files {client/python,manuals,proto}/'*.py' 'client/python/*.pyi')
+mapfile -t shipped < <(files {client,manuals,scripts}/'*.py' 'client/*.pyi')
 check "mypy for Python 3.10" .deps/venv/bin/mypy --python-version 3.10 "${shipped[@]}"
 check layers .deps/venv/bin/python scripts/layers.py "${cpp[@]}" "${python[@]}"
 check clang-tidy .deps/venv/bin/python scripts/tidy.py --jobs "$2" "$1" "${cpp[@]}"

@@ -24,8 +24,12 @@ find "$stage" -name 'libmembroker_*.so' -exec cp -t lib {} +
 mapfile -t installed < <(find "$stage" -type f \( -name '*.so' -o -path "$stage/bin/*" \))
 copy_libraries lib "${installed[@]}"
 
-if command -v dpkg-query >/dev/null; then
-  needed_libraries "${installed[@]}" | awk '{ print "*/" $1 }' |
+toolchain=$(sed -n 's/^MEMBROKER_TOOLCHAIN:INTERNAL=//p' "$build/CMakeCache.txt")
+if [[ -n $toolchain ]]; then
+  cp -rT "$toolchain/licenses" lib/licenses
+elif command -v dpkg-query >/dev/null; then
+  { needed_libraries "${installed[@]}" && printf '%s\n' libnghttp2.a protozero; } |
+    awk '{ print "*/" $1 }' |
     { xargs dpkg-query --search 2>/dev/null || true; } | cut -d: -f1 | sort -u |
     while read -r package; do
       [[ ! -f /usr/share/doc/$package/copyright ]] ||

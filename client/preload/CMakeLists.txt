@@ -8,8 +8,6 @@ target_compile_options(membroker_preload PRIVATE
 target_link_libraries(membroker_preload PRIVATE cuda_header ${CMAKE_DL_LIBS})
 target_link_options(membroker_preload PRIVATE
   -fno-sanitize=all LINKER:--as-needed LINKER:--no-undefined LINKER:-Bsymbolic-functions)
-# mold would make the weak references of shim/old_glibc.h strong.
-target_link_options(membroker_preload PRIVATE -fuse-ld=bfd)
 
 # The parts of the agent that call neither the daemon nor the driver, and so have unit tests.
 add_library(mb_agent_policy STATIC

@@ -42,7 +42,7 @@ absl::StatusOr<ContainerLibraries> InstallLibraries(const std::string& source,
   const std::set<std::string> names = ListFolder(source);
   if (!names.contains(kShimName)) {
     return absl::InvalidArgumentError(absl::StrFormat(
-        "%s has no %s; give --libraries a folder that scripts/container-libraries.sh has made",
+        "%s has no %s; give --libraries a folder that ./dev container-libraries has made",
         Quote(source), kShimName));
   }
   std::string digests;

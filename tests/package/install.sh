@@ -5,11 +5,12 @@ set -euo pipefail
 here=$(dirname "${BASH_SOURCE[0]}")
 # shellcheck source=tests/package/root.sh
 source "$here/root.sh"
+find_package "$@"
 
 echo "== lintian"
 lintian --allow-root --fail-on error "$package"
 
-make_root
+make_root_with_package
 echo "== install"
 in_root_apt install /check/membroker.deb
 offline membrokerd --config /etc/membroker/membroker.toml --check

@@ -6,9 +6,10 @@ set -euo pipefail
 here=$(dirname "${BASH_SOURCE[0]}")
 # shellcheck source=tests/package/root.sh
 source "$here/root.sh"
+find_package "$@"
 [[ $package == *_amd64.deb ]] || fail "the emulated machine is amd64, and $package is not"
 
-make_root
+make_root_with_package
 echo "== a root with systemd and what the package depends on"
 in_root_apt install systemd-sysv dbus-user-session libpam-systemd
 in_root_apt satisfy "$(dpkg-deb --field "$package" Depends)"

@@ -11,7 +11,6 @@
 #include <cstring>
 
 #include "client/preload/shim/driver_symbols.h"
-#include "client/preload/shim/old_glibc.h"
 
 namespace mb::preload {
 namespace {

@@ -7,8 +7,6 @@
 #include <cstdio>
 #include <cstring>
 
-#include "client/preload/shim/old_glibc.h"
-
 namespace mb::preload {
 namespace {
 

@@ -58,8 +58,4 @@ if [[ -n $outside ]]; then
   echo "the wheel needs libraries that it lacks: $outside" >&2
   exit 1
 fi
-if readelf --dynamic "$package"/*.so "$package"/lib/*.so* | grep RUNPATH; then
-  echo "a RUNPATH hides the C++ runtime that the Python program brings" >&2
-  exit 1
-fi
 echo "the wheel takes $(du -h "$wheel" | cut -f1), and works"

@@ -5,7 +5,6 @@ driver's, which is mounted as NVIDIA's container toolkit would mount the real on
 """
 
 import os
-import re
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from stand_in_kubelet import Container
-from worker_node import BUILD, CLI, GIB, MIB, ROOT, Node, execute, output_of, wait_until
+from worker_node import BUILD, CLI, GIB, MIB, ROOT, Node, execute, wait_until
 
 SANDBOX = ("bwrap", "--die-with-parent", "--unshare-pid", "--unshare-net", "--clearenv")
 if (trial := execute(*SANDBOX, "--ro-bind", "/", "/", "/bin/true")).returncode != 0:
@@ -81,25 +80,6 @@ def test_a_program_may_burst_where_the_node_allows_it(libraries: Path) -> None:
         assert program.ask("plain 2434") == OUT_OF_MEMORY
         assert program.ask("plain 2432") == DONE
         assert node.domains()["default_web_c0"]["held_bytes"] == 384 * MIB + 2 * GIB
-
-
-def test_the_container_takes_only_glibc_and_the_cpp_runtime_from_its_image(libraries: Path) -> None:
-    with Node(daemon=CUDA, libraries=libraries) as node:
-        container = node.kubelet.run("web", 1)
-        loaded = output_of(
-            *inside(container), "/bin/sh", "-c", "/usr/bin/ldd /opt/membroker/lib/*/*_agent.so"
-        )
-    theirs = set(re.findall(r"(\S+)\.so\S* => (?!/opt/membroker/)", loaded))
-    assert "libc" in theirs
-    assert theirs <= {"libc", "libm", "libgcc_s", "libstdc++"}
-
-
-def test_the_shim_asks_for_nothing_newer_than_glibc_2_17(libraries: Path) -> None:
-    needs = output_of("readelf", "--version-info", libraries / "libmembroker_preload.so")
-    assert max(map(int, re.findall(r"Name: GLIBC_2\.(\d+)", needs))) <= 17
-    symbols = output_of("readelf", "--wide", "--dyn-syms", libraries / "libmembroker_preload.so")
-    from_libdl = re.findall(r"(\w+) +DEFAULT +UND dl\w+(\S*)", symbols)
-    assert set(from_libdl) == {("WEAK", "")}
 
 
 def test_without_a_daemon_cuda_fails_and_other_programs_run(libraries: Path) -> None:
