@@ -164,6 +164,7 @@ need_kubernetes() {
 # What the slow part of tests/compat runs programs in.
 need_compat_environments() {
   need_conda_packages .deps/compat/gcc11 python=3.10 lib{gcc,stdcxx}-ng=11.2.0 'numpy<2' pytest
+  need_conda_packages .deps/compat/python3.10 python=3.10 numpy=2 pytest
   need_conda_packages .deps/compat/jax python=3.12 grpcio=1.78 jax=0.10 'jaxlib=0.10=cpu*' protobuf
   local glibc
   for glibc in 2.17 2.28 2.34; do

@@ -28,7 +28,10 @@ endfunction()
 
 # Registers the tests of `name` that match `filter`. The other arguments are their properties.
 function(register_tests name prefix filter)
-  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 TEST_PREFIX "${prefix}"
+  if(prefix)
+    list(PREPEND prefix TEST_PREFIX)
+  endif()
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 ${prefix}
     TEST_FILTER "${filter}" PROPERTIES TIMEOUT 180 ${ARGN})
 endfunction()
 
@@ -112,4 +115,8 @@ if(ALL_TESTS)
   add_subdirectory(fuzz)
   add_subdirectory(gpu)
   add_subdirectory(bench)
+endif()
+# Its programs are not ours, so they do not load a sanitized build's libraries.
+if(NOT MEMBROKER_SANITIZE)
+  add_subdirectory(compat)
 endif()

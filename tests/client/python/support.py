@@ -8,7 +8,7 @@ import textwrap
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import pytest
 
@@ -75,7 +75,7 @@ class Daemon:
             return False
         return True
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Daemon":
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -111,7 +111,7 @@ class Script:
             list(map(str, command)), stdin=pipe, stdout=pipe, stderr=pipe, text=True
         )
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Script":
         return self
 
     def __exit__(self, *exception: object) -> None:
