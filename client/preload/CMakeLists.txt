@@ -24,6 +24,8 @@ add_library(membroker_agent MODULE
   agent/daemon/daemon_wait.cc agent/daemon/library_reservation.cc agent/intercepted_calls.cc)
 target_link_libraries(membroker_agent PRIVATE mb_agent_policy mb_abi)
 make_self_contained(membroker_agent agent/exports.map)
+# CMake gives a module no name, and Debian requires one of each file in /usr/lib.
+target_link_options(membroker_agent PRIVATE LINKER:-soname,libmembroker_agent.so)
 add_dependencies(membroker_preload membroker_agent)
 
 install(TARGETS membroker_preload membroker_agent LIBRARY DESTINATION "${CMAKE_INSTALL_LIBDIR}")
