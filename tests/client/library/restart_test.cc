@@ -130,7 +130,8 @@ TEST_F(RestartTest, AHeapRequestIsServedByAFreeWhileTheDaemonIsAway) {
 TEST_F(RestartTest, FreesNeverFailAndArriveByThemselves) {
   const Buffer kept = client_.Allocate(4_MiB);
   for (const int signal : {SIGKILL, SIGTERM, SIGSTOP}) {
-    Client job = Client::Connect({.socket = daemon_.socket(), .domain = "capped", .job = {{}}});
+    Client job = Client::Connect(
+        {.socket = daemon_.socket(), .domain = "capped", .job = membroker::JobOptions{}});
     std::vector<Buffer> buffers(50);
     for (Buffer& buffer : buffers) buffer = job.Allocate(2_MiB);
     const membroker::Reservation reservation = client_.Reserve(100);
