@@ -9,6 +9,12 @@ block()
     target_include_directories(cuda_runtime SYSTEM INTERFACE "${root}/nvidia/cu13/include")
     target_link_libraries(cuda_runtime INTERFACE "${root}/nvidia/cu13/lib/libcudart.so.13")
 
+    # Its headers must not mix with those of another version that lie beside cuda.h.
+    target_include_directories(cuda_header SYSTEM BEFORE INTERFACE
+      "$<$<BOOL:$<TARGET_PROPERTY:USES_CUDA_RUNTIME>>:${root}/nvidia/cu13/include>")
+    set_target_properties(cuda_runtime PROPERTIES
+      COMPATIBLE_INTERFACE_BOOL USES_CUDA_RUNTIME INTERFACE_USES_CUDA_RUNTIME ON)
+
     add_library(rmm INTERFACE)
     target_include_directories(rmm SYSTEM INTERFACE "${root}/librmm/include"
       "${root}/librmm/include/rapids" "${root}/rapids_logger/include")
