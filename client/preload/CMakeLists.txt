@@ -7,7 +7,8 @@ target_compile_options(membroker_preload PRIVATE
   -fno-exceptions -fno-rtti -fno-sanitize=all -fvisibility-inlines-hidden -O2 -U_GLIBCXX_ASSERTIONS)
 target_link_libraries(membroker_preload PRIVATE cuda_header ${CMAKE_DL_LIBS})
 target_link_options(membroker_preload PRIVATE
-  -fno-sanitize=all LINKER:--as-needed LINKER:--no-undefined LINKER:-Bsymbolic-functions)
+  -fno-sanitize=all LINKER:--as-needed LINKER:--no-undefined LINKER:-Bsymbolic-functions
+  "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/shim/versions.map")
 
 # The parts of the agent that call neither the daemon nor the driver, and so have unit tests.
 add_library(mb_agent_policy STATIC

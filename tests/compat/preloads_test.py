@@ -1,5 +1,8 @@
 """Other preloaded libraries, which come after the shim or before it."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 from installations import Installation
 from locations import PROGRAMS
@@ -32,6 +35,16 @@ def test_a_library_that_a_script_puts_first(
 ) -> None:
     script = 'LD_PRELOAD="$0 $LD_PRELOAD" exec "$1"'
     assert installation.check("sh", "-c", script, library, PROGRAMS / program).errors == ""
+
+
+@each_program
+def test_a_second_copy_of_the_shim(
+    installation: Installation, program: str, tmp_path: Path
+) -> None:
+    copy = shutil.copy(installation.libraries / "libmembroker_preload.so", tmp_path)
+    shutil.copy(installation.libraries / "libmembroker_agent.so", tmp_path)
+    script = 'LD_PRELOAD="${LD_PRELOAD:+$LD_PRELOAD $0}" exec "$1"'
+    assert installation.check("sh", "-c", script, copy, PROGRAMS / program).errors == ""
 
 
 @pytest.mark.parametrize("tool", [["fakeroot"], ["faketime", "2001-02-03"]], ids=lambda t: t[0])

@@ -22,21 +22,33 @@ void* FindHooked(void* handle, const char* symbol) {
   return next;
 }
 
+char this_shim;
+
 }  // namespace
+
+// A process has two copies of the shim under `run` in a pod. The loader binds this name to the
+// first, and the second passes every lookup on, so that no call is accounted for twice.
+extern "C" {
+[[gnu::visibility("default")]] const void* membroker_first_shim = &this_shim;
+}
 
 extern "C" [[gnu::used]] Dlsym ChooseDlsym(void* handle, const char* symbol) {
   // Whoever asks for the next definition is an interposer, and would get calls of its own back.
-  return handle == RTLD_NEXT || HookForSymbol(symbol) == kHookCount ? NextDlsym() : FindHooked;
+  const bool hooked = handle != RTLD_NEXT && membroker_first_shim == &this_shim &&
+                      HookForSymbol(symbol) != kHookCount;
+  return hooked ? FindHooked : NextDlsym();
 }
 
 }  // namespace mb::preload
 
 #if defined(__x86_64__)
+#define MB_JUMP_TO_DLSYM "endbr64\njmp .Ldlsym"
 __asm__(R"(
   .pushsection .text
   .globl dlsym
   .type dlsym, @function
 dlsym:
+.Ldlsym:
   .cfi_startproc
   endbr64
   sub $24, %rsp
@@ -54,12 +66,14 @@ dlsym:
   .popsection
 )");
 #elif defined(__aarch64__)
+#define MB_JUMP_TO_DLSYM "hint 34\nb .Ldlsym"
 __asm__(R"(
   .pushsection .text
   .balign 4
   .globl dlsym
   .type dlsym, %function
 dlsym:
+.Ldlsym:
   hint 34
   stp x29, x30, [sp, -32]!
   stp x0, x1, [sp, 16]
@@ -73,4 +87,18 @@ dlsym:
 )");
 #else
 #error "the shim supports x86-64 and AArch64"
+#endif
+
+// A wrapper of dlsym that is loaded before the shim finds the next one with dlvsym, which passes
+// over a symbol that has no version.
+#define MB_VERSIONED_DLSYM(label, version)                                                      \
+  __asm__(".pushsection .text\n.balign 4\n.globl " label "\n.type " label ", %function\n" label \
+          ":\n" MB_JUMP_TO_DLSYM "\n.symver " label ", dlsym@" version                          \
+          ", remove\n"                                                                          \
+          ".popsection")
+MB_VERSIONED_DLSYM("dlsym_2_34", "GLIBC_2.34");
+#if defined(__x86_64__)
+MB_VERSIONED_DLSYM("dlsym_first", "GLIBC_2.2.5");
+#else
+MB_VERSIONED_DLSYM("dlsym_first", "GLIBC_2.17");
 #endif
