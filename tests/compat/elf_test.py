@@ -31,7 +31,7 @@ def loaded_files(installation: Installation) -> list[Path]:
 
 def glibc_needed_by(file: Path) -> int:
     """The minor version."""
-    needs = output_of("readelf", "--version-info", file)
+    needs = output_of("readelf", "--version-info", file).split("Version needs section")[1]
     return max(map(int, re.findall(r"Name: GLIBC_2\.(\d+)", needs)), default=0)
 
 
