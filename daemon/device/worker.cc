@@ -136,7 +136,7 @@ absl::StatusOr<core::DeviceSample> Worker::Sample() const {
 
   const auto pid = static_cast<uint32_t>(getpid());
   const bool listed = std::any_of(reading.processes.begin(), reading.processes.end(),
-                                  [pid](core::ProcessUse use) { return use.pid == pid; });
+                                  [pid](const core::ProcessUse& use) { return use.pid == pid; });
   // A list that lacks a daemon with a context has the pids of another namespace.
   if (!listed && (reading.has_context || !InFirstPidNamespace())) reading.processes.clear();
   Bytes others;

@@ -125,6 +125,7 @@ void Grants::Grant(Waiter& waiter) {
   }
   if (waiter.request.for_context) {
     unmanaged_.KeepRoomForContext(client_device.device, PeerOf(*client_device.client).pid);
+    segment_cache_.MakeRoom(client_device.device, *waiter.account);
     return Close(waiter, core::Grant{client_device.device});
   }
   waiter.admitted = state_.now;
