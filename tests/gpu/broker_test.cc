@@ -236,7 +236,9 @@ TEST_F(BrokerTest, PythonExampleNeedsOnlyTheProtoFiles) {
 }
 
 TEST_F(BrokerTest, DoctorFindsNothingWrong) {
-  const RunResult doctor = daemon().Cli({"doctor"});
+  // The daemon serves only this GPU, and `doctor` warns of any other.
+  const RunResult doctor =
+      daemon().Cli({"doctor"}, {.environment = {{"CUDA_VISIBLE_DEVICES", gpu().uuid()}}});
 
   EXPECT_EQ(doctor.exit_code, 0) << doctor;
   for (const std::string& part : {gpu().uuid() + "): allocated", std::string("All is well.")}) {

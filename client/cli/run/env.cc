@@ -30,7 +30,7 @@ absl::Status PrintExports(const std::string& socket, const Flag& domain, const F
   MB_ASSIGN_OR_RETURN(const std::string preload, PreloadWithShim());
   const absl::StatusOr<membroker::Client> client = ConnectOrStartDaemon(socket, name);
   bool capped = false;
-  const absl::Status reached = CatchLibraryErrors([&] {
+  absl::Status reached = CatchLibraryErrors([&] {
     capped = client.ok() && IsCapped(*client);
     return client.status();
   });

@@ -40,7 +40,7 @@ absl::StatusOr<std::string> FindShim() {
 
 // The user's options come last, where they win.
 std::string AsanOptions() {
-  const std::string options = GetEnv("ASAN_OPTIONS");
+  std::string options = GetEnv("ASAN_OPTIONS");
   if (options.starts_with(kAsanOption)) return options;
   return absl::StrCat(kAsanOption, options.empty() ? "" : ":", options);
 }

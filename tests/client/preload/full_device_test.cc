@@ -5,7 +5,8 @@
 namespace mb::test {
 namespace {
 
-constexpr Bytes kContext = MiB(512);
+// Above the daemon's estimate, which is the least that it counts for a context.
+constexpr Bytes kContext = MiB(704);
 
 class FullDeviceTest : public PreloadTest {
  protected:
