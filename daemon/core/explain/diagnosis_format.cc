@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "common/base/job_name.h"
 #include "common/base/text.h"
 
 namespace mb::core {
@@ -136,8 +137,11 @@ std::string Remedy(const Diagnosis& diagnosis) {
   std::string more_room =
       diagnosis.outside.bytes.zero() ? "a smaller request" : "less use outside the broker";
   if (failure.allocation_domain && enough <= diagnosis.budget) {
-    more_room =
-        StrFormat("`membroker domain set %s --max %s`", DomainOf(diagnosis), AsArgument(enough));
+    const std::string domain = DomainOf(diagnosis);
+    more_room = IsNamedAsJob(domain)
+                    ? StrFormat("a larger max for the job, as with `membroker run --max %s`",
+                                AsArgument(enough))
+                    : StrFormat("`membroker domain set %s --max %s`", domain, AsArgument(enough));
     if (enough > diagnosis.outer_cap) more_room += " and as much for the domains over it";
   }
   const auto is_idle = [](const HeldBuffer& buffer) { return buffer.uses == 0; };

@@ -81,5 +81,13 @@ TEST_F(FiguresTest, APodsProgramsGetItsGpuWhereTheContainerShowsOthers) {
   EXPECT_EQ(visible({{"MEMBROKER_GPU", FakeCuda::Uuid(1)}, {"CUDA_VISIBLE_DEVICES", "0"}}), "0");
 }
 
+TEST_F(FiguresTest, ARefusalAtTheJobsOwnCapAdvisesALargerOneForRun) {
+  Program program = Job("--max 1G");
+  EXPECT_EQ(program.Ask("plain 2048"), kOutOfMemory);
+  EXPECT_EQ(program.Finish(), 0);
+  EXPECT_EQ(program.Said("`membroker run --max 2GiB`"), 1) << program.child.err();
+  EXPECT_EQ(program.Said("domain set"), 0);
+}
+
 }  // namespace
 }  // namespace mb::test
