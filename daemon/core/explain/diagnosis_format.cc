@@ -32,6 +32,17 @@ std::string NameHolder(const Holder& holder, bool with_command) {
                    holder.domain);
 }
 
+// Whether the requester, with the rest of its job, is the only holder under the limit.
+bool HoldsAlone(const Diagnosis& diagnosis) {
+  const Holder& requester = diagnosis.requester;
+  const auto is_own = [&](const Holder& holder) {
+    return holder.domain == requester.domain &&
+           (holder.pid == requester.pid || IsNamedAsJob(holder.domain));
+  };
+  return diagnosis.other_holders == 0 &&
+         std::all_of(diagnosis.holders.begin(), diagnosis.holders.end(), is_own);
+}
+
 std::string Cause(const Diagnosis& diagnosis) {
   const FailureInfo& failure = diagnosis.failure;
   const std::string shortfall = FormatBytes(failure.shortfall.value_or(Bytes()));
@@ -51,6 +62,13 @@ std::string Cause(const Diagnosis& diagnosis) {
     case FailureReason::kNoRoom:
       return StrFormat("%s is short by %s", LimitName(diagnosis), shortfall);
     case FailureReason::kDeadlock:
+      if (HoldsAlone(diagnosis)) {
+        const Bytes outside = diagnosis.outside.bytes;
+        return StrFormat("%s is short by %s, %s", LimitName(diagnosis), shortfall,
+                         outside.zero() || outside < failure.shortfall.value_or(Bytes())
+                             ? "and nobody else has memory to give back"
+                             : "because " + FormatBytes(outside) + " is used outside the broker");
+      }
       return StrFormat("deadlock: %s is short by %s, and those who could give it are waiting too",
                        LimitName(diagnosis), shortfall);
     case FailureReason::kQueued:
@@ -164,6 +182,7 @@ std::string Remedy(const Diagnosis& diagnosis) {
     case FailureReason::kDriver:
       return StrFormat("%s, or %s", waiting, more_room);
     case FailureReason::kDeadlock:
+      if (HoldsAlone(diagnosis)) return "freeing memory before asking again, or " + more_room;
       return "freeing memory before asking again, or declaring a peak so that bursts take turns";
     case FailureReason::kQueued:
       if (diagnosis.held_for_peaks)

@@ -89,5 +89,17 @@ TEST_F(FiguresTest, ARefusalAtTheJobsOwnCapAdvisesALargerOneForRun) {
   EXPECT_EQ(program.Said("domain set"), 0);
 }
 
+TEST_F(FiguresTest, ALoneJobsRefusalNamesTheMemoryOutsideTheBroker) {
+  Program outsider{Child({TestProgram("preload_program")}, {.environment = daemon_.environment()})};
+  outsider.Do({"use 0", "plain 5120"});
+  ASSERT_TRUE(Eventually([&] { return daemon_.Device(0).unmanaged >= GiB(5); }));
+  Program program = Job("");
+  program.Do({"plain 2048"});
+  EXPECT_EQ(program.Ask("plain 2048"), kOutOfMemory);
+  EXPECT_EQ(program.Finish(), 0);
+  EXPECT_EQ(program.Said("because 5 GiB is used outside the broker"), 1) << program.child.err();
+  EXPECT_EQ(program.Said("deadlock") + program.Said("declaring a peak"), 0);
+}
+
 }  // namespace
 }  // namespace mb::test
