@@ -94,8 +94,8 @@ using FindSymbol = void* (*)(const char* symbol);
 
 // The agent exports two functions. The first call of this one attaches to the daemon, and every
 // call returns the same result: the Interceptor, or null, after a line on stderr, if attaching
-// failed.
-using StartAgent = Interceptor* (*)(FindSymbol find);
+// failed. `unbrokered` says whether the process may then use the driver all the same.
+using StartAgent = Interceptor* (*)(FindSymbol find, bool* unbrokered);
 inline constexpr char kStartAgent[] = "membroker_agent_start";
 
 struct CapFigures {

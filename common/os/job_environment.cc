@@ -1,6 +1,7 @@
 #include "common/os/job_environment.h"
 
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -8,22 +9,27 @@
 #include <cstdlib>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "common/base/job_name.h"
+#include "common/base/text.h"
+#include "common/os/files.h"
 #include "common/os/processes.h"
 #include "common/os/socket_path.h"
+#include "common/os/unix_socket.h"
 
 namespace mb {
 namespace {
 
 constexpr const char* kFileName = "membroker-job";
 
-enum Index { kSocket, kDomain, kWait, kQuiet, kStarter };
-constexpr std::array kNames = {kSocketVariable, kDomainVariable, kWaitVariable, kQuietVariable,
-                               kStarterVariable};
+enum Index { kSocket, kDomain, kWait, kQuiet, kStarter, kOrigin };
+constexpr std::array kNames = {kSocketVariable, kDomainVariable,  kWaitVariable,
+                               kQuietVariable,  kStarterVariable, kOriginVariable};
 using Values = std::array<std::optional<std::string>, kNames.size()>;
 
 bool HasText(const std::optional<std::string>& value) { return value && !value->empty(); }
@@ -72,6 +78,42 @@ void CompleteFromAncestors(Values& own) {
   }
 }
 
+// "DEVICE:INODE", or empty if there is no such folder.
+std::string FolderId(const std::string& folder) {
+  struct stat about {};
+  if (stat(folder.c_str(), &about) != 0) return "";
+  return absl::StrCat(about.st_dev, ":", about.st_ino);
+}
+
+std::string DeviceOf(const std::string& id) { return id.substr(0, id.find(':')); }
+
+struct Origin {
+  bool capped = true;
+  std::string folder_id;  // Of the socket's folder.
+  std::string parent_id;  // Of the folder above that.
+};
+
+std::string OriginSuffix(const JobEnvironment& job) {
+  return absl::StrCat(",", job.domain, ",", job.socket);
+}
+
+std::optional<Origin> ParseOrigin(const JobEnvironment& job) {
+  absl::string_view text = job.origin;
+  if (!absl::ConsumeSuffix(&text, OriginSuffix(job))) return std::nullopt;
+  const std::vector<std::string> fields = absl::StrSplit(text, ',');
+  if (fields.size() != 3) return std::nullopt;
+  return Origin{fields[0] != "uncapped", fields[1], fields[2]};
+}
+
+// A restart of the daemon may remove the folder and make it again, but only in the same parent and
+// on the same file system.
+bool IsHidden(const std::string& folder, const Origin& origin) {
+  const std::string id = FolderId(folder);
+  if (id == origin.folder_id) return false;
+  return FolderId(FolderOf(folder)) != origin.parent_id ||
+         (!id.empty() && DeviceOf(id) != DeviceOf(origin.folder_id));
+}
+
 }  // namespace
 
 JobEnvironment ReadJobEnvironment() {
@@ -84,7 +126,8 @@ JobEnvironment ReadJobEnvironment() {
                      .domain = values[kDomain].value_or(""),
                      .wait = values[kWait].value_or(""),
                      .quiet = HasText(values[kQuiet]) && values[kQuiet] != "0",
-                     .starter = values[kStarter].value_or("")};
+                     .starter = values[kStarter].value_or(""),
+                     .origin = values[kOrigin].value_or("")};
   if (!job.starter.empty() && !IsNamedAsJob(job.domain) && IsLastingSocketPath(job.socket)) {
     job.socket = NodeHasDaemon() ? kSystemSocket : LastingSocketPath();
     if (job.socket == kSystemSocket) job.starter.clear();
@@ -93,7 +136,8 @@ JobEnvironment ReadJobEnvironment() {
 }
 
 UniqueFd MakeJobEnvironmentFile(const JobEnvironment& job) {
-  const Values values = {job.socket, job.domain, job.wait, job.quiet ? "1" : "", job.starter};
+  const Values values = {job.socket,           job.domain,  job.wait,
+                         job.quiet ? "1" : "", job.starter, job.origin};
   std::string entries;
   for (size_t i = 0; i < kNames.size(); ++i) {
     entries += absl::StrCat(kNames[i], "=", values[i].value_or("")) + '\0';
@@ -101,6 +145,29 @@ UniqueFd MakeJobEnvironmentFile(const JobEnvironment& job) {
   UniqueFd file(memfd_create(kFileName, MFD_CLOEXEC));
   if (file && write(file.get(), entries.data(), entries.size()) != std::ssize(entries)) return {};
   return file;
+}
+
+std::string DescribeOrigin(const JobEnvironment& job, bool capped) {
+  const std::string folder = FolderOf(job.socket);
+  return absl::StrCat(capped ? "capped," : "uncapped,", FolderId(folder), ",",
+                      FolderId(FolderOf(folder)), OriginSuffix(job));
+}
+
+bool StartedUncapped(const JobEnvironment& job) {
+  const std::optional<Origin> origin = ParseOrigin(job);
+  return origin && !origin->capped;
+}
+
+absl::Status CheckSocketInReach(const JobEnvironment& job) {
+  const std::optional<Origin> origin = ParseOrigin(job);
+  if (!origin) return absl::OkStatus();
+  absl::Status status = ConnectUnix(job.socket, SOCK_STREAM | SOCK_NONBLOCK).status();
+  if (status.ok() || absl::IsPermissionDenied(status)) return status;
+  const std::string folder = FolderOf(job.socket);
+  if (!IsHidden(folder, *origin)) return absl::OkStatus();
+  return absl::PermissionDeniedError(
+      absl::StrCat("the daemon's folder ", Quote(folder),
+                   " is hidden from this process, as by a private /tmp; mount it there"));
 }
 
 }  // namespace mb

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "absl/status/status.h"
 #include "common/os/unique_fd.h"
 
 // Which daemon and job a process belongs to. `membroker run` and `membroker env` say so in the
@@ -12,6 +13,7 @@ inline constexpr const char* kDomainVariable = "MEMBROKER_DOMAIN";
 inline constexpr const char* kWaitVariable = "MEMBROKER_WAIT";
 inline constexpr const char* kQuietVariable = "MEMBROKER_QUIET";
 inline constexpr const char* kStarterVariable = "MEMBROKER_STARTER";
+inline constexpr const char* kOriginVariable = "MEMBROKER_ORIGIN";
 
 // An empty string means that the value is not set.
 struct JobEnvironment {
@@ -21,6 +23,8 @@ struct JobEnvironment {
   bool quiet = false;
   // Set if the daemon is started on demand, by `STARTER --socket SOCKET start-own-daemon`.
   std::string starter;
+  // From DescribeOrigin. Only `membroker run` sets it.
+  std::string origin;
 };
 
 // This process's variables. If the socket, the domain or the wait is missing, whatever is missing
@@ -35,5 +39,18 @@ JobEnvironment ReadJobEnvironment();
 // descendants take `job` for that process's variables. /proc shows only the variables that a
 // process started with, and a job's holder starts before its job.
 UniqueFd MakeJobEnvironmentFile(const JobEnvironment& job);
+
+// Records what a process of `job` needs to know if it cannot ask the daemon: whether a `max` is
+// over the job, and which folder holds the socket. The record is void for any other socket or
+// domain.
+std::string DescribeOrigin(const JobEnvironment& job, bool capped);
+
+// Whether `membroker run` found no `max` over the job when it started it.
+bool StartedUncapped(const JobEnvironment& job);
+
+// PermissionDenied if this process may not connect to the job's socket, or if a mount hides the
+// socket's folder from it. Neither waiting nor starting a daemon helps then. A daemon that is
+// merely away is no error.
+absl::Status CheckSocketInReach(const JobEnvironment& job);
 
 }  // namespace mb

@@ -145,4 +145,13 @@ absl::StatusOr<Job> StartJob(const membroker::Client& parent, const JobRequest& 
   return JobStarter(parent, request).Start();
 }
 
+bool HasAnyCap(const membroker::Client& parent, const JobRequest& request) {
+  if (request.max || request.peak) return true;
+  for (uint32_t index = 0; index < parent.info().device_count; ++index) {
+    const int device = membroker::DaemonDevice(index);
+    if (parent.GetUsage(device).limit_bytes < parent.GetDevice(device).budget_bytes) return true;
+  }
+  return false;
+}
+
 }  // namespace mb::cli

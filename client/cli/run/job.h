@@ -36,4 +36,7 @@ struct Job {
 // until its guarantee (`min`) fits on all of them.
 absl::StatusOr<Job> StartJob(const membroker::Client& parent, const JobRequest& request);
 
+// Whether such a job is limited on any device, by a `max` of its own or by a domain over it.
+bool HasAnyCap(const membroker::Client& parent, const JobRequest& request);
+
 }  // namespace mb::cli

@@ -44,7 +44,7 @@ void JobReporter::WarnOfBypass() {
     if (bypass.zero() || warned_.exchange(true)) continue;
     Warn(absl::StrFormat(
         "a process of this job has taken %s on device %d without the broker, so it neither waits "
-        "nor keeps to limits; pass LD_PRELOAD on to it",
+        "nor keeps to limits; unless it gave another cause, pass LD_PRELOAD on to it",
         FormatBytes(bypass), index));
   }
 }

@@ -233,6 +233,13 @@ bool IsOnDemand(const std::string& socket) {
          access(LogPath(socket).c_str(), F_OK) == 0;
 }
 
+// Fails if `socket` is that of the enclosing job, and this process can never reach it. A daemon
+// that it started there would not have the job.
+absl::Status CheckJobInReach(const std::string& socket) {
+  const JobEnvironment job = ReadJobEnvironment();
+  return socket == job.socket ? CheckSocketInReach(job) : absl::OkStatus();
+}
+
 [[noreturn]] void RestartDaemonForever(const std::string& socket) {
   for (int failures = 0;;) {
     if (const absl::StatusOr<UniqueFd> connection = ConnectUnix(socket, SOCK_STREAM);
@@ -267,6 +274,7 @@ absl::StatusOr<membroker::Client> ConnectOrStartDaemon(const std::string& named,
                                                        const std::string& domain) {
   const bool given = !named.empty() || !GetEnv(kSocketVariable).empty() || NodeHasDaemon();
   const std::string socket = given ? ClientSocketPath(named) : ChooseOwnSocket();
+  MB_RETURN_IF_ERROR(CheckJobInReach(socket));
   if (given && !IsOnDemand(socket)) return ConnectClient(socket, domain);
   const absl::StatusOr<UniqueFd> lock =
       EnsureOwnDaemon(socket, given ? Start::kAgain : Start::kFirst);
@@ -277,6 +285,7 @@ absl::StatusOr<membroker::Client> ConnectOrStartDaemon(const std::string& named,
 absl::Status StartOwnDaemonIfExited(const std::string& named) {
   const std::string socket = ClientSocketPath(named);
   if (!IsOnDemand(socket)) return absl::OkStatus();
+  MB_RETURN_IF_ERROR(AsUnreachable(CheckJobInReach(socket)));
   return AsUnreachable(EnsureOwnDaemon(socket, Start::kAgainSilently).status());
 }
 

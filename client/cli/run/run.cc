@@ -108,14 +108,16 @@ absl::Status RunCommand(const std::string& socket, const RunFlags& flags,
   return CatchLibraryErrors([&]() -> absl::Status {
     KeepOwnDaemonRunning(parent.info().socket);
     MB_ASSIGN_OR_RETURN(const Job job, StartJob(parent, request));
+    const bool capped = HasAnyCap(parent, request);
     parent = {};
 
     const std::string path = std::filesystem::absolute(job.client.info().socket);
-    const JobEnvironment membership{.socket = path,
-                                    .domain = job.client.domain(),
-                                    .wait = flags.wait.value_or(kDefaultWait),
-                                    .quiet = request.quiet,
-                                    .starter = StarterFor(path)};
+    JobEnvironment membership{.socket = path,
+                              .domain = job.client.domain(),
+                              .wait = flags.wait.value_or(kDefaultWait),
+                              .quiet = request.quiet,
+                              .starter = StarterFor(path)};
+    membership.origin = DescribeOrigin(membership, capped);
     JobReporter reporter(job, request.quiet);
     return HoldJob(std::move(supervisor),
                    {.command = command,

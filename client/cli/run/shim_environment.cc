@@ -49,7 +49,9 @@ EnvVariables JobVariables(const JobEnvironment& job) {
   EnvVariables variables = {{kSocketVariable, job.socket},
                             {kDomainVariable, job.domain},
                             {kWaitVariable, job.wait},
-                            {kStarterVariable, std::nullopt}};
+                            {kStarterVariable, std::nullopt},
+                            {kOriginVariable, std::nullopt}};
+  if (!job.origin.empty()) variables[kOriginVariable] = job.origin;
   if (!job.starter.empty()) variables[kStarterVariable] = job.starter;
   if (job.quiet) variables[kQuietVariable] = "1";
   return variables;

@@ -93,17 +93,24 @@ void Agent::PauseWatchers(Duration timeout) {
   python_.WithoutGil([&] { cache_access_.AwaitEmpty(After(Now(), timeout)); });
 }
 
-extern "C" [[gnu::visibility("default")]] Interceptor* membroker_agent_start(FindSymbol find) {
+extern "C" [[gnu::visibility("default")]] Interceptor* membroker_agent_start(FindSymbol find,
+                                                                             bool* unbrokered) {
   // Symbols are looked up outside the guard, since that takes the loader's lock. A library's
   // constructor that calls cuInit holds that lock while it waits for the guard.
   const DriverApi cuda(find);
+  static bool left_alone = false;
   static Agent* const agent = [&cuda]() -> Agent* {
     const absl::StatusOr<Agent*> started = Agent::Start(cuda);
     if (started.ok()) return *started;
-    PrintLine("CUDA is disabled in this process, because it cannot attach to the broker: " +
-              std::string(started.status().message()));
+    left_alone =
+        absl::IsPermissionDenied(started.status()) && StartedUncapped(ReadJobEnvironment());
+    PrintLine(absl::StrFormat("%s, because it cannot attach to the broker: %s",
+                              left_alone ? "this process uses the GPU outside its job"
+                                         : "CUDA is disabled in this process",
+                              started.status().message()));
     return nullptr;
   }();
+  *unbrokered = left_alone;
   if (agent != nullptr) agent->FindPython();
   return agent;
 }

@@ -17,6 +17,7 @@ namespace {
 
 std::atomic<Interceptor*> loaded_agent;
 std::atomic<bool> decided;
+std::atomic<bool> runs_unbrokered;
 std::atomic<bool> watching_forks;
 std::atomic<bool> complained;
 
@@ -57,13 +58,17 @@ StartAgent OpenAgent() {
 Interceptor* LoadAgent() {
   if (!decided) {
     if (!watching_forks.exchange(true)) pthread_atfork(nullptr, nullptr, ForgetAgent);
-    if (const StartAgent start = OpenAgent()) loaded_agent = start(FindInDriver);
+    bool unbrokered = false;
+    if (const StartAgent start = OpenAgent()) loaded_agent = start(FindInDriver, &unbrokered);
+    runs_unbrokered = unbrokered;
     decided = true;
   }
   return loaded_agent;
 }
 
 bool AgentDecided() { return decided; }
+
+bool RunsUnbrokered() { return runs_unbrokered; }
 
 bool AskAgentForCap(const char* uuid, CapFigures* figures) {
   const auto ask = reinterpret_cast<FindCap>(FindInAgent(kFindCap));

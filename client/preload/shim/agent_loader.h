@@ -13,6 +13,10 @@ Interceptor* LoadAgent();
 // Whether LoadAgent has returned in this process or in the one that it was forked from.
 bool AgentDecided();
 
+// Whether LoadAgent has found that this process can never join its job, which has no cap. Its calls
+// then go straight to the driver.
+bool RunsUnbrokered();
+
 // Calls the agent's FindCap, which needs neither the driver nor a started agent.
 bool AskAgentForCap(const char* uuid, CapFigures* figures);
 

@@ -39,7 +39,7 @@ CUresult Route(HookKind kind, const Call& call, const Intercept& intercept) {
   const NestingGuard nesting;
   if (nesting.nested || (!AgentDecided() && (InDaemon() || !DriverInitialised()))) return call();
   if (Interceptor* agent = LoadAgent()) return intercept(*agent, DriverCall(&call));
-  return kind == kAllocates ? CUDA_ERROR_NOT_INITIALIZED : call();
+  return kind == kAllocates && !RunsUnbrokered() ? CUDA_ERROR_NOT_INITIALIZED : call();
 }
 
 CUresult SubstituteHook(CUresult result, const char* name, void** function, int version) {
@@ -57,7 +57,7 @@ CUresult Hook_cuInit(unsigned flags) {
   const NestingGuard nesting;
   const CUresult result = real(flags);
   if (result != CUDA_SUCCESS || nesting.nested || InDaemon()) return result;
-  return LoadAgent() != nullptr ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
+  return LoadAgent() != nullptr || RunsUnbrokered() ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
 }
 
 CUresult Hook_cuGetProcAddress(const char* name, void** function, int version, cuuint64_t flags) {

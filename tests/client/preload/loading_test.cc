@@ -137,5 +137,29 @@ TEST_F(LoadingTest, AProcessThatComesTooLateHearsThatItsJobHasEnded) {
   EXPECT_EQ(late.Said("'" + job + "' has ended"), 1) << late.child.err();
 }
 
+using DroppedRootTest = PreloadTest;
+
+TEST_F(DroppedRootTest, AProcessThatMayNotJoinItsJobHasCudaUnlessThereIsACap) {
+  if (!CanRunAs(65534)) GTEST_SKIP() << "needs root";
+  const auto start = [&](const std::string& flags, const std::string& variable = "UNUSED=") {
+    return Start(flags, {"env", variable, "setpriv", "--reuid=65534", "--regid=65534",
+                         "--clear-groups", TestProgram("preload_program")});
+  };
+  Program uncapped = start("");
+  uncapped.Do({"use 0", "plain 2048", "free_all"});
+  EXPECT_EQ(uncapped.Finish(), 0);
+  EXPECT_EQ(uncapped.Said("uses the GPU outside its job"), 1) << uncapped.child.err();
+
+  const auto expect_no_cuda = [](Program program) {
+    EXPECT_NE(program.Ask("init_on_threads 1"), kDone);
+    program.Finish();
+    EXPECT_EQ(program.Said("CUDA is disabled"), 1) << program.child.err();
+  };
+  for (const char* flags : {"--max 1G", "--peak 1G", "--domain tight"})
+    expect_no_cuda(start(flags));
+  daemon_.CliOutput({"domain", "set", "tight", "--users", "root"});
+  expect_no_cuda(start("", "MEMBROKER_DOMAIN=tight"));
+}
+
 }  // namespace
 }  // namespace mb::test

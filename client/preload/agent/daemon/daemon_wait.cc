@@ -13,6 +13,7 @@
 #include "client/preload/agent/base/log.h"
 #include "client/preload/agent/base/timing.h"
 #include "common/base/job_name.h"
+#include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/os/socket_path.h"
 #include "membroker/interrupt.h"
@@ -49,7 +50,7 @@ std::string WaitingForDaemonLine(const JobEnvironment& job) {
 }
 
 void StartDaemonIfOnDemand(const JobEnvironment& job) {
-  if (job.starter.empty() || DaemonAnswers(job.socket)) return;
+  if (job.starter.empty() || DaemonAnswers(job.socket) || !CheckSocketInReach(job).ok()) return;
   const std::array<const char*, 5> arguments = {job.starter.c_str(), "--socket", job.socket.c_str(),
                                                 "start-own-daemon", nullptr};
   pid_t starter = 0;
@@ -74,6 +75,10 @@ absl::StatusOr<membroker_client*> ConnectWithin(const JobEnvironment& job, Durat
     const membroker_status status =
         CallUnlessDaemonAway([&] { return membroker_connect(&options, &client); });
     if (status == MEMBROKER_OK) return client;
+    if (status == MEMBROKER_ERROR_PERMISSION_DENIED) {
+      return absl::PermissionDeniedError(membroker_last_error());
+    }
+    MB_RETURN_IF_ERROR(CheckSocketInReach(job));
 
     const Instant now = SystemClock().Now();
     if (DaemonWasAway(status)) {

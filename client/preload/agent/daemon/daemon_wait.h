@@ -29,7 +29,8 @@ std::string WaitingForDaemonLine(const JobEnvironment& job);
 // Starts the daemon if it is one that is started on demand, and returns once it answers.
 void StartDaemonIfOnDemand(const JobEnvironment& job);
 
-// Connects to the job, and waits up to `wait` for a daemon.
+// Connects to the job, and waits up to `wait` for a daemon. PermissionDenied means that this
+// process can never reach the daemon, or may not join the job.
 absl::StatusOr<membroker_client*> ConnectWithin(const JobEnvironment& job, Duration wait);
 
 }  // namespace mb::preload

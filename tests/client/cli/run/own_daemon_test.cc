@@ -139,6 +139,20 @@ TEST_F(OwnDaemonTest, OneThatWasRestartedUnderAJobDoesNotKeepThatJob) {
   EXPECT_EQ(result.out, "holders 0\n") << result;
 }
 
+TEST_F(OwnDaemonTest, AProcessThatCannotSeeItsFolderStartsNoOtherAndEscapesNoCap) {
+  const RunResult result = Isolated("program=" + TestProgram("preload_program") + R"sh(
+    hidden='mount -t tmpfs none /tmp/membroker-0; chmod 700 /tmp/membroker-0
+      printf "init_on_threads 1\n" | $0; ls /tmp/membroker-0'
+    $mb run --quiet -- unshare --mount sh -c "$hidden" $program
+    $mb run --quiet --max 1G -- unshare --mount sh -c "$hidden" $program 2>&1 |
+      grep -c 'CUDA is disabled.*is hidden from this process'
+    $mb run --quiet -- unshare --mount sh -c "$hidden" "$mb run -- true" 2>&1 | grep -c 'is hidden'
+    echo daemons $(cat /proc/*/comm | grep -c membrokerd))sh");
+  EXPECT_EQ(result.out, "0\n1\n1\ndaemons 1\n") << result;
+  EXPECT_EQ(Lines(result.err).size(), 2) << result;
+  EXPECT_TRUE(Has(result.err, {"uses the GPU outside its job", "'/tmp/membroker-0' is hidden"}));
+}
+
 TEST_F(OwnDaemonTest, AnEnvShellStartsItAgainWithItsDomains) {
   const RunResult result = Isolated(R"sh(
     exports=$($mb env); echo $?
