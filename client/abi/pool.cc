@@ -76,7 +76,9 @@ membroker_status membroker_client_get_usage(membroker_client* client, int device
                         .domain_used_bytes = response.domain_used_bytes(),
                         .domain_peak_bytes = response.domain_peak_bytes(),
                         .job_waited_ns = response.job_waited_ms() * 1'000'000,
-                        .job_bypass_bytes = response.job_bypass_bytes()},
+                        .job_bypass_bytes = response.job_bypass_bytes(),
+                        .capacity_bytes = response.has_capacity_bytes() ? response.capacity_bytes()
+                                                                        : response.limit_bytes()},
                        usage, offsetof(membroker_usage, job_bypass_bytes));
   });
 }

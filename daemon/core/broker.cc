@@ -165,6 +165,7 @@ absl::StatusOr<Usage> Broker::GetUsage(Caller caller, DeviceIndex device) const 
   MB_ASSIGN_OR_RETURN(const Client* client, parts_->clients.Find(caller));
   MB_RETURN_IF_ERROR(CheckDevice(parts_->state, device));
   Usage usage = UsageOf(client->per_device[device], parts_->state.clock.Now());
+  usage.capacity = parts_->state.devices[device].account.held_max();
   if (!parts_->state.devices[device].unhealthy.empty()) usage.free = Bytes();
   return usage;
 }

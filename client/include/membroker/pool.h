@@ -22,6 +22,8 @@ typedef struct membroker_usage {
   uint64_t job_waited_ns;      // In a job, for how long any of its requests waited, on any device.
   // In a job, the most that its processes were seen to use without being clients.
   uint64_t job_bypass_bytes;
+  // What the daemon can hand out on the device, given the memory that is used without a charge.
+  uint64_t capacity_bytes;
 } membroker_usage;
 
 MEMBROKER_API membroker_status membroker_client_get_usage(membroker_client* client, int device,

@@ -52,7 +52,7 @@ CUresult Agent::MemoryInfo(DriverCall call, size_t* free, size_t* total) {
   if (usage.limit.unlimited()) return result;
   const Bytes limit = total == nullptr ? usage.limit : std::min(usage.limit, Bytes(*total));
   if (total != nullptr) *total = limit.count();
-  if (free != nullptr) *free = (limit - usage.used).count();
+  if (free != nullptr) *free = (std::min(limit, usage.capacity) - usage.used).count();
   return result;
 }
 

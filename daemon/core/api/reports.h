@@ -61,6 +61,7 @@ struct Usage {
   Bytes domain_peak;
   Duration job_waited{};
   Bytes job_bypass;
+  Bytes capacity;
 };
 
 // The answer to GetCap.

@@ -285,6 +285,7 @@ absl::Status BrokerService::GetUsage(const Identity& identity, const v1::GetUsag
   response.set_domain_peak_bytes(usage.domain_peak.count());
   response.set_job_waited_ms(usage.job_waited / std::chrono::milliseconds(1));
   response.set_job_bypass_bytes(usage.job_bypass.count());
+  response.set_capacity_bytes(usage.capacity.count());
   return absl::OkStatus();
 }
 

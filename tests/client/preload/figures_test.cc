@@ -89,6 +89,16 @@ TEST_F(FiguresTest, ARefusalAtTheJobsOwnCapAdvisesALargerOneForRun) {
   EXPECT_EQ(program.Said("domain set"), 0);
 }
 
+TEST_F(FiguresTest, MemoryOutsideTheBrokerIsNotCalledFree) {
+  Program outsider{Child({TestProgram("preload_program")}, {.environment = daemon_.environment()})};
+  outsider.Do({"use 0", "plain 5120"});
+  ASSERT_TRUE(Eventually([&] { return daemon_.Device(0).unmanaged >= GiB(5); }));
+  Program program = Job("");
+  const int free = std::stoi(program.Ask("sizes"));
+  EXPECT_GT(free, 2048);
+  EXPECT_LE(free, 3072);
+}
+
 TEST_F(FiguresTest, ALoneJobsRefusalNamesTheMemoryOutsideTheBroker) {
   Program outsider{Child({TestProgram("preload_program")}, {.environment = daemon_.environment()})};
   outsider.Do({"use 0", "plain 5120"});

@@ -25,6 +25,7 @@ struct JobUsage {
   Bytes limit;
   Bytes used;     // By the whole job, less slack.
   Bytes ceiling;  // What this process has reserved, and what it could have besides.
+  Bytes capacity = Bytes::Unlimited();  // The device's.
 };
 
 // The calls to the daemon about one reservation. It is an interface so that tests need no daemon.

@@ -112,7 +112,7 @@ std::optional<JobUsage> LibraryReservation::AskForUsage(Duration timeout) {
   if (!silent_.exchange(silent) && silent) wake_.Signal();
   if (status != MEMBROKER_OK) return std::nullopt;
   return JobUsage{Bytes(usage.limit_bytes), Bytes(usage.domain_used_bytes),
-                  Bytes(usage.held_bytes) + Bytes(usage.free_bytes)};
+                  Bytes(usage.held_bytes) + Bytes(usage.free_bytes), Bytes(usage.capacity_bytes)};
 }
 
 membroker_status LibraryReservation::Open() {
