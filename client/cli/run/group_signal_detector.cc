@@ -61,14 +61,26 @@ GroupSignalDetector::~GroupSignalDetector() {
   TEMP_FAILURE_RETRY(waitpid(pid_, nullptr, 0));
 }
 
+bool GroupSignalDetector::WasSentToGroup(int signal) { return Ask(signal).value_or(false); }
+
+bool GroupSignalDetector::WasGroupKilled() {
+  if (pid_ > 0) kill(pid_, SIGCONT);  // A stopped child would not answer either.
+  return !Ask(SIGCONT).has_value();
+}
+
+void GroupSignalDetector::MoveTo(pid_t group) const {
+  if (pid_ > 0) setpgid(pid_, group);
+}
+
 // The kernel signals a group's youngest member first, so the child has the signal by now.
-bool GroupSignalDetector::WasSentToGroup(int signal) {
+std::optional<bool> GroupSignalDetector::Ask(int signal) {
   pollfd answer{socket_.get(), POLLIN};
   bool got = false;
   if (send(socket_.get(), &signal, sizeof signal, MSG_NOSIGNAL) < 0 ||
       TEMP_FAILURE_RETRY(poll(&answer, 1, kAnswerTimeoutMillis)) <= 0 ||
       read(socket_.get(), &got, sizeof got) != sizeof got) {
     socket_.Reset();  // A late answer must not be taken for that to the next question.
+    return std::nullopt;
   }
   return got;
 }

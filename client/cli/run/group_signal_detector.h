@@ -2,6 +2,8 @@
 
 #include <sys/types.h>
 
+#include <optional>
+
 #include "common/os/unique_fd.h"
 
 namespace mb::cli {
@@ -22,8 +24,20 @@ class GroupSignalDetector {
   // Whether the child has got `signal` since the last call for that signal. False if the child does
   // not answer.
   bool WasSentToGroup(int signal);
+  // The same for SIGKILL, which ends the child.
+  bool WasGroupKilled();
+
+  // Moves the child to another process group of this session.
+  void MoveTo(pid_t group) const;
+
+  // For an owner that waits for all of its children, and so may reap this one.
+  pid_t pid() const { return pid_; }
+  void OnReaped() { pid_ = -1; }
 
  private:
+  // Nothing if the child does not answer.
+  std::optional<bool> Ask(int signal);
+
   pid_t pid_ = -1;
   UniqueFd socket_;
 };

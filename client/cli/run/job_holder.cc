@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -20,6 +21,7 @@
 #include "absl/strings/str_cat.h"
 #include "client/cli/base/output.h"
 #include "client/cli/base/programs.h"
+#include "client/cli/run/group_signal_detector.h"
 #include "client/cli/run/own_daemon.h"
 #include "client/cli/run/signals.h"
 #include "client/cli/run/supervisor.h"
@@ -46,6 +48,20 @@ constexpr Duration kRarestCheck = std::chrono::seconds(30);
   const int error = errno;
   std::ignore = write(failure, &error, sizeof error);
   _exit(error == ENOENT ? kNotFound : kCannotRun);
+}
+
+// Some shells make their pipelines of sockets.
+bool IsPipe(int stream) {
+  struct stat about {};
+  return fstat(stream, &about) == 0 && (S_ISFIFO(about.st_mode) || S_ISSOCK(about.st_mode));
+}
+
+// Started directly, the command would lead the group that the supervisor leads, and programs such
+// as timeout(1) and shells rely on that to keep the terminal. Only one group can have the terminal,
+// though, and the later members of a pipeline are in the supervisor's.
+bool CommandNeedsOwnGroup() {
+  return getpgrp() == getppid() && OpenControllingTerminal() && !IsPipe(STDOUT_FILENO) &&
+         !IsPipe(STDERR_FILENO);
 }
 
 // The descriptors that this program opens itself are all close-on-exec.
@@ -100,11 +116,12 @@ class Holder {
     if (pid < 0) return ErrnoError(errno, "cannot start " + Quote(held_.command.front()));
     if (pid == 0) ExecCommand(argv.data(), envp.data(), supervisor_.get(), writer.get());
     command_ = pid;
+    if (CommandNeedsOwnGroup() && setpgid(pid, pid) == 0) callers_group_.emplace();
     LeaveCaller(held_.membership);
     UnblockSignals();
     // A signal to the caller's group has reached the supervisor too.
     while (NextSignal(signals_)) continue;
-    Report({.pid = pid});
+    Report({.pid = pid, .own_group = callers_group_.has_value()});
     return absl::OkStatus();
   }
 
@@ -122,7 +139,7 @@ class Holder {
         interval = std::min(interval * 5 / 4, kRarestCheck);
         next_check = SystemClock().Now() + interval;
       }
-      if (sources[1].revents != 0) LeaveSupervisor();
+      if (sources[1].revents != 0) OnSupervisorKilled();
       while (const std::optional<CaughtSignal> caught = NextSignal(signals_)) Forward(*caught);
     }
   }
@@ -130,6 +147,23 @@ class Holder {
  private:
   void Report(const CommandReport& report) const {
     send(supervisor_.get(), &report, sizeof report, MSG_NOSIGNAL);
+    // The supervisor stops when the command does, and must run to read this.
+    if (command_stopped_ && getppid() == supervisor_pid_) kill(supervisor_pid_, SIGCONT);
+  }
+
+  // While the command lives, the supervisor ends only by a signal that it cannot pass on.
+  void OnSupervisorKilled() {
+    if (command_) {
+      if (callers_group_ && callers_group_->WasGroupKilled()) kill(-*command_, SIGKILL);
+      kill(*command_, SIGKILL);
+    }
+    LeaveSupervisor();
+  }
+
+  // Passes on a SIGSTOP to the caller's group, and the SIGCONT that undoes it.
+  void OnCallersGroupChange(int wait_status) {
+    if (WIFEXITED(wait_status) || WIFSIGNALED(wait_status)) return callers_group_->OnReaped();
+    kill(-*command_, WIFSTOPPED(wait_status) ? SIGSTOP : SIGCONT);
   }
 
   void LeaveSupervisor() {
@@ -141,17 +175,20 @@ class Holder {
     std::optional<int> end;
     int status = 0;
     for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED)) > 0;) {
+      if (callers_group_ && pid == callers_group_->pid()) OnCallersGroupChange(status);
       if (pid != command_) continue;
       if (WIFEXITED(status) || WIFSIGNALED(status)) {
         end = status;
       } else {
         Report({.pid = pid, .wait_status = status});
+        command_stopped_ = WIFSTOPPED(status);
       }
     }
     if (end) OnCommandEnd(*end);
   }
 
   void OnCommandEnd(int wait_status) {
+    callers_group_.reset();
     const bool stays = HasJobProcesses();
     Report({.pid = *command_, .wait_status = wait_status, .holder_stays = stays});
     command_.reset();
@@ -172,8 +209,12 @@ class Holder {
   }
 
   UniqueFd supervisor_;  // Closed once the supervisor has gone, or may go.
+  const pid_t supervisor_pid_ = getppid();
   HeldCommand held_;
   std::optional<pid_t> command_;  // Until it has ended.
+  bool command_stopped_ = false;
+  // Set while the command lives in a group of its own. It shows what the supervisor cannot catch.
+  std::optional<GroupSignalDetector> callers_group_;
   UniqueFd exec_error_;
   int signals_ = -1;
 };

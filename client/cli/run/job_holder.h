@@ -31,6 +31,7 @@ struct HeldCommand {
 // was not found, else 126.
 //
 // A signal to the holder goes on to the command, or after its end to the processes that it left.
+// If the supervisor is killed, the holder kills the command.
 // Threads: the main one.
 absl::Status HoldJob(UniqueFd supervisor, HeldCommand held);
 

@@ -89,9 +89,15 @@ std::optional<CaughtSignal> NextSignal(int signals) {
   return std::nullopt;
 }
 
-void StopSelf(int signal) {
+void StopSelf(int signal, const std::function<bool()>& cancelled) {
+  sigset_t stop;
+  sigemptyset(&stop);
+  sigaddset(&stop, signal);
+  pthread_sigmask(SIG_BLOCK, &stop, nullptr);
   std::signal(signal, SIG_DFL);
-  raise(signal);
+  raise(signal);  // It stays pending. A SIGCONT discards it, and so does ignoring it.
+  if (cancelled()) std::signal(signal, SIG_IGN);
+  pthread_sigmask(SIG_UNBLOCK, &stop, nullptr);
   CatchSignal(signal);
 }
 

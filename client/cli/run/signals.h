@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <functional>
 #include <optional>
 
 #include "absl/status/statusor.h"
@@ -33,8 +34,10 @@ struct CaughtSignal {
 // descriptor readable.
 std::optional<CaughtSignal> NextSignal(int signals);
 
-// Stops this process by `signal`, and returns once it is continued.
-void StopSelf(int signal);
+// Stops this process by SIGTSTP, SIGTTIN or SIGTTOU, and returns once it is continued. It does not
+// stop if `cancelled` returns true, or if a SIGCONT comes after that call has begun. Nor does the
+// kernel let these signals stop a member of an orphaned process group.
+void StopSelf(int signal, const std::function<bool()>& cancelled);
 
 // Ends this process with the exit code, or by the signal, that `wait_status` has.
 [[noreturn]] void ExitLike(int wait_status);

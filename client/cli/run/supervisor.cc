@@ -38,22 +38,26 @@ int WaitFor(pid_t holder) {
 // Threads: one, which has every signal blocked when it makes this object.
 class SignalForwarder {
  public:
-  SignalForwarder(pid_t command, int holder, int signals)
-      : command_(command), holder_(holder), signals_(signals) {}
+  SignalForwarder(const CommandReport& start, pid_t holder_pid, int holder, int signals)
+      : command_(start.pid),
+        group_(start.own_group ? start.pid : getpgrp()),
+        holder_pid_(holder_pid),
+        holder_(holder),
+        signals_(signals) {
+    if (!start.own_group) return;
+    terminal_ = OpenControllingTerminal();
+    group_member_.emplace().MoveTo(group_);
+  }
 
   // Lets the command run. Returns the report of its end, or nothing if the holder ends first.
   std::optional<CommandReport> RunUntilExit() {
+    PassTerminal();
     UnblockSignals();
     send(holder_, "", 1, MSG_NOSIGNAL);
-    for (bool stopped = false;;) {
-      // It stops only when nothing is unread, since that may be a SIGCONT.
-      const bool must_stop = stopped && stop_signal_ != 0;
-      std::array<pollfd, 2> sources = {{{holder_, POLLIN}, {signals_, POLLIN}}};
-      if (TEMP_FAILURE_RETRY(poll(sources.data(), sources.size(), must_stop ? 0 : -1)) == 0) {
-        StopSelf(std::exchange(stop_signal_, 0));
-        continue;
-      }
-      if (sources[0].revents == 0) {
+    for (;;) {
+      if (stop_signal_ != 0 && !HasInput(0)) MirrorStop();
+      if (!HasInput(-1)) continue;
+      if (sources_[0].revents == 0) {
         ForwardOwnSignals();
         continue;
       }
@@ -64,25 +68,55 @@ class SignalForwarder {
       } else if (WIFEXITED(report->wait_status) || WIFSIGNALED(report->wait_status)) {
         return report;
       } else {
-        stopped = WIFSTOPPED(report->wait_status);
+        stop_signal_ = WIFSTOPPED(report->wait_status) ? WSTOPSIG(report->wait_status) : 0;
       }
     }
   }
 
  private:
+  bool HasInput(int timeout_millis) {
+    return TEMP_FAILURE_RETRY(poll(sources_.data(), sources_.size(), timeout_millis)) > 0;
+  }
+
+  // If the command has a group of its own and ours is in the foreground, puts it there instead.
+  bool PassTerminal() const {
+    return terminal_ && tcgetpgrp(terminal_.get()) == getpgrp() &&
+           tcsetpgrp(terminal_.get(), group_) == 0;
+  }
+
+  void MirrorStop() {
+    // A shell's `fg` of a running job sends no signal, so this may be the first sign of it.
+    if ((stop_signal_ == SIGTTIN || stop_signal_ == SIGTTOU) && PassTerminal()) {
+      stop_signal_ = 0;
+      kill(-group_, SIGCONT);
+      return;
+    }
+    // The holder follows each further report with a SIGCONT, so none is missed.
+    StopSelf(stop_signal_ == SIGSTOP ? SIGTSTP : stop_signal_, [this] { return HasInput(0); });
+    if (HasInput(0)) return;
+    // No SIGCONT has come, so there was no stop: our group is orphaned. The command's must be too.
+    if (std::exchange(stop_signal_, 0) != SIGSTOP && group_member_) {
+      group_member_->MoveTo(getpgrp());
+      kill(-group_, SIGCONT);
+    }
+  }
+
   void ForwardOwnSignals() {
     while (const std::optional<CaughtSignal> caught = NextSignal(signals_)) {
       const int signal = caught->number;
-      // A signal to the group, such as the terminal's, has reached the command already.
-      bool pass = !(detector_.WasSentToGroup(signal) && getpgid(command_) == getpgrp());
+      if (signal == SIGCONT && caught->sender == holder_pid_) continue;
+      const bool to_group = detector_.WasSentToGroup(signal);
+      // A signal to the group, such as the terminal's, reaches the command as a member of it.
+      bool pass = !(to_group && getpgid(command_) == group_);
       if (signal == SIGTSTP || signal == SIGTTIN || signal == SIGTTOU) {
-        stop_signal_ = signal;
         passed_stop_ |= pass;
       } else if (signal == SIGCONT) {
         stop_signal_ = 0;
+        PassTerminal();
         // Our stop may have come after the group's SIGCONT.
         pass |= std::exchange(passed_stop_, false);
       }
+      if (to_group && group_ != getpgrp()) kill(-group_, signal);
       if (pass) kill(command_, signal);
       last_sender_[signal] = caught->sender;
     }
@@ -96,14 +130,20 @@ class SignalForwarder {
   }
 
   const pid_t command_;
+  const pid_t group_;  // In which the command starts.
+  const pid_t holder_pid_;
   const int holder_;
   const int signals_;
+  std::array<pollfd, 2> sources_ = {{{holder_, POLLIN}, {signals_, POLLIN}}};
   // Forked after the command's process, so that any group signal which the detector gets has
   // reached the command too.
   GroupSignalDetector detector_;
-  // Only a stop that was meant for this process too is mirrored. Whoever stops the command alone
-  // would continue it alone.
-  int stop_signal_ = 0;
+  // These two are set if the command has a group of its own. Job control ignores an orphaned group:
+  // one in which no member has a parent elsewhere in the session. The holder is in another session,
+  // so the group needs a child of this process as a member.
+  std::optional<GroupSignalDetector> group_member_;
+  UniqueFd terminal_;
+  int stop_signal_ = 0;  // Set while the command is stopped.
   bool passed_stop_ = false;
   std::map<int, pid_t> last_sender_;  // Of each signal to this process.
 };
@@ -116,7 +156,7 @@ absl::StatusOr<int> Supervise(pid_t holder, int socket) {
   if (!start) return WaitFor(holder);
   MB_ASSIGN_OR_RETURN(const int signals, BlockAndCatchSignals());
   const std::optional<CommandReport> end =
-      SignalForwarder(start->pid, socket, signals).RunUntilExit();
+      SignalForwarder(*start, holder, socket, signals).RunUntilExit();
   if (!end) return WaitFor(holder);
 
   RestoreInheritedHandlers();
@@ -150,6 +190,10 @@ absl::StatusOr<UniqueFd> ForkHolderAndSupervise() {
   holders_end.Reset();
   MB_ASSIGN_OR_RETURN(const int wait_status, Supervise(holder, supervisors_end.get()));
   ExitLike(wait_status);
+}
+
+UniqueFd OpenControllingTerminal() {
+  return UniqueFd(open("/dev/tty", O_RDONLY | O_NONBLOCK | O_CLOEXEC));
 }
 
 void RedirectToNull(int stream) {

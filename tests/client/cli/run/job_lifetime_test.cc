@@ -64,6 +64,17 @@ TEST_F(JobLifetimeTest, ItOutlivesAKilledRunAndItsWholeProcessGroup) {
   EXPECT_TRUE(JobEnds());
 }
 
+TEST_F(JobLifetimeTest, KillingRunKillsTheCommandAndItsChildrenKeepTheJob) {
+  Child run = Shell("exec $mb run --max 8M -- sh -c 'exec 7<&0; cat <&7 & echo $$; wait'");
+  const std::string command = run.ReadLine().value();
+  run.Signal(SIGKILL);
+  EXPECT_EQ(run.Wait(), 128 + SIGKILL);
+  EXPECT_TRUE(Eventually([&] { return ReadFile("/proc/" + command + "/stat").empty(); }));
+  ExpectJobHolds();
+  run.CloseInput();
+  EXPECT_TRUE(JobEnds());
+}
+
 TEST_F(JobLifetimeTest, EvictingItEndsWhatTheCommandLeft) {
   const std::string pid = Output("$mb run -- sh -c 'sleep 100 >/dev/null 2>&1 & printf $!'");
   Do("evict default/job-1");

@@ -25,11 +25,13 @@ bool IsStopped(pid_t pid) {
   return Has(ReadFile("/proc/" + std::to_string(pid) + "/status"), {"State:\tT"});
 }
 
-// An interactive shell on a terminal of its own.
+bool IsGone(pid_t pid) { return ReadFile("/proc/" + std::to_string(pid) + "/stat").empty(); }
+
+// A program, by default an interactive shell, that leads a session on a terminal of its own.
 class Terminal {
  public:
-  explicit Terminal(const TestDaemon& daemon)
-      : shell_(daemon.Spawn({"setsid", "sh", "-c", "exec bash --norc -i <$0 >$0 2>&1", Open()},
+  explicit Terminal(const TestDaemon& daemon, const std::string& program = "bash --norc -i")
+      : shell_(daemon.Spawn({"setsid", "sh", "-c", "exec " + program + " <$0 >$0 2>&1", Open()},
                             {.environment = {{"HISTFILE", "/dev/null"}}})) {}
 
   void Type(const std::string& text) const {
@@ -47,6 +49,7 @@ class Terminal {
     screen_.erase(0, screen_.find(text) + text.size());
     return testing::AssertionSuccess();
   }
+  void HangUp() { master_.Reset(); }
 
  private:
   std::string Open() const {
@@ -64,6 +67,21 @@ class PassThroughTest : public CliTest {
   // In a process group of its own.
   Child StartPrinter() const {
     return daemon_.Spawn({"setsid", CliProgram(), "run", "--", "python3", "-c", kSignalPrinter});
+  }
+  struct ShellJob {
+    pid_t run = 0;
+    pid_t command = 0;
+    pid_t child = 0;
+  };
+  // Starts a command that has a child. `ending` ends the shell's line.
+  ShellJob StartJob(Terminal& terminal, const std::string& ending) const {
+    const std::string file = daemon_.folder().Write("pids", "");
+    terminal.Type(CliProgram() + " run -- sh -c 'sleep 100 & echo $! >" + file + "; wait'" +
+                  ending);
+    EXPECT_TRUE(Eventually([&] { return !ReadFile(file).empty(); }));
+    const pid_t child = std::stoi(ReadFile(file));
+    const pid_t command = ReadProcess(child).parent;
+    return {ReadProcess(ReadProcess(command).parent).parent, command, child};
   }
   // The output of `command` after `prelude`, which is Python.
   std::string Output(const std::string& prelude, const Arguments& command) const {
@@ -161,6 +179,106 @@ TEST_F(PassThroughTest, AShellCanSuspendResumeAndInterruptTheCommand) {
   ASSERT_TRUE(Eventually([&] { return !Has(Do("status"), {"job-"}); }));
   terminal.Type("echo code=$?\n");
   EXPECT_TRUE(terminal.Shows("code=130"));
+}
+
+TEST_F(PassThroughTest, ACommandThatMakesItselfAGroupLeaderKeepsTheTerminal) {
+  Terminal terminal(daemon_);
+  terminal.Type(CliProgram() + " run -- timeout 100 sh -c 'echo got$((6*7)); tr a-z A-Z'\n");
+  ASSERT_TRUE(terminal.Shows("got42"));
+  terminal.Type("line\n");
+  EXPECT_TRUE(terminal.Shows("LINE"));
+}
+
+TEST_F(PassThroughTest, AnInteractiveShellCanSuspendItself) {
+  Terminal terminal(daemon_);
+  terminal.Type("PS1='inner$((6*7))' " + CliProgram() + " run -- bash --norc -i\n");
+  ASSERT_TRUE(terminal.Shows("inner42"));
+  terminal.Type("suspend\n");
+  ASSERT_TRUE(terminal.Shows("Stopped"));
+  terminal.Type("fg\n");
+  ASSERT_TRUE(terminal.Shows("inner42"));
+  terminal.Type("echo in=$MEMBROKER_DOMAIN\n");
+  EXPECT_TRUE(terminal.Shows("in=default/job-1"));
+}
+
+TEST_F(PassThroughTest, RunIsStoppedForAsLongAsTheCommandIs) {
+  Terminal terminal(daemon_);
+  for (const std::string ending : {" &\n", " | cat &\n"}) {
+    const ShellJob job = StartJob(terminal, ending);
+    for (const int signal : {SIGCONT, SIGKILL}) {
+      kill(job.command, SIGSTOP);
+      ASSERT_TRUE(Eventually([&] { return IsStopped(job.run); }));
+      kill(job.command, signal);
+      ASSERT_TRUE(Eventually([&] { return !IsStopped(job.run); }));
+    }
+    kill(job.child, SIGKILL);
+  }
+}
+
+TEST_F(PassThroughTest, AJobThatIsBroughtToTheForegroundWhileItRunsGetsTheTerminal) {
+  Terminal terminal(daemon_);
+  // Field 4 is the parent, and field 8 the terminal's foreground group.
+  terminal.Type(CliProgram() +
+                " run -- sh -c 'echo got$((6*7)); run=$(cut -d\\  -f4 /proc/$PPID/stat); "
+                "until [ $(cut -d\\  -f8 /proc/$$/stat) = $run ]; do sleep 0.02; done; "
+                "exec tr a-z A-Z' &\n");
+  ASSERT_TRUE(terminal.Shows("got42"));
+  terminal.Type("fg\nline\n");
+  EXPECT_TRUE(terminal.Shows("LINE"));
+}
+
+TEST_F(PassThroughTest, ASignalToAShellsJobReachesTheCommandsChildren) {
+  Terminal terminal(daemon_);
+  for (const int signal : {SIGTERM, SIGKILL}) {
+    const ShellJob job = StartJob(terminal, " &\n");
+    for (const int stop : {SIGTSTP, SIGSTOP}) {
+      kill(-job.run, stop);
+      ASSERT_TRUE(Eventually([&] { return IsStopped(job.child) && IsStopped(job.run); }));
+      kill(-job.run, SIGCONT);
+      ASSERT_TRUE(Eventually([&] { return !IsStopped(job.child) && !IsStopped(job.command); }));
+    }
+    kill(-job.run, signal);
+    EXPECT_TRUE(Eventually([&] { return IsGone(job.command) && IsGone(job.child); }));
+  }
+}
+
+TEST_F(PassThroughTest, ASignalToRunAloneSparesTheCommandsChildrenOnATerminalToo) {
+  Terminal terminal(daemon_);
+  for (const int signal : {SIGTERM, SIGKILL}) {
+    const ShellJob job = StartJob(terminal, " &\n");
+    kill(job.run, signal);
+    // The end of `run` orphans the group, which would get SIGHUP if the child were stopped by then.
+    ASSERT_TRUE(Eventually([&] { return IsGone(job.command) && IsGone(job.run); }));
+    kill(job.child, SIGSTOP);
+    EXPECT_TRUE(Eventually([&] { return IsStopped(job.child); }));
+    kill(job.child, SIGKILL);
+  }
+}
+
+TEST_F(PassThroughTest, AHangupEndsTheCommandAndItsChildren) {
+  Terminal terminal(daemon_);
+  const ShellJob job = StartJob(terminal, "\n");
+  terminal.HangUp();
+  EXPECT_TRUE(Eventually([&] { return IsGone(job.command) && IsGone(job.child); }));
+}
+
+TEST_F(PassThroughTest, ALaterMemberOfAPipelineCanReadTheTerminal) {
+  Terminal terminal(daemon_);
+  terminal.Type(CliProgram() +
+                " run -- yes | sh -c 'read _; echo got$((6*7)); tr a-z A-Z </dev/tty'\n");
+  ASSERT_TRUE(terminal.Shows("got42"));
+  terminal.Type("line\n");
+  EXPECT_TRUE(terminal.Shows("LINE"));
+}
+
+// As under `ssh -t`, where no shell could continue the command.
+TEST_F(PassThroughTest, CtrlZDoesNotStopACommandThatStandsForASessionLeader) {
+  Terminal terminal(daemon_, CliProgram() + " run -- sh -c 'echo ready; exec tr a-z A-Z'");
+  ASSERT_TRUE(terminal.Shows("ready"));
+  terminal.Type("\x1a");
+  ASSERT_TRUE(terminal.Shows("^Z"));
+  terminal.Type("line\n");
+  EXPECT_TRUE(terminal.Shows("LINE"));
 }
 
 }  // namespace
