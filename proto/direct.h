@@ -11,11 +11,11 @@ namespace mb {
 // `type` may be sent that way. These are the calls that an allocation or a handover of memory waits
 // for, and one for processes that must not connect, and each is safe to repeat.
 inline bool IsDirectType(std::string_view type) {
-  static constexpr std::array<std::string_view, 7> kTypes = {
+  static constexpr std::array<std::string_view, 8> kTypes = {
       "membroker.v1.AllocateRequest", "membroker.v1.ReserveRequest",
       "membroker.v1.ShrinkRequest",   "membroker.v1.FreeRequest",
       "membroker.v1.GetUsageRequest", "membroker.v1.AnswerPressureRequest",
-      "membroker.v1.GetCapRequest"};
+      "membroker.v1.GetCapRequest",   "membroker.v1.UpdateSpillRequest"};
   return std::find(kTypes.begin(), kTypes.end(), type) != kTypes.end();
 }
 
