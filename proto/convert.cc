@@ -86,6 +86,7 @@ v1::Event ToWire(const Event& event) {
   for (const Bytes held : event.enclosing_held) wire.add_enclosing_held_bytes(held.count());
   if (event.waited_ns) wire.set_waited_ns(*event.waited_ns);
   if (event.grant_ns) wire.set_grant_ns(*event.grant_ns);
+  if (event.duration_ns) wire.set_duration_ns(*event.duration_ns);
   return wire;
 }
 
@@ -112,7 +113,8 @@ Event FromWire(const v1::Event& wire) {
           .enclosing_held = std::vector<Bytes>(wire.enclosing_held_bytes().begin(),
                                                wire.enclosing_held_bytes().end()),
           .waited_ns = If<uint64_t>(wire.has_waited_ns(), wire.waited_ns()),
-          .grant_ns = If<uint64_t>(wire.has_grant_ns(), wire.grant_ns())};
+          .grant_ns = If<uint64_t>(wire.has_grant_ns(), wire.grant_ns()),
+          .duration_ns = If<uint64_t>(wire.has_duration_ns(), wire.duration_ns())};
 }
 
 v1::Size ToWire(const SizeSpec& size) {

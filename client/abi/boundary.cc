@@ -17,7 +17,7 @@ namespace {
 // The sizes of the first release. When a struct grows, pass its size here as `least` wherever it is
 // read or written, or programs built before that are refused.
 static_assert(sizeof(membroker_connect_options) == 64);
-static_assert(sizeof(membroker_job_options) == 72);
+static_assert(offsetof(membroker_job_options, no_spill) == 72);
 static_assert(offsetof(membroker_client_info, reclaim_ns) == 64);
 static_assert(sizeof(membroker_device_info) == 48);
 static_assert(sizeof(membroker_allocate_options) == 24);
@@ -27,7 +27,7 @@ static_assert(sizeof(membroker_reservation_info) == 24);
 static_assert(offsetof(membroker_usage, job_bypass_bytes) == 64);
 static_assert(sizeof(membroker_pool_report) == 256);
 static_assert(sizeof(membroker_failure_info) == 256);
-static_assert(sizeof(membroker_event) == 248);
+static_assert(offsetof(membroker_event, duration_ns) == 248);
 static_assert(sizeof(membroker_ring_bounds) == 32);
 static_assert(sizeof(membroker_heap_report) == 96);
 static_assert(offsetof(membroker_member_options, flags) == 32);

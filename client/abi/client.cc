@@ -38,12 +38,14 @@ absl::Status PutSize(const membroker_size& size, const char* name, Message& mess
 }
 
 absl::Status PutJob(const membroker_job_options* given, v1::Job& job) {
-  MB_ASSIGN_OR_RETURN(const membroker_job_options options, ReadOptions(given));
+  MB_ASSIGN_OR_RETURN(const membroker_job_options options,
+                      ReadOptions(given, offsetof(membroker_job_options, no_spill)));
   MB_RETURN_IF_ERROR(PutSize(options.min, "the job's min", job, &v1::Job::mutable_min));
   MB_RETURN_IF_ERROR(PutSize(options.max, "the job's max", job, &v1::Job::mutable_max));
   MB_RETURN_IF_ERROR(PutSize(options.peak, "the job's peak", job, &v1::Job::mutable_peak));
   if (options.has_priority != 0) job.set_priority(options.priority);
   job.set_bind_on_use(options.bind_on_use != 0);
+  job.set_no_spill(options.no_spill != 0);
   return absl::OkStatus();
 }
 

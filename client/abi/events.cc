@@ -20,6 +20,8 @@ struct membroker_subscription {
 namespace mb::abi {
 namespace {
 
+constexpr size_t kFirstEventSize = offsetof(membroker_event, duration_ns);
+
 // Opens the file for each use, so as to follow a daemon that has replaced it.
 template <typename Use>
 absl::Status WithRing(const membroker_client* client, int device, membroker_ring ring,
@@ -37,13 +39,13 @@ absl::Status WithRing(const membroker_client* client, int device, membroker_ring
 }
 
 absl::Status CheckRecord(const membroker_event* event, const membroker_failure_info* failure) {
-  if (event != nullptr) MB_RETURN_IF_ERROR(CheckReport(event));
+  if (event != nullptr) MB_RETURN_IF_ERROR(CheckReport(event, kFirstEventSize));
   return failure == nullptr ? absl::OkStatus() : CheckReport(failure);
 }
 
 absl::Status WriteRecord(const Event& record, membroker_event* event,
                          membroker_failure_info* failure) {
-  if (event != nullptr) MB_RETURN_IF_ERROR(WriteReport(ToC(record), event));
+  if (event != nullptr) MB_RETURN_IF_ERROR(WriteReport(ToC(record), event, kFirstEventSize));
   if (failure == nullptr || !record.failure) return absl::OkStatus();
   return WriteReport(ToC(*record.failure), failure);
 }
@@ -124,7 +126,7 @@ membroker_status membroker_subscription_next(membroker_subscription* subscriptio
     MB_ASSIGN_OR_RETURN(const auto next, subscription->records->Next(mb::abi::ToDuration(wait_ns)));
     if (lost != nullptr) *lost = next.lost;
     if (next.event) return mb::abi::WriteRecord(*next.event, event, failure);
-    return mb::abi::WriteReport({}, event);
+    return mb::abi::WriteReport({}, event, mb::abi::kFirstEventSize);
   });
 }
 

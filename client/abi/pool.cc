@@ -78,7 +78,9 @@ membroker_status membroker_client_get_usage(membroker_client* client, int device
                         .job_waited_ns = response.job_waited_ms() * 1'000'000,
                         .job_bypass_bytes = response.job_bypass_bytes(),
                         .capacity_bytes = response.has_capacity_bytes() ? response.capacity_bytes()
-                                                                        : response.limit_bytes()},
+                                                                        : response.limit_bytes(),
+                        .job_spills = response.job_spills(),
+                        .job_spilled_ns = response.job_spilled_ms() * 1'000'000},
                        usage, offsetof(membroker_usage, job_bypass_bytes));
   });
 }

@@ -77,6 +77,7 @@ membroker_event ToC(const Event& event) {
   Put(event.action, c.action, c.present, MEMBROKER_EVENT_HAS_ACTION);
   Put(event.callback_generation, c.callback_generation, c.present,
       MEMBROKER_EVENT_HAS_CALLBACK_GENERATION);
+  Put(event.duration_ns, c.duration_ns, c.present, MEMBROKER_EVENT_HAS_DURATION);
   return c;
 }
 

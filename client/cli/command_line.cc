@@ -24,6 +24,9 @@
 namespace mb::cli {
 namespace {
 
+constexpr const char* kAboutWait =
+    "How long a request may queue, or unlimited; default 5m, and unlimited for a restore";
+
 // Adds an option that takes a value. The value is stored as text, so that the command itself parses
 // it and words any error.
 CLI::Option* AddValue(CLI::App* command, const char* name, const char* type, Flag& value,
@@ -53,6 +56,7 @@ class CommandLine {
     AddBuffer();
     AddEvents();
     AddWhyAndEvict();
+    AddSuspendAndResume();
     AddReplay();
     AddDoctor();
     AddDemo();
@@ -154,7 +158,8 @@ class CommandLine {
     AddValue(run, "--peak", "SIZE", run_.peak,
              "The most it needs at once, so that bursts take turns");
     AddValue(run, "--priority", "N", run_.priority, "Higher goes first; default the parent's");
-    AddValue(run, "--wait", "TIME", run_.wait, "How long a request may queue; default 5m");
+    AddValue(run, "--wait", "TIME", run_.wait, kAboutWait);
+    run->add_flag("--no-spill", run_.no_spill, "Never move the job's memory to the host");
     run->add_flag("--quiet", run_.quiet, "Report neither waits nor the peak");
   }
 
@@ -171,7 +176,7 @@ class CommandLine {
                    help::kEnv, [this] { return PrintExports(socket(), run_.domain, run_.wait); });
     AddValue(env, "--domain", "NAME", run_.domain,
              "The domain to charge; default the enclosing job, else the default domain");
-    AddValue(env, "--wait", "TIME", run_.wait, "How long a request may queue; default 5m");
+    AddValue(env, "--wait", "TIME", run_.wait, kAboutWait);
   }
 
   void AddStatus() {
@@ -320,6 +325,16 @@ class CommandLine {
     CLI::App* evict = AddCommand(&program_, "evict", "End a client's process, or all of a domain's",
                                  help::kEvict, [this] { return Evict(socket(), *name_); });
     AddValue(evict, "WHO", "", name_, "A pid, or a domain with its children")->required();
+  }
+
+  void AddSuspendAndResume() {
+    CLI::App* suspend =
+        AddCommand(&program_, "suspend", "Move a job's GPU memory to the host, and keep it there",
+                   help::kSuspend, [this] { return Suspend(socket(), *name_); });
+    AddValue(suspend, "JOB", "", name_, "A job, or a pid")->required();
+    CLI::App* resume = AddCommand(&program_, "resume", "Let a suspended job use the GPU again",
+                                  help::kResume, [this] { return Resume(socket(), *name_); });
+    AddValue(resume, "JOB", "", name_, "A job, or a pid")->required();
   }
 
   void AddReplay() {

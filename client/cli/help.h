@@ -170,6 +170,22 @@ Examples:
   membroker evict 41327
   membroker evict vision/train)";
 
+inline constexpr const char* kSuspend =
+    R"(Returns once all that can move is on the host, and prints what stayed. The program goes
+on until its next GPU call, which waits for `resume`. The pid of `membroker run` stands for its
+job. Users may suspend their own jobs, and operators any.
+
+Examples:
+  membroker suspend 41327
+  membroker suspend default/job-7)";
+
+inline constexpr const char* kResume =
+    R"(Each process brings its memory back at its next GPU call, as soon as there is room.
+
+Examples:
+  membroker resume 41327
+  membroker resume default/job-7)";
+
 inline constexpr const char* kReplay =
     R"(Prints the peak that the daemon charged, and the last repeat's speed and RPCs. The
 trace has the columns op,id,bytes,stream, or is a log of RMM's logging adaptor.

@@ -20,7 +20,7 @@ std::string Name(RingKind kind) { return NameIn(kind, {"failures", "activity"});
 std::string Name(EventKind kind) {
   return NameIn(kind, {"failure", "grant", "free", "wait", "reclaim", "death", "ask", "answer",
                        "eviction", "quarantine", "buffer_seal", "buffer_open", "buffer_close",
-                       "buffer_removal", "buffer_eviction"});
+                       "buffer_removal", "buffer_eviction", "spill", "restore"});
 }
 
 std::string Name(DomainKind kind) { return NameIn(kind, {"query", "cache"}); }
@@ -31,7 +31,7 @@ std::string Name(FailureSource source) {
 
 std::string Name(FailureReason reason) {
   return NameIn(reason, {"never_fits", "no_room", "queued", "deadlock", "frozen", "driver",
-                         "unhealthy", "member_limit"});
+                         "unhealthy", "member_limit", "suspended"});
 }
 
 std::string Name(FailureAction action) {

@@ -33,6 +33,8 @@ enum class EventKind : uint32_t {
   kBufferClose,
   kBufferRemoval,
   kBufferEviction,
+  kSpill,  // A process has finished moving memory to the host, or back.
+  kRestore,
 };
 
 enum class DomainKind : uint32_t { kQuery = 1, kCache };
@@ -48,6 +50,7 @@ enum class FailureReason : uint32_t {
   kDriver,
   kUnhealthy,
   kMemberLimit,
+  kSuspended,
 };
 
 enum class FailureAction : uint32_t { kDecline = 1, kRetry, kTrimAndRetry, kCallbackPanicked };
@@ -136,8 +139,9 @@ struct Event {
   // In activity records with `held`: what the whole device holds, and then what each ancestor of
   // the domain holds, from the top.
   std::vector<Bytes> enclosing_held;
-  std::optional<uint64_t> waited_ns;  // In the queue, before this grant or failure.
-  std::optional<uint64_t> grant_ns;   // From its admission to this grant.
+  std::optional<uint64_t> waited_ns;    // In the queue, before this grant or failure.
+  std::optional<uint64_t> grant_ns;     // From its admission to this grant.
+  std::optional<uint64_t> duration_ns;  // Of a spill or a restore.
 
   bool operator==(const Event&) const = default;
 };

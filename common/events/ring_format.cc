@@ -40,6 +40,7 @@ enum Word : size_t {
   kWaited,
   kGrantTime,
   kEnclosingCount,
+  kDuration,
 };
 
 // A record without a failure keeps `enclosing_held` in these of a failure's words. Their bits stay
@@ -94,6 +95,7 @@ void VisitEvent(auto& event, auto visit) {
   visit(kCharge, event.charge);
   visit(kWaited, event.waited_ns);
   visit(kGrantTime, event.grant_ns);
+  visit(kDuration, event.duration_ns);
 }
 
 void VisitFailure(auto& failure, auto visit) {

@@ -27,9 +27,9 @@ namespace {
 
 constexpr const char* kFileName = "membroker-job";
 
-enum Index { kSocket, kDomain, kWait, kQuiet, kStarter, kOrigin };
+enum Index { kSocket, kDomain, kWait, kQuiet, kStarter, kOrigin, kRestoreWait };
 constexpr std::array kNames = {kSocketVariable, kDomainVariable,  kWaitVariable,
-                               kQuietVariable,  kStarterVariable, kOriginVariable};
+                               kQuietVariable,  kStarterVariable, kOriginVariable, kRestoreWaitVariable};
 using Values = std::array<std::optional<std::string>, kNames.size()>;
 
 bool HasText(const std::optional<std::string>& value) { return value && !value->empty(); }
@@ -127,7 +127,8 @@ JobEnvironment ReadJobEnvironment() {
                      .wait = values[kWait].value_or(""),
                      .quiet = HasText(values[kQuiet]) && values[kQuiet] != "0",
                      .starter = values[kStarter].value_or(""),
-                     .origin = values[kOrigin].value_or("")};
+                     .origin = values[kOrigin].value_or(""),
+                     .restore_wait = values[kRestoreWait].value_or("")};
   if (!job.starter.empty() && !IsNamedAsJob(job.domain) && IsLastingSocketPath(job.socket)) {
     job.socket = NodeHasDaemon() ? kSystemSocket : LastingSocketPath();
     if (job.socket == kSystemSocket) job.starter.clear();
@@ -137,7 +138,7 @@ JobEnvironment ReadJobEnvironment() {
 
 UniqueFd MakeJobEnvironmentFile(const JobEnvironment& job) {
   const Values values = {job.socket,           job.domain,  job.wait,
-                         job.quiet ? "1" : "", job.starter, job.origin};
+                         job.quiet ? "1" : "", job.starter, job.origin, job.restore_wait};
   std::string entries;
   for (size_t i = 0; i < kNames.size(); ++i) {
     entries += absl::StrCat(kNames[i], "=", values[i].value_or("")) + '\0';

@@ -11,6 +11,7 @@ namespace mb {
 
 inline constexpr const char* kDomainVariable = "MEMBROKER_DOMAIN";
 inline constexpr const char* kWaitVariable = "MEMBROKER_WAIT";
+inline constexpr const char* kRestoreWaitVariable = "MEMBROKER_RESTORE_WAIT";
 inline constexpr const char* kQuietVariable = "MEMBROKER_QUIET";
 inline constexpr const char* kStarterVariable = "MEMBROKER_STARTER";
 inline constexpr const char* kOriginVariable = "MEMBROKER_ORIGIN";
@@ -25,6 +26,8 @@ struct JobEnvironment {
   std::string starter;
   // From DescribeOrigin. Only `membroker run` sets it.
   std::string origin;
+  // How long a process may wait for its spilled memory. Empty means no deadline.
+  std::string restore_wait;
 };
 
 // This process's variables. If the socket, the domain or the wait is missing, whatever is missing

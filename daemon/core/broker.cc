@@ -116,6 +116,7 @@ void Broker::Cancel(CallId call) {
   const absl::Status cancelled = absl::CancelledError("the call was cancelled");
   if (Waiter* waiter = parts_->grants.Find(call)) parts_->grants.Abandon(*waiter, cancelled);
   parts_->buffer_requests.Abandon(call, cancelled);
+  parts_->suspensions.Abandon(call, cancelled);
 }
 
 void Broker::Free(CallId call, Caller caller, const FreeRequest& request) {
@@ -177,7 +178,7 @@ absl::StatusOr<CapUsage> Broker::GetCap(const Peer& peer, const std::string& dom
   MB_ASSIGN_OR_RETURN(const Domain* found, parts_->domains.FindFor(peer, domain));
   MB_RETURN_IF_ERROR(CheckMayJoin(parts_->state, *found, peer));
   const Account& account = found->per_device[device].account;
-  CapUsage usage{.used = account.held() - account.slack()};
+  CapUsage usage{.used = UsedBy(account)};
   if (CapOf(account) < parts_->state.devices[device].spec.budget) usage.cap = CapOf(account);
   return usage;
 }
@@ -194,6 +195,7 @@ absl::Status Broker::SetOffer(Caller caller, Offer offer) {
   const Parts::EventScope event(*parts_);
   MB_ASSIGN_OR_RETURN(Client * client, parts_->clients.Find(caller));
   parts_->reclaimer.pressure().SetOffer(*client, offer);
+  parts_->reclaimer.spills().SetOffer(*client, offer.spill);
   return absl::OkStatus();
 }
 
@@ -201,6 +203,17 @@ absl::Status Broker::AnswerPressure(Caller caller, AskId ask) {
   const Parts::EventScope event(*parts_);
   MB_ASSIGN_OR_RETURN(Client * client, parts_->clients.Find(caller));
   parts_->reclaimer.pressure().OnAnswer(*client, ask);
+  return absl::OkStatus();
+}
+
+absl::Status Broker::UpdateSpill(Caller caller, const SpillUpdate& update) {
+  const Parts::EventScope event(*parts_);
+  MB_ASSIGN_OR_RETURN(Client * client, parts_->clients.Find(caller));
+  MB_RETURN_IF_ERROR(CheckDevice(parts_->state, update.device));
+  ClientDeviceState& client_device = client->per_device[update.device];
+  // A daemon that has lost its journal learns of a wholly spilled client in this way.
+  if (!update.spilled.zero()) parts_->clients.JoinDevice(client_device);
+  parts_->reclaimer.spills().OnUpdate(client_device, update);
   return absl::OkStatus();
 }
 
@@ -335,12 +348,13 @@ void Broker::OnSample(DeviceIndex device, const std::optional<DeviceSample>& sam
 Instant Broker::NextTick() const {
   return std::min({parts_->queue.NextTick(), parts_->reclaimer.pressure().NextTick(),
                    parts_->recorder.NextTick(), parts_->buffer_requests.NextTick(),
-                   parts_->journal_writer.NextTick()});
+                   parts_->journal_writer.NextTick(), parts_->reclaimer.spills().NextTick()});
 }
 
 void Broker::OnTick() {
   const Parts::EventScope event(*parts_);
   parts_->reclaimer.pressure().OnTick();
+  parts_->reclaimer.spills().OnTick();
   parts_->buffer_requests.OnTick();
   parts_->recorder.FlushUntil(parts_->state.now);
 }
@@ -451,12 +465,25 @@ absl::StatusOr<std::vector<ProcessId>> Broker::Evict(const Subject& subject, con
   return processes;
 }
 
+void Broker::Suspend(CallId call, const Subject& subject, const Peer& actor) {
+  const Parts::EventScope event(*parts_);
+  const absl::Status status =
+      parts_->stopped ? ShuttingDown() : parts_->suspensions.Suspend(call, subject, actor);
+  if (!status.ok()) parts_->state.Reply(call, status);
+}
+
+absl::StatusOr<Resumed> Broker::Resume(const Subject& subject, const Peer& actor) {
+  const Parts::EventScope event(*parts_);
+  return parts_->suspensions.Resume(subject, actor);
+}
+
 void Broker::Shutdown() {
   const Parts::EventScope event(*parts_);
   parts_->stopped = true;
   parts_->grants.AbandonAll(ShuttingDown());
   parts_->reissues.AbandonAll(ShuttingDown());
   parts_->buffer_requests.AbandonAll(ShuttingDown());
+  parts_->suspensions.AbandonAll(ShuttingDown());
   parts_->segment_cache.AbortReplies(ShuttingDown());
   parts_->recorder.FlushUntil(kNever);
 }

@@ -60,7 +60,7 @@ class Broker {
   // Asks for new memory for segments that the client could not open before a restart. The answer is
   // a Grant.
   void Reissue(CallId call, Caller caller, const std::vector<ChargeId>& segments);
-  // The caller of Charge or OpenShared gave up. If the call has had no answer yet, it gets
+  // The caller of Charge, OpenShared or Suspend gave up. If the call has had no answer yet, it gets
   // Cancelled.
   void Cancel(CallId call);
   // These two answer with Released.
@@ -76,10 +76,12 @@ class Broker {
   absl::StatusOr<Usage> GetUsage(Caller caller, DeviceIndex device) const;
   absl::StatusOr<CapUsage> GetCap(const Peer& peer, const std::string& domain, DeviceIndex device);
   absl::StatusOr<std::string> DescribeWait(Caller caller) const;
-  // Sets the kinds of Pressure notice that the client answers. The server clears them while the
+  // Sets the kinds of notice that the client answers. The server clears them while the
   // client is not reading its notices.
   absl::Status SetOffer(Caller caller, Offer offer);
   absl::Status AnswerPressure(Caller caller, AskId ask);
+  // Takes the client's figures about spilling, and its answer to a Spill notice.
+  absl::Status UpdateSpill(Caller caller, const SpillUpdate& update);
   // The key of the memory behind a segment, if `process` holds that segment or has it open.
   std::optional<ChargeId> MemoryOf(ProcessId process, ChargeId segment) const;
 
@@ -148,6 +150,10 @@ class Broker {
   absl::StatusOr<Explanation> Explain(const Subject& subject, std::optional<uint32_t> uid) const;
   // Records who evicts `subject`, and returns the processes that the server must end.
   absl::StatusOr<std::vector<ProcessId>> Evict(const Subject& subject, const Peer& actor);
+
+  // For the owner of a process or a job, and for operators. Suspend answers with Suspended.
+  void Suspend(CallId call, const Subject& subject, const Peer& actor);
+  absl::StatusOr<Resumed> Resume(const Subject& subject, const Peer& actor);
 
   // Answers every open call with Unavailable, and records the failures that await a callback.
   // Later calls of Charge and OpenShared are answered the same way.

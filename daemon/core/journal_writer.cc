@@ -26,7 +26,9 @@ DomainRecord RecordOf(const Domain& domain) {
                       .inherits_priority = domain.inherits_priority,
                       .frozen = domain.frozen,
                       .settings = domain.settings,
-                      .peak_to_bind = domain.peak_to_bind};
+                      .peak_to_bind = domain.peak_to_bind,
+                      .no_spill = domain.no_spill,
+                      .suspended = domain.suspended};
   for (DeviceIndex device = 0; device < domain.per_device.size(); ++device) {
     const DomainDeviceState& domain_device = domain.per_device[device];
     if (domain_device.bound) record.bound.push_back(device);
@@ -44,7 +46,12 @@ ClientRecord RecordOf(const Client& client) {
   ClientRecord record{client.id, client.process->peer.process, client.domain->name,
                       client.attach_request, client.ended};
   record.earlier_peer = client.earlier_peer;
+  record.suspended = client.suspended;
+  record.made_job = client.made_job;
   for (const ClientDeviceState& client_device : client.per_device) {
+    const SpilledRecord spilled{client_device.device, client_device.account.spilled(),
+                                HostCommitted(client_device.spill)};
+    if (!(spilled.bytes + spilled.host).zero()) record.spilled.push_back(spilled);
     if (client_device.present) record.present.push_back(client_device.device);
     if (client_device.account.burster() != nullptr)
       record.peaks.push_back({client_device.device, client_device.account.declared_peak()});

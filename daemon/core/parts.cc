@@ -13,6 +13,8 @@ constexpr size_t kCheckedItemsPerEvent = 64;
 }  // namespace
 
 void Parts::FinishEvent() {
+  // First, so that the queue counts on what suspended processes are about to spill.
+  suspensions.Advance();
   do {
     queue.Settle(grants);
   } while (grants.Requeue());

@@ -5,6 +5,7 @@
 #include "daemon/core/journal_writer.h"
 #include "daemon/core/requests/quotas.h"
 #include "daemon/core/requests/requests.h"
+#include "daemon/core/requests/suspensions.h"
 #include "daemon/core/status/inspector.h"
 
 namespace mb::core {
@@ -30,6 +31,7 @@ struct Parts {
   void OnLimitsChanged() {
     queue.OnLimitsChanged();
     reclaimer.pressure().OnLimitsChanged();
+    reclaimer.spills().OnLimitsChanged();
   }
   // Decides the waiting requests, checks the invariants if that is due, writes the event's changes
   // to the journal, and then sends its answers.
@@ -55,6 +57,7 @@ struct Parts {
                   domains, charges,  grants,        buffer_requests};
   Reissues reissues{state, segment_cache, clients};
   Requests requests{state, recorder, charges, grants, clients, reissues, refusal_history};
+  Suspensions suspensions{state, domains, clients, reclaimer.spills(), queue};
   Quotas quotas{domains, clients, buffer_table};
   Inspector inspector{state, domains, queue, reclaimer, refusal_history};
   JournalWriter journal_writer{state, domains, clients, buffer_table};

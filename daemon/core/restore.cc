@@ -35,6 +35,7 @@ class Renumbering {
     for (auto& [client_id, client] : saved.clients) {
       Filter(client.record.present);
       Filter(client.record.peaks);
+      Filter(client.record.spilled);
       for (auto& [id, charge] : client.charges) Keep(charge.device);
       std::erase_if(client.holds, [&](const auto& hold) { return !IsHere(hold.second.device); });
       for (auto& [id, hold] : client.holds) Keep(hold.device);
@@ -47,6 +48,7 @@ class Renumbering {
  private:
   static DeviceIndex& DeviceOf(DeviceIndex& device) { return device; }
   static DeviceIndex& DeviceOf(DeclaredPeak& peak) { return peak.device; }
+  static DeviceIndex& DeviceOf(SpilledRecord& spilled) { return spilled.device; }
 
   bool IsHere(DeviceIndex before) const {
     return indexes_[before] && *indexes_[before] < state_.devices.size();
@@ -168,6 +170,9 @@ void RestoreClient(Parts& parts, const JournaledClient& saved, const ProcessReco
   for (const DeviceIndex device : record.present)
     parts.clients.JoinDevice(client.per_device[device]);
   for (const auto& [id, charge] : saved.charges) RestoreCharge(parts, client, charge);
+  for (const auto& [device, spilled, host] : record.spilled) {
+    parts.reclaimer.spills().Restore(client.per_device[device], spilled, host);
+  }
   for (const auto& [id, hold] : saved.holds) {
     client.holds.emplace(id, hold.device);
     client.domain->per_device[hold.device].pool.BeginHold();
@@ -238,6 +243,8 @@ Domain& Domains::Recreate(const DomainRecord& record) {
   Domain& domain =
       Create(parent == domains_.end() ? nullptr : parent->second.get(), record.name, record.id);
   domain.job = record.job;
+  domain.no_spill = record.no_spill;
+  domain.suspended = record.suspended;
   domain.owner = record.owner;
   domain.inherits_priority = record.inherits_priority;
   domain.settings = record.settings;

@@ -145,7 +145,8 @@ class Daemon final : public core::Effects {
   }
 
   void Reply(core::CallId call, core::Answer answer) override {
-    if (!shared_service_.Reply(call, answer)) broker_service_.Reply(call, answer);
+    if (shared_service_.Reply(call, answer) || admin_service_.Reply(call, answer)) return;
+    broker_service_.Reply(call, answer);
   }
   void Record(RingKind ring, const Event& event) override {
     events_.Record(ring, event);

@@ -139,7 +139,8 @@ absl::StatusOr<core::DesiredConfig> ConfigBaseline::WithChanges(
 
   core::DesiredConfig desired{.budgets = configured_.budgets,
                               .timing = configured_.timing,
-                              .per_user = configured_.per_user};
+                              .per_user = configured_.per_user,
+                              .spill = configured_.spill};
   for (const std::string& name : names) {
     const auto found = stored.find(name);
     const StoredDomain record = found == stored.end() ? StoredDomain() : found->second;

@@ -51,6 +51,24 @@ std::vector<core::DeclaredPeak> Decode(const RepeatedPtrField<stored::Peak>& in)
   return peaks;
 }
 
+void Encode(const std::vector<core::SpilledRecord>& records,
+            RepeatedPtrField<stored::Spilled>& out) {
+  for (const core::SpilledRecord& record : records) {
+    stored::Spilled& added = *out.Add();
+    added.set_device(record.device);
+    added.set_bytes(record.bytes.count());
+    added.set_host_bytes(record.host.count());
+  }
+}
+
+std::vector<core::SpilledRecord> Decode(const RepeatedPtrField<stored::Spilled>& in) {
+  std::vector<core::SpilledRecord> records;
+  for (const stored::Spilled& entry : in) {
+    records.push_back({entry.device(), Bytes(entry.bytes()), Bytes(entry.host_bytes())});
+  }
+  return records;
+}
+
 void Encode(const core::DomainSettings& settings, stored::DomainSettings& out) {
   Encode(settings.min, *out.mutable_min());
   Encode(settings.max, *out.mutable_max());
@@ -171,6 +189,8 @@ void Encode(const core::DomainRecord& record, stored::Record& to) {
   CopyList(record.bound, out.mutable_bound());
   Encode(record.peaks, *out.mutable_peaks());
   Encode(record.peak_to_bind, *out.mutable_peak_to_bind());
+  out.set_no_spill(record.no_spill);
+  out.set_suspended(record.suspended);
 }
 
 core::DomainRecord Decode(const stored::Domain& in) {
@@ -184,7 +204,9 @@ core::DomainRecord Decode(const stored::Domain& in) {
           .settings = Decode(in.settings()),
           .bound = ToVector(in.bound()),
           .peaks = Decode(in.peaks()),
-          .peak_to_bind = Decode(in.peak_to_bind())};
+          .peak_to_bind = Decode(in.peak_to_bind()),
+          .no_spill = in.no_spill(),
+          .suspended = in.suspended()};
 }
 
 void Encode(const core::DomainEnd& record, stored::Record& to) {
@@ -216,6 +238,9 @@ void Encode(const core::ClientRecord& record, stored::Record& to) {
   CopyList(record.present, out.mutable_present());
   Encode(record.peaks, *out.mutable_peaks());
   if (record.earlier_peer) Encode(*record.earlier_peer, *out.mutable_earlier_peer());
+  Encode(record.spilled, *out.mutable_spilled());
+  out.set_suspended(record.suspended);
+  out.set_made_job(record.made_job);
 }
 
 core::ClientRecord Decode(const stored::Client& in) {
@@ -228,7 +253,10 @@ core::ClientRecord Decode(const stored::Client& in) {
           .peaks = Decode(in.peaks()),
           .earlier_peer = in.has_earlier_peer()
                               ? std::make_shared<const core::Peer>(Decode(in.earlier_peer()))
-                              : nullptr};
+                              : nullptr,
+          .spilled = Decode(in.spilled()),
+          .suspended = in.suspended(),
+          .made_job = in.made_job()};
 }
 
 void Encode(const core::ChargeRecord& record, stored::Record& to) {

@@ -86,6 +86,7 @@ struct RunFlags {
   Flag priority;
   Flag wait;
   bool quiet = false;
+  bool no_spill = false;
 };
 
 // `membroker run`. Returns only if `command` was not started, and then perhaps in a child whose
@@ -116,6 +117,9 @@ absl::Status ShowEvents(const std::string& socket, const EventsFlags& flags);
 // `subject` is a pid or a domain.
 absl::Status Why(const std::string& socket, const Flag& subject);
 absl::Status Evict(const std::string& socket, const std::string& subject);
+// `subject` is a pid or a job.
+absl::Status Suspend(const std::string& socket, const std::string& subject);
+absl::Status Resume(const std::string& socket, const std::string& subject);
 
 absl::Status Demo(const std::string& backing);
 // The hidden `demo --play-server`: a client with a failure callback, which `hold` cannot play. The

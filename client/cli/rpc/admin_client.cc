@@ -19,6 +19,8 @@ using std::chrono::milliseconds;
 constexpr milliseconds kCallTimeout{5'000};
 // An eviction also waits out the grace period, and the driver's clean-up after a kill.
 constexpr milliseconds kEvictionTimeout{60'000};
+// A suspension copies up to a whole GPU's memory, perhaps into a host that has to free pages first.
+constexpr milliseconds kSuspensionTimeout{600'000};
 constexpr milliseconds kEmptyBatchInterval{200};
 
 constexpr const char* kAdmin = "Admin";
@@ -77,6 +79,12 @@ class GrpcAdminClient final : public AdminClient {
   }
   absl::StatusOr<v1::EvictResponse> Evict(const v1::EvictRequest& request) override {
     return CallAfterPing<v1::EvictResponse>(kAdmin, request, kEvictionTimeout);
+  }
+  absl::StatusOr<v1::SuspendResponse> Suspend(const v1::SuspendRequest& request) override {
+    return CallAfterPing<v1::SuspendResponse>(kAdmin, request, kSuspensionTimeout);
+  }
+  absl::StatusOr<v1::ResumeResponse> Resume(const v1::ResumeRequest& request) override {
+    return CallAfterPing<v1::ResumeResponse>(kAdmin, request);
   }
   absl::StatusOr<v1::ListSharedResponse> ListShared() override {
     return Call<v1::ListSharedResponse>(kSharedBuffers, v1::ListSharedRequest());

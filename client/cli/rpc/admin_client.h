@@ -45,6 +45,8 @@ class AdminClient {
   virtual absl::Status ReadEvents(const v1::ReadEventsRequest& request, const EventSink& sink) = 0;
   virtual absl::StatusOr<v1::ExplainResponse> Explain(const v1::ExplainRequest& request) = 0;
   virtual absl::StatusOr<v1::EvictResponse> Evict(const v1::EvictRequest& request) = 0;
+  virtual absl::StatusOr<v1::SuspendResponse> Suspend(const v1::SuspendRequest& request) = 0;
+  virtual absl::StatusOr<v1::ResumeResponse> Resume(const v1::ResumeRequest& request) = 0;
   virtual absl::StatusOr<v1::ListSharedResponse> ListShared() = 0;
   virtual absl::Status RemoveShared(const v1::RemoveSharedRequest& request) = 0;
 };

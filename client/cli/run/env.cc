@@ -40,8 +40,11 @@ absl::Status PrintExports(const std::string& socket, const Flag& domain, const F
 
   const std::string path =
       std::filesystem::absolute(client.ok() ? client->info().socket : ClientSocketPath(socket));
-  EnvVariables variables = ShimVariables(
-      preload, {.socket = path, .domain = name, .wait = time, .starter = StarterFor(path)});
+  EnvVariables variables = ShimVariables(preload, {.socket = path,
+                                                   .domain = name,
+                                                   .wait = time,
+                                                   .starter = StarterFor(path),
+                                                   .restore_wait = wait.value_or("")});
   variables.merge(FrameworkDefaults(capped));
   std::string exports;
   for (const auto& [variable, value] : variables) {

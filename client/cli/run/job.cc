@@ -61,7 +61,8 @@ class JobStarter {
                                    .max = ToLibrary(request_.max),
                                    .peak = ToLibrary(request_.peak),
                                    .priority = request_.priority,
-                                   .bind_on_use = true},
+                                   .bind_on_use = true,
+                                   .no_spill = request_.no_spill},
                                   devices);
     if (!devices.empty()) job.device_variables = VariablesToShowOnly(parent_, devices);
     return job;

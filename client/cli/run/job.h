@@ -22,6 +22,7 @@ struct JobRequest {
   std::optional<std::string> devices;  // The text of --device.
   Duration wait{};
   bool quiet = false;
+  bool no_spill = false;
 };
 
 // A started job. It lasts at least as long as `client`.

@@ -81,7 +81,7 @@ void LeaveCaller(const JobEnvironment& membership) {
   setsid();
   prctl(PR_SET_PDEATHSIG, 0);
   // So that `pkill -KILL membroker` does not end the job under its processes.
-  prctl(PR_SET_NAME, "job-holder");
+  prctl(PR_SET_NAME, kJobHolderName);
   RedirectToNull(STDIN_FILENO);
   RedirectToNull(STDOUT_FILENO);
   CloseInheritedDescriptors();

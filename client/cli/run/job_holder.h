@@ -14,6 +14,9 @@
 // ended.
 namespace mb::cli {
 
+// What `ps` calls the holder.
+inline constexpr const char* kJobHolderName = "job-holder";
+
 struct HeldCommand {
   std::vector<std::string> command;
   std::vector<std::string> environment;

@@ -52,16 +52,23 @@ void JobReporter::WarnOfBypass() {
 void JobReporter::PrintSummary() const {
   std::vector<std::string> peaks;
   Duration waited{};
+  std::string away;
   for (uint32_t index = 0; index < job_.client.info().device_count; ++index) {
     const membroker::Usage usage = job_.client.GetUsage(membroker::DaemonDevice(index));
     waited = job_.waited_before + Duration(usage.job_waited_ns);
+    if (usage.job_spills > 0) {
+      away = absl::StrFormat(
+          "; spilled to the host %s, for %s",
+          usage.job_spills == 1 ? "once" : absl::StrFormat("%d times", usage.job_spills),
+          FormatDuration(Duration(usage.job_spilled_ns)));
+    }
     if (usage.domain_peak_bytes == 0) continue;
     peaks.push_back(
         absl::StrFormat("%s on device %d", FormatBytes(Bytes(usage.domain_peak_bytes)), index));
   }
   if (peaks.empty()) return;
-  Warn(absl::StrFormat("peak %s; waited %s for memory", absl::StrJoin(peaks, ", "),
-                       FormatDuration(waited)));
+  Warn(absl::StrFormat("peak %s; waited %s for memory%s", absl::StrJoin(peaks, ", "),
+                       FormatDuration(waited), away));
 }
 
 }  // namespace mb::cli

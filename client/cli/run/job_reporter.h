@@ -16,7 +16,7 @@ class JobReporter {
 
   // Warns, once, if some of the job's processes bypass the broker. Does not wait.
   void Check();
-  // The same, and then prints the job's peak and waiting time. Waits briefly.
+  // The same, and then prints the job's peak, waiting time and spills. Waits briefly.
   void Finish();
 
  private:

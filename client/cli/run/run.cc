@@ -34,7 +34,8 @@ absl::Status ReadOptionalSize(const char* flag, const Flag& text, std::optional<
 }
 
 absl::StatusOr<JobRequest> ReadJobRequest(const RunFlags& flags) {
-  JobRequest request{.quiet = flags.quiet || GetEnv(kQuietVariable) == "1"};
+  JobRequest request{.quiet = flags.quiet || GetEnv(kQuietVariable) == "1",
+                     .no_spill = flags.no_spill};
   MB_RETURN_IF_ERROR(ReadOptionalSize("--min", flags.min, request.min));
   MB_RETURN_IF_ERROR(ReadOptionalSize("--max", flags.max, request.max));
   MB_RETURN_IF_ERROR(ReadOptionalSize("--peak", flags.peak, request.peak));
@@ -116,7 +117,8 @@ absl::Status RunCommand(const std::string& socket, const RunFlags& flags,
                               .domain = job.client.domain(),
                               .wait = flags.wait.value_or(kDefaultWait),
                               .quiet = request.quiet,
-                              .starter = StarterFor(path)};
+                              .starter = StarterFor(path),
+.restore_wait = flags.wait.value_or("")};
     membership.origin = DescribeOrigin(membership, capped);
     JobReporter reporter(job, request.quiet);
     return HoldJob(std::move(supervisor),

@@ -22,6 +22,8 @@ typedef struct membroker_job_options {
   // If set, `min` and `peak` count on a device only from the job's first request there, or from
   // membroker_client_bind_device. That call waits until `min` fits.
   uint64_t bind_on_use;
+  // If set, no memory of the job, or of the jobs below it, is ever spilled to the host.
+  uint64_t no_spill;
 } membroker_job_options;
 
 typedef struct membroker_connect_options {

@@ -27,6 +27,7 @@ struct JobOptions {
   Size peak{};
   std::optional<int32_t> priority{};
   bool bind_on_use = false;
+  bool no_spill = false;
 };
 
 // See membroker_connect_options. An empty field means the default.
@@ -60,7 +61,8 @@ inline membroker_job_options ToC(const JobOptions& job) {
           job.peak.get(),
           job.priority ? 1 : 0,
           job.priority.value_or(0),
-          job.bind_on_use ? 1U : 0U};
+          job.bind_on_use ? 1U : 0U,
+          job.no_spill ? 1U : 0U};
 }
 
 inline membroker_allocate_options ToC(const AllocateOptions& options) {

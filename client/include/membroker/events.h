@@ -28,7 +28,9 @@ enum {
   MEMBROKER_EVENT_BUFFER_OPEN = 12,
   MEMBROKER_EVENT_BUFFER_CLOSE = 13,
   MEMBROKER_EVENT_BUFFER_REMOVAL = 14,
-  MEMBROKER_EVENT_BUFFER_EVICTION = 15
+  MEMBROKER_EVENT_BUFFER_EVICTION = 15,
+  MEMBROKER_EVENT_SPILL = 16,
+  MEMBROKER_EVENT_RESTORE = 17
 };
 
 // The bits of membroker_event.present. A field without its bit was not observed.
@@ -46,7 +48,8 @@ enum {
   MEMBROKER_EVENT_HAS_ACTOR_UID = 1 << 10,
   MEMBROKER_EVENT_HAS_FAILURE = 1 << 11,  // The membroker_failure_info passed beside it is filled.
   MEMBROKER_EVENT_HAS_ACTION = 1 << 12,
-  MEMBROKER_EVENT_HAS_CALLBACK_GENERATION = 1 << 13
+  MEMBROKER_EVENT_HAS_CALLBACK_GENERATION = 1 << 13,
+  MEMBROKER_EVENT_HAS_DURATION = 1 << 14
 };
 
 // The fields are those of Event in membroker/v1/events.proto.
@@ -70,6 +73,7 @@ typedef struct membroker_event {
   uint32_t actor_pid;
   uint32_t actor_uid;
   uint64_t callback_generation;
+  uint64_t duration_ns;
 } membroker_event;
 
 typedef uint32_t membroker_ring;

@@ -30,6 +30,8 @@ enum class EventKind : uint32_t {
   kBufferClose,
   kBufferRemoval,
   kBufferEviction,
+  kSpill,
+  kRestore,
 };
 
 enum class ReadState : uint32_t {
@@ -69,6 +71,7 @@ struct Event {
   std::optional<FailureInfo> failure;
   std::optional<Action> action;
   std::optional<uint64_t> callback_generation;
+  std::optional<uint64_t> duration_ns;
 };
 
 struct RingBounds {
@@ -93,25 +96,25 @@ namespace detail {
 // Absent if the library left `c` unfilled.
 inline std::optional<Event> FromC(const membroker_event& c, const membroker_failure_info& failure) {
   if (c.sequence == 0) return std::nullopt;
-  return Event{
-      c.sequence,
-      EventKind{c.kind},
-      c.device_index,
-      IfPresent(c.present, MEMBROKER_EVENT_HAS_MONOTONIC_TIME, c.monotonic_ns),
-      IfPresent(c.present, MEMBROKER_EVENT_HAS_WALL_TIME, c.wall_ns),
-      IfPresent(c.present, MEMBROKER_EVENT_HAS_PID, c.pid),
-      IfPresent(c.present, MEMBROKER_EVENT_HAS_UID, c.uid),
-      IfPresent(c.present, MEMBROKER_EVENT_HAS_CLIENT, c.client_id),
-      c.domain,
-      IfPresent(c.present, MEMBROKER_EVENT_HAS_GENERATION, c.generation),
-      IfPresent(c.present, MEMBROKER_EVENT_HAS_BYTES, c.bytes),
-      IfPresent(c.present, MEMBROKER_EVENT_HAS_HELD_BYTES, c.held_bytes),
-      IfPresent(c.present, MEMBROKER_EVENT_HAS_CHARGE, c.charge_id),
-      IfPresent(c.present, MEMBROKER_EVENT_HAS_ACTOR_PID, c.actor_pid),
-      IfPresent(c.present, MEMBROKER_EVENT_HAS_ACTOR_UID, c.actor_uid),
-      IfPresent(c.present, MEMBROKER_EVENT_HAS_FAILURE, FromC(failure)),
-      IfPresent(c.present, MEMBROKER_EVENT_HAS_ACTION, Action{c.action}),
-      IfPresent(c.present, MEMBROKER_EVENT_HAS_CALLBACK_GENERATION, c.callback_generation)};
+  return Event{c.sequence,
+               EventKind{c.kind},
+               c.device_index,
+               IfPresent(c.present, MEMBROKER_EVENT_HAS_MONOTONIC_TIME, c.monotonic_ns),
+               IfPresent(c.present, MEMBROKER_EVENT_HAS_WALL_TIME, c.wall_ns),
+               IfPresent(c.present, MEMBROKER_EVENT_HAS_PID, c.pid),
+               IfPresent(c.present, MEMBROKER_EVENT_HAS_UID, c.uid),
+               IfPresent(c.present, MEMBROKER_EVENT_HAS_CLIENT, c.client_id),
+               c.domain,
+               IfPresent(c.present, MEMBROKER_EVENT_HAS_GENERATION, c.generation),
+               IfPresent(c.present, MEMBROKER_EVENT_HAS_BYTES, c.bytes),
+               IfPresent(c.present, MEMBROKER_EVENT_HAS_HELD_BYTES, c.held_bytes),
+               IfPresent(c.present, MEMBROKER_EVENT_HAS_CHARGE, c.charge_id),
+               IfPresent(c.present, MEMBROKER_EVENT_HAS_ACTOR_PID, c.actor_pid),
+               IfPresent(c.present, MEMBROKER_EVENT_HAS_ACTOR_UID, c.actor_uid),
+               IfPresent(c.present, MEMBROKER_EVENT_HAS_FAILURE, FromC(failure)),
+               IfPresent(c.present, MEMBROKER_EVENT_HAS_ACTION, Action{c.action}),
+               IfPresent(c.present, MEMBROKER_EVENT_HAS_CALLBACK_GENERATION, c.callback_generation),
+               IfPresent(c.present, MEMBROKER_EVENT_HAS_DURATION, c.duration_ns)};
 }
 
 }  // namespace detail

@@ -31,6 +31,7 @@ enum class Reason : uint32_t {
   kDriver,
   kUnhealthy,
   kMemberLimit,
+  kSuspended,
 };
 
 // What a failure callback answers.

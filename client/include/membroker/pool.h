@@ -24,6 +24,10 @@ typedef struct membroker_usage {
   uint64_t job_bypass_bytes;
   // What the daemon can hand out on the device, given the memory that is used without a charge.
   uint64_t capacity_bytes;
+  // For a job, how often some of its memory was spilled to the host while none was there, on any
+  // device, and for how long in all some was.
+  uint64_t job_spills;
+  uint64_t job_spilled_ns;
 } membroker_usage;
 
 MEMBROKER_API membroker_status membroker_client_get_usage(membroker_client* client, int device,

@@ -48,6 +48,7 @@ class Job:
     peak: Size | None = None
     priority: int | None = None
     bind_on_use: bool = False
+    no_spill: bool = False
 
     def _options(self) -> dict[str, Any]:
         return {
@@ -55,6 +56,7 @@ class Job:
             "has_priority": self.priority is not None,
             "priority": self.priority,
             "bind_on_use": self.bind_on_use,
+            "no_spill": self.no_spill,
         }
 
 
@@ -128,10 +130,18 @@ class Client(ClientBase):
         peak: Size | None = None,
         priority: int | None = None,
         bind_on_use: bool = False,
+        no_spill: bool = False,
         devices: Iterable[int | str] | str = (),
     ) -> "Client":
         """Makes a job under this client's domain, and returns a client of it."""
-        job = Job(min=min, max=max, peak=peak, priority=priority, bind_on_use=bind_on_use)
+        job = Job(
+            min=min,
+            max=max,
+            peak=peak,
+            priority=priority,
+            bind_on_use=bind_on_use,
+            no_spill=no_spill,
+        )
         named = [self._ordinal(device) for device in device_list(devices)]
         return Client(_native.client_start_job(self._handle, job._options(), named, len(named)))
 

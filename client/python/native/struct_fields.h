@@ -25,7 +25,7 @@ namespace mb::python {
 
 MB_RECORD(membroker_size, F(unit), F(value));
 MB_RECORD(membroker_job_options, F(min), F(max), F(peak), F(has_priority), F(priority),
-          F(bind_on_use));
+          F(bind_on_use), F(no_spill));
 MB_RECORD(membroker_connect_options, F(socket), F(domain), F(job), F(peak),
           LIST(devices, device_count));
 MB_RECORD(membroker_client_info, F(id), F(domain), F(domain_id), F(generation), F(kind),
@@ -45,8 +45,8 @@ MB_RECORD(membroker_failure_info, F(present), F(device_index), F(source), F(reas
 MB_RECORD(membroker_pressure, F(device_index), F(device), F(bytes));
 MB_RECORD(membroker_event, F(sequence), F(present), F(kind), F(device_index), F(action),
           F(monotonic_ns), F(wall_ns), F(pid), F(uid), F(client_id), F(domain), F(generation),
-          F(bytes), F(held_bytes), F(charge_id), F(actor_pid), F(actor_uid),
-          F(callback_generation));
+          F(bytes), F(held_bytes), F(charge_id), F(actor_pid), F(actor_uid), F(callback_generation),
+          F(duration_ns));
 MB_RECORD(membroker_ring_bounds, F(capacity), F(first_available), F(next_sequence));
 MB_RECORD(membroker_heap_report, F(segments), F(reserved_bytes), F(peak_reserved_bytes),
           F(used_bytes), F(peak_used_bytes), F(graph_bytes), F(quarantined_bytes),
@@ -55,7 +55,8 @@ MB_RECORD(membroker_member_options, F(max), F(name));
 MB_RECORD(membroker_member_report, F(id), F(max_bytes), F(used_bytes), F(peak_used_bytes),
           F(refusals));
 MB_RECORD(membroker_usage, F(held_bytes), F(peak_bytes), F(limit_bytes), F(free_bytes),
-          F(domain_used_bytes), F(domain_peak_bytes), F(job_waited_ns));
+          F(domain_used_bytes), F(domain_peak_bytes), F(job_waited_ns), F(job_spills),
+          F(job_spilled_ns));
 MB_RECORD(membroker_pool_report, F(policy), F(max_cached_bytes), F(max_cached_buffers),
           F(max_size_buckets), F(reclaim_at_bytes), F(cached_buffers), F(cached_bytes),
           F(cached_size_buckets), F(deferred_buffers), F(deferred_bytes), F(reuse_holds),

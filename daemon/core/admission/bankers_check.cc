@@ -40,6 +40,12 @@ Instant LastChange(const Burster& burster) {
   return last;
 }
 
+// Its room was taken from it for others to use, so none is kept for its peak.
+bool IsSpilled(const Burster& burster) {
+  return std::any_of(burster.accounts.begin(), burster.accounts.end(),
+                     [](const Account* account) { return !account->spilled().zero(); });
+}
+
 bool IsOver(const Burster& burster, const Account* account) {
   while (account != nullptr && account->burster() != &burster) account = account->parent();
   return account != nullptr;
@@ -138,7 +144,9 @@ bool BankersCheck::StillHolds(const UnsafeVerdict& verdict, const Account& accou
 bool BankersCheck::FinishAll(LedgerOverlay& overlay, Account* requester) {
   const bool bystander = requester != nullptr && BursterOver(*requester) == nullptr;
   if (bystander && LeavesRoomForAnyPeak(overlay, *requester)) return true;
-  stuck_.insert(stuck_.end(), ledger_.in_mid_burst().begin(), ledger_.in_mid_burst().end());
+  for (const Burster* burster : ledger_.in_mid_burst()) {
+    if (!IsSpilled(*burster) || IsOver(*burster, requester)) stuck_.push_back(burster);
+  }
   for (size_t before = 0; before != stuck_.size();) {
     before = stuck_.size();
     size_t kept = 0;

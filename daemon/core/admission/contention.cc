@@ -35,9 +35,9 @@ std::optional<Obstacle> Contention::FindBlocker(const Waiter& waiter, bool start
   for (Account* level = own; level != nullptr && !rise.zero(); level = level->parent()) {
     if (ShortfallIndexOf(*level) >= 0) {
       const Blockers& blockers = marks_[*level].blockers;
-      if (blockers.of_all != nullptr && !GrowTheSameReservation(*blockers.of_all, waiter)) {
-        return Obstacle{
-            .reason = FailureReason::kQueued, .limit = level, .blocker = blockers.of_all};
+      const Waiter* blocker = waiter.restores ? blockers.of_restores : blockers.of_all;
+      if (blocker != nullptr && !GrowTheSameReservation(*blocker, waiter)) {
+        return Obstacle{.reason = FailureReason::kQueued, .limit = level, .blocker = blocker};
       }
       if (starts_burst && blockers.of_bursts != nullptr) {
         for_safety = {.reason = FailureReason::kQueued,

@@ -24,7 +24,8 @@ class Contention {
   // Adds a request that is granted ahead of earlier waiters, which makes their shortfall larger.
   void AddGrant(const Waiter& waiter);
 
-  // The earlier waiter that `waiter`, which fits, must queue behind.
+  // The earlier waiter that `waiter`, which fits, must queue behind. A restore takes back what was
+  // its own, so it queues only behind a waiter that memory is being spilled for.
   std::optional<Obstacle> FindBlocker(const Waiter& waiter, bool starts_burst) const;
 
   const std::vector<LimitShortfall>& shortfalls() const { return shortfalls_; }
@@ -43,8 +44,9 @@ class Contention {
  private:
   // The first waiters under one limit that may no longer be passed.
   struct Blockers {
-    const Waiter* of_all = nullptr;     // Later requests under the limit queue behind it.
-    const Waiter* of_bursts = nullptr;  // Only those that would start a burst do.
+    const Waiter* of_all = nullptr;       // Later requests under the limit queue behind it.
+    const Waiter* of_bursts = nullptr;    // Only those that would start a burst do.
+    const Waiter* of_restores = nullptr;  // Only restores do.
   };
   // What a pass found at one account.
   struct Mark {
@@ -99,7 +101,9 @@ class Contention {
     shortfall.least = std::min(shortfall.least, waiter.verdict->margin);
   }
 
-  if (waiter.blocks_from > now) return;
+  const bool served = waiter.prospect == SpillProspect::kServed;
+  if (served && limit.blockers.of_restores == nullptr) limit.blockers.of_restores = &waiter;
+  if (waiter.blocks_from > now || (waiter.restores && !served)) return;
   const Waiter*& blocker =
       obstacle.held_for_peaks ? limit.blockers.of_bursts : limit.blockers.of_all;
   if (blocker == nullptr) blocker = &waiter;

@@ -9,6 +9,7 @@
 
 #include "daemon/core/ledger/ledger_overlay.h"
 #include "daemon/core/model/shared_buffer.h"
+#include "daemon/core/model/spill_rules.h"
 
 namespace mb::core {
 namespace {
@@ -22,6 +23,20 @@ uint64_t HolderOf(const Waiter& waiter) { return HolderOf(*waiter.client_device-
 
 bool Lacks(const Waiter* waiter) { return waiter->obstacle.reason == FailureReason::kNoRoom; }
 
+// Whether the waiter lacks room under its own job's max, counting what that job has spilled.
+bool ExceedsOwnMax(const Waiter& waiter) {
+  return Lacks(&waiter) && !waiter.restores &&
+         FindDeficitWithSpilled(*waiter.domain, waiter.total).limit == waiter.domain;
+}
+
+// Whether spilling is going to let one of the waiters that compete with `waiter` go on.
+bool SpillingHelps(const Waiter& waiter, const std::vector<Waiter*>& stuck) {
+  return std::any_of(stuck.begin(), stuck.end(), [&](const Waiter* other) {
+    return other->prospect >= SpillProspect::kOnceIdle &&
+           other->obstacle.limit->IsWithin(*waiter.obstacle.limit);
+  });
+}
+
 // Works out which waiters are deadlocked, by letting everybody else finish in a LedgerOverlay.
 class DeadlockAnalysis {
  public:
@@ -30,9 +45,11 @@ class DeadlockAnalysis {
                    LedgerOverlay::Storage& storage)
       : overlay_(storage) {
     for (Waiter* waiter : waiters) {
-      // One that waits for an operator's thaw or for a hung driver is no part of a deadlock.
+      // One that waits for an operator's thaw, a resume or a hung driver is no part of a deadlock.
       const FailureReason reason = waiter->obstacle.reason;
-      if (reason == FailureReason::kFrozen || reason == FailureReason::kUnhealthy) continue;
+      if (reason == FailureReason::kFrozen || reason == FailureReason::kUnhealthy ||
+          waiter->suspended)
+        continue;
       stuck_.push_back(waiter);
       ++holders_[HolderOf(*waiter)].waiters;
     }
@@ -70,6 +87,7 @@ class DeadlockAnalysis {
   // Whether the waiter's holder has memory that somebody lacks: above its min under their limit, or
   // inside a guarantee that they share.
   bool HoldsContended(const Waiter& waiter) const {
+    if (ExceedsOwnMax(waiter)) return true;
     const uint64_t holder = HolderOf(waiter);
     for (const ClientDeviceState* client_device : holders_.at(holder).holdings) {
       if (IsContended(*client_device->account.parent(), holder)) return true;
@@ -128,6 +146,7 @@ class DeadlockAnalysis {
   }
 
   const Account* LimitFor(const Waiter& waiter) {
+    if (ExceedsOwnMax(waiter)) return waiter.domain;
     return overlay_.FindDeficit(*waiter.account, waiter.total).limit;
   }
 
@@ -194,6 +213,7 @@ std::optional<DeadlockDetector::Victim> DeadlockDetector::FindVictim(
   auto stuck = analysis.stuck().begin();
   for (Waiter* waiter : waiters) {
     const bool deadlocked = stuck != analysis.stuck().end() && *stuck == waiter;
+    found_new_ |= deadlocked && waiter->deadlocked_since == kNever;
     waiter->deadlocked_since = deadlocked ? std::min(waiter->deadlocked_since, state_.now) : kNever;
     if (!deadlocked) continue;
     ++stuck;
@@ -208,7 +228,8 @@ std::optional<DeadlockDetector::Victim> DeadlockDetector::FindVictim(
         FindDeficit(*waiter->account, waiter->total).limit == nullptr) {
       return Victim{waiter, /*fits=*/true};
     }
-    if (Lacks(waiter) && analysis.HoldsContended(*waiter)) candidates.push_back(waiter);
+    if (!Lacks(waiter) || waiter->restores || !analysis.HoldsContended(*waiter)) continue;
+    SpillingHelps(*waiter, analysis.stuck()) ? ScheduleSearch() : candidates.push_back(waiter);
   }
   if (candidates.empty()) return std::nullopt;
   return Victim{ChooseVictim(candidates), /*fits=*/false};

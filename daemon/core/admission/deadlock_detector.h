@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "daemon/core/admission/waiter.h"
@@ -17,7 +18,7 @@ namespace mb::core {
 // A holder is a job, or a client outside any job, and it counts as waiting if any of its requests
 // waits. The detector imagines that every holder which does not wait frees all it has. A waiter
 // that would then be granted stops waiting, so its holder frees too, and so on. The waiters that
-// are left are deadlocked.
+// are left are deadlocked. A restore is never the victim, and nobody is while spilling can help.
 class DeadlockDetector {
  public:
   struct Victim {
@@ -47,6 +48,8 @@ class DeadlockDetector {
   // Searches among `waiters`, which are those of all devices. A victim has been deadlocked for
   // Timing::deadlock at least. One victim may not be enough, so search again after dealing with it.
   std::optional<Victim> FindVictim(const std::vector<Waiter*>& waiters);
+  // Whether a search has found another waiter deadlocked since the last call.
+  bool TakeFoundNew() { return std::exchange(found_new_, false); }
   // The caller is refusing `victim`. Holders that are refused repeatedly take turns as victims.
   void OnRefused(const Waiter& victim);
 
@@ -66,6 +69,7 @@ class DeadlockDetector {
   LedgerOverlay::Storage overlay_storage_;
   std::map<uint64_t, Refusals> refusals_;  // By holder.
   Instant search_at_ = kNever;
+  bool found_new_ = false;
 };
 
 }  // namespace mb::core

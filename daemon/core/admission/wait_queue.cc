@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "daemon/core/admission/job_binding.h"
+#include "daemon/core/model/spill_rules.h"
 
 namespace mb::core {
 namespace {
@@ -13,9 +14,38 @@ bool GoesBefore(const Waiter* a, const Waiter* b) {
   return std::tie(b->priority, a->arrival) < std::tie(a->priority, b->arrival);
 }
 
-bool IsFinal(FailureReason reason, const Device& device) {
+bool IsFinal(const Waiter& waiter, const Device& device) {
+  const FailureReason reason = waiter.obstacle.reason;
   return reason == FailureReason::kNeverFits ||
-         (reason == FailureReason::kUnhealthy && !device.hangs);
+         (reason == FailureReason::kUnhealthy && !device.hangs && !waiter.restores);
+}
+
+// Whether it waits for room, rather than for a person or the device.
+bool Competes(const Waiter& waiter) {
+  const FailureReason reason = waiter.obstacle.reason;
+  return reason != FailureReason::kFrozen && reason != FailureReason::kUnhealthy &&
+         reason != FailureReason::kSuspended;
+}
+
+// The room that a process is making is meant for others, even if its own request is ahead of
+// theirs.
+bool FindOwnSpill(Waiter& waiter) {
+  const SpillState& spill = waiter.client_device->spill;
+  if (!IsUnderWay(spill) || spill.reported_spilled.zero() || waiter.forced) return false;
+  waiter.obstacle = {FailureReason::kQueued, false, &RootOf(*waiter.domain)};
+  return true;
+}
+
+bool FindFreeze(Waiter& waiter) {
+  if (waiter.suspended) [[unlikely]] {
+    waiter.obstacle = {FailureReason::kSuspended, false, waiter.domain};
+    return true;
+  }
+  if (!waiter.domain->frozen()) return false;
+  Account* frozen = waiter.domain;
+  while (!frozen->domain()->frozen) frozen = frozen->parent();
+  waiter.obstacle = {FailureReason::kFrozen, false, frozen};
+  return true;
 }
 
 // What the device could give if every holder left. Quarantined memory never comes back.
@@ -50,6 +80,7 @@ void WaitQueue::Add(Waiter& waiter) {
   waiter.blocks_from = After(waiter.arrival, state_.settings.timing.passing);
   std::vector<Waiter*>& waiters = queues_[waiter.client_device->device].waiters;
   waiters.insert(std::upper_bound(waiters.begin(), waiters.end(), &waiter, GoesBefore), &waiter);
+  waiter.suspended = IsSuspended(*waiter.client_device->client);
   CountWaiter(waiter, true, state_.now);
   ++changes_;
 }
@@ -69,6 +100,7 @@ void WaitQueue::OnLimitsChanged() {
   for (Queue& queue : queues_) {
     for (Waiter* waiter : queue.waiters) {
       waiter->priority = waiter->client_device->client->domain->settings.priority;
+      waiter->suspended = IsSuspended(*waiter->client_device->client);
     }
     std::stable_sort(queue.waiters.begin(), queue.waiters.end(), GoesBefore);
   }
@@ -98,7 +130,8 @@ bool WaitQueue::BreakDeadlock(Outcomes& outcomes) {
     all.insert(all.end(), queue.waiters.begin(), queue.waiters.end());
   }
   const std::optional<DeadlockDetector::Victim> victim = deadlock_detector_.FindVictim(all);
-  if (!victim) return false;
+  // A new deadlock may be a reason to spill.
+  if (!victim) return deadlock_detector_.TakeFoundNew();
   Waiter& waiter = *victim->waiter;
   if (victim->fits) {
     waiter.forced = true;  // The next pass grants it.
@@ -129,8 +162,7 @@ bool WaitQueue::Pass(DeviceIndex device, Outcomes& outcomes) {
   size_t kept = 0;
   for (Waiter* waiter : queue.waiters) {
     const bool obstructed = FindObstacle(*waiter, device_state, queue);
-    if (!obstructed || IsFinal(waiter->obstacle.reason, device_state) ||
-        waiter->request.only_if_room) {
+    if (!obstructed || IsFinal(*waiter, device_state) || waiter->request.only_if_room) {
       if (!obstructed) contention_.AddGrant(*waiter);
       OnWaiterLeft(*waiter);
       obstructed ? outcomes.Refuse(*waiter) : outcomes.Grant(*waiter);
@@ -149,17 +181,49 @@ bool WaitQueue::Pass(DeviceIndex device, Outcomes& outcomes) {
   queue.waiters.resize(kept);
 
   for (Waiter* waiter : newcomers_) OnNewWaiter(*waiter, device_state);
-  const auto wanted_within = [this](const Account& account) {
-    return contention_.WantedWithin(account);
-  };
-  const bool made_room =
-      reclaimer_.Reclaim({device, contention_.shortfalls(), driver_is_full, wanted_within});
+  const bool made_room = Reclaim(device, driver_is_full);
 
   const bool refused = expired && !made_room && RefuseExpired(device, outcomes);
   for (const Waiter* waiter : newcomers_) {
     recorder_.Activity(EventKind::kWait, *waiter->client_device, waiter->total);
   }
   return refused || made_room;
+}
+
+bool WaitQueue::Reclaim(DeviceIndex device, bool driver_is_full) {
+  const std::vector<Waiter*>& waiters = queues_[device].waiters;
+  const bool can_spill = !state_.devices[device].spillers.empty();
+  const bool could_spill = std::exchange(queues_[device].could_spill, can_spill);
+  demands_.clear();
+  for (size_t index = 0; can_spill && index < waiters.size(); ++index) {
+    const Waiter& waiter = *waiters[index];
+    if (!Competes(waiter)) continue;
+    const Obstacle& obstacle = waiter.obstacle;
+    const bool lacks = obstacle.reason == FailureReason::kNoRoom && !obstacle.hopeless;
+    demands_.push_back({.requester = waiter.client_device,
+                        .domain = waiter.domain,
+                        .limit = lacks ? obstacle.limit : nullptr,
+                        .size = waiter.total,
+                        .shortfall = obstacle.shortfall,
+                        .restores = waiter.restores,
+                        .blocks = !waiter.restores && waiter.blocks_from <= state_.now,
+                        .deadlocked = waiter.deadlocked_since != kNever});
+  }
+  const auto wanted_within = [this](const Account& account) {
+    return contention_.WantedWithin(account);
+  };
+  bool again = reclaimer_.Reclaim(
+      {device, contention_.shortfalls(), driver_is_full, wanted_within, demands_});
+  if (!can_spill && !could_spill) return again;
+
+  auto demand = demands_.begin();
+  for (Waiter* waiter : waiters) {
+    const bool was_served = waiter->prospect == SpillProspect::kServed;
+    waiter->prospect = can_spill && Competes(*waiter) ? demand++->prospect : SpillProspect::kNone;
+    // Those that it has held back may go on now.
+    again |= was_served && waiter->prospect != SpillProspect::kServed;
+  }
+  return again;
 }
 
 inline bool WaitQueue::FindObstacle(Waiter& waiter, const Device& device, Queue& queue) {
@@ -172,6 +236,9 @@ inline bool WaitQueue::FindObstacle(Waiter& waiter, const Device& device, Queue&
   if (waiter.binds != nullptr) [[unlikely]] {
     return FindObstacleToBinding(waiter, device, queue);
   }
+  if (waiter.restores) [[unlikely]] {
+    return FindObstacleToRestore(waiter, device, queue);
+  }
   if (waiter.limits_checked != limits_version_) {
     waiter.limits_checked = limits_version_;
     if (const LimitDeficit deficit = FindLackIfAlone(account, waiter.total, device.spec.budget);
@@ -180,11 +247,14 @@ inline bool WaitQueue::FindObstacle(Waiter& waiter, const Device& device, Queue&
       return true;
     }
   }
-  if (account.frozen()) {
-    Account* frozen = &account;
-    while (!frozen->domain()->frozen) frozen = frozen->parent();
-    waiter.obstacle = {FailureReason::kFrozen, false, frozen};
-    return true;
+  if (FindFreeze(waiter)) return true;
+  if (!device.spillers.empty()) {
+    if (FindOwnSpill(waiter)) return true;
+    if (const LimitDeficit deficit = FindDeficitWithSpilled(account, waiter.total);
+        deficit.limit != nullptr) {
+      waiter.obstacle = {FailureReason::kNoRoom, false, deficit.limit, deficit.shortfall};
+      return true;
+    }
   }
   if (const LimitDeficit deficit = FindDeficit(account, waiter.total); deficit.limit != nullptr) {
     const bool hopeless =
@@ -201,6 +271,7 @@ bool WaitQueue::FindObstacleToBinding(Waiter& waiter, const Device& device, Queu
   const DeviceIndex index = waiter.client_device->device;
   waiter.total = SizeToBind(state_, *waiter.binds, index);
   if (waiter.total.zero()) return false;
+  if (waiter.suspended) return FindFreeze(waiter);
   if (std::exchange(waiter.limits_checked, limits_version_) != limits_version_) {
     if (const LimitDeficit deficit = FindLastingDeficitToBind(state_, *waiter.binds, index);
         deficit.limit != nullptr) {
@@ -217,14 +288,80 @@ bool WaitQueue::FindObstacleToBinding(Waiter& waiter, const Device& device, Queu
   return true;
 }
 
-bool WaitQueue::FindObstacleDespiteRoom(Waiter& waiter, const Device& device, Queue& queue) {
-  Account& account = *waiter.account;
-  if (const auto& refusal = waiter.driver_refusal;
-      refusal && refusal->driver_frees == device.driver_frees && state_.now < refusal->retry_at) {
-    waiter.obstacle = {FailureReason::kDriver, false, &RootOf(account), waiter.total};
-    queue.wake = std::min(queue.wake, refusal->retry_at);
+bool WaitQueue::FindObstacleToRestore(Waiter& waiter, const Device& device, Queue& queue) {
+  if (FindFreeze(waiter) || FindOwnSpill(waiter)) return true;
+  Account& account = *waiter.domain;
+  const Bytes least = std::max(*waiter.request.restore_least, Bytes(1));
+  const auto never_fits = [&] {
+    return FindLackIfAlone(account, waiter.total, Attainable(device)).limit != nullptr;
+  };
+  // Growth that its limits forbid must not keep it from its own memory. The client asks for that
+  // growth again, and is then refused like anybody else.
+  waiter.total = waiter.request.size;
+  const Bytes growth = waiter.total - waiter.account->spilled();
+  if (!growth.zero() && (growth > RoomWithSpilled(account) || never_fits())) {
+    waiter.total = std::min(waiter.total, std::max(least, waiter.account->spilled()));
+    // It has nothing to bring back, so this is all growth.
+    if (const LimitDeficit deficit =
+            FindDeficitWithSpilled(account, waiter.total - waiter.account->spilled());
+        deficit.limit != nullptr && waiter.total > waiter.account->spilled()) {
+      waiter.obstacle = {FailureReason::kNoRoom, false, deficit.limit, deficit.shortfall};
+      return true;
+    }
+  }
+
+  const Bytes kept = KeptForRestores(waiter, device, queue);
+  const std::optional<Obstacle> behind =
+      waiter.forced ? std::nullopt : contention_.FindBlocker(waiter, /*starts_burst=*/false);
+  Bytes granted = waiter.total;
+  if (const LimitDeficit deficit = FindDeficit(account, waiter.total); deficit.limit != nullptr) {
+    granted = RoundDown(RoomAt(account), kSegmentUnit);
+    if (behind || !kept.zero() || granted < least ||
+        reclaimer_.spills().Coming(waiter.client_device->device, *deficit.limit) <
+            deficit.shortfall) {
+      waiter.obstacle = {FailureReason::kNoRoom, false, deficit.limit, deficit.shortfall,
+                         never_fits()};
+      return true;
+    }
+  } else if (behind) {
+    waiter.obstacle = *behind;
+    return true;
+  } else if (Account* limit = FindDeficit(account, waiter.total + kept).limit) {
+    waiter.obstacle = {FailureReason::kQueued, false, limit};
     return true;
   }
+  if (FindDriverRefusal(waiter, device, queue)) return true;
+  waiter.rest = waiter.total - granted;
+  waiter.total = granted;
+  return false;
+}
+
+Bytes WaitQueue::KeptForRestores(const Waiter& waiter, const Device& device, Queue& queue) const {
+  Bytes kept;
+  for (const ClientDeviceState* other : device.spillers) {
+    const std::optional<PartialRestore>& partial = other->spill.partial;
+    if (!partial || partial->until <= state_.now || other == waiter.client_device) continue;
+    const int32_t priority = other->client->domain->settings.priority;
+    if (std::tie(waiter.priority, partial->arrival) > std::tie(priority, waiter.arrival)) continue;
+    kept += partial->rest;
+    queue.wake = std::min(queue.wake, partial->until);
+  }
+  return kept;
+}
+
+bool WaitQueue::FindDriverRefusal(Waiter& waiter, const Device& device, Queue& queue) const {
+  const std::optional<DriverRefusal>& refusal = waiter.driver_refusal;
+  if (!refusal || refusal->driver_frees != device.driver_frees || state_.now >= refusal->retry_at) {
+    return false;
+  }
+  waiter.obstacle = {FailureReason::kDriver, false, &RootOf(*waiter.account), waiter.total};
+  queue.wake = std::min(queue.wake, refusal->retry_at);
+  return true;
+}
+
+bool WaitQueue::FindObstacleDespiteRoom(Waiter& waiter, const Device& device, Queue& queue) {
+  Account& account = *waiter.account;
+  if (FindDriverRefusal(waiter, device, queue)) return true;
   if (waiter.forced) return false;
 
   // An unsafe request is held back while it has time left. At its deadline it is granted rather
@@ -278,7 +415,8 @@ void WaitQueue::OnNewWaiter(Waiter& waiter, const Device& device) {
 bool WaitQueue::RefuseExpired(DeviceIndex device, Outcomes& outcomes) {
   Queue& queue = queues_[device];
   for (Waiter* waiter : queue.waiters) {
-    if (waiter->deadline > state_.now) continue;
+    // A spill that is under way ends in an event, if only in its timeout.
+    if (waiter->deadline > state_.now || waiter->prospect == SpillProspect::kServed) continue;
     const Instant reclaim_ends = waiter->asked + state_.settings.timing.reclaim;
     if (state_.now < reclaim_ends && MayYetFit(*waiter)) {
       queue.wake = std::min(queue.wake, reclaim_ends);
@@ -296,9 +434,7 @@ bool WaitQueue::RefuseExpired(DeviceIndex device, Outcomes& outcomes) {
 bool WaitQueue::MayYetFit(const Waiter& waiter) const {
   const DeviceIndex device = waiter.client_device->device;
   const Obstacle& obstacle = waiter.obstacle;
-  if (obstacle.reason == FailureReason::kFrozen || obstacle.reason == FailureReason::kUnhealthy) {
-    return false;
-  }
+  if (!Competes(waiter)) return false;
   if (!unmanaged_.SampleArrived(device, waiter.sample)) return true;
   return reclaimer_.Pending(device, *obstacle.limit, obstacle.reason == FailureReason::kDriver);
 }
@@ -307,7 +443,7 @@ Bytes WaitQueue::SpareFor(const Waiter& waiter) {
   // A burst that is climbing would pass the queue for each piece of the room anyway.
   const bool passes = ContinuesBurst(*waiter.account, waiter.total) &&
                       precedence_.IsClimbing(*BursterOver(*waiter.account));
-  Bytes spare = RoomAt(*waiter.account);
+  Bytes spare = std::min(RoomAt(*waiter.account), RoomWithSpilled(*waiter.domain));
   Bytes unused;
   for (const Account* level = waiter.account; level != nullptr; level = level->parent()) {
     if (!passes && contention_.WasRecentlyShort(*level)) spare = std::min(spare, unused);

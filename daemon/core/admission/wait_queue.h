@@ -35,7 +35,7 @@ class WaitQueue {
   // The queue borrows a waiter until it is removed or passed to Outcomes.
   void Add(Waiter& waiter);
   void Remove(Waiter& waiter);
-  // An operator changed limits or priorities.
+  // An operator changed limits or priorities, or somebody was suspended or resumed.
   void OnLimitsChanged();
 
   // Must follow every event. Afterwards each waiter's obstacle is the present one.
@@ -57,6 +57,7 @@ class WaitQueue {
     std::vector<Waiter*> waiters;
     uint64_t pass = 1;
     Instant wake = kNever;
+    bool could_spill = false;  // In the latest pass, so that a waiter may have a prospect.
   };
 
   // Decides each of the device's waiters once. Returns whether another pass is needed.
@@ -67,11 +68,19 @@ class WaitQueue {
   bool FindObstacleToBinding(Waiter& waiter, const Device& device, Queue& queue);
   bool FindObstacleDespiteRoom(Waiter& waiter, const Device& device, Queue& queue);
   bool FindObstacleDespiteSafety(Waiter& waiter, Queue& queue);
+  // The same for a restore, which may lower `waiter.total` to the part that can be granted now.
+  bool FindObstacleToRestore(Waiter& waiter, const Device& device, Queue& queue);
+  // Whether the driver has just refused the waiter, and nothing has been freed since.
+  bool FindDriverRefusal(Waiter& waiter, const Device& device, Queue& queue) const;
+  // The room that restores ahead of `waiter` are about to ask for, having been granted a part.
+  Bytes KeptForRestores(const Waiter& waiter, const Device& device, Queue& queue) const;
+  // Gives what the waiters lack to the Reclaimer. Returns whether another pass is needed.
+  bool Reclaim(DeviceIndex device, bool driver_is_full);
   void OnNewWaiter(Waiter& waiter, const Device& device);
   // Refuses one waiter whose deadline has passed, and returns whether there was one.
   bool RefuseExpired(DeviceIndex device, Outcomes& outcomes);
   bool MayYetFit(const Waiter& waiter) const;
-  // Grants or refuses one deadlocked waiter, and returns whether there was one.
+  // Grants or refuses one deadlocked waiter. Returns whether the queues need another pass.
   bool BreakDeadlock(Outcomes& outcomes);
   void OnWaiterLeft(const Waiter& waiter);
 
@@ -90,6 +99,7 @@ class WaitQueue {
   // Of the pass under way.
   Contention contention_;
   std::vector<Waiter*> newcomers_;
+  std::vector<Demand> demands_;
 };
 
 }  // namespace mb::core

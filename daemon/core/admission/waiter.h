@@ -7,6 +7,7 @@
 
 #include "daemon/core/admission/bankers_check.h"
 #include "daemon/core/model/core_state.h"
+#include "daemon/core/reclaim/shortage.h"
 
 // The core's record of a request for memory that has no answer yet, and of why it waits.
 namespace mb::core {
@@ -60,7 +61,10 @@ struct Waiter {
   uint32_t limits_checked = 0;
   // Its wait has been recorded, and reclaim knows of it.
   bool announced = false;
-  bool forced = false;  // To break a deadlock, it is granted if it fits.
+  bool forced = false;    // To break a deadlock, it is granted if it fits.
+  bool restores = false;  // It brings spilled memory back, so only its deadline can refuse it.
+  bool suspended = false;
+  SpillProspect prospect = SpillProspect::kNone;  // As of the latest pass.
 
   int32_t priority = 0;
   Instant arrival{};  // Of its first attempt.
@@ -80,6 +84,7 @@ struct Waiter {
 
   // These are set while it waits for the driver.
   Instant admitted{};
+  Bytes rest;  // What a restore that is granted in part has to ask for again.
   OrderId order{};
   std::vector<GrantedCharge> charges;
 };

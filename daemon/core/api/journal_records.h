@@ -43,6 +43,8 @@ struct DomainRecord {
   std::vector<DeviceIndex> bound;
   std::vector<DeclaredPeak> peaks;
   SizeSpec peak_to_bind;
+  bool no_spill = false;
+  bool suspended = false;
 };
 
 struct DomainEnd {
@@ -56,6 +58,12 @@ struct ProcessRecord {
   std::vector<DeviceIndex> devices;
 };
 
+struct SpilledRecord {
+  DeviceIndex device = 0;
+  Bytes bytes;
+  Bytes host;  // What it takes of the host budget.
+};
+
 struct ClientRecord {
   ClientId id{};
   ProcessId process{};
@@ -65,6 +73,9 @@ struct ClientRecord {
   std::vector<DeviceIndex> present;
   std::vector<DeclaredPeak> peaks;
   std::shared_ptr<const Peer> earlier_peer;
+  std::vector<SpilledRecord> spilled;
+  bool suspended = false;
+  bool made_job = false;
 };
 
 struct ChargeRecord {

@@ -54,6 +54,7 @@ struct JobSpec {
   bool bind_on_use = false;
   // The job's name under an earlier daemon, to be used again if it is free.
   std::string former_name;
+  bool no_spill = false;
 };
 
 struct AttachRequest {
@@ -71,6 +72,7 @@ struct Attachment {
   DomainId domain_id{};
   uint64_t generation = 0;
   DomainKind kind = DomainKind::kQuery;
+  std::string why_no_spill;
 };
 
 enum class ChargeKind : uint32_t { kSegment, kLazySegment, kReservation };
@@ -107,6 +109,8 @@ struct ChargeRequest {
   // The core sets this if a quota does not let the request wait. It is then the answer in place of
   // a refusal.
   absl::Status cannot_wait;
+  // For kReservation: it brings spilled memory back, and this is the least that it may be granted.
+  std::optional<Bytes> restore_least;
 };
 
 struct FreeRequest {
@@ -162,8 +166,29 @@ struct Opened {
   bool repeated = false;                 // An earlier call had this answer.
 };
 
+// What a suspended process has on one device.
+struct SuspendedProcess {
+  uint32_t pid = 0;
+  DeviceIndex device = 0;
+  Bytes spilled;
+  Bytes moved;
+  Bytes stayed;
+  std::string why_stayed;
+};
+
+// The answer to Suspend.
+struct Suspended {
+  std::string job;
+  std::vector<SuspendedProcess> processes;
+};
+
+struct Resumed {
+  std::string job;
+  bool was_suspended = false;
+};
+
 // What Effects::Reply sends. If it is a status, that is never OK.
-using Answer = std::variant<Grant, Refusal, Released, absl::Status, Opened>;
+using Answer = std::variant<Grant, Refusal, Released, absl::Status, Opened, Suspended>;
 
 // What a client is asked to give back: memory that it holds but does not use, or whatever its
 // application's pressure callback frees. The numbers equal those of the wire API.
@@ -186,12 +211,50 @@ struct Relief {
   DeviceIndex device = 0;
 };
 
-using Notice = std::variant<Pressure, Relief>;
+// Asks a client to move memory to the host. The client answers with Broker::UpdateSpill.
+struct Spill {
+  AskId ask{};
+  DeviceIndex device = 0;
+  Bytes bytes;
+  Bytes most;
+  Bytes host_limit;
+  bool even_if_busy = false;
+  Duration drain{};
+};
 
-// The kinds of Pressure that a client answers.
+struct DropKeptCopies {};
+
+using Notice = std::variant<Pressure, Relief, Spill, DropKeptCopies>;
+
+// The numbers equal those of the wire API.
+enum class SpillOutcome : uint32_t { kDone, kBusy, kHostBudget, kHostFull, kFailed };
+
+struct FinishedMove {
+  bool restore = false;
+  Bytes bytes;
+  uint64_t duration_ns = 0;
+};
+
+// All of a client's figures about spilling on one device.
+struct SpillUpdate {
+  DeviceIndex device = 0;
+  Bytes movable;
+  Bytes spilled;
+  Bytes host;
+  Bytes kept;
+  Bytes exported;
+  std::string why_unmovable;
+  std::optional<Duration> idle;
+  AskId ask{};
+  SpillOutcome outcome = SpillOutcome::kDone;
+  std::vector<FinishedMove> moves;
+};
+
+// The kinds of notice that a client answers.
 struct Offer {
   bool idle = false;
   bool callback = false;
+  bool spill = false;
 
   bool Has(PressureKind kind) const {
     switch (kind) {

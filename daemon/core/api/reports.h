@@ -62,6 +62,8 @@ struct Usage {
   Duration job_waited{};
   Bytes job_bypass;
   Bytes capacity;
+  uint64_t job_spills = 0;
+  Duration job_spilled_for{};
 };
 
 // The answer to GetCap.

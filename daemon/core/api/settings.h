@@ -66,6 +66,21 @@ struct Timing {
   // A pressure callback that gave too little may be run again for a new waiter after this long.
   Duration callback_repeat = std::chrono::seconds(1);
 
+  // Spilling.
+  // How long a client that is asked to spill may wait for its work on the device to end.
+  Duration spill_drain = std::chrono::milliseconds(500);
+  // The same when it is being suspended.
+  Duration suspend_drain = std::chrono::seconds(5);
+  // Beyond that, a client that has sent no update for this long is passed over.
+  Duration spill_answer = std::chrono::seconds(2);
+  // A client is not asked to spill for this long after a grant, or after an answer that brought too
+  // little. The pause doubles with each such answer in a row.
+  Duration spill_retry = std::chrono::milliseconds(100);
+  // After a restore was granted in part, room is kept for this long for the request for the rest.
+  Duration restore_gap = std::chrono::seconds(1);
+  // A suspension fails if a process still answers that it is busy after this long.
+  Duration suspend = std::chrono::seconds(20);
+
   // Reports.
   // An explanation lists the pressure callbacks that were asked up to this long before the request.
   Duration callback_history = std::chrono::seconds(2);
@@ -144,10 +159,17 @@ struct PerUser {
   std::optional<int32_t> max_priority;
 };
 
+struct SpillSettings {
+  bool enabled = true;
+  // The most host memory that the copies of all clients may take.
+  Bytes host_budget = Bytes::Unlimited();
+};
+
 struct Settings {
   std::vector<DeviceSpec> devices;
   Timing timing;
   std::optional<PerUser> per_user;
+  SpillSettings spill;
   // Ids count up from here, or from the journal's last. The daemon passes the wall time in
   // microseconds, so that none repeats even if the journal is lost.
   uint64_t first_id = 1;

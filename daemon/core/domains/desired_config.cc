@@ -86,7 +86,9 @@ absl::Status CheckOutcome(const CoreState& state, const Domains::Map& domains) {
 }  // namespace
 
 DesiredConfig Domains::CurrentConfig() const {
-  DesiredConfig config{.timing = state_.settings.timing, .per_user = state_.settings.per_user};
+  DesiredConfig config{.timing = state_.settings.timing,
+                       .per_user = state_.settings.per_user,
+                       .spill = state_.settings.spill};
   for (const Device& device : state_.devices) config.budgets.push_back(device.spec.budget);
   for (const auto& [name, domain] : domains_) {
     config.domains[name] = {AsChange(domain->settings), domain->frozen};
@@ -149,6 +151,7 @@ absl::Status Domains::Reconfigure(const DesiredConfig& config) {
 
   state_.settings.timing = config.timing;
   state_.settings.per_user = config.per_user;
+  state_.settings.spill = config.spill;
   for (Domain* domain : created) TakeGeneration(*domain);
   std::vector<Domain*> tops;
   for (const auto& [name, domain] : domains_) {

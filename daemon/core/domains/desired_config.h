@@ -28,6 +28,7 @@ struct DesiredConfig {
   std::vector<Bytes> budgets;  // By device.
   Timing timing;
   std::optional<PerUser> per_user;
+  SpillSettings spill;
   std::map<std::string, DesiredDomain> domains;
 };
 

@@ -239,6 +239,7 @@ absl::StatusOr<Domain*> Domains::MakeJob(Domain& parent, const JobSpec& job,
 
   Domain& domain = Create(&parent, name);
   domain.job = true;
+  domain.no_spill = job.no_spill;
   domain.generation = 1;
   // A container's uid is not the node's user of that number.
   domain.owner = peer.listener_domain.empty() ? peer.uid : kNoOwner;

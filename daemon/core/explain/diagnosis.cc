@@ -44,7 +44,45 @@ void CollectHolders(const Account& account, std::vector<const ClientDeviceState*
   }
 }
 
-void ListHolders(const Account& limit, Diagnosis& out) {
+// Why none of the holder's movable memory is being spilled. Empty if there is no such reason.
+std::string WhyNotSpilling(const CoreState& state, const Reclaimer& reclaimer,
+                           const ClientDeviceState& holder, const Waiter& waiter) {
+  const SpillState& spill = holder.spill;
+  if (spill.movable.zero() || !MaySpill(state, *holder.client)) return "";
+  if (spill.ask) return spill.ask->overdue ? "it does not answer, and may be stopped" : "";
+  if (spill.failures > 0 && spill.outcome == SpillOutcome::kHostFull) {
+    return "the host, or its cgroup, has too little memory";
+  }
+  if (spill.failures > 0 && spill.outcome == SpillOutcome::kFailed) return "its last spill failed";
+  if (reclaimer.spills().AboveMins(holder, waiter.domain).zero()) return "it is within a min";
+  const bool busy = spill.failures > 0 && spill.outcome == SpillOutcome::kBusy;
+  return busy || spill.idle_since == kNever ? "it is busy" : "";
+}
+
+void DescribeSpilling(const CoreState& state, const Reclaimer& reclaimer,
+                      const ClientDeviceState& holder, const Waiter& waiter, Holder& out) {
+  out.spilled = holder.account.spilled();
+  const Domain* limited = waiter.obstacle.limit->domain();
+  if (&holder == waiter.client_device || (limited != nullptr && limited->job)) return;
+  out.unspilled = out.bytes;
+  out.why_unspilled = WhyNotSpilling(state, reclaimer, holder, waiter);
+  if (!out.why_unspilled.empty()) return;
+  Unmovable unmovable = UnmovableOf(state, holder);
+  out.unspilled = unmovable.bytes;
+  out.why_unspilled = std::move(unmovable.why);
+}
+
+std::string NameToResume(const Client& client) {
+  std::string name = std::to_string(PeerOf(client).pid);
+  for (const Domain* job = client.domain; job->job; job = job->parent) {
+    if (job->suspended) name = job->name;
+  }
+  return name;
+}
+
+void ListHolders(const CoreState& state, const Reclaimer& reclaimer, const Waiter& waiter,
+                 Diagnosis& out) {
+  const Account& limit = *waiter.obstacle.limit;
   std::vector<const ClientDeviceState*> holders;
   CollectHolders(limit, holders);
   const size_t named = std::min(holders.size(), kNamedHolders);
@@ -57,6 +95,8 @@ void ListHolders(const Account& limit, Diagnosis& out) {
   holders.resize(named);
   for (const ClientDeviceState* client_device : holders) {
     out.holders.push_back(HolderFor(*client_device->client, client_device->account.held()));
+    if (state.devices[client_device->device].spillers.empty()) continue;
+    DescribeSpilling(state, reclaimer, *client_device, waiter, out.holders.back());
   }
 }
 
@@ -137,6 +177,9 @@ Diagnosis Diagnose(const CoreState& state, const Reclaimer& reclaimer, const Wai
                 .held_for_peaks = obstacle.held_for_peaks,
                 .binds = binds,
                 .for_context = waiter.request.for_context,
+                .restores = waiter.restores,
+                .spilling = IsUnderWay(client_device.spill),
+                .prospect = waiter.prospect,
                 .budget = device.spec.budget};
   FailureInfo& failure = out.failure = {
       .device = client_device.device,
@@ -157,6 +200,10 @@ Diagnosis Diagnose(const CoreState& state, const Reclaimer& reclaimer, const Wai
   } else if (!permanent) {
     DescribeDevice(device, out);
   }
+  if (obstacle.reason == FailureReason::kSuspended) {
+    out.suspended = NameToResume(*client_device.client);
+    return out;
+  }
   if (obstacle.reason == FailureReason::kUnhealthy) out.detail = device.unhealthy;
   if (obstacle.reason == FailureReason::kUnhealthy || obstacle.reason == FailureReason::kFrozen) {
     return out;
@@ -169,12 +216,20 @@ Diagnosis Diagnose(const CoreState& state, const Reclaimer& reclaimer, const Wai
     return out;
   }
   if (deficit.limit == &limit) failure.shortfall = deficit.shortfall;
+  if (obstacle.reason == FailureReason::kNoRoom || obstacle.reason == FailureReason::kDeadlock) {
+    if (!limit.spilled().zero()) failure.shortfall = obstacle.shortfall;
+  }
   if (obstacle.reason == FailureReason::kDriver) out.detail = waiter.driver_refusal->message;
   out.guaranteed = limit.inner_claims() - limit.held();
   if (const Waiter* blocker = obstacle.blocker) {
     out.blocker = HolderFor(*blocker->client_device->client, blocker->total);
   }
-  ListHolders(limit, out);
+  if (limit.domain() != nullptr && limit.domain()->job) out.job_spilled = limit.spilled();
+  if (waiter.prospect == SpillProspect::kHostFull) {
+    out.host_used = HostUseOf(state).committed;
+    out.host_budget = state.settings.spill.host_budget;
+  }
+  ListHolders(state, reclaimer, waiter, out);
   ListBuffers(state, device, limit, PeerOf(*client_device.client), out);
   ListAsks(state, reclaimer, waiter, out);
   return out;

@@ -19,6 +19,10 @@ struct Holder {
   std::string command;  // Only its start, without the program's folder.
   std::string domain;
   Bytes bytes;
+  Bytes spilled;
+  // The part of `bytes` that is not being spilled, and why. Only set where some client can spill.
+  Bytes unspilled;
+  std::string why_unspilled;
 };
 
 // A shared buffer that takes up room under the limit.
@@ -47,6 +51,13 @@ struct Diagnosis {
   bool held_for_peaks = false;
   bool binds = false;  // The request is for a job's min.
   bool for_context = false;
+  bool restores = false;
+  bool spilling = false;  // The requester itself is being spilled.
+  SpillProspect prospect = SpillProspect::kNone;
+  Bytes host_used;  // These two are for SpillProspect::kHostFull.
+  Bytes host_budget;
+  Bytes job_spilled;      // If the limit is a job's max, what counts against it from the host.
+  std::string suspended;  // With that reason: the job's name, or the pid.
 
   bool barred = false;         // The limit is a domain that may not use the device.
   std::string absent_devices;  // With `barred`: those that the domain is pinned to, as a list.

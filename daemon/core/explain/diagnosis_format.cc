@@ -43,6 +43,13 @@ bool HoldsAlone(const Diagnosis& diagnosis) {
          std::all_of(diagnosis.holders.begin(), diagnosis.holders.end(), is_own);
 }
 
+std::string SpillClause(const Diagnosis& diagnosis) {
+  if (diagnosis.prospect == SpillProspect::kServed) return ", which is being spilled to the host";
+  if (diagnosis.prospect != SpillProspect::kHostFull) return "";
+  return StrFormat(", and the host has no room to spill that (%s of its %s budget is taken)",
+                   FormatBytes(diagnosis.host_used), FormatBytes(diagnosis.host_budget));
+}
+
 std::string Cause(const Diagnosis& diagnosis) {
   const FailureInfo& failure = diagnosis.failure;
   const std::string shortfall = FormatBytes(failure.shortfall.value_or(Bytes()));
@@ -60,7 +67,8 @@ std::string Cause(const Diagnosis& diagnosis) {
                            : StrFormat(", of which %s is guaranteed to others",
                                        FormatBytes(diagnosis.guaranteed)));
     case FailureReason::kNoRoom:
-      return StrFormat("%s is short by %s", LimitName(diagnosis), shortfall);
+      return StrFormat("%s is short by %s%s", LimitName(diagnosis), shortfall,
+                       SpillClause(diagnosis));
     case FailureReason::kDeadlock:
       if (HoldsAlone(diagnosis)) {
         const Bytes outside = diagnosis.outside.bytes;
@@ -69,9 +77,14 @@ std::string Cause(const Diagnosis& diagnosis) {
                              ? "and nobody else has memory to give back"
                              : "because " + FormatBytes(outside) + " is used outside the broker");
       }
-      return StrFormat("deadlock: %s is short by %s, and those who could give it are waiting too",
-                       LimitName(diagnosis), shortfall);
+      return StrFormat("deadlock: %s is short by %s%s, and those who could give it are waiting too",
+                       LimitName(diagnosis), shortfall, SpillClause(diagnosis));
     case FailureReason::kQueued:
+      if (!diagnosis.blocker && diagnosis.spilling) return "it is being spilled to the host";
+      if (!diagnosis.blocker && diagnosis.restores) {
+        return StrFormat("the room in %s is kept for a process that is half restored",
+                         LimitName(diagnosis));
+      }
       if (!diagnosis.blocker) {
         return StrFormat("it fits, but would leave too little of %s for the declared peaks",
                          LimitName(diagnosis));
@@ -81,6 +94,8 @@ std::string Cause(const Diagnosis& diagnosis) {
                        FormatBytes(diagnosis.blocker->bytes));
     case FailureReason::kFrozen:
       return StrFormat("'%s' is frozen", DomainOf(diagnosis));
+    case FailureReason::kSuspended:
+      return StrFormat("it is suspended until `membroker resume %s`", diagnosis.suspended);
     case FailureReason::kDriver:
       return StrFormat("device %d is out of memory although the ledger has room (%s)",
                        failure.device, diagnosis.detail);
@@ -113,6 +128,7 @@ std::vector<std::string> UsesOfLimit(const Diagnosis& diagnosis, ShowsCommand sh
   for (const Holder& holder : diagnosis.holders) {
     uses.push_back(StrFormat("%s by %s", FormatBytes(holder.bytes),
                              NameHolder(holder, shows_command(holder))));
+    if (!holder.spilled.zero()) uses.back() += " (and " + FormatBytes(holder.spilled) + " spilled)";
   }
   if (diagnosis.other_holders > 0)
     uses.push_back(StrFormat("less by each of %d more", diagnosis.other_holders));
@@ -128,6 +144,9 @@ std::vector<std::string> UsesOfLimit(const Diagnosis& diagnosis, ShowsCommand sh
   }
   if (!diagnosis.guaranteed.zero() && diagnosis.failure.reason != FailureReason::kNeverFits) {
     uses.push_back(FormatBytes(diagnosis.guaranteed) + " by unused guarantees");
+  }
+  if (!diagnosis.job_spilled.zero()) {
+    uses.push_back(FormatBytes(diagnosis.job_spilled) + " by what the job has spilled to the host");
   }
   if (!diagnosis.contexts.zero()) {
     uses.push_back(FormatBytes(diagnosis.contexts) + " for the contexts of guaranteed domains");
@@ -166,6 +185,8 @@ std::string Remedy(const Diagnosis& diagnosis) {
   if (std::any_of(diagnosis.buffers.begin(), diagnosis.buffers.end(), is_idle)) {
     more_room += ", or `membroker buffer rm`";
   }
+  if (diagnosis.prospect == SpillProspect::kHostFull)
+    more_room += ", or a larger host_budget in [spill]";
   const char* waiting = diagnosis.waiting ? "a holder freeing some" : "a longer wait";
   switch (failure.reason) {
     case FailureReason::kNeverFits:
@@ -190,6 +211,8 @@ std::string Remedy(const Diagnosis& diagnosis) {
       return StrFormat("%s, a higher priority, or a guarantee (min)", waiting);
     case FailureReason::kFrozen:
       return StrFormat("`membroker domain thaw %s`", DomainOf(diagnosis));
+    case FailureReason::kSuspended:
+      return StrFormat("`membroker resume %s`", diagnosis.suspended);
     case FailureReason::kUnhealthy:
       return "another device, or mending this one (see `nvidia-smi` and `dmesg`); quarantined "
              "memory takes restarting the daemon";
@@ -221,6 +244,7 @@ std::string RequestText(const Diagnosis& diagnosis) {
   const std::string charged = FormatBytes(diagnosis.requester.bytes);
   if (diagnosis.binds) return "a min of " + charged;
   if (diagnosis.for_context) return "a CUDA context of about " + charged;
+  if (diagnosis.restores) return "a restore of " + asked;
   if (asked == charged) return asked;
   // A heap's free bytes may serve a part of its block.
   const bool part = diagnosis.requester.bytes < diagnosis.failure.requested;
@@ -268,12 +292,21 @@ std::vector<std::string> FormatExplanation(const Diagnosis& diagnosis, Instant n
   if (!uses.empty()) lines.emplace_back(diagnosis.waiting ? "Taken now:" : "Taken at that moment:");
   for (const std::string& use : uses) lines.push_back("  " + use);
 
+  const size_t before_unspilled = lines.size();
+  for (const Holder& holder : diagnosis.holders) {
+    if (holder.why_unspilled.empty()) continue;
+    if (lines.size() == before_unspilled) lines.emplace_back("Cannot be spilled:");
+    lines.push_back(StrFormat("  %s of %s: %s", FormatBytes(holder.unspilled),
+                              NameHolder(holder, false), holder.why_unspilled));
+  }
+
   if (diagnosis.earlier_asks > 0) {
     lines.push_back(StrFormat("Asked to give back (the last %d of %d):", diagnosis.asks.size(),
                               diagnosis.asks.size() + diagnosis.earlier_asks));
   } else if (!diagnosis.asks.empty()) {
     lines.emplace_back("Asked to give back:");
-  } else if (!diagnosis.holders.empty() && diagnosis.failure.reason != FailureReason::kQueued) {
+  } else if (!diagnosis.holders.empty() && diagnosis.prospect != SpillProspect::kServed &&
+             diagnosis.failure.reason != FailureReason::kQueued) {
     lines.emplace_back(
         "Nobody was asked to give back: no holder could spare anything that would help.");
   }

@@ -55,6 +55,8 @@ class alignas(64) Account {
   Bytes cached() const { return cached_; }
   Bytes shared() const { return shared_; }  // The shared buffers in this subtree.
   Bytes slack() const { return slack_; }    // Reserved in this subtree, but declared as unused.
+  // Moved to the host from this subtree. It is no part of held(), and no claim.
+  Bytes spilled() const { return spilled_; }
   Bytes peak_held() const { return peak_held_; }                // The highest held() so far.
   Bytes peak_with_cached() const { return peak_with_cached_; }  // Likewise held() + cached().
 
@@ -105,6 +107,7 @@ class alignas(64) Account {
 
   Bytes cached_;
   Bytes slack_;
+  Bytes spilled_;
   Bytes peak_held_;
   Bytes peak_with_cached_;
   uint32_t bursts_ = 0;

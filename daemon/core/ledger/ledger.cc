@@ -192,6 +192,16 @@ void Ledger::ChangeSlack(Account& account, Bytes before, Bytes after) {
   }
 }
 
+void Ledger::SetSpilled(Account& client, Bytes spilled) {
+  const Bytes before = client.spilled_;
+  ++version_;
+  if (before.zero() != spilled.zero()) ++limits_version_;
+  for (Account* level = &client; level != nullptr; level = level->parent_) {
+    Deduct(*level, "spilled", level->spilled_, before);
+    level->spilled_ += spilled;
+  }
+}
+
 void Ledger::NotePeaks(Account& account) {
   for (Account* level = &account; level != nullptr; level = level->parent_) {
     level->peak_held_ = std::max(level->peak_held_, level->held_);

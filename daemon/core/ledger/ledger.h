@@ -86,6 +86,7 @@ class Ledger {
   static void AddCached(Account& account, Bytes size);
   static void RemoveCached(Account& account, Bytes size);
   static void ChangeSlack(Account& account, Bytes before, Bytes after);
+  void SetSpilled(Account& client, Bytes spilled);
   // Updates the high-water marks. Call it once a charge has displaced the cached bytes in its way.
   static void NotePeaks(Account& account);
 
@@ -104,7 +105,8 @@ class Ledger {
   // Three counters tell callers when a result that they have cached is out of date.
   // Rises with every change of a charge or a limit.
   uint64_t version() const { return version_; }
-  // Rises when a limit or a budget is set, or a shared buffer raises a floor.
+  // Rises when a limit or a budget is set, a shared buffer raises a floor, or a client is first
+  // spilled or wholly restored.
   uint64_t limits_version() const { return limits_version_; }
   // All the bytes of room that credits and growing capacity have ever made. It wraps.
   uint64_t room_gained() const { return room_gained_; }

@@ -133,10 +133,20 @@ void UnmanagedMemory::Apply(DeviceIndex index, const DeviceSample& sample) {
                    [](const ProcessUse& a, const ProcessUse& b) { return a.bytes > b.bytes; });
   // The total and the list are read one after the other, so what a process frees between the two
   // looks like a stranger's memory. A rise that reservations can explain must show twice.
-  const Bytes rise = unlisted - std::exchange(devices_[index].unlisted, unlisted);
+  // A spill frees memory all the time, so a sample that was taken during one does not count as a
+  // showing.
+  const bool moving =
+      std::exchange(devices_[index].spill_steps, device.spill_steps) != device.spill_steps ||
+      std::any_of(device.spillers.begin(), device.spillers.end(),
+                  [](const ClientDeviceState* spiller) { return IsUnderWay(spiller->spill); });
+  const Bytes rise = unlisted - devices_[index].unlisted;
+  devices_[index].unlisted = moving ? unlisted - rise : unlisted;
   managed += std::min(rise, all_reserved - managed);
-  device.unmanaged =
+  const Bytes unmanaged =
       std::min(sample.used - managed - inherited - device.quarantined, device.spec.total);
+  // Without a list, the highest reservations of one that left and one that came hide all the rest.
+  device.unmanaged =
+      moving && sample.processes.empty() ? std::max(unmanaged, device.unmanaged) : unmanaged;
 }
 
 }  // namespace mb::core

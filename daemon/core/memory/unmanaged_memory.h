@@ -66,8 +66,9 @@ class UnmanagedMemory {
     uint64_t wanted = 0;
     Instant asked{};
     DeviceSample latest;
-    Bytes inherited_high;  // Device::inherited when the last sample was applied.
-    Bytes unlisted;        // What the last sample found in use beyond its list of processes.
+    Bytes inherited_high;      // Device::inherited when the last sample was applied.
+    Bytes unlisted;            // What the last sample found in use beyond its list of processes.
+    uint64_t spill_steps = 0;  // Device::spill_steps when the last sample was applied.
     std::map<uint32_t, ExpectedContext> unseen;  // By pid.
   };
 

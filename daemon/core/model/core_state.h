@@ -14,6 +14,7 @@
 #include "daemon/core/ledger/ledger.h"
 #include "daemon/core/model/pending_changes.h"
 #include "daemon/core/model/pool.h"
+#include "daemon/core/model/spill_state.h"
 
 // The data that the parts of the core share: devices, domains, processes, clients and their
 // charges. Decisions never depend on the order of an unordered container or of addresses, so a
@@ -57,7 +58,9 @@ struct Domain {
   uint32_t owner = 0;              // The user who made the job, or kNoOwner through a listener.
   bool inherits_priority = false;  // A job that was given none follows its parent's.
   bool frozen = false;
-  bool retired = false;  // No longer configured. It lasts only as long as it is in use.
+  bool no_spill = false;   // Only for a job, and for all in it.
+  bool suspended = false;  // Likewise.
+  bool retired = false;    // No longer configured. It lasts only as long as it is in use.
   DomainSettings settings;
   std::vector<DomainDeviceState> per_device;  // By device; never resized.
   Burster burster;
@@ -69,6 +72,11 @@ struct Domain {
   // Its `burster` counts the waiting requests, even if the job declared no peak.
   Instant waiting_since{};
   Duration waited{};
+  // Likewise the time in which some of a job's memory was spilled, and how often that began.
+  Instant spilled_since{};
+  Duration spilled_for{};
+  uint64_t spills = 0;
+  uint32_t spilled_clients = 0;  // Once for each device.
 };
 
 // What one client has on one device.
@@ -86,6 +94,7 @@ struct ClientDeviceState {
   Bytes lazy;
   Bytes peak;  // The most that it has had in held and lazy bytes together.
   uint64_t segments = 0;
+  SpillState spill;
 };
 
 // Which daemon made a segment's memory. Only kOwn may enter a pool.
@@ -154,6 +163,9 @@ struct Client {
   std::shared_ptr<const Peer> earlier_peer;
   Domain* domain = nullptr;
   RequestId attach_request{};
+  bool made_job = false;  // Its Attach made `domain`.
+  bool offers_spill = false;
+  bool suspended = false;                     // By itself; see also IsSuspended().
   bool ended = false;                         // It has detached, but still has charges or uses.
   std::vector<ClientDeviceState> per_device;  // By device; never resized.
   Burster burster;
@@ -174,6 +186,8 @@ struct Device {
   DeviceSpec spec;
   DeviceAccount account;
   std::vector<ClientDeviceState*> clients;
+  std::vector<ClientDeviceState*> spillers;  // The clients that have a SpillState here.
+  uint64_t spill_steps = 0;                  // Rises whenever a spill or a restore gets further.
   Bytes unmanaged;
   std::vector<ProcessUse> unmanaged_by_process;
   // Memory that is charged, but that an earlier daemon made. A sample cannot tell it from memory
@@ -197,7 +211,7 @@ struct CoreState {
   void Reply(CallId call, Answer answer);
   void KeepReceipt(Client& client, RequestId id, const Receipt& receipt);
 
-  Settings settings;  // Reconfigure changes the budgets, `timing` and `per_user`.
+  Settings settings;  // Reconfigure changes the budgets, `timing`, `per_user` and `spill`.
   const Clock& clock;
   Effects& effects;
   Instant now;  // Read once for each event.

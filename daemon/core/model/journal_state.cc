@@ -131,6 +131,10 @@ class JournalStateCheck {
         !ArePeaks(record.peaks) || client.holds.size() > kMaxHoldsPerClient) {
       return false;
     }
+    for (const SpilledRecord& spilled : record.spilled) {
+      if (!IsDevice(spilled.device) || !AddsWithinBounds(spilled.bytes + spilled.host))
+        return false;
+    }
     std::unordered_map<RequestId, std::pair<uint64_t, uint32_t>> grants;
     for (const auto& [id, charge] : client.charges) {
       if (!IsValid(charge)) return false;

@@ -4,11 +4,14 @@ namespace mb::core {
 
 Reclaimer::Reclaimer(CoreState& state, EventRecorder& recorder, SegmentCache& segment_cache,
                      SharedBufferTable& buffer_table)
-    : pressure_(state, recorder),
+    : state_(state),
+      pressure_(state, recorder),
+      spills_(state, recorder),
       pools_(segment_cache),
       idle_caches_(pressure_),
       evictable_buffers_(state, buffer_table, pressure_),
-      callbacks_(state, pressure_) {}
+      callbacks_(state, pressure_),
+      idle_processes_(state, spills_, pressure_) {}
 
 bool Reclaimer::Reclaim(const Shortage& shortage) {
   using enum ReclaimSource::Outcome;
@@ -24,13 +27,23 @@ bool Reclaimer::Reclaim(const Shortage& shortage) {
       if (++next == end) return false;
     }
     ReclaimSource::Outcome outcome = kTryNext;
+    const LimitShortfall rest = AfterSpills(shortage, *next);
     AnySource(*this, [&](auto& source) {
-      if (source.MayGive(shortage, *next)) outcome = Request(source, shortage, *next);
+      if (source.MayGive(shortage, rest)) outcome = Request(source, shortage, rest);
       return outcome != kTryNext;
     });
     if (outcome == kMadeRoom) return true;
   }
   return false;
+}
+
+LimitShortfall Reclaimer::AfterSpills(const Shortage& shortage, LimitShortfall shortfall) const {
+  if (!idle_processes_.MayGive(shortage, shortfall)) return shortfall;
+  const Bytes coming = spills_.Coming(shortage.device, *shortfall.limit);
+  shortfall.total -= coming;
+  shortfall.urgent -= coming;
+  if (!shortfall.least.unlimited()) shortfall.least -= coming;
+  return shortfall;
 }
 
 ReclaimSource::Outcome Reclaimer::Request(ReclaimSource& source, const Shortage& shortage,
@@ -66,6 +79,7 @@ void Reclaimer::OnCharged(ClientDeviceState& client_device) {
     return false;
   });
   pressure_.OnCharged(client_device);
+  client_device.spill.granted_at = state_.now;
 }
 
 }  // namespace mb::core

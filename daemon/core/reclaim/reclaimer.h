@@ -5,11 +5,12 @@
 #include "daemon/core/reclaim/idle_cache_source.h"
 #include "daemon/core/reclaim/pool_source.h"
 #include "daemon/core/reclaim/pressure_tracker.h"
+#include "daemon/core/reclaim/spill_source.h"
 
 namespace mb::core {
 
 // Takes memory back for the requests that wait for it. For each limit that is short, it goes down a
-// list of ReclaimSource objects, cheapest first. It owns the sources, and the PressureTracker
+// list of ReclaimSource objects, cheapest first. It owns the sources, and the trackers
 // through which they ask clients.
 class Reclaimer {
  public:
@@ -30,6 +31,8 @@ class Reclaimer {
   // Clients' offers, answers and frees go straight to the tracker, and so does the timer.
   PressureTracker& pressure() { return pressure_; }
   const PressureTracker& pressure() const { return pressure_; }
+  SpillTracker& spills() { return spills_; }
+  const SpillTracker& spills() const { return spills_; }
 
  private:
   // The list of sources. Calls `visit` with each, cheapest first, until a call returns true. Each
@@ -37,17 +40,22 @@ class Reclaimer {
   template <typename Self, typename Visit>
   static bool AnySource(Self& self, Visit visit) {
     return visit(self.pools_) || visit(self.idle_caches_) || visit(self.evictable_buffers_) ||
-           visit(self.callbacks_);
+           visit(self.callbacks_) || visit(self.idle_processes_);
   }
 
+  // What is left of `shortfall` once the spills that are under way have ended.
+  LimitShortfall AfterSpills(const Shortage& shortage, LimitShortfall shortfall) const;
   ReclaimSource::Outcome Request(ReclaimSource& source, const Shortage& shortage,
                                  const LimitShortfall& shortfall);
 
+  const CoreState& state_;
   PressureTracker pressure_;
+  SpillTracker spills_;
   PoolSource pools_;
   IdleCacheSource idle_caches_;
   EvictableBufferSource evictable_buffers_;
   CallbackSource callbacks_;
+  SpillSource idle_processes_;
 };
 
 }  // namespace mb::core

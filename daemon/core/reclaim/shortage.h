@@ -21,6 +21,27 @@ struct LimitShortfall {
   Bytes least = Bytes::Unlimited();
 };
 
+// What spilling can do for one waiter.
+enum class SpillProspect : uint8_t {
+  kNone,      // Too little could be spilled.
+  kHostFull,  // Enough could, but the host budget has no room for it.
+  kOnceIdle,  // Enough can, once the work of processes in its deadlock has ended.
+  kServed,    // What it lacks is being spilled, or is about to be.
+};
+
+// One waiter that competes for room, for the source that serves waiters one by one.
+struct Demand {
+  ClientDeviceState* requester = nullptr;
+  const Account* domain = nullptr;  // Where it would be charged.
+  const Account* limit = nullptr;   // Null unless it lacks room that reclaim could make.
+  Bytes size;
+  Bytes shortfall;
+  bool restores = false;
+  bool blocks = false;  // Later requests queue behind it, even if spilling cannot serve it.
+  bool deadlocked = false;
+  SpillProspect prospect = SpillProspect::kNone;  // Reclaim sets this.
+};
+
 // All that the waiters on one device lack, as one pass of its wait queue found it.
 struct Shortage {
   DeviceIndex device = 0;
@@ -29,6 +50,8 @@ struct Shortage {
   bool driver_is_full = false;
   // The bytes requested by those waiters at or below an account that lack memory.
   absl::FunctionRef<Bytes(const Account&)> wanted_within;
+  // In the order of the queue. Empty if no client on the device can spill.
+  std::vector<Demand>& demands;
 };
 
 }  // namespace mb::core

@@ -16,6 +16,7 @@ void Charges::Take(ClientDeviceState& client_device, Bytes size) {
 
 void Charges::GiveBack(ClientDeviceState& client_device, Bytes size) {
   state_.ledger.Credit(client_device.account, size, state_.now);
+  reclaimer_.spills().OnCredited(client_device, size);
   if (!reclaimer_.pressure().OnCredited(client_device, size))
     client_device.last_active = state_.now;
 }

@@ -10,9 +10,10 @@ namespace {
 
 constexpr size_t kRememberedDead = 64;
 
-Attachment AttachmentOf(const Client& client) {
+Attachment AttachmentOf(const CoreState& state, const Client& client) {
   const Domain& domain = *client.domain;
-  return {client.id, domain.name, domain.id, domain.generation, domain.settings.kind};
+  return {client.id,         domain.name,          domain.id,
+          domain.generation, domain.settings.kind, WhyNoSpill(state, client)};
 }
 
 bool IsMember(const Process& process, const Domain& domain) {
@@ -56,7 +57,7 @@ absl::StatusOr<Attachment> Clients::Attach(const Peer& peer, const AttachRequest
       known != nullptr && known->image != 0 && request.image != 0 && known->image != request.image;
   if (known != nullptr && !replaced) {
     if (const auto earlier = known->attaches.find(request.id); earlier != known->attaches.end()) {
-      return AttachmentOf(*clients_.at(earlier->second));
+      return AttachmentOf(state_, *clients_.at(earlier->second));
     }
   }
   for (const DeviceIndex device : request.devices) MB_RETURN_IF_ERROR(CheckDevice(state_, device));
@@ -73,7 +74,7 @@ absl::StatusOr<Attachment> Clients::Attach(const Peer& peer, const AttachRequest
   --domain->clients;
   domains_.Prune(*domain);
   if (!client.ok()) return client.status();
-  return AttachmentOf(**client);
+  return AttachmentOf(state_, **client);
 }
 
 absl::StatusOr<Client*> Clients::Create(const Peer& peer, const AttachRequest& request,
@@ -105,6 +106,7 @@ absl::StatusOr<Client*> Clients::Create(const Peer& peer, const AttachRequest& r
   if (request.image != 0) process.image = request.image;
   client.id = ClientId{state_.NextId()};
   client.attach_request = request.id;
+  client.made_job = request.job.has_value();
   Register(std::move(owned), process);
   // Where the process has its context already, none is kept free for it.
   for (const DeviceIndex device : process.devices) {
@@ -152,6 +154,8 @@ Client& Clients::Restore(const ClientRecord& record, const ProcessRecord& owner,
   client.id = record.id;
   client.attach_request = record.attach_request;
   client.ended = record.ended;
+  client.made_job = record.made_job;
+  client.suspended = record.suspended;
   if (record.earlier_peer) {
     Peer earlier = *record.earlier_peer;
     earlier.process = owner.peer.process;
@@ -287,12 +291,14 @@ void Clients::Deactivate(Client& client) {
   while (!client.waiters.empty()) grants_.Abandon(*client.waiters.back(), ended);
   buffer_requests_.AbandonWaits(client, ended);
   reclaimer_.pressure().SetOffer(client, {});
+  reclaimer_.spills().SetOffer(client, false);
   charges_.EndHolds(client);
   recorder_.Flush(client);
 }
 
 void Clients::Destroy(Client& client) {
   for (ClientDeviceState& client_device : client.per_device) {
+    reclaimer_.spills().Forget(client_device);
     if (!client_device.present) continue;
     reclaimer_.pressure().Forget(client_device);
     std::vector<ClientDeviceState*>& present = state_.devices[client_device.device].clients;

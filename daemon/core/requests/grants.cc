@@ -41,7 +41,13 @@ void Grants::Open(CallId call, ClientDeviceState& client_device, const ChargeReq
   waiter.client_device = &client_device;
   waiter.call = call;
   waiter.request = request;
+  waiter.restores = request.restore_least.has_value();
   waiter.arrival = arrival;
+  if (std::optional<PartialRestore>& partial = client_device.spill.partial;
+      partial && (waiter.restores || partial->until <= state_.now)) {
+    if (waiter.restores) waiter.arrival = partial->arrival;
+    partial.reset();
+  }
   waiter.asked = state_.now;
   waiter.deadline = std::max(After(state_.now, request.wait), state_.reconnect_deadline);
   client_device.client->waiters.push_back(&waiter);
@@ -68,7 +74,7 @@ void Grants::Enqueue(Waiter& waiter) {
   waiter.binds = OutermostUnboundJob(client_device);
   if (waiter.request.bind_only) {
     if (waiter.binds == nullptr) return Close(waiter, core::Grant{client_device.device});
-  } else if (waiter.binds != nullptr &&
+  } else if (waiter.binds != nullptr && !waiter.restores &&
              FindLackIfAlone(*waiter.domain, waiter.total,
                              state_.devices[client_device.device].spec.budget)
                      .limit != nullptr) {
@@ -158,7 +164,7 @@ void Grants::Grant(Waiter& waiter) {
 
 Bytes Grants::ChooseStep(const Waiter& waiter) {
   Bytes excess = waiter.request.preferred - waiter.total;
-  if (excess.zero()) return waiter.total;
+  if (excess.zero() || waiter.restores) return waiter.total;
   excess = std::min(excess, RoundDown(queue_.SpareFor(waiter), kSegmentUnit));
   Bytes rise = waiter.total;
   Bytes unused;  // The guarantees below a level that the request leaves unused.
@@ -296,6 +302,9 @@ void Grants::Complete(Waiter& waiter) {
   if (request.kind == ChargeKind::kReservation && added > request.size) {
     const ChargeId id = waiter.charges.front().id;
     charges_.SetSlack(client, id, client.charges.at(id).slack + (added - request.size));
+  }
+  if (waiter.restores) {
+    reclaimer_.spills().OnRestoreGranted(client_device, added, waiter.rest, waiter.arrival);
   }
   recorder_.Granted(client_device, added, waiter.charges.front().id, waiter.asked, waiter.admitted);
   Close(waiter, core::Grant{client_device.device, std::move(waiter.charges), added});

@@ -61,6 +61,8 @@ absl::Status Quotas::Admit(Client& client, const ChargeRequest& request) {
 
 ChargeRequest Quotas::LimitWait(Client& client, ChargeRequest request) {
   if (request.kind == ChargeKind::kLazySegment || request.empty) return request;
+  // A restore cannot be refused, and a client needs only one at a time.
+  if (request.restore_least && client.waiters.size() < 2) return request;
   const absl::Status room = Take(PeerOf(client), kWaiters, 1);
   if (!room.ok() && request.wait > Duration::zero()) {
     request.wait = Duration::zero();

@@ -151,6 +151,9 @@ absl::Status Requests::Check(const Client& client, const ChargeRequest& request)
   if (request.size.zero() && !request.empty && !request.bind_only) {
     return absl::InvalidArgumentError("a size of 0 asks for nothing; ask for at least 1 byte");
   }
+  if (request.restore_least && (request.kind != ChargeKind::kReservation || request.size.zero())) {
+    return absl::InvalidArgumentError("a restore must grow a reservation; give it a size");
+  }
   if (request.to_share &&
       (request.kind != ChargeKind::kSegment || request.count > 1 || !request.preferred.zero() ||
        Raw(request.target) != 0 || !request.chunks.empty())) {
@@ -167,7 +170,7 @@ absl::Status Requests::Check(const Client& client, const ChargeRequest& request)
         absl::StrFormat("a client may have %d segments and reservations; free some, or use a heap",
                         kMaxChargesPerClient));
   }
-  if (client.waiters.size() == kMaxWaitersPerClient) {
+  if (client.waiters.size() >= kMaxWaitersPerClient + (request.restore_least ? 1 : 0)) {
     return absl::OutOfRangeError(absl::StrFormat(
         "this client has its limit of %d open requests; wait for one", kMaxWaitersPerClient));
   }

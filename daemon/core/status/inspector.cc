@@ -11,8 +11,8 @@
 namespace mb::core {
 
 Bytes FreeAt(const Account& account) {
-  const bool frozen = account.domain() != nullptr ? account.frozen() : account.parent()->frozen();
-  return frozen ? Bytes() : RoomAt(account);
+  const Account& domain = account.domain() != nullptr ? account : *account.parent();
+  return domain.frozen() ? Bytes() : std::min(RoomAt(account), RoomWithSpilled(domain));
 }
 
 DomainInfo InfoOf(const CoreState& state, const Domain& domain) {
@@ -30,16 +30,20 @@ DomainInfo InfoOf(const CoreState& state, const Domain& domain) {
 Usage UsageOf(const ClientDeviceState& client_device, Instant now) {
   const Account& account = client_device.account;
   const Domain& domain = *client_device.client->domain;
-  return {.held = account.held(),
-          .peak = client_device.peak,
-          .limit = CapOf(account),
-          .free = FreeAt(account),
-          .pool = DomainStateOf(client_device).pool.report(),
-          .domain_used = account.parent()->held() - account.parent()->slack(),
-          .domain_peak = account.parent()->peak_held(),
-          .job_waited = domain.waited +
-                        (domain.burster.waiters > 0 ? now - domain.waiting_since : Duration()),
-          .job_bypass = DomainStateOf(client_device).peak_bypass};
+  return {
+      .held = account.held(),
+      .peak = client_device.peak,
+      .limit = CapOf(account),
+      .free = FreeAt(account),
+      .pool = DomainStateOf(client_device).pool.report(),
+      .domain_used = UsedBy(*account.parent()),
+      .domain_peak = account.parent()->peak_held(),
+      .job_waited =
+          domain.waited + (domain.burster.waiters > 0 ? now - domain.waiting_since : Duration()),
+      .job_bypass = DomainStateOf(client_device).peak_bypass,
+      .job_spills = domain.spills,
+      .job_spilled_for = domain.spilled_for +
+                         (domain.spilled_clients > 0 ? now - domain.spilled_since : Duration())};
 }
 
 bool Covers(const Subject& subject, uint32_t pid, const std::string& domain) {

@@ -18,6 +18,7 @@ struct Sums {
   Bytes floors;
   Bytes promised;
   Bytes slack;
+  Bytes spilled;
   uint32_t users = 0;
   Bytes live;  // The segments of a domain's own clients.
 };
@@ -50,6 +51,9 @@ class LedgerAudit {
       if (deferred.client_device == &client_device) sums.held += deferred.segment.size;
     }
     sums.promised = pressure_.CountPromised(client_device);
+    const SpillState& spill = client_device.spill;
+    sums.spilled = spill.reported_spilled - spill.leaving - spill.returning;
+    spillers_ += spill.reported ? 1 : 0;
     sums.inner = sums.held;
     sums.users = client_device.present ? 1 : 0;
     Expect(client_device.account, "reserved", client_device.reserved, reserved);
@@ -88,6 +92,7 @@ class LedgerAudit {
     sums.held += device.quarantined;
     sums.inner += device.quarantined;
     Expect(device.account, "inherited", device.inherited, inherited_);
+    Expect(device.account, "spillers", Bytes(device.spillers.size()), Bytes(spillers_));
     Close(device.account, sums);
   }
 
@@ -109,6 +114,7 @@ class LedgerAudit {
     Expect(account, "floor", account.floor(), std::max(account.min(), sums.floors));
     Expect(account, "promised", pressure_.promised(account), sums.promised);
     Expect(account, "slack", account.slack(), sums.slack);
+    Expect(account, "spilled", account.spilled(), sums.spilled);
     Expect(account, "clients", Bytes(account.clients()), Bytes(sums.users));
     Expect(account, "cached within the limit", account.cached(),
            std::min(account.cached(), account.held_max() - account.held()));
@@ -122,6 +128,7 @@ class LedgerAudit {
     parent.floors += std::max(account.min(), sums.floors);
     parent.promised += sums.promised;
     parent.slack += sums.slack;
+    parent.spilled += sums.spilled;
     parent.users += sums.users;
     if (account.domain() == nullptr) parent.live += sums.live;
   }
@@ -141,6 +148,7 @@ class LedgerAudit {
   DeviceIndex device_;
   const PressureTracker& pressure_;
   Bytes inherited_;
+  size_t spillers_ = 0;
   absl::flat_hash_map<const Account*, Sums> sums_;
   absl::Status status_;
 };

@@ -27,6 +27,7 @@ void FillDevice(const Device& device, v1::DeviceStatus& out) {
   out.set_capacity_bytes(root.max().count());
   out.set_quarantined_bytes(device.quarantined.count());
   out.set_shared_bytes(root.shared().count());
+  out.set_spilled_bytes(root.spilled().count());
   out.set_unhealthy(Printable(device.unhealthy));
   for (const ProcessUse& use : device.unmanaged_by_process) {
     v1::UnmanagedUse& entry = *out.add_unmanaged();
@@ -68,6 +69,8 @@ void FillDomain(const Device& device, const Domain& domain, const DomainDeviceSt
   out.set_free_bytes(device.unhealthy.empty() ? FreeAt(account).count() : 0);
   out.set_excess_bytes((account.held() - account.max()).count());
   out.set_shared_bytes(account.shared().count());
+  out.set_spilled_bytes(account.spilled().count());
+  out.set_suspended(IsSuspended(domain));
   FillPoolReport(domain_device.pool.report(), *out.mutable_pool());
 }
 
@@ -81,8 +84,8 @@ bool IsListed(const Client& client, DeviceIndex device) {
                        [](const ClientDeviceState& other) { return other.present; }));
 }
 
-void FillClient(const Process& process, const ClientDeviceState& client_device, Instant now,
-                v1::ClientStatus& out) {
+void FillClient(const CoreState& state, const Process& process,
+                const ClientDeviceState& client_device, v1::ClientStatus& out) {
   const Client& client = *client_device.client;
   const Account& account = client_device.account;
   out.set_id(Raw(client.id));
@@ -96,7 +99,13 @@ void FillClient(const Process& process, const ClientDeviceState& client_device, 
   out.set_reserved_bytes(client_device.reserved.count());
   out.set_segments(client_device.segments);
   if (account.burster() != nullptr) out.set_peak_bytes(account.declared_peak().count());
-  out.set_idle_ms(Milliseconds(now - client_device.last_active));
+  out.set_idle_ms(Milliseconds(state.now - client_device.last_active));
+  const Unmovable unmovable = UnmovableOf(state, client_device);
+  out.set_spilled_bytes(account.spilled().count());
+  out.set_unmovable_bytes(unmovable.bytes.count());
+  out.set_why_unmovable(unmovable.why);
+  out.set_host_bytes(client_device.spill.host.count());
+  out.set_suspended(IsSuspended(client));
 }
 
 void FillWaiter(const Waiter& waiter, Instant now, v1::WaiterStatus& out) {
@@ -106,12 +115,18 @@ void FillWaiter(const Waiter& waiter, Instant now, v1::WaiterStatus& out) {
   out.set_requested_bytes(waiter.total.count());
   out.set_waited_ms(Milliseconds(now - waiter.arrival));
   out.set_reason(static_cast<v1::FailureReason>(waiter.obstacle.reason));
+  out.set_restore(waiter.restores);
 }
 
 }  // namespace
 
 void FillStatusReport(const CoreState& state, const Domains& domains, const Clients& clients,
                       const WaitQueue& queue, v1::GetStatusResponse& out) {
+  const HostUse host = HostUseOf(state);
+  out.set_host_bytes(host.used.count());
+  out.set_host_kept_bytes(host.kept.count());
+  if (state.settings.spill.enabled)
+    out.set_host_budget_bytes(state.settings.spill.host_budget.count());
   for (DeviceIndex index = 0; index < state.devices.size(); ++index) {
     const Device& device = state.devices[index];
     v1::DeviceStatus& status = *out.add_devices();
@@ -128,7 +143,7 @@ void FillStatusReport(const CoreState& state, const Domains& domains, const Clie
     for (const auto& [process_id, process] : clients.processes()) {
       for (const auto& [id, client] : process.clients) {
         if (!IsListed(*client, index)) continue;
-        FillClient(process, client->per_device[index], state.now, *status.add_clients());
+        FillClient(state, process, client->per_device[index], *status.add_clients());
       }
     }
     for (const Waiter* waiter : queue.waiters(index)) {

@@ -50,6 +50,11 @@ absl::StatusOr<Number> Integer(const ConfigValue& value) {
       absl::StrFormat("this must be a whole number from %d to %d, without quotes", kLeast, kMost));
 }
 
+absl::StatusOr<bool> Boolean(const ConfigValue& value) {
+  if (value.type == Type::kBoolean) return value.boolean;
+  return absl::InvalidArgumentError("this must be true or false, without quotes");
+}
+
 absl::StatusOr<SizeSpec> Size(const ConfigValue& value) {
   if (value.type == Type::kString || value.type == Type::kInteger) {
     return ParseSizeLimit(value.text);
@@ -225,6 +230,11 @@ absl::Status ReadPerUser(const ConfigValue& table, core::PerUser& limits) {
                            KeyInto("max_priority", limits.max_priority, Integer<int32_t>)});
 }
 
+absl::Status ReadSpill(const ConfigValue& table, SpillConfig& spill) {
+  return ReadTable(table, {KeyInto("enabled", spill.enabled, Boolean),
+                           KeyInto("host_budget", spill.host_budget, Size)});
+}
+
 // Adds one entry to `devices` for each device that the table names.
 absl::Status ReadDevice(const ConfigValue& table, std::vector<DeviceConfig>& devices) {
   std::vector<Located<std::string>> ids;
@@ -310,7 +320,7 @@ absl::StatusOr<Config> ParseConfig(const std::string& text, const std::string& p
   if (const ConfigValue* version = Find(root, "version"))
     MB_RETURN_IF_ERROR(CheckVersion(*version));
   MB_RETURN_IF_ERROR(
-      CheckKeys(root, {"version", "daemon", "device", "per_user", "domain", "listener"}));
+      CheckKeys(root, {"version", "daemon", "device", "per_user", "domain", "listener", "spill"}));
 
   Config config;
   config.blank = root.children.empty();
@@ -318,6 +328,9 @@ absl::StatusOr<Config> ParseConfig(const std::string& text, const std::string& p
     MB_RETURN_IF_ERROR(ReadDaemon(*table, config));
   if (const ConfigValue* table = Find(root, "per_user")) {
     MB_RETURN_IF_ERROR(ReadPerUser(*table, config.per_user.emplace()));
+  }
+  if (const ConfigValue* table = Find(root, "spill")) {
+    MB_RETURN_IF_ERROR(ReadSpill(*table, config.spill));
   }
   MB_ASSIGN_OR_RETURN(const std::vector<ConfigValue> devices, Entries(root, "device"));
   for (const ConfigValue& table : devices) {

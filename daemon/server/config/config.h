@@ -46,6 +46,11 @@ struct ListenerSpec {
   std::string folder;  // Empty for the default.
 };
 
+struct SpillConfig {
+  bool enabled = true;
+  SizeSpec host_budget = SizeSpec::Share(750'000);  // A share is of the node's RAM.
+};
+
 // A configuration that is well-formed, but not yet checked against the devices or the core's rules.
 struct Config {
   bool blank = false;     // There is no file, or it has no key at all.
@@ -63,6 +68,7 @@ struct Config {
   std::optional<Duration> exit_when_idle;  // Only a flag sets it.
   std::vector<DeviceConfig> devices;
   std::optional<core::PerUser> per_user;
+  SpillConfig spill;
   std::vector<DomainConfig> domains;
   std::vector<Located<ListenerSpec>> listeners;
   // The users and groups that the domains list by name.

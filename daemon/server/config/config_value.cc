@@ -63,6 +63,9 @@ ConfigValue Convert(const toml::node& node, const std::string& key, const std::s
     value.type = Type::kInteger;
     value.integer = integer->get();
     value.text = std::to_string(value.integer);
+  } else if (const auto* boolean = node.as_boolean()) {
+    value.type = Type::kBoolean;
+    value.boolean = boolean->get();
   } else if (const auto* list = node.as_array(); list != nullptr && depth < kMaxDepth) {
     value.type = Type::kList;
     for (const toml::node& item : *list) {

@@ -1,5 +1,7 @@
 #include "daemon/server/config/core_setup.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <map>
 #include <optional>
@@ -29,6 +31,8 @@ std::vector<std::string> UuidsOf(const std::vector<device::DeviceInfo>& devices)
   for (const device::DeviceInfo& device : devices) uuids.push_back(device.uuid);
   return uuids;
 }
+
+Bytes NodeMemory() { return Bytes(sysconf(_SC_PAGESIZE)) * sysconf(_SC_PHYS_PAGES); }
 
 // Whether some machine could have a device called `id`. An abbreviated UUID never matches one.
 bool CouldNameADevice(const std::string& id) {
@@ -167,9 +171,11 @@ Config KeepOnly(Config config, bool shares) {
 
 absl::StatusOr<core::Settings> MakeSettings(const Config& config,
                                             const std::vector<device::DeviceInfo>& devices) {
-  core::Settings settings{.timing = config.timing,
-                          .per_user = config.per_user,
-                          .first_id = SystemClock().WallNanos() / 1000};
+  core::Settings settings{
+      .timing = config.timing,
+      .per_user = config.per_user,
+      .spill = {config.spill.enabled, config.spill.host_budget.Resolve(NodeMemory())},
+      .first_id = SystemClock().WallNanos() / 1000};
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
   settings.check_invariants = true;
 #endif
@@ -204,7 +210,8 @@ absl::StatusOr<core::Settings> MakeSettings(const Config& config,
 absl::StatusOr<state::ConfigBaseline> MakeConfigBaseline(
     const Config& config, const std::vector<device::DeviceInfo>& devices) {
   MB_ASSIGN_OR_RETURN(core::Settings settings, MakeSettings(config, devices));
-  core::DesiredConfig desired{.timing = settings.timing, .per_user = settings.per_user};
+  core::DesiredConfig desired{
+      .timing = settings.timing, .per_user = settings.per_user, .spill = settings.spill};
   for (const core::DeviceSpec& device : settings.devices) desired.budgets.push_back(device.budget);
   const std::vector<std::string> uuids = UuidsOf(devices);
 

@@ -149,10 +149,63 @@ v1::Notice ToWire(const core::Notice& notice) {
     out.set_device(pressure->device);
     out.set_bytes(pressure->bytes.count());
     out.set_kind(static_cast<v1::PressureKind>(pressure->kind));
+  } else if (const auto* spill = std::get_if<core::Spill>(&notice)) {
+    v1::Spill& out = *wire.mutable_spill();
+    out.set_ask_id(Raw(spill->ask));
+    out.set_device(spill->device);
+    out.set_bytes(spill->bytes.count());
+    out.set_most_bytes(spill->most.count());
+    out.set_host_limit_bytes(spill->host_limit.count());
+    out.set_even_if_busy(spill->even_if_busy);
+    out.set_drain_ms(spill->drain / std::chrono::milliseconds(1));
+  } else if (const auto* relief = std::get_if<core::Relief>(&notice)) {
+    wire.mutable_relief()->set_device(relief->device);
   } else {
-    wire.mutable_relief()->set_device(std::get<core::Relief>(notice).device);
+    wire.mutable_drop_kept_copies();
   }
   return wire;
+}
+
+v1::SuspendResponse ToWire(const core::Suspended& suspended) {
+  v1::SuspendResponse wire;
+  wire.set_job(suspended.job);
+  for (const core::SuspendedProcess& process : suspended.processes) {
+    v1::SuspendedProcess& out = *wire.add_processes();
+    out.set_pid(process.pid);
+    out.set_device(process.device);
+    out.set_spilled_bytes(process.spilled.count());
+    out.set_moved_bytes(process.moved.count());
+    out.set_stayed_bytes(process.stayed.count());
+    out.set_why_stayed(process.why_stayed);
+  }
+  return wire;
+}
+
+absl::StatusOr<core::SpillUpdate> FromWire(const v1::UpdateSpillRequest& wire,
+                                           const core::Broker& broker) {
+  constexpr int kMostMoves = 16;
+  constexpr size_t kLongestReason = 200;
+  if (wire.moves_size() > kMostMoves) {
+    return absl::OutOfRangeError(absl::StrFormat("an update lists %d moves, and the limit is %d",
+                                                 wire.moves_size(), kMostMoves));
+  }
+  core::SpillUpdate update{
+      .movable = Bytes(wire.movable_bytes()),
+      .spilled = Bytes(wire.spilled_bytes()),
+      .host = Bytes(wire.host_bytes()),
+      .kept = Bytes(wire.kept_bytes()),
+      .exported = Bytes(wire.exported_bytes()),
+      .why_unmovable = Printable(wire.why_unmovable().substr(0, kLongestReason)),
+      .ask = AskId{wire.ask_id()},
+      .outcome = v1::SpillOutcome_IsValid(wire.outcome())
+                     ? static_cast<core::SpillOutcome>(wire.outcome())
+                     : core::SpillOutcome::kFailed};
+  MB_ASSIGN_OR_RETURN(update.device, broker.FindDevice(wire.device()));
+  if (wire.has_idle_ms()) update.idle = FromMilliseconds(wire.idle_ms());
+  for (const v1::FinishedMove& move : wire.moves()) {
+    update.moves.push_back({move.restore(), Bytes(move.bytes()), move.duration_ns()});
+  }
+  return update;
 }
 
 Duration FromMilliseconds(uint64_t count) {
@@ -178,6 +231,7 @@ absl::StatusOr<core::AttachRequest> FromWire(const v1::AttachRequest& wire,
     if (in.has_priority()) job.priority = in.priority();
     job.bind_on_use = in.bind_on_use();
     job.former_name = in.former_name();
+    job.no_spill = in.no_spill();
   }
   return request;
 }

@@ -22,6 +22,7 @@ v1::Refusal ToWire(const core::Refusal& refusal);
 v1::Segment ToWire(const core::GrantedCharge& charge,
                    const std::optional<device::SegmentHandle>& memory);
 v1::Notice ToWire(const core::Notice& notice);
+v1::SuspendResponse ToWire(const core::Suspended& suspended);
 
 // Saturates, so that the largest number means for ever.
 Duration FromMilliseconds(uint64_t count);
@@ -31,6 +32,8 @@ absl::StatusOr<core::AttachRequest> FromWire(const v1::AttachRequest& wire,
                                              const core::Broker& broker);
 absl::StatusOr<core::DomainChange> FromWire(const v1::DomainSettings& wire,
                                             const core::Broker& broker);
+absl::StatusOr<core::SpillUpdate> FromWire(const v1::UpdateSpillRequest& wire,
+                                           const core::Broker& broker);
 core::Subject FromWire(const v1::Subject& wire);
 
 }  // namespace mb::server

@@ -64,6 +64,19 @@ void AdminService::AddTo(Routes& routes) {
   routes.Add(this, &AdminService::ReadEvents);
   routes.Add(this, &AdminService::Explain);
   routes.Add(this, &AdminService::Evict);
+  routes.Add(this, &AdminService::Suspend);
+  routes.Add(this, &AdminService::Resume);
+}
+
+bool AdminService::Reply(core::CallId id, const core::Answer& answer) {
+  const auto pending = suspensions_.extract(id);
+  if (pending.empty()) return false;
+  if (const auto* error = std::get_if<absl::Status>(&answer)) {
+    pending.mapped()->Finish(*error);
+  } else {
+    pending.mapped()->Send(ToWire(std::get<core::Suspended>(answer)));
+  }
+  return true;
 }
 
 absl::Status AdminService::GetStatus(const CallPtr& call, const v1::GetStatusRequest& wire) {
@@ -183,6 +196,23 @@ absl::Status AdminService::Evict(const CallPtr& call, const v1::EvictRequest& wi
     response.mutable_pids()->Add(pids->begin(), pids->end());
     call->Send(response);
   });
+  return absl::OkStatus();
+}
+
+absl::Status AdminService::Suspend(const CallPtr& call, const v1::SuspendRequest& wire) {
+  const core::CallId id = NewCallId();
+  suspensions_.emplace(id, call);
+  call->OnAbandoned([this, id] { broker_.Cancel(id); });
+  broker_.Suspend(id, FromWire(wire.subject()), call->identity().peer);
+  return absl::OkStatus();
+}
+
+absl::Status AdminService::Resume(const Identity& identity, const v1::ResumeRequest& wire,
+                                  v1::ResumeResponse& response) {
+  MB_ASSIGN_OR_RETURN(const core::Resumed resumed,
+                      broker_.Resume(FromWire(wire.subject()), identity.peer));
+  response.set_job(resumed.job);
+  response.set_was_suspended(resumed.was_suspended);
   return absl::OkStatus();
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unordered_map>
+
 #include "daemon/core/broker.h"
 #include "daemon/server/devices/device_set.h"
 #include "daemon/server/lifecycle/listeners.h"
@@ -12,11 +14,10 @@
 
 namespace mb::server {
 
-// The handlers of the Admin gRPC service: status, domains, event records, explanations and
-// eviction. It checks who may see and change what, and the core trusts it on that. ListenerService
-// has the service's calls about listeners.
-// Ownership: borrows its constructor's arguments.
-// Threads: only the event loop's.
+// The handlers of the Admin gRPC service: status, domains, event records, explanations,
+// eviction and suspension. It checks who may see and change what, and the core trusts it on that.
+// ListenerService has the service's calls about listeners. Ownership: borrows its constructor's
+// arguments. Threads: only the event loop's.
 class AdminService {
  public:
   AdminService(core::Broker& broker, const DeviceSet& devices, ClientStreams& streams,
@@ -33,6 +34,9 @@ class AdminService {
 
   void AddTo(Routes& routes);
 
+  // Sends the core's answer, and returns true, if the call is one of this service's.
+  bool Reply(core::CallId id, const core::Answer& answer);
+
  private:
   absl::Status GetStatus(const CallPtr&, const v1::GetStatusRequest&);
   absl::Status ListDomains(const Identity&, const v1::ListDomainsRequest&,
@@ -45,6 +49,8 @@ class AdminService {
   absl::Status ReadEvents(const CallPtr&, const v1::ReadEventsRequest&);
   absl::Status Explain(const Identity&, const v1::ExplainRequest&, v1::ExplainResponse&);
   absl::Status Evict(const CallPtr&, const v1::EvictRequest&);
+  absl::Status Suspend(const CallPtr&, const v1::SuspendRequest&);
+  absl::Status Resume(const Identity&, const v1::ResumeRequest&, v1::ResumeResponse&);
 
   v1::GetStatusResponse StatusFor(const core::Peer& reader) const;
   // Adds the client's own report if `reader` may see its details, and else takes its command out.
@@ -60,6 +66,7 @@ class AdminService {
   state::PersistentDomains& domains_;
   state::StateStore& store_;
   const Listeners& listeners_;
+  std::unordered_map<core::CallId, CallPtr> suspensions_;
 };
 
 }  // namespace mb::server

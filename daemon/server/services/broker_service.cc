@@ -70,6 +70,7 @@ void BrokerService::AddTo(Routes& routes) {
   routes.Add(this, &BrokerService::Listen);
   routes.Add(this, &BrokerService::Offer);
   routes.Add(this, &BrokerService::AnswerPressure);
+  routes.Add(this, &BrokerService::UpdateSpill);
   routes.Add(this, &BrokerService::Report);
 }
 
@@ -132,6 +133,7 @@ absl::Status BrokerService::Attach(const Identity& identity, const v1::AttachReq
   for (DeviceIndex i = 0; i < devices_.size(); ++i)
     *response.add_devices() = devices_.description(i);
   response.set_daemon_version(MEMBROKER_VERSION);
+  response.set_why_no_spill(attachment->why_no_spill);
   response.set_daemon_pid(getpid());
   response.set_direct_calls(true);
   response.set_run_id(broker_.run_id());
@@ -207,14 +209,18 @@ absl::StatusOr<Backing> BrokerService::ChooseBacking(const Identity& identity,
 }
 
 absl::Status BrokerService::Reserve(const CallPtr& call, const v1::ReserveRequest& wire) {
-  return SubmitChargeRequest(call, wire, RequestKind::kReservation,
-                             {.kind = core::ChargeKind::kReservation,
-                              .size = Bytes(wire.size_bytes()),
-                              .preferred = Bytes(wire.preferred_bytes()),
-                              .target = ChargeId{wire.reservation_id()},
-                              .slack = SlackOf(wire),
-                              .empty = wire.empty(),
-                              .driver_refused = wire.driver_refused()});
+  return SubmitChargeRequest(
+      call, wire, RequestKind::kReservation,
+      {.kind = core::ChargeKind::kReservation,
+       .size = Bytes(wire.size_bytes()),
+       .preferred = Bytes(wire.preferred_bytes()),
+       .target = ChargeId{wire.reservation_id()},
+       .slack = SlackOf(wire),
+       .empty = wire.empty(),
+       .driver_refused = wire.driver_refused(),
+       .restore_least = wire.has_restore_least_bytes()
+                            ? std::optional(Bytes(wire.restore_least_bytes()))
+                            : std::nullopt});
 }
 
 absl::Status BrokerService::Bind(const CallPtr& call, const v1::BindRequest& wire) {
@@ -286,6 +292,8 @@ absl::Status BrokerService::GetUsage(const Identity& identity, const v1::GetUsag
   response.set_job_waited_ms(usage.job_waited / std::chrono::milliseconds(1));
   response.set_job_bypass_bytes(usage.job_bypass.count());
   response.set_capacity_bytes(usage.capacity.count());
+  response.set_job_spills(usage.job_spills);
+  response.set_job_spilled_ms(usage.job_spilled_for / std::chrono::milliseconds(1));
   return absl::OkStatus();
 }
 
@@ -340,7 +348,8 @@ absl::Status BrokerService::Listen(const CallPtr& call, const v1::ListenRequest&
 absl::Status BrokerService::Offer(const Identity& identity, const v1::OfferRequest& wire,
                                   v1::OfferResponse& /*response*/) {
   MB_ASSIGN_OR_RETURN(const core::Caller caller, KnownCaller(identity, wire.client_id()));
-  streams_.SetOffer(caller, {.idle = wire.idle(), .callback = wire.callback()});
+  streams_.SetOffer(caller,
+                    {.idle = wire.idle(), .callback = wire.callback(), .spill = wire.spill()});
   return absl::OkStatus();
 }
 
@@ -349,6 +358,14 @@ absl::Status BrokerService::AnswerPressure(const Identity& identity,
                                            v1::AnswerPressureResponse& /*response*/) {
   MB_ASSIGN_OR_RETURN(const core::Caller caller, CallerOf(identity, wire.client_id()));
   return broker_.AnswerPressure(caller, AskId{wire.ask_id()});
+}
+
+absl::Status BrokerService::UpdateSpill(const Identity& identity,
+                                        const v1::UpdateSpillRequest& wire,
+                                        v1::UpdateSpillResponse& /*response*/) {
+  MB_ASSIGN_OR_RETURN(const core::Caller caller, CallerOf(identity, wire.client_id()));
+  MB_ASSIGN_OR_RETURN(const core::SpillUpdate update, FromWire(wire, broker_));
+  return broker_.UpdateSpill(caller, update);
 }
 
 absl::Status BrokerService::Report(const Identity& identity, const v1::ReportRequest& wire,

@@ -64,6 +64,8 @@ class BrokerService {
   absl::Status Offer(const Identity&, const v1::OfferRequest&, v1::OfferResponse&);
   absl::Status AnswerPressure(const Identity&, const v1::AnswerPressureRequest&,
                               v1::AnswerPressureResponse&);
+  absl::Status UpdateSpill(const Identity&, const v1::UpdateSpillRequest&,
+                           v1::UpdateSpillResponse&);
   absl::Status Report(const Identity&, const v1::ReportRequest&, v1::ReportResponse&);
 
   // The part that Allocate, Reserve and Bind share.

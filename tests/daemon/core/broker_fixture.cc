@@ -17,6 +17,10 @@ void RecordingNode::Record(RingKind ring, const Event& event) {
 void RecordingNode::Notify(ClientId client, const Notice& notice) {
   if (const auto* pressure = std::get_if<Pressure>(&notice)) {
     asks[client].push_back(*pressure);
+  } else if (const auto* spill = std::get_if<Spill>(&notice)) {
+    spills[client].push_back(*spill);
+  } else if (std::holds_alternative<DropKeptCopies>(notice)) {
+    ++drops[client];
   } else {
     ++reliefs[client];
   }
@@ -28,6 +32,8 @@ void RecordingNode::Forget() {
   activity.clear();
   asks.clear();
   reliefs.clear();
+  spills.clear();
+  drops.clear();
 }
 
 void BrokerTest::Start(const std::vector<Bytes>& devices) {

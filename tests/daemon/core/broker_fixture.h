@@ -29,6 +29,8 @@ class RecordingNode final : public FakeNode {
   std::vector<Event> activity;
   std::map<ClientId, std::vector<Pressure>> asks;
   std::map<ClientId, int> reliefs;
+  std::map<ClientId, std::vector<Spill>> spills;
+  std::map<ClientId, int> drops;
 };
 
 // Named clients act on the real core, and time passes only in Advance(). The ledger is recounted

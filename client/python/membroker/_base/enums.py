@@ -78,6 +78,7 @@ class Reason(NumberedEnum):
     DRIVER = enum.auto()
     UNHEALTHY = enum.auto()
     MEMBER_LIMIT = enum.auto()
+    SUSPENDED = enum.auto()
 
 
 class Action(NumberedEnum):
@@ -103,6 +104,8 @@ class EventKind(NumberedEnum):
     BUFFER_CLOSE = enum.auto()
     BUFFER_REMOVAL = enum.auto()
     BUFFER_EVICTION = enum.auto()
+    SPILL = enum.auto()
+    RESTORE = enum.auto()
 
 
 class Ring(NumberedEnum):

@@ -54,6 +54,7 @@ class Event:
     failure: Failure | None
     action: Action | None
     callback_generation: int | None
+    duration_ns: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +106,7 @@ _EVENT_BITS = (
     ("failure",),
     ("action",),
     ("callback_generation",),
+    ("duration_ns",),
 )
 
 

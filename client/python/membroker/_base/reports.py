@@ -36,6 +36,8 @@ class Usage:
     domain_used_bytes: int
     domain_peak_bytes: int
     job_waited_ns: int
+    job_spills: int
+    job_spilled_ns: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,92 @@
+#include "daemon/core/model/spill_rules.h"
+
+#include <algorithm>
+
+namespace mb::core {
+namespace {
+
+bool IsJob(const Account* account) {
+  return account->domain() != nullptr && account->domain()->job;
+}
+
+bool IsInNoSpillJob(const Client& client) {
+  const Domain* level = client.domain;
+  while (level->job && !level->no_spill) level = level->parent;
+  return level->job;
+}
+
+std::string WhyPartIsUnmovable(const SpillState& spill, Bytes unmovable) {
+  if (!spill.why_unmovable.empty()) return spill.why_unmovable;
+  constexpr const char* kOthers = "small allocations, pools and arrays";
+  if (spill.exported.zero()) return kOthers;
+  if (spill.exported >= unmovable) return "shared with other processes";
+  return FormatBytes(spill.exported) + " shared with other processes, and " + kOthers;
+}
+
+}  // namespace
+
+std::string WhyNoSpill(const CoreState& state, const Client& client) {
+  if (IsInNoSpillJob(client)) return "its job has --no-spill";
+  return state.settings.spill.enabled ? "" : "spilling is off in the daemon's configuration";
+}
+
+bool MaySpill(const CoreState& state, const Client& client) {
+  return client.offers_spill && state.settings.spill.enabled && !IsInNoSpillJob(client);
+}
+
+Unmovable UnmovableOf(const CoreState& state, const ClientDeviceState& client_device) {
+  const Client& client = *client_device.client;
+  const SpillState& spill = client_device.spill;
+  Unmovable unmovable{client_device.account.held(), WhyNoSpill(state, client)};
+  if (MaySpill(state, client)) {
+    unmovable.bytes -= spill.movable + spill.leaving + spill.returning;
+    unmovable.bytes -= client_device.account.slack();
+    unmovable.why = WhyPartIsUnmovable(spill, unmovable.bytes);
+  } else if (unmovable.why.empty()) {
+    unmovable.why = !spill.why_unmovable.empty() ? spill.why_unmovable
+                    : spill.reported             ? "it is not listening to the daemon"
+                    : client_device.segments > 0 ? "segments of the client library"
+                                                 : "its process does not offer to spill";
+  }
+  return unmovable.bytes.zero() ? Unmovable{} : unmovable;
+}
+
+bool IsSuspended(const Domain& job) {
+  const Domain* level = &job;
+  while (level->job && !level->suspended) level = level->parent;
+  return level->job;
+}
+
+LimitDeficit FindDeficitWithSpilled(Account& domain, Bytes size) {
+  for (Account* level = &domain; IsJob(level); level = level->parent()) {
+    const Bytes shortfall = level->held() + level->spilled() + size - level->max();
+    if (!level->spilled().zero() && !shortfall.zero()) return {level, shortfall};
+  }
+  return {};
+}
+
+Bytes RoomWithSpilled(const Account& domain) {
+  Bytes room = Bytes::Unlimited();
+  for (const Account* level = &domain; IsJob(level); level = level->parent()) {
+    room = std::min(room, level->max() - level->held() - level->spilled());
+  }
+  return room;
+}
+
+Bytes UsedBy(const Account& domain) {
+  return domain.held() - domain.slack() + (IsJob(&domain) ? domain.spilled() : Bytes());
+}
+
+HostUse HostUseOf(const CoreState& state) {
+  HostUse use;
+  for (const Device& device : state.devices) {
+    for (const ClientDeviceState* spiller : device.spillers) {
+      use.used += spiller->spill.host;
+      use.kept += spiller->spill.kept;
+      use.committed += HostCommitted(spiller->spill);
+    }
+  }
+  return use;
+}
+
+}  // namespace mb::core

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <string>
+
+#include "daemon/core/model/core_state.h"
+
+// Which of a client's memory may move to the host, and how spilled memory counts against limits.
+namespace mb::core {
+
+// Why the daemon never asks `client` to spill, in a few words. Empty if it may.
+std::string WhyNoSpill(const CoreState& state, const Client& client);
+// Whether the daemon may ask `client` to spill, and the client is listening for that.
+bool MaySpill(const CoreState& state, const Client& client);
+
+// The part of what a client holds that cannot be spilled. `why` is empty if there is none.
+struct Unmovable {
+  Bytes bytes;
+  std::string why;
+};
+Unmovable UnmovableOf(const CoreState& state, const ClientDeviceState& client_device);
+
+// Whether `job`, or a job that it lies in, is suspended.
+bool IsSuspended(const Domain& job);
+inline bool IsSuspended(const Client& client) {
+  return client.suspended || IsSuspended(*client.domain);
+}
+
+// A job's max bounds what it holds and what it has spilled together, which FindDeficit() and
+// RoomAt() leave out. These two are their counterparts for the jobs at and over `domain`.
+LimitDeficit FindDeficitWithSpilled(Account& domain, Bytes size);
+Bytes RoomWithSpilled(const Account& domain);
+
+// What the programs in a domain have allocated. For a job that includes what is spilled.
+Bytes UsedBy(const Account& domain);
+
+// The sums over all clients.
+struct HostUse {
+  Bytes used;
+  Bytes kept;
+  Bytes committed;  // With what open Spill notices allow.
+};
+HostUse HostUseOf(const CoreState& state);
+
+}  // namespace mb::core
