@@ -27,7 +27,7 @@ def kind_of(command: Command, argument: Argument) -> Kind:
     if value in ("DIR", "FOLDER"):
         return Kind.FOLDERS
     names_a_domain = argument.names == ["NAME"] and "domain" in command.words
-    if names_a_domain or value in ("WHO", "DOMAIN") or "--domain" in argument.names:
+    if names_a_domain or value in ("WHO", "DOMAIN", "JOB") or "--domain" in argument.names:
         return Kind.DOMAINS
     return Kind.NOTHING
 

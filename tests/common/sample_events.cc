@@ -68,7 +68,8 @@ Event RandomEvent(std::mt19937_64& random) {
   Event event{.device = kDevice};
   dice.RollAll(event.kind, event.monotonic_ns, event.wall_ns, event.pid, event.uid, event.client,
                event.generation, event.bytes, event.held, event.charge, event.actor_pid,
-               event.action, event.callback_generation, event.waited_ns, event.grant_ns);
+               event.action, event.callback_generation, event.waited_ns, event.grant_ns,
+               event.duration_ns);
   if (event.actor_pid) dice.Roll(event.actor_uid.emplace());
   event.domain.resize(random() % (kMaxDomainName + 1));
   for (char& letter : event.domain) letter = static_cast<char>('a' + random() % 26);

@@ -1,5 +1,6 @@
 """SIGHUP puts all of the configuration in force, or none of it."""
 
+import json
 import os
 import signal
 import subprocess
@@ -241,3 +242,15 @@ def test_the_reload_command_fails_if_the_daemon_dies_meanwhile(node: Node) -> No
         node.daemon.kill()
         assert "ended before" in command.communicate(timeout=PATIENCE)[1]
     assert command.returncode == 1
+
+
+def test_spilling_can_be_resized_and_turned_off(node: Node) -> None:
+    def budget() -> int:
+        return int(json.loads(node.cli("status --json"))["host_budget_bytes"])
+
+    node.start('[spill]\nhost_budget = "1G"\n')
+    assert budget() == GIB
+    assert DONE in node.reload('[spill]\nhost_budget = "2G"\n')
+    assert budget() == 2 * GIB
+    assert DONE in node.reload("[spill]\nenabled = false\n")
+    assert budget() == 0

@@ -1,4 +1,5 @@
-add_library(mb_simulation STATIC bursts.cc chaos.cc checked_node.cc model.cc shared_buffer_actor.cc)
+add_library(mb_simulation STATIC bursts.cc chaos.cc checked_node.cc model.cc shared_buffer_actor.cc
+  spills.cc)
 target_link_libraries(mb_simulation PUBLIC mb_fake_node)
 
 add_executable(simulate main.cc)

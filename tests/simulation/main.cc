@@ -1,9 +1,10 @@
 // Runs the simulation over a range of seeds.
 //
-//   simulate [--seed=FIRST] [--seeds=COUNT] [--seconds=LIMIT] [--bursts]
+//   simulate [--seed=FIRST] [--seeds=COUNT] [--seconds=LIMIT] [--bursts|--spills]
 
 #include <chrono>
 #include <cstdio>
+#include <string>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
@@ -15,19 +16,19 @@ int main(int argc, char** argv) {
   uint64_t first = 1;
   uint64_t seeds = 1;
   uint64_t seconds = 1'000'000;
-  bool bursts = false;
+  std::string kind;
   for (int index = 1; index < argc; ++index) {
     absl::string_view flag = argv[index];
     const auto reads = [&](absl::string_view name, uint64_t* value) {
       return absl::ConsumePrefix(&flag, name) && absl::SimpleAtoi(flag, value);
     };
-    if (flag == "--bursts") {
-      bursts = true;
+    if (flag == "--bursts" || flag == "--spills") {
+      kind = " " + std::string(flag);
     } else if (!reads("--seed=", &first) && !reads("--seeds=", &seeds) &&
                !reads("--seconds=", &seconds)) {
       absl::FPrintF(stderr,
                     "cannot use '%s'\nusage: simulate [--seed=FIRST] [--seeds=COUNT] "
-                    "[--seconds=LIMIT] [--bursts]\n",
+                    "[--seconds=LIMIT] [--bursts|--spills]\n",
                     argv[index]);
       return 2;
     }
@@ -38,10 +39,12 @@ int main(int argc, char** argv) {
   uint64_t crowded_steps = 0;
   uint64_t seed = first;
   for (; seed - first < seeds && std::chrono::steady_clock::now() < end; ++seed) {
-    const mb::core::Outcome one =
-        bursts ? mb::core::SimulateBursts(seed) : mb::core::SimulateChaos(seed, kStepsEach);
+    const mb::core::Outcome one = kind == " --bursts" ? mb::core::SimulateBursts(seed)
+                                  : kind == " --spills"
+                                      ? mb::core::SimulateSpills(seed, /*faults=*/true)
+                                      : mb::core::SimulateChaos(seed, kStepsEach);
     if (!one.violation.empty()) {
-      absl::PrintF("%s\nreplay with --seed=%d%s\n", one.violation, seed, bursts ? " --bursts" : "");
+      absl::PrintF("%s\nreplay with --seed=%d%s\n", one.violation, seed, kind);
       return 1;
     }
     all.steps += one.steps;

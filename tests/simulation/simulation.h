@@ -25,4 +25,9 @@ Outcome SimulateChaos(uint64_t seed, uint64_t steps);
 // give up a burst that is refused as a deadlock.
 Outcome SimulateBursts(uint64_t seed, bool declare = true);
 
+// Processes that each fit alone, and that work, rest, spill and restore. Every one must finish, and
+// any refusal is a violation. With `faults` they also fall silent, fail to spill, are suspended and
+// die, the daemon restarts, and the host budget may be small; only restores must not be refused.
+Outcome SimulateSpills(uint64_t seed, bool faults);
+
 }  // namespace mb::core

@@ -58,5 +58,24 @@ TEST(SimulationTest, WithoutTheirPeaksTheSameBurstsDeadlockAndAreFreed) {
   EXPECT_GT(deadlocks, 300);
 }
 
+TEST(SimulationTest, ProcessesThatEachFitAloneAllFinishBySpilling) {
+  for (uint64_t seed = 1; seed <= 300; ++seed) {
+    ASSERT_EQ(SimulateSpills(seed, /*faults=*/false).violation, "") << "seed " << seed;
+  }
+}
+
+TEST(SimulationTest, NoRestoreIsLostWhateverFails) {
+  std::map<std::string, uint64_t> counts;
+  for (uint64_t seed = 1; seed <= 300; ++seed) {
+    const Outcome outcome = SimulateSpills(seed, /*faults=*/true);
+    ASSERT_EQ(outcome.violation, "") << "replay with --spills --seed=" << seed;
+    for (const auto& [name, count] : outcome.counts) counts[name] += count;
+  }
+  for (const char* name : {"restore", "part", "drop", "silent", "restart", "suspended", "outcome 1",
+                           "outcome 2", "outcome 3", "outcome 4"}) {
+    EXPECT_GT(counts[name], 0) << name;
+  }
+}
+
 }  // namespace
 }  // namespace mb::core

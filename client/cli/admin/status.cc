@@ -50,6 +50,9 @@ std::string DeviceSummary(const v1::DeviceStatus& status) {
     absl::StrAppend(&text, "  ", SizeText(status.shared_bytes()),
                     " held by shared buffers; see `membroker buffer list`\n");
   }
+  if (status.spilled_bytes() != 0) {
+    absl::StrAppend(&text, "  ", SizeText(status.spilled_bytes()), " spilled to the host\n");
+  }
   if (status.quarantined_bytes() != 0) {
     absl::StrAppend(&text, "  ", SizeText(status.quarantined_bytes()), " quarantined\n");
   }
@@ -64,6 +67,8 @@ std::string DomainStatusNotes(const v1::DomainStatus& domain) {
   if (domain.job() && domain.unmanaged_bytes() != 0) {
     notes.push_back(SizeText(domain.unmanaged_bytes()) + " unmanaged");
   }
+  if (domain.spilled_bytes() != 0) notes.push_back(SizeText(domain.spilled_bytes()) + " spilled");
+  if (domain.suspended()) notes.emplace_back("suspended");
   if (domain.frozen()) notes.emplace_back("frozen");
   if (domain.job()) notes.emplace_back("job");
   if (domain.has_peak_bytes()) notes.push_back("peak " + SizeText(domain.peak_bytes()));
@@ -92,15 +97,40 @@ std::string DomainTree(const v1::DeviceStatus& status) {
 }
 
 std::string ClientTable(const v1::DeviceStatus& status) {
-  Table table(
-      {{"PID", kRight}, {"USER"}, {"DOMAIN"}, {"HELD", kRight}, {"IDLE", kRight}, {"COMMAND"}},
-      kIndent);
+  constexpr ptrdiff_t kSpilledColumn = 4;
+  const bool spills = status.spilled_bytes() != 0;
+  std::vector<Table::Column> columns = {{"PID", kRight},  {"USER"},         {"DOMAIN"},
+                                        {"HELD", kRight}, {"IDLE", kRight}, {"COMMAND"}};
+  if (spills) columns.insert(columns.begin() + kSpilledColumn, {"SPILLED", kRight});
+  Table table(columns, kIndent);
   for (const v1::ClientStatus& client : status.clients()) {
-    table.Add({absl::StrCat(client.pid()), client.user(), client.domain(),
-               SizeText(client.held_bytes()), TimeText(client.idle_ms()),
-               (client.detached() ? "(detached) " : "") + ShortCommand(client.command())});
+    std::vector<std::string> row = {absl::StrCat(client.pid()),
+                                    client.user(),
+                                    client.domain(),
+                                    SizeText(client.held_bytes()),
+                                    TimeText(client.idle_ms()),
+                                    StateMarks(client) + ShortCommand(client.command())};
+    if (spills) row.insert(row.begin() + kSpilledColumn, SizeText(client.spilled_bytes()));
+    table.Add(row);
   }
   return table.Take();
+}
+
+std::string UnmovableTable(const v1::DeviceStatus& status) {
+  Table table({{"PID", kRight}, {"UNMOVABLE", kRight}, {"WHY"}}, kIndent);
+  for (const v1::ClientStatus& client : status.clients()) {
+    if (client.unmovable_bytes() == 0) continue;
+    table.Add(
+        {absl::StrCat(client.pid()), SizeText(client.unmovable_bytes()), client.why_unmovable()});
+  }
+  return table.Take();
+}
+
+std::string HostSummary(const v1::GetStatusResponse& status) {
+  return absl::StrFormat(
+      "Host: %s of the %s budget for spilled memory, of which %s is kept copies\n",
+      SizeText(status.host_bytes()), SizeText(status.host_budget_bytes()),
+      SizeText(status.host_kept_bytes()));
 }
 
 std::string WaiterTable(const v1::DeviceStatus& status) {
@@ -109,7 +139,8 @@ std::string WaiterTable(const v1::DeviceStatus& status) {
       kIndent);
   for (const v1::WaiterStatus& waiter : status.waiters()) {
     table.Add({absl::StrCat(waiter.pid()), waiter.domain(), SizeText(waiter.requested_bytes()),
-               TimeText(waiter.waited_ms()), EnumName(waiter.reason())});
+               TimeText(waiter.waited_ms()),
+               EnumName(waiter.reason()) + (waiter.restore() ? " (restore)" : "")});
   }
   return table.Take();
 }
@@ -136,8 +167,10 @@ absl::Status ShowStatus(const std::string& socket, bool json) {
     sections.push_back(DomainTree(device));
     if (!device.clients().empty()) sections.push_back(ClientTable(device));
     if (!device.waiters().empty()) sections.push_back(WaiterTable(device));
+    if (HasUnmovable(device)) sections.push_back(UnmovableTable(device));
     if (!device.unmanaged().empty()) sections.push_back(UnmanagedTable(device));
   }
+  if (status.host_bytes() != 0) sections.push_back(HostSummary(status));
   return Print(absl::StrJoin(sections, "\n"));
 }
 

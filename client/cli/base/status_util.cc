@@ -45,4 +45,14 @@ absl::Status KeepOneDevice(const std::string& name, v1::GetStatusResponse& statu
                                " or a UUID from `membroker status`"));
 }
 
+std::string StateMarks(const membroker::v1::ClientStatus& client) {
+  return std::string(client.detached() ? "(detached) " : "") +
+         (client.suspended() ? "(suspended) " : "");
+}
+
+bool HasUnmovable(const membroker::v1::DeviceStatus& device) {
+  return std::any_of(device.clients().begin(), device.clients().end(),
+                     [](const auto& client) { return client.unmovable_bytes() != 0; });
+}
+
 }  // namespace mb::cli

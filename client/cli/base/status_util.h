@@ -25,4 +25,9 @@ std::string WithoutProgramFolder(const std::string& command);
 // InvalidArgument if there is no such device.
 absl::Status KeepOneDevice(const std::string& name, v1::GetStatusResponse& status);
 
+// What tables put before a client's command: "(detached) ", "(suspended) " or nothing.
+std::string StateMarks(const membroker::v1::ClientStatus& client);
+// Whether any of the device's clients holds memory that cannot be spilled.
+bool HasUnmovable(const membroker::v1::DeviceStatus& device);
+
 }  // namespace mb::cli

@@ -58,6 +58,7 @@ std::string EventNotes(const Event& event) {
     return absl::StrCat("by pid ", *event.actor_pid, ", uid ", *event.actor_uid);
   }
   if (event.waited_ns) return "waited " + FormatDuration(Duration(*event.waited_ns));
+  if (event.duration_ns) return "took " + FormatDuration(Duration(*event.duration_ns));
   if (event.kind == EventKind::kAnswer && !event.bytes) return "stayed silent";
   if (event.kind >= EventKind::kBufferSeal && event.kind <= EventKind::kBufferEviction &&
       event.charge) {

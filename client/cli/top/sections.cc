@@ -1,6 +1,7 @@
 #include "client/cli/top/sections.h"
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
 #include <set>
 #include <utility>
@@ -12,9 +13,7 @@
 #include "client/cli/base/status_util.h"
 
 namespace mb::cli::top {
-namespace {
 
-// Binary, in at most five characters: "512M", "79.6G".
 std::string BriefSize(uint64_t bytes) {
   if (bytes < 1024) return bytes == 0 ? "0" : absl::StrCat(bytes, "B");
   auto value = static_cast<double>(bytes) / 1024;
@@ -24,6 +23,8 @@ std::string BriefSize(uint64_t bytes) {
   if (digits.ends_with(".0")) digits.resize(digits.size() - 2);
   return digits + *unit;
 }
+
+namespace {
 
 std::string BriefTime(uint64_t millis) {
   const uint64_t seconds = millis / 1000;
@@ -45,10 +46,24 @@ Column NumberColumn(const char* title, int drop_priority = 0, size_t min_width =
   return {title, min_width, /*right_aligned=*/true, drop_priority};
 }
 
+// Adds a column of sizes at `place`. It is for figures that most nodes do not have most of the
+// time.
+void InsertSizes(Section& section, ptrdiff_t place, const Column& column,
+                 std::function<uint64_t(size_t)> size_in_row) {
+  section.columns.insert(section.columns.begin() + place, column);
+  section.row = [place, size_in_row = std::move(size_in_row),
+                 others = std::move(section.row)](size_t index) {
+    Row row = others(index);
+    row.insert(row.begin() + place, SizeCell(size_in_row(index)));
+    return row;
+  };
+}
+
 Row DomainRow(const v1::DomainStatus& domain, uint64_t budget, bool waits) {
   std::vector<std::string> notes;
   if (domain.excess_bytes() != 0) notes.emplace_back("over");
   if (domain.frozen()) notes.emplace_back("frozen");
+  if (domain.suspended()) notes.emplace_back("suspended");
   if (waits) notes.emplace_back("waits");
   const std::string& name = domain.name();
   return {{std::string(2 * DepthOf(domain), ' ') + name.substr(name.rfind('/') + 1)},
@@ -87,16 +102,24 @@ Section DeviceSection(const Snapshot& snapshot, size_t chosen) {
               std::min(chosen - std::min(chosen, count / 2), size - count));
     return rows;
   };
-  return {.columns = {NumberColumn("DEV", 0, 3),
-                      {"MEMORY", 10},
-                      NumberColumn("#HELD"),
-                      NumberColumn("+CACHED", 3),
-                      NumberColumn("xUNMANAGED", 2),
-                      NumberColumn(".FREE", 1),
-                      NumberColumn("TOTAL", 4)},
-          .size = size,
-          .row = row,
-          .pick_rows = around_chosen};
+  Section section{.columns = {NumberColumn("DEV", 0, 3),
+                              {"MEMORY", 10},
+                              NumberColumn("#HELD"),
+                              NumberColumn("+CACHED", 3),
+                              NumberColumn("xUNMANAGED", 2),
+                              NumberColumn(".FREE", 1),
+                              NumberColumn("TOTAL", 4)},
+                  .size = size,
+                  .row = row,
+                  .pick_rows = around_chosen};
+  const auto& devices = snapshot.status.devices();
+  if (std::any_of(devices.begin(), devices.end(),
+                  [](const auto& device) { return device.spilled_bytes() != 0; })) {
+    InsertSizes(section, 7, NumberColumn("SPILLED", 1), [&devices](size_t index) {
+      return devices[static_cast<int>(index)].spilled_bytes();
+    });
+  }
+  return section;
 }
 
 Section DomainSection(const v1::DeviceStatus& device) {
@@ -119,17 +142,22 @@ Section DomainSection(const v1::DeviceStatus& device) {
     std::sort(rows.begin(), rows.end());
     return rows;
   };
-  return {.key = 'd',
-          .columns = {{absl::StrCat("DOMAIN ON DEV ", device.device().index()), 12},
-                      {"OF LIMIT", 10, false, 2},
-                      NumberColumn("HELD"),
-                      NumberColumn("CACHED", 5),
-                      NumberColumn("MIN", 3),
-                      NumberColumn("MAX", 1),
-                      {"NOTES", 6, false, 4}},
-          .size = tree.size(),
-          .row = row,
-          .pick_rows = largest};
+  Section section{.key = 'd',
+                  .columns = {{absl::StrCat("DOMAIN ON DEV ", device.device().index()), 12},
+                              {"OF LIMIT", 10, false, 2},
+                              NumberColumn("HELD"),
+                              NumberColumn("CACHED", 5),
+                              NumberColumn("MIN", 3),
+                              NumberColumn("MAX", 1),
+                              {"NOTES", 6, false, 4}},
+                  .size = tree.size(),
+                  .row = row,
+                  .pick_rows = largest};
+  if (device.spilled_bytes() != 0) {
+    InsertSizes(section, 3, NumberColumn("SPILLED", 1),
+                [tree](size_t index) { return tree[index]->spilled_bytes(); });
+  }
+  return section;
 }
 
 Section ClientSection(const v1::DeviceStatus& device) {
@@ -145,18 +173,24 @@ Section ClientSection(const v1::DeviceStatus& device) {
             TextCell(client.domain()),
             SizeCell(client.held_bytes()),
             {BriefTime(client.idle_ms())},
-            TextCell((client.detached() ? "(detached) " : "") +
-                     WithoutProgramFolder(client.command()))};
+            TextCell(StateMarks(client) + WithoutProgramFolder(client.command()))};
   };
-  return {.key = 'c',
-          .columns = {NumberColumn("CLIENT", 0, 7),
-                      {"USER", 6, false, 3},
-                      {"DOMAIN", 8, false, 1},
-                      NumberColumn("HELD"),
-                      NumberColumn("IDLE", 4, 6),
-                      {"COMMAND", 12, false, 2}},
-          .size = clients.size(),
-          .row = row};
+  Section section{.key = 'c',
+                  .columns = {NumberColumn("CLIENT", 0, 7),
+                              {"USER", 6, false, 3},
+                              {"DOMAIN", 8, false, 1},
+                              NumberColumn("HELD"),
+                              NumberColumn("IDLE", 4, 6),
+                              {"COMMAND", 12, false, 2}},
+                  .size = clients.size(),
+                  .row = row};
+  if (device.spilled_bytes() != 0) {
+    InsertSizes(section, 4, NumberColumn("SPILLED", 1),
+                [clients](size_t index) { return clients[index]->spilled_bytes(); });
+    InsertSizes(section, 5, NumberColumn("UNMOVABLE", 3),
+                [clients](size_t index) { return clients[index]->unmovable_bytes(); });
+  }
+  return section;
 }
 
 Section WaiterSection(const Snapshot& snapshot) {

@@ -29,4 +29,7 @@ Section ClientSection(const v1::DeviceStatus& device);
 Section WaiterSection(const Snapshot& snapshot);
 Section FailureSection(const Snapshot& snapshot);
 
+// Binary, in at most five characters: "512M", "79.6G".
+std::string BriefSize(uint64_t bytes);
+
 }  // namespace mb::cli::top

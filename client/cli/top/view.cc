@@ -143,6 +143,10 @@ Lines View::DrawHeader(const SnapshotPoller::State& state, size_t width) const {
   title.Add(absl::StrFormat("membroker %s: %s, %s, %d waiting", snapshot.status.daemon_version(),
                             Plural(snapshot.status.devices_size(), "device"),
                             Plural(clients.size(), "client"), waiters));
+  if (const uint64_t host = snapshot.status.host_bytes(); host != 0) {
+    title.Add(absl::StrFormat(", host %s/%s", BriefSize(host),
+                              BriefSize(snapshot.status.host_budget_bytes())));
+  }
   if (title.room() > time.size()) title.AddPadded(time, title.room(), true, Style::kPlain);
   lines.insert(lines.begin(), title.Finish());
   return lines;

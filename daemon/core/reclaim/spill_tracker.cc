@@ -247,6 +247,7 @@ void SpillTracker::Restore(ClientDeviceState& client_device, Bytes spilled, Byte
   Enrol(client_device);
   client_device.spill.reported_spilled = spilled;
   client_device.spill.host = host;
+  client_device.spill.granted_at = {};
   Recount(client_device);
 }
 

@@ -49,6 +49,10 @@ struct MetricCounts::Series {
   Counter& from_buffers;
   Counter& asks;
   Counter& unanswered;
+  Counter& spilled;
+  Counter& restored;
+  Histogram& spill;
+  Histogram& restore;
   Histogram& granted_wait;
   Histogram& refused_wait;
   Histogram& grant;
@@ -70,6 +74,8 @@ MetricCounts::MetricCounts(size_t devices) : registry_(std::make_unique<promethe
       counters("membroker_reclaim_asks_total", "Times that a client was asked for memory.");
   auto* unanswered =
       counters("membroker_reclaim_unanswered_total", "Asks that a client did not answer in time.");
+  auto* moved = counters("membroker_moved_bytes_total", "Memory spilled to the host, or restored.");
+  auto* moves = histograms("membroker_move_seconds", "The time that a spill or a restore took.");
   auto* waits = histograms("membroker_wait_seconds", "Time in the queue, of requests that queued.");
   auto* grants =
       histograms("membroker_grant_seconds", "Time from admission until the memory was ready.");
@@ -77,6 +83,7 @@ MetricCounts::MetricCounts(size_t devices) : registry_(std::make_unique<promethe
                                                    10,    30,    60,    120, 300,  900};
   const Histogram::BucketBoundaries grant_bounds = {1e-5,  1e-4, 2.5e-4, 5e-4, 0.001, 0.0025,
                                                     0.005, 0.01, 0.025,  0.1,  0.5,   2.5};
+  const Histogram::BucketBoundaries move_bounds = {0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30};
 
   for (size_t index = 0; index < devices; ++index) {
     const auto on = [index](prometheus::Labels labels = {}) {
@@ -90,6 +97,10 @@ MetricCounts::MetricCounts(size_t devices) : registry_(std::make_unique<promethe
                   reclaimed->Add(on({{"from", "buffers"}})),
                   asks->Add(on()),
                   unanswered->Add(on()),
+                  moved->Add(on({{"kind", Name(EventKind::kSpill)}})),
+                  moved->Add(on({{"kind", Name(EventKind::kRestore)}})),
+                  moves->Add(on({{"kind", Name(EventKind::kSpill)}}), move_bounds),
+                  moves->Add(on({{"kind", Name(EventKind::kRestore)}}), move_bounds),
                   waits->Add(on({{"outcome", "granted"}}), wait_bounds),
                   waits->Add(on({{"outcome", "refused"}}), wait_bounds),
                   grants->Add(on(), grant_bounds),
@@ -123,6 +134,12 @@ void MetricCounts::Count(RingKind ring, const Event& event) {
       return series.asks.Increment();
     case EventKind::kAnswer:
       return event.bytes ? series.from_clients.Increment(bytes) : series.unanswered.Increment();
+    case EventKind::kSpill:
+      series.spilled.Increment(bytes);
+      return ObserveNanos(series.spill, event.duration_ns);
+    case EventKind::kRestore:
+      series.restored.Increment(bytes);
+      return ObserveNanos(series.restore, event.duration_ns);
     default:
       return;
   }

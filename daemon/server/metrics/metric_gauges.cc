@@ -95,6 +95,12 @@ void AddDeviceGauges(Families& out, const std::string& index, const core::Device
   out.Add("membroker_clients", "Clients, detached ones included.", device,
           static_cast<uint64_t>(status.clients_size()));
 
+  Bytes unmovable;
+  for (const v1::ClientStatus& client : status.clients())
+    unmovable += Bytes(client.unmovable_bytes());
+  out.Add("membroker_device_unmovable_bytes", "Held by clients, and cannot be spilled.", device,
+          unmovable);
+
   Bytes wanted;
   for (const v1::WaiterStatus& waiter : status.waiters()) wanted += Bytes(waiter.requested_bytes());
   out.Add("membroker_waiters", "Requests in the queue.", device,
@@ -137,6 +143,13 @@ std::vector<prometheus::MetricFamily> ToFamilies(const MetricSnapshot& snapshot)
           {{"version", MEMBROKER_VERSION}}, 1.0);
   out.Add("membroker_start_time_seconds", "When the daemon started, since the Unix epoch.", {},
           static_cast<double>(snapshot.started_ns) / 1e9);
+  const v1::GetStatusResponse& node = snapshot.status;
+  out.Add("membroker_host_bytes", "The host memory of clients' spilled data and kept copies.", {},
+          node.host_bytes());
+  out.Add("membroker_host_kept_bytes", "Copies whose originals are on a device too.", {},
+          node.host_kept_bytes());
+  out.Add("membroker_host_budget_bytes", "What spilling may take of the host; 0 if it is off.", {},
+          node.host_budget_bytes());
   for (const auto& [ring, count] : snapshot.lost) {
     out.Add("membroker_events_lost_total", "Records overwritten before a follower had read them.",
             {{"ring", Name(ring)}}, count);

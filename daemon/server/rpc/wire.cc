@@ -203,7 +203,8 @@ absl::StatusOr<core::SpillUpdate> FromWire(const v1::UpdateSpillRequest& wire,
   MB_ASSIGN_OR_RETURN(update.device, broker.FindDevice(wire.device()));
   if (wire.has_idle_ms()) update.idle = FromMilliseconds(wire.idle_ms());
   for (const v1::FinishedMove& move : wire.moves()) {
-    update.moves.push_back({move.restore(), Bytes(move.bytes()), move.duration_ns()});
+    update.moves.push_back({move.restore(), Bytes(move.bytes()),
+                            std::min<uint64_t>(move.duration_ns(), Duration::max().count())});
   }
   return update;
 }

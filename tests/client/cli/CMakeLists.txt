@@ -9,3 +9,8 @@ membroker_test(cli_test
   DEPENDS fake_cuda membroker_cli membroker_preload membrokerd
   LABEL integration IPC "Replay*" "*RoundTripTest*"
   VMM "DemoTest.WithAGpu*" "DoctorTest.AHealthy*" "GpuHoldTest.*")
+
+membroker_test(cli_suspend_test LABEL integration
+  SOURCES ../../integration/raw_client.cc admin/suspend_test.cc cli_test.cc
+  LIBRARIES mb_proto mb_test_support
+  DEPENDS membroker_cli membroker_preload membrokerd raw_client)

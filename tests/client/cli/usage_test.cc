@@ -21,6 +21,8 @@ const Parts kDaemonCommands = {"status",
                                "events --bounds",
                                "why",
                                "evict a",
+                               "suspend a",
+                               "resume a",
                                "buffer put a /dev/null",
                                "buffer get a -",
                                "buffer list",
@@ -33,7 +35,7 @@ TEST_F(UsageTest, EveryCommandHasHelpWithAnExampleOfItself) {
         "domain rm", "domain freeze", "domain thaw", "hold",       "events",
         "why",       "evict",         "replay",      "demo",       "run",
         "env",       "buffer",        "buffer put",  "buffer get", "buffer list",
-        "buffer rm", "doctor",        "top"}) {
+        "buffer rm", "doctor",        "top",         "suspend",    "resume"}) {
     const std::string help = Do(command + " --help");
     EXPECT_TRUE(Has(help, {"Usage: membroker " + command, "Examples:\n  membroker " + command}));
     for (const std::string& line : Lines(help)) EXPECT_LE(line.size(), 100U) << line;

@@ -56,6 +56,19 @@ core::DomainChange SettingsOf(const std::string& text) {
   return Parse(text).domains.at(0).steps.back().value;
 }
 
+TEST(Config, SpillingIsOnByDefaultWithAShareOfTheNodesMemory) {
+  const auto spill = [](const std::string& text) {
+    return MakeSettings(Parse(text), DevicesOf({GiB(8)})).value().spill;
+  };
+  EXPECT_TRUE(spill("").enabled);
+  EXPECT_EQ(spill("").host_budget, spill("[spill]\nhost_budget = \"75%\"").host_budget);
+  EXPECT_LT(spill("").host_budget, spill("[spill]\nhost_budget = \"100%\"").host_budget);
+  EXPECT_EQ(spill("[spill]\nhost_budget = \"3G\"").host_budget, GiB(3));
+  EXPECT_FALSE(spill("[spill]\nenabled = false").enabled);
+  EXPECT_TRUE(
+      FailsWith(Check("[spill]\nenabled = \"no\""), kInvalid, {"b.toml:2", "true or false"}));
+}
+
 TEST(Config, LoadsWithABomCrlfOrNoFinalNewline) {
   const std::string plain = kSample;
   const std::string crlf = absl::StrReplaceAll(plain, {{"\n", "\r\n"}});
