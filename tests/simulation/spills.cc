@@ -64,7 +64,7 @@ class Spills final : public FakeNode {
       });
       if (std::none_of(actors_.begin(), actors_.end(), [](auto& a) { return a.alive; })) break;
       const Instant time = std::min(next->next_step, resume_at_);
-      if (time == kNever && broker.NextTick() == kNever) Fail("everybody waits for ever");
+      if (time == kNever && broker.NextTick() == kNever) Fail("everybody waits for ever" + Waits());
       if (++outcome_.steps > kMostSteps) Fail("the processes make no progress");
       if (!outcome_.violation.empty()) break;
       if (!StepClock(time)) time == resume_at_ ? Resume() : Step(*next);
@@ -123,6 +123,13 @@ class Spills final : public FakeNode {
   void Fail(const std::string& violation) {
     if (!outcome_.violation.empty()) return;
     outcome_.violation = absl::StrFormat("step %d: %s", outcome_.steps, violation);
+  }
+  std::string Waits() const {
+    std::string text;
+    for (const Actor& actor : actors_) {
+      if (actor.alive) text += "\n" + broker.DescribeWait(actor.caller).value();
+    }
+    return text;
   }
   // One that is stopped stays so.
   void Wake(Actor& actor) {

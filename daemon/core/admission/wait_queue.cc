@@ -200,14 +200,16 @@ bool WaitQueue::Reclaim(DeviceIndex device, bool driver_is_full) {
     if (!Competes(waiter)) continue;
     const Obstacle& obstacle = waiter.obstacle;
     const bool lacks = obstacle.reason == FailureReason::kNoRoom && !obstacle.hopeless;
-    demands_.push_back({.requester = waiter.client_device,
-                        .domain = waiter.domain,
-                        .limit = lacks ? obstacle.limit : nullptr,
-                        .size = waiter.total,
-                        .shortfall = obstacle.shortfall,
-                        .restores = waiter.restores,
-                        .blocks = !waiter.restores && waiter.blocks_from <= state_.now,
-                        .deadlocked = waiter.deadlocked_since != kNever});
+    demands_.push_back(
+        {.requester = waiter.client_device,
+         .domain = waiter.domain,
+         .limit = lacks ? obstacle.limit : nullptr,
+         .size = waiter.total,
+         .shortfall = obstacle.shortfall,
+         .restores = waiter.restores,
+         .least = std::max(waiter.request.restore_least.value_or(Bytes()), kSegmentUnit),
+         .blocks = !waiter.restores && waiter.blocks_from <= state_.now,
+         .deadlocked = waiter.deadlocked_since != kNever});
   }
   const auto wanted_within = [this](const Account& account) {
     return contention_.WantedWithin(account);
@@ -218,10 +220,12 @@ bool WaitQueue::Reclaim(DeviceIndex device, bool driver_is_full) {
 
   auto demand = demands_.begin();
   for (Waiter* waiter : waiters) {
-    const bool was_served = waiter->prospect == SpillProspect::kServed;
-    waiter->prospect = can_spill && Competes(*waiter) ? demand++->prospect : SpillProspect::kNone;
-    // Those that it has held back may go on now.
-    again |= was_served && waiter->prospect != SpillProspect::kServed;
+    const Demand found = can_spill && Competes(*waiter) ? *demand++ : Demand();
+    // Those that it has held back may go on now, or it can have a first part.
+    again |= waiter->prospect == SpillProspect::kServed && found.prospect != SpillProspect::kServed;
+    again |= found.in_steps && !waiter->in_steps;
+    waiter->prospect = found.prospect;
+    waiter->in_steps = found.in_steps;
   }
   return again;
 }
@@ -295,19 +299,22 @@ bool WaitQueue::FindObstacleToRestore(Waiter& waiter, const Device& device, Queu
   const auto never_fits = [&] {
     return FindLackIfAlone(account, waiter.total, Attainable(device)).limit != nullptr;
   };
-  // Growth that its limits forbid must not keep it from its own memory. The client asks for that
-  // growth again, and is then refused like anybody else.
+  // Growth that its limits forbid, or that is part of a deadlock that spilling cannot end, must not
+  // keep it from its own memory. The client asks for that again, and can then be refused.
+  const Bytes spilled = waiter.account->spilled();
+  const bool stuck =
+      After(waiter.deadlocked_since, state_.settings.timing.deadlock) <= state_.now &&
+      waiter.prospect < SpillProspect::kOnceIdle;
   waiter.total = waiter.request.size;
-  const Bytes growth = waiter.total - waiter.account->spilled();
-  if (!growth.zero() && (growth > RoomWithSpilled(account) || never_fits())) {
-    waiter.total = std::min(waiter.total, std::max(least, waiter.account->spilled()));
-    // It has nothing to bring back, so this is all growth.
-    if (const LimitDeficit deficit =
-            FindDeficitWithSpilled(account, waiter.total - waiter.account->spilled());
-        deficit.limit != nullptr && waiter.total > waiter.account->spilled()) {
-      waiter.obstacle = {FailureReason::kNoRoom, false, deficit.limit, deficit.shortfall};
-      return true;
-    }
+  if (waiter.total > spilled &&
+      (stuck || waiter.total - spilled > RoomWithSpilled(account) || never_fits())) {
+    waiter.total = waiter.request.size = std::min(waiter.total, std::max(least, spilled));
+  }
+  // No request gets past a job's max by calling itself a restore.
+  if (const LimitDeficit deficit = FindDeficitWithSpilled(account, waiter.total - spilled);
+      deficit.limit != nullptr && waiter.total > spilled) {
+    waiter.obstacle = {FailureReason::kNoRoom, false, deficit.limit, deficit.shortfall};
+    return true;
   }
 
   const Bytes kept = KeptForRestores(waiter, device, queue);
@@ -316,9 +323,9 @@ bool WaitQueue::FindObstacleToRestore(Waiter& waiter, const Device& device, Queu
   Bytes granted = waiter.total;
   if (const LimitDeficit deficit = FindDeficit(account, waiter.total); deficit.limit != nullptr) {
     granted = RoundDown(RoomAt(account), kSegmentUnit);
+    const Bytes coming = reclaimer_.spills().Coming(waiter.client_device->device, *deficit.limit);
     if (behind || !kept.zero() || granted < least ||
-        reclaimer_.spills().Coming(waiter.client_device->device, *deficit.limit) <
-            deficit.shortfall) {
+        (coming < deficit.shortfall && !waiter.in_steps)) {
       waiter.obstacle = {FailureReason::kNoRoom, false, deficit.limit, deficit.shortfall,
                          never_fits()};
       return true;

@@ -65,6 +65,7 @@ struct Waiter {
   bool restores = false;  // It brings spilled memory back, so only its deadline can refuse it.
   bool suspended = false;
   SpillProspect prospect = SpillProspect::kNone;  // As of the latest pass.
+  bool in_steps = false;                          // Likewise; see Demand.
 
   int32_t priority = 0;
   Instant arrival{};  // Of its first attempt.

@@ -37,9 +37,14 @@ struct Demand {
   Bytes size;
   Bytes shortfall;
   bool restores = false;
+  Bytes least;          // The smallest part of a restore that may be granted.
   bool blocks = false;  // Later requests queue behind it, even if spilling cannot serve it.
   bool deadlocked = false;
-  SpillProspect prospect = SpillProspect::kNone;  // Reclaim sets this.
+  // Reclaim sets these two.
+  SpillProspect prospect = SpillProspect::kNone;
+  // The host has room for what is spilled for this restore only as the restore's own copies go. So
+  // it must be granted part by part, as room comes.
+  bool in_steps = false;
 };
 
 // All that the waiters on one device lack, as one pass of its wait queue found it.

@@ -13,9 +13,21 @@ constexpr Bytes kMostHeadroom = MiB(256);
 constexpr uint64_t kHeadroomShare = 16;
 
 Bytes HeadroomFor(const Demand& demand) {
-  if (!demand.restores) return {};
+  if (!demand.restores || demand.in_steps) return {};
   return std::min(kMostHeadroom,
                   RoundDown(Bytes(demand.size.count() / kHeadroomShare), kSegmentUnit));
+}
+
+// The host memory that a restore would turn into kept copies, which can be dropped.
+Bytes HostFreedBy(const Demand& demand) {
+  const SpillState& spill = demand.requester->spill;
+  return demand.restores ? spill.host - spill.kept : Bytes();
+}
+
+// Whether a part of a restore can come in now, or something can go out for it.
+bool CanTakeAStep(const Demand& demand, Bytes host_room, Bytes coming) {
+  return demand.size - demand.shortfall >= demand.least || host_room >= kSpillChunk ||
+         !coming.zero();
 }
 
 // What the requests of one process have in common.
@@ -49,7 +61,7 @@ Bytes SpillSource::Available(const Shortage& shortage, const LimitShortfall& sho
     }
     most = std::max(most, spare);
   }
-  return std::min(most, spills_.HostRoomAtBest());
+  return std::min(most, spills_.HostRoomAtBest(HostShare::kOrdinary));
 }
 
 ReclaimSource::Outcome SpillSource::Request(const Shortage& shortage,
@@ -61,7 +73,8 @@ ReclaimSource::Outcome SpillSource::Request(const Shortage& shortage,
   for (Demand& demand : shortage.demands) {
     if (demand.limit != &limit || (held && !demand.restores && !demand.deadlocked)) continue;
     if (IsUnderWay(demand.requester->spill)) continue;
-    const Bytes lack = ahead + demand.shortfall - spills_.Coming(shortage.device, limit);
+    const Bytes coming = spills_.Coming(shortage.device, limit);
+    const Bytes lack = ahead + demand.shortfall - coming;
     const std::vector<Victim> victims = FindVictims(shortage, demand);
     Bytes ready;
     Bytes all;
@@ -70,9 +83,14 @@ ReclaimSource::Outcome SpillSource::Request(const Shortage& shortage,
       if (victim.ready) ready += victim.spare;
     }
     if (lack <= all) {
-      demand.prospect = lack > spills_.HostRoomAtBest() ? SpillProspect::kHostFull
-                        : lack > ready                  ? SpillProspect::kOnceIdle
-                                                        : SpillProspect::kServed;
+      const Bytes host_room = spills_.HostRoomAtBest(HostShare::kOrdinary);
+      demand.in_steps =
+          lack > host_room && lack <= ready && ahead.zero() &&
+          CanTakeAStep(demand, spills_.HostRoomAtBest(HostShare::kExchange), coming) &&
+          lack <= host_room + HostFreedBy(demand);
+      demand.prospect = lack > host_room && !demand.in_steps ? SpillProspect::kHostFull
+                        : lack > ready                       ? SpillProspect::kOnceIdle
+                                                             : SpillProspect::kServed;
     }
     if (demand.prospect != SpillProspect::kServed) {
       held |= demand.blocks;
@@ -153,20 +171,21 @@ void SpillSource::Apportion(const Demand& demand, std::vector<Victim>& victims) 
 }
 
 void SpillSource::AskFor(const Demand& demand, const std::vector<Victim>& victims, Bytes lack) {
+  const HostShare share = demand.in_steps ? HostShare::kExchange : HostShare::kOrdinary;
   for (const Victim& victim : victims) {
     if (lack.zero() || !victim.ready) return;
     ClientDeviceState& client_device = *victim.client_device;
     const Bytes needed = std::min(lack, victim.spare);
     // One that is spilling already is asked for more when it has answered.
-    if (client_device.spill.ask || spills_.MakeHostRoom(client_device, needed)) {
+    if (client_device.spill.ask || spills_.MakeHostRoom(client_device, needed, share)) {
       lack -= needed;
       continue;
     }
     const Bytes most = spills_.AboveMins(client_device, demand.domain);
-    const Bytes size = std::min(
-        {lack + HeadroomFor(demand), victim.spare, most, spills_.HostRoomFor(client_device)});
-    if (size.zero()) continue;
-    spills_.Ask(client_device, size, most, /*even_if_busy=*/false);
+    const Bytes size = std::min({lack + HeadroomFor(demand), victim.spare, most,
+                                 spills_.HostRoomFor(client_device, share)});
+    if (size.zero() || size < std::min(needed, kSpillChunk)) continue;
+    spills_.Ask(client_device, size, most, share, /*even_if_busy=*/false);
     lack -= size;
   }
 }

@@ -10,6 +10,11 @@ namespace {
 // Timing::spill_retry doubles with each poor answer in a row, up to this many times.
 constexpr uint32_t kMostDoublings = 6;
 
+// Room for two chunks leaves one whole, however it is split between the host and the device. A
+// small budget keeps only a share, so that it is of some use.
+constexpr Bytes kKeptForExchanges = kSpillChunk * 2;
+constexpr uint64_t kKeptShare = 8;
+
 void CountAbsence(Client& client, bool away, Instant now) {
   for (Domain* job = client.domain; job->job; job = job->parent) {
     if (away && job->spilled_clients++ == 0) {
@@ -54,7 +59,13 @@ bool SpillTracker::CanDrop(const ClientDeviceState& client_device) const {
          (!spill.ask || IsUnderWay(spill)) && state_.now < spill.drop_due.value_or(kNever);
 }
 
-Bytes SpillTracker::HostRoomAtBest() const {
+Bytes SpillTracker::Budget(HostShare share) const {
+  const Bytes budget = state_.settings.spill.host_budget;
+  if (share == HostShare::kExchange) return budget;
+  return budget - std::min(kKeptForExchanges, Bytes(budget.count() / kKeptShare));
+}
+
+Bytes SpillTracker::HostRoomAtBest(HostShare share) const {
   Bytes taken;
   for (const Device& device : state_.devices) {
     for (const ClientDeviceState* spiller : device.spillers) {
@@ -64,18 +75,18 @@ Bytes SpillTracker::HostRoomAtBest() const {
       if (CanDrop(*spiller)) taken -= spill.kept;
     }
   }
-  return state_.settings.spill.host_budget - taken;
+  return Budget(share) - taken;
 }
 
-Bytes SpillTracker::HostRoomFor(const ClientDeviceState& client_device) const {
-  return state_.settings.spill.host_budget - HostUseOf(state_).committed + client_device.spill.kept;
+Bytes SpillTracker::HostRoomFor(const ClientDeviceState& client_device, HostShare share) const {
+  return Budget(share) - HostUseOf(state_).committed + client_device.spill.kept;
 }
 
-bool SpillTracker::MakeHostRoom(const ClientDeviceState& client_device, Bytes size) {
-  if (size <= HostRoomFor(client_device)) return false;
+bool SpillTracker::MakeHostRoom(const ClientDeviceState& client_device, Bytes size,
+                                HostShare share) {
+  if (size <= HostRoomFor(client_device, share)) return false;
   const HostUse use = HostUseOf(state_);
-  const Bytes lack =
-      use.committed + (size - client_device.spill.kept) - state_.settings.spill.host_budget;
+  const Bytes lack = use.committed + (size - client_device.spill.kept) - Budget(share);
   Bytes unneeded;  // What notices that are under way allow beyond what they ask for.
   for (const Device& device : state_.devices) {
     for (const ClientDeviceState* spiller : device.spillers) {
@@ -108,7 +119,7 @@ Bytes SpillTracker::DropKeptCopies(Bytes size, const ClientDeviceState* spared) 
   return going;
 }
 
-AskId SpillTracker::Ask(ClientDeviceState& client_device, Bytes size, Bytes most,
+AskId SpillTracker::Ask(ClientDeviceState& client_device, Bytes size, Bytes most, HostShare share,
                         bool even_if_busy) {
   Enrol(client_device);
   const Timing& timing = state_.settings.timing;
@@ -116,7 +127,7 @@ AskId SpillTracker::Ask(ClientDeviceState& client_device, Bytes size, Bytes most
   SpillState& spill = client_device.spill;
   most = std::min(most, client_device.account.held());
   // Only the client knows how large its chunks are, so it is allowed room for all that it may move.
-  const Bytes room = state_.settings.spill.host_budget - HostUseOf(state_).committed;
+  const Bytes room = Budget(share) - HostUseOf(state_).committed;
   spill.host_limit = std::min(HostCommitted(spill) + room, spill.host + most);
   spill.ask = {.id = AskId{state_.NextId()},
                .owed = size,
@@ -246,7 +257,8 @@ void SpillTracker::OnLimitsChanged() {
 void SpillTracker::Restore(ClientDeviceState& client_device, Bytes spilled, Bytes host) {
   Enrol(client_device);
   client_device.spill.reported_spilled = spilled;
-  client_device.spill.host = host;
+  // It may still be acting on a notice of the earlier daemon.
+  client_device.spill.host = client_device.spill.host_limit = host;
   client_device.spill.granted_at = {};
   Recount(client_device);
 }

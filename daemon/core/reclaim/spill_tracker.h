@@ -6,6 +6,13 @@
 
 namespace mb::core {
 
+// The most that a process usually moves at once, so less host room than this may be of no use.
+inline constexpr Bytes kSpillChunk = MiB(128);
+
+// How much of the host budget a spill may use. With the host and the device both full, nobody could
+// come back, so the last part is kept for restores that change places with a process step by step.
+enum class HostShare { kOrdinary, kExchange };
+
 // Sends clients Spill and DropKeptCopies notices, follows what they do about them, and keeps the
 // ledger's spilled bytes and the host budget. Who is asked is the decision of SpillSource and of
 // Suspensions.
@@ -23,15 +30,16 @@ class SpillTracker {
 
   // What more could be spilled within the host budget, once kept copies are dropped and the
   // notices that are under way have been answered.
-  Bytes HostRoomAtBest() const;
+  Bytes HostRoomAtBest(HostShare share) const;
   // Has other clients drop their kept copies until `client_device` could spill `size`. Returns
   // whether any room is on its way, so that it is worth waiting.
-  bool MakeHostRoom(const ClientDeviceState& client_device, Bytes size);
+  bool MakeHostRoom(const ClientDeviceState& client_device, Bytes size, HostShare share);
   // What the client could spill within the host budget now.
-  Bytes HostRoomFor(const ClientDeviceState& client_device) const;
+  Bytes HostRoomFor(const ClientDeviceState& client_device, HostShare share) const;
 
   // The client must have no open notice.
-  AskId Ask(ClientDeviceState& client_device, Bytes size, Bytes most, bool even_if_busy);
+  AskId Ask(ClientDeviceState& client_device, Bytes size, Bytes most, HostShare share,
+            bool even_if_busy);
 
   void SetOffer(Client& client, bool offers);
   void OnUpdate(ClientDeviceState& client_device, const SpillUpdate& update);
@@ -51,6 +59,7 @@ class SpillTracker {
   void OnTick();
 
  private:
+  Bytes Budget(HostShare share) const;
   void Enrol(ClientDeviceState& client_device);
   // Brings the ledger, the client's jobs and the journal in step with its SpillState.
   void Recount(ClientDeviceState& client_device);

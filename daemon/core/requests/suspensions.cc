@@ -195,8 +195,9 @@ absl::StatusOr<bool> Suspensions::Advance(const OpenCall& open, ClientDeviceStat
     spills_.WakeAt(spill.retry_at);
     return false;
   }
-  if (!spills_.MakeHostRoom(client_device, std::min(most, spill.movable))) {
-    progress.ask = spills_.Ask(client_device, most, most, /*even_if_busy=*/true);
+  if (!spills_.MakeHostRoom(client_device, std::min(most, spill.movable), HostShare::kOrdinary)) {
+    progress.ask =
+        spills_.Ask(client_device, most, most, HostShare::kOrdinary, /*even_if_busy=*/true);
   }
   return false;
 }

@@ -21,8 +21,9 @@ class SpillTest : public RestartTest {
     size_t answered = 0;  // Of its Spill notices.
   };
 
+  // What is kept for exchanges comes on top.
   void SetHostBudget(Bytes budget) {
-    settings_.spill.host_budget = budget;
+    settings_.spill.host_budget = budget + MiB(256);
     Begin();
   }
 

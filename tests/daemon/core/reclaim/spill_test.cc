@@ -365,9 +365,39 @@ TEST_F(SpillTest, KeptCopiesOfOthersAreDroppedWhenTheHostBudgetIsShort) {
   const Caller unlucky = Join("default");
   Ask(unlucky, GiB(2), 1min);
   EXPECT_EQ(Asked(victim), Bytes());
-  EXPECT_TRUE(Mentions(Why(unlucky), {"the host has no room", "2 GiB of its 3 GiB", "it is busy"}));
-  ASSERT_TRUE(broker().Reconfigure({.budgets = {GiB(8), GiB(8)}, .spill = {true, GiB(4)}}).ok());
+  EXPECT_TRUE(
+      Mentions(Why(unlucky), {"the host has no room", "2 GiB of its 3.25 GiB", "it is busy"}));
+  ASSERT_TRUE(broker().Reconfigure({.budgets = {GiB(8), GiB(8)}, .spill = {true, GiB(5)}}).ok());
   EXPECT_EQ(Asked(victim), GiB(2));
+}
+
+TEST_F(SpillTest, TwoProcessesChangePlacesInStepsWhenTheHostCannotHoldBoth) {
+  SetHostBudget(GiB(5) - MiB(256));
+  Agent& back = Idle(GiB(4));
+  SpillOut(back, GiB(4));
+  Agent& leaving = Idle(GiB(8));
+  for (int step = 0; step < 4; ++step) {
+    const CallId restore = AskToRestore(back);
+    EXPECT_EQ(node().drops[back.caller.client], step);
+    back.figures.host -= std::exchange(back.figures.kept, {});
+    Update(back);
+    EXPECT_EQ(Asked(leaving), GiB(1));
+    Obey(leaving);
+    MoveIn(back, restore);
+  }
+  EXPECT_EQ(back.figures.spilled, Bytes());
+}
+
+TEST_F(SpillTest, ARestoreInADeadlockIsGrantedWithoutItsGrowth) {
+  SetHostBudget(GiB(1));
+  Agent& agent = Idle(GiB(4));
+  SpillOut(agent, GiB(1));
+  const Caller other = Join("default");
+  Take(other, GiB(4));
+  const CallId restore = AskToRestore(agent, kForever, /*growth=*/GiB(2));
+  Ask(other, GiB(2), 1h);
+  Advance(2s);
+  EXPECT_EQ(Added(restore), GiB(1));
 }
 
 TEST_F(SpillTest, NobodyIsAskedWhileSpillingIsOff) {
