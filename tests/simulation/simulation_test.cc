@@ -71,6 +71,7 @@ TEST(SimulationTest, NoRestoreIsLostWhateverFails) {
     ASSERT_EQ(outcome.violation, "") << "replay with --spills --seed=" << seed;
     for (const auto& [name, count] : outcome.counts) counts[name] += count;
   }
+  EXPECT_EQ(counts["host budget raised"], 0);
   for (const char* name : {"restore", "part", "drop", "silent", "restart", "suspended", "outcome 1",
                            "outcome 2", "outcome 3", "outcome 4"}) {
     EXPECT_GT(counts[name], 0) << name;

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "daemon/core/domains/desired_config.h"
 #include "daemon/core/parts.h"
 #include "tests/daemon/core/fake_node.h"
 #include "tests/daemon/core/random.h"
@@ -18,6 +19,7 @@ using std::chrono::milliseconds;
 
 constexpr Bytes kBudget = GiB(8);
 constexpr Bytes kChunk = MiB(128);
+const DomainChange kTeam{.max = SizeSpec(GiB(6))};
 constexpr int kRoundsEach = 6;
 constexpr uint64_t kMostSteps = 200'000;
 
@@ -64,7 +66,10 @@ class Spills final : public FakeNode {
       });
       if (std::none_of(actors_.begin(), actors_.end(), [](auto& a) { return a.alive; })) break;
       const Instant time = std::min(next->next_step, resume_at_);
-      if (time == kNever && broker.NextTick() == kNever) Fail("everybody waits for ever" + Waits());
+      if (time == kNever && broker.NextTick() == kNever) {
+        OnStandstill();
+        continue;
+      }
       if (++outcome_.steps > kMostSteps) Fail("the processes make no progress");
       if (!outcome_.violation.empty()) break;
       if (!StepClock(time)) time == resume_at_ ? Resume() : Step(*next);
@@ -116,7 +121,7 @@ class Spills final : public FakeNode {
   }
 
  private:
-  void Configure() { broker.SetDomain("team", {.max = SizeSpec(GiB(6))}).IgnoreError(); }
+  void Configure() { broker.SetDomain("team", kTeam).IgnoreError(); }
   Bytes SizeUpTo(Bytes most) {
     return kSegmentUnit * random_.Between(1, most.count() / kSegmentUnit.count());
   }
@@ -124,12 +129,21 @@ class Spills final : public FakeNode {
     if (!outcome_.violation.empty()) return;
     outcome_.violation = absl::StrFormat("step %d: %s", outcome_.steps, violation);
   }
-  std::string Waits() const {
-    std::string text;
-    for (const Actor& actor : actors_) {
-      if (actor.alive) text += "\n" + broker.DescribeWait(actor.caller).value();
+  // That is right only if the host has no room for one chunk. An operator then makes some.
+  void OnStandstill() {
+    Bytes& budget = settings_.spill.host_budget;
+    if (budget - HostUseOf(broker.parts().state).committed >= kChunk) {
+      std::string waits;
+      for (const Actor& actor : actors_) {
+        if (actor.alive) waits += "\n" + broker.DescribeWait(actor.caller).value();
+      }
+      return Fail("everybody waits for ever" + waits);
     }
-    return text;
+    ++outcome_.counts["host budget raised"];
+    budget += GiB(1);
+    const DesiredConfig config{
+        .budgets = {kBudget}, .spill = settings_.spill, .domains = {{"team", {kTeam}}}};
+    if (!broker.Reconfigure(config).ok()) Fail("cannot raise the host budget");
   }
   // One that is stopped stays so.
   void Wake(Actor& actor) {
@@ -339,7 +353,7 @@ class Spills final : public FakeNode {
   }
 
   Random& random_;
-  const Settings settings_;
+  Settings settings_;
   const bool faults_;
   Outcome outcome_;
   std::vector<Actor> actors_;

@@ -97,6 +97,7 @@ void WaitQueue::OnWaiterLeft(const Waiter& waiter) {
 
 void WaitQueue::OnLimitsChanged() {
   ++limits_version_;
+  ++changes_;
   for (Queue& queue : queues_) {
     for (Waiter* waiter : queue.waiters) {
       waiter->priority = waiter->client_device->client->domain->settings.priority;
@@ -119,7 +120,8 @@ void WaitQueue::Settle(Outcomes& outcomes) {
       waiting |= !queue.waiters.empty();
     }
   } while (check_is_due && BreakDeadlock(outcomes));
-  const uint64_t version = changes_ + deadlock_detector_.version();
+  uint64_t version = changes_ + deadlock_detector_.version();
+  for (const Device& device : state_.devices) version += device.spill_steps;
   if (std::exchange(checked_version_, version) != version && waiting && !check_is_due)
     deadlock_detector_.ScheduleSearch();
 }

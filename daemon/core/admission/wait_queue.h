@@ -93,7 +93,7 @@ class WaitQueue {
   DeadlockDetector deadlock_detector_;
   std::vector<Queue> queues_;
   uint32_t limits_version_ = 1;
-  uint64_t changes_ = 0;  // Waiters that came or went.
+  uint64_t changes_ = 0;  // Waiters that came or went, or were suspended or resumed.
   uint64_t checked_version_ = 0;
 
   // Of the pass under way.

@@ -208,6 +208,7 @@ void SpillTracker::OnUpdate(ClientDeviceState& client_device, const SpillUpdate&
 void SpillTracker::OnAnswer(ClientDeviceState& client_device, SpillOutcome outcome) {
   SpillState& spill = client_device.spill;
   const SpillAsk ask = *std::exchange(spill.ask, std::nullopt);
+  ++state_.devices[client_device.device].spill_steps;
   spill.answered = ask.id;
   spill.outcome = outcome;
   spill.host_limit = spill.leaving = Bytes();

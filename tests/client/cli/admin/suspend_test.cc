@@ -55,7 +55,7 @@ class ScriptedAgent {
   }
   void Update(const std::string& more) {
     const std::string figures =
-        absl::StrCat("idle_ms: 1000 movable_bytes: ", (kMovable - spilled_).count(),
+        absl::StrCat("idle_ms: 0 movable_bytes: ", (kMovable - spilled_).count(),
                      " spilled_bytes: ", spilled_.count(), " host_bytes: ", spilled_.count(), " ");
     EXPECT_EQ(client_.Try("UpdateSpill", figures + more), absl::OkStatus());
   }

@@ -100,6 +100,21 @@ TEST_F(SuspensionTest, EachWayOfFailingNamesItsCauseAndSuspendsNothing) {
   EXPECT_EQ(State(dying), "NOT_FOUND");
 }
 
+TEST_F(SuspensionTest, ADeadlockThatAResumeCompletesIsFound) {
+  const Caller one = Join("default");
+  const Caller two = Join("default");
+  Take(one, GiB(4));
+  Take(two, GiB(4));
+  const auto pid = static_cast<uint32_t>(Raw(two.process));
+  Suspend(pid);
+  Ask(one, GiB(1), 1h);
+  const CallId call = Ask(two, GiB(1), 1h);
+  Advance(5s);
+  ASSERT_TRUE(Resume(pid).ok());
+  Advance(2s);
+  EXPECT_EQ(State(call), "deadlock");
+}
+
 TEST_F(SuspensionTest, AMinStaysOnTheDevice) {
   Agent& agent = Busy(GiB(3), {.job = JobSpec{.min = SizeSpec(GiB(1))}});
   const CallId call = Suspend(agent.domain);
