@@ -22,6 +22,7 @@ print(flush=True)
 }
 # Two processes of one program differ by a little, so each side has several.
 TRAINERS = 3
+TRAINING_STEP = Path(__file__).with_name("training_step.py")
 
 
 class Timings(TypedDict):
@@ -37,12 +38,17 @@ def order(turn: int) -> tuple[bool, bool]:
 
 
 def training_step(broker: Broker, log: IO[str], turns: int) -> Timings:
-    command = [sys.executable, str(Path(__file__).with_name("training_step.py"))]
+    return take_turns(broker.run(PEAK), TRAINING_STEP, log, turns)
+
+
+def take_turns(run: list[str], script: Path, log: IO[str], turns: int) -> Timings:
+    """The script answers each line of its input with a time in milliseconds."""
+    command = [sys.executable, str(script)]
     samples: dict[bool, list[float]] = {False: [], True: []}
     with contextlib.ExitStack() as stack:
         sides = {
             brokered: [
-                stack.enter_context(Child((broker.run(PEAK) if brokered else []) + command, log))
+                stack.enter_context(Child((run if brokered else []) + command, log))
                 for _ in range(TRAINERS)
             ]
             for brokered in samples
