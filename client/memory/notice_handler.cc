@@ -46,12 +46,15 @@ absl::Status NoticeHandler::SubscribeAndOffer() {
   if (!stream_) {
     MB_ASSIGN_OR_RETURN(stream_, attachment_->Subscribe(v1::ListenRequest(), Handlers(), {}));
     offered_ = {};
+    (*spill_handler_)(v1::Notice());
   }
-  if (const Offer offer{has_idle_ || idle_callback_.installed(), pressure_callback_.installed()};
+  if (const Offer offer{has_idle_ || idle_callback_.installed(), pressure_callback_.installed(),
+                        offers_spill_};
       offer != offered_) {
     v1::OfferRequest request;
     request.set_idle(offer.idle);
     request.set_callback(offer.callback);
+    request.set_spill(offer.spill);
     MB_RETURN_IF_ERROR(attachment_->Call<v1::OfferResponse>(request, {}).status());
     offered_ = offer;
   }
@@ -85,6 +88,17 @@ absl::Status NoticeHandler::SetIdleCallback(connection::PressureCallback::Functi
   return Install(idle_callback_, idle_strand_, std::move(function));
 }
 
+void NoticeHandler::SetSpillHandler(bool offers, std::function<void(const v1::Notice&)> handler) {
+  spill_handler_->function = std::move(handler);
+  spill_handler_->installed = true;
+  {
+    const std::lock_guard lock(stream_mutex_);
+    offers_spill_ = offers;
+  }
+  needs_listen_ = true;
+  Post(report_strand_, weak_from_this(), [](NoticeHandler& self) { self.Recover(); });
+}
+
 absl::Status NoticeHandler::Install(connection::PressureCallback& callback,
                                     const connection::Strand& strand,
                                     connection::PressureCallback::Function function) {
@@ -107,7 +121,7 @@ absl::Status NoticeHandler::Install(connection::PressureCallback& callback,
 connection::StreamHandlers NoticeHandler::Handlers() {
   const auto on_message = [handler = weak_from_this(), devices = idle_requests_.size(),
                            order = attachment_->device_order(), idle = idle_strand_,
-                           callback = callback_strand_,
+                           callback = callback_strand_, spill = spill_handler_,
                            report = report_strand_](const std::string& bytes) {
     v1::Notice notice;
     if (!notice.ParseFromString(bytes)) return true;
@@ -117,7 +131,9 @@ connection::StreamHandlers NoticeHandler::Handlers() {
       notice.mutable_relief()->set_device(order->Own(notice.relief().device()));
     }
     const v1::Pressure& pressure = notice.pressure();
-    if (notice.has_report_wanted()) {
+    if (notice.has_spill() || notice.has_drop_kept_copies()) {
+      (*spill)(notice);
+    } else if (notice.has_report_wanted()) {
       Post(report, handler, [](NoticeHandler& self) { self.OnReportWanted(); });
     } else if (notice.has_descriptors_wanted()) {
       Post(report, handler, [wanted = notice.descriptors_wanted()](NoticeHandler& self) {

@@ -43,6 +43,9 @@ class NoticeHandler final : public connection::ReconnectObserver,
   // `function` gets the bytes that the daemon still wants after the heaps have given what they can.
   // It gets zero when the shortage is over.
   absl::Status SetIdleCallback(connection::PressureCallback::Function function);
+  // Call it once. `handler` gets Spill and DropKeptCopies notices if the client `offers` that, and
+  // an empty notice whenever a new stream has opened. It must not block.
+  void SetSpillHandler(bool offers, std::function<void(const v1::Notice&)> handler);
 
  private:
   // The daemon's latest request for idle memory on a device. It stands until enough has been freed
@@ -54,9 +57,18 @@ class NoticeHandler final : public connection::ReconnectObserver,
     // Shared with the heaps, which set it from threads that must not own the NoticeHandler.
     std::shared_ptr<std::atomic<bool>> wake_posted = std::make_shared<std::atomic<bool>>(false);
   };
+  struct SpillHandler {
+    void operator()(const v1::Notice& notice) const {
+      if (installed) function(notice);
+    }
+
+    std::function<void(const v1::Notice&)> function;
+    std::atomic<bool> installed = false;
+  };
   struct Offer {
     bool idle = false;
     bool callback = false;
+    bool spill = false;
     bool operator==(const Offer&) const = default;
   };
 
@@ -95,6 +107,9 @@ class NoticeHandler final : public connection::ReconnectObserver,
   std::shared_ptr<connection::ReplyStream> stream_;
   bool observing_ = false;
   Offer offered_;
+  bool offers_spill_ = false;
+  // Shared with the stream's thread, and set before the daemon can send anything for it.
+  const std::shared_ptr<SpillHandler> spill_handler_ = std::make_shared<SpillHandler>();
 };
 
 }  // namespace mb::memory

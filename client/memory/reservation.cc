@@ -128,14 +128,16 @@ absl::Status Reservation::MakeEmpty() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Bytes> Reservation::Grow(Bytes by, Duration wait, Bytes preferred,
-                                        std::optional<Bytes> slack, bool driver_refused) {
-  if (by.zero()) return absl::InvalidArgumentError("the size to reserve must be above 0 bytes");
+absl::StatusOr<Bytes> Reservation::Grow(const Growth& growth) {
+  if (growth.by.zero())
+    return absl::InvalidArgumentError("the size to reserve must be above 0 bytes");
   GrowthRequest request(*state_->client, state_->device);
-  request.wire.set_size_bytes(by.count());
-  request.wire.set_preferred_bytes(preferred.count());
-  request.wire.set_driver_refused(driver_refused);
-  if (slack) request.wire.set_slack_bytes(slack->count());
+  request.wire.set_size_bytes(growth.by.count());
+  request.wire.set_preferred_bytes(growth.preferred.count());
+  request.wire.set_driver_refused(growth.driver_refused);
+  if (growth.slack) request.wire.set_slack_bytes(growth.slack->count());
+  if (growth.restore_least) request.wire.set_restore_least_bytes(growth.restore_least->count());
+  Duration wait = growth.wait;
   for (const Instant deadline = After(SystemClock().Now(), wait);;) {
     request.wire.set_reservation_id(Raw(id()));
     const absl::Status status = RunAttempts(*state_->client, state_->device, wait, request);

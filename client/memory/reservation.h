@@ -18,12 +18,17 @@ class Reservation {
   Reservation(std::shared_ptr<Client> client, DeviceIndex device);
 
   absl::Status MakeEmpty();
-  // Grows by at least `by`, and by up to `preferred` if there is spare room. Returns how much was
-  // added. `slack` declares how much of the reservation is unused; if absent, the declared figure
-  // stays.
-  absl::StatusOr<Bytes> Grow(Bytes by, Duration wait, Bytes preferred = Bytes(),
-                             std::optional<Bytes> slack = std::nullopt,
-                             bool driver_refused = false);
+  // ReserveRequest in broker.proto explains the fields.
+  struct Growth {
+    Bytes by;
+    Duration wait{};
+    Bytes preferred;
+    std::optional<Bytes> slack;  // If absent, the declared figure stays.
+    bool driver_refused = false;
+    std::optional<Bytes> restore_least;
+  };
+  // Returns how much was added.
+  absl::StatusOr<Bytes> Grow(const Growth& growth);
   absl::Status Shrink(Bytes by, std::optional<Bytes> slack = std::nullopt);
   absl::Status Release();
 

@@ -12,8 +12,8 @@ from outcomes import output_of
 
 GLIBC = re.compile(r"(ld-linux.*|lib(c|dl|m|pthread|rt))\.so\.\d+")
 EXPORTS = {
-    "libmembroker_preload.so": r"(cu|nvml)[A-Z]\w+|__asan_default_options|membroker_first_shim"
-    r"|dlsym|(dlsym@)?GLIBC_[\d.]+",
+    "libmembroker_preload.so": r"(cu|nvml)[A-Z]\w+|__asan_default_options"
+    r"|membroker_(first_shim|thread_in_gate)|dlsym|(dlsym@)?GLIBC_[\d.]+",
     "libmembroker_agent.so": r"membroker_agent_\w+",
     "libmembroker.so.0": r"membroker_\w+@@MEMBROKER_0|MEMBROKER_0",
     "_native.abi3.so": r"PyInit__native",

@@ -19,7 +19,7 @@ add_library(fake_libcuda SHARED
   queue.cc stream.cc virtual_memory.cc)
 target_link_options(fake_libcuda PRIVATE LINKER:-Bsymbolic-functions)
 target_compile_options(fake_libcuda PRIVATE -O0)
-target_link_libraries(fake_libcuda PRIVATE mb_fake_machine mb_pattern)
+target_link_libraries(fake_libcuda PRIVATE mb_fake_machine mb_fingerprint mb_pattern)
 set_target_properties(fake_libcuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
 
 add_library(fake_nvml SHARED nvml.cc)

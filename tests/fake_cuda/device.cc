@@ -116,7 +116,8 @@ FAKE_EXPORT CUresult cuInit(unsigned /*flags*/) {
 }
 
 FAKE_EXPORT CUresult cuDriverGetVersion(int* version) {
-  *version = 12040;
+  const char* chosen = std::getenv("MEMBROKER_FAKE_CUDA_VERSION");
+  *version = chosen == nullptr ? 13000 : std::stoi(chosen);
   return CUDA_SUCCESS;
 }
 

@@ -72,6 +72,22 @@ FAKE_EXPORT CUresult cuEventRecord(CUevent event, CUstream handle) {
   });
 }
 
+FAKE_EXPORT CUresult cuCtxRecordEvent(CUcontext context, CUevent event) {
+  return Call(__func__, Needs::kInit, [&] {
+    FAKE_TRY(CheckEvent(event));
+    FAKE_TRY(RefuseDuringAnyCapture(context));
+    std::vector<Mark> work = QueuedWork(context);
+    std::erase_if(work, IsReady);
+    event->point = {};
+    event->mark = Reached();
+    if (work.empty()) return CUDA_SUCCESS;
+    const auto queue = std::make_shared<Queue>();
+    queue->Push([] { return CUDA_SUCCESS; }, std::move(work));
+    event->mark = queue->Tail();
+    return CUDA_SUCCESS;
+  });
+}
+
 FAKE_EXPORT CUresult cuEventQuery(CUevent event) {
   return Call(__func__, Needs::kInit, [&] {
     FAKE_TRY(CheckReadable(event));

@@ -1,6 +1,10 @@
-// Modules and kernels. No PTX is run: each kernel of client/cli/pattern/pattern_ptx.h has a twin
-// here that does the same on the CPU.
+// Modules and kernels. No PTX is run: each kernel of client/cli/pattern/pattern_ptx.h, and the
+// agent's fingerprint kernel, has a twin here that does the same on the CPU.
 
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <chrono>
@@ -8,6 +12,7 @@
 #include <string>
 
 #include "client/cli/pattern/pattern.h"
+#include "client/preload/agent/memory/fingerprint.h"
 #include "tests/fake_cuda/memory.h"
 #include "tests/fake_cuda/process.h"
 #include "tests/fake_cuda/stream.h"
@@ -45,6 +50,27 @@ CUresult Verify(const Parameters& parameters) {
   return CUDA_SUCCESS;
 }
 
+// Reading a page that was never written would give it room in the allocation's file.
+bool WasNeverTouched(const preload::FingerprintJob& job) {
+  std::vector<unsigned char> present(job.size / getpagesize());
+  return mincore(HostPointer<void>(job.address), job.size, present.data()) == 0 &&
+         std::none_of(present.begin(), present.end(),
+                      [](unsigned char page) { return (page & 1) != 0; });
+}
+
+CUresult Fingerprint(CUdeviceptr jobs, size_t count, CUdeviceptr key) {
+  if (!IsMapped(jobs, count * sizeof(preload::FingerprintJob), Use::kWrite))
+    return CUDA_ERROR_ILLEGAL_ADDRESS;
+  for (auto& job : std::span(HostPointer<preload::FingerprintJob>(jobs), count)) {
+    if (!IsMapped(job.address, job.size, Use::kRead)) return CUDA_ERROR_ILLEGAL_ADDRESS;
+    if (WasNeverTouched(job)) continue;
+    preload::FingerprintOnHost(*HostPointer<preload::FingerprintKey>(key),
+                               {HostPointer<uint32_t>(job.address), job.size / sizeof(uint32_t)},
+                               job);
+  }
+  return CUDA_SUCCESS;
+}
+
 CUresult SpinFill(const Parameters& parameters) {
   const Instant end = After(std::chrono::steady_clock::now(), Duration(parameters.extra));
   while (true) {
@@ -79,7 +105,8 @@ FAKE_EXPORT CUresult cuModuleLoadData(CUmodule* module, const void* image) {
 }
 
 FAKE_EXPORT CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
-  static std::array<CUfunc_st, 3> twins = {{{"membroker_fill", Fill, false},
+  static std::array<CUfunc_st, 4> twins = {{{"membroker_fingerprint", nullptr, false},
+                                            {"membroker_fill", Fill, false},
                                             {"membroker_verify", Verify, true},
                                             {"membroker_spin_fill", SpinFill, true}}};
   return Call(__func__, Needs::kContext, [&] {
@@ -103,6 +130,12 @@ FAKE_EXPORT CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsign
     const unsigned threads = block_x * block_y * block_z;
     if (grid_x == 0 || grid_y == 0 || grid_z == 0 || threads == 0 || threads > 1024) {
       return CUDA_ERROR_INVALID_VALUE;
+    }
+    if (function->name == "membroker_fingerprint") {
+      return Submit(stream, [jobs = *static_cast<CUdeviceptr*>(values[0]), grid_y,
+                             key = *static_cast<CUdeviceptr*>(values[1])] {
+        return Fingerprint(jobs, grid_y, key);
+      });
     }
     const Parameters parameters{
         .address = *static_cast<CUdeviceptr*>(values[0]),

@@ -11,7 +11,7 @@
 namespace mb::fake_cuda {
 namespace {
 
-// It knows the calls that allocate and free, and not the rest.
+// It knows the calls that allocate and free, a copy and a launch, and not the rest.
 void* Find(const std::string& name, int version, cuuint64_t flags) {
 #define FAKE_ENTRY(call) \
   { #call, reinterpret_cast < void*>(call) }
@@ -46,6 +46,8 @@ void* Find(const std::string& name, int version, cuuint64_t flags) {
       FAKE_ENTRY(cuGraphUpload_ptsz),
       FAKE_ENTRY(cuGraphLaunch),
       FAKE_ENTRY(cuGraphLaunch_ptsz),
+      FAKE_ENTRY(cuMemcpyDtoH_v2),
+      FAKE_ENTRY(cuLaunchKernel),
       FAKE_ENTRY(cuGetProcAddress),
       FAKE_ENTRY(cuGetProcAddress_v2),
   };

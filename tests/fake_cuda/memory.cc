@@ -88,8 +88,14 @@ CUresult Copy(Lock& lock, void* to, const void* from, size_t size, CUdeviceptr a
 
 template <typename Word>
 CUresult Fill(CUdeviceptr address, Word value, size_t count, CUstream stream) {
-  return SubmitAccess(stream, address, count * sizeof(Word), Use::kWrite,
-                      [=] { std::fill_n(HostPointer<Word>(address), count, value); });
+  return SubmitAccess(stream, address, count * sizeof(Word), Use::kWrite, [=] {
+    // Removing whole pages zeroes them, and keeps the allocation's file sparse.
+    const size_t size = count * sizeof(Word);
+    if (value == 0 && size % kSegmentUnit.count() == 0 &&
+        madvise(HostPointer<void>(address), size, MADV_REMOVE) == 0)
+      return;
+    std::fill_n(HostPointer<Word>(address), count, value);
+  });
 }
 
 }  // namespace
@@ -215,6 +221,30 @@ FAKE_EXPORT CUresult cuMemcpyHtoD_v2(CUdeviceptr to, const void* from, size_t si
 FAKE_EXPORT CUresult cuMemcpyDtoH_v2(void* to, CUdeviceptr from, size_t size) {
   return Call(__func__, Needs::kContext,
               [&](Lock& lock) { return Copy(lock, to, HostPointer<void>(from), size, from); });
+}
+
+FAKE_EXPORT CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr to, const void* from, size_t size,
+                                          CUstream stream) {
+  return Call(__func__, Needs::kContext, [&] {
+    return SubmitAccess(stream, to, size, Use::kWrite,
+                        [=] { std::memcpy(HostPointer<void>(to), from, size); });
+  });
+}
+
+FAKE_EXPORT CUresult cuMemcpyDtoHAsync_v2(void* to, CUdeviceptr from, size_t size,
+                                          CUstream stream) {
+  return Call(__func__, Needs::kContext, [&] {
+    return SubmitAccess(stream, from, size, Use::kRead,
+                        [=] { std::memcpy(to, HostPointer<void>(from), size); });
+  });
+}
+
+FAKE_EXPORT CUresult cuMemHostRegister_v2(void* /*memory*/, size_t /*size*/, unsigned /*flags*/) {
+  return Call(__func__, Needs::kContext, [] { return RefuseUnsafeCall(); });
+}
+
+FAKE_EXPORT CUresult cuMemHostUnregister(void* /*memory*/) {
+  return Call(__func__, Needs::kContext, [] { return RefuseUnsafeCall(); });
 }
 
 FAKE_EXPORT CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t count,

@@ -38,6 +38,7 @@ struct VirtualMemory {
   std::map<CUdeviceptr, size_t> ranges;
   Mappings mappings;
   Handle last_handle = 0;
+  std::vector<Handle> released;
 };
 
 VirtualMemory& State() { return Global<VirtualMemory>(); }
@@ -48,7 +49,11 @@ Physical* Find(Handle handle) {
 }
 
 CUresult Add(Handle* handle, const Physical& physical) {
-  *handle = ++State().last_handle;
+  // Like the driver, it gives out the values of released handles again.
+  std::vector<Handle>& released = State().released;
+  if (released.empty()) released.push_back(++State().last_handle);
+  *handle = released.back();
+  released.pop_back();
   State().handles[*handle] = physical;
   return CUDA_SUCCESS;
 }
@@ -59,6 +64,7 @@ CUresult Release(Handle handle) {
   if (--physical->references > 0) return CUDA_SUCCESS;
   if (physical->allocation) TheMachine().Release(physical->allocation->id);
   State().handles.erase(handle);
+  State().released.push_back(handle);
   return CUDA_SUCCESS;
 }
 

@@ -19,8 +19,9 @@ constexpr Duration kAnswerPoll = std::chrono::microseconds(500);
 
 }  // namespace
 
-Agent::Agent(const DriverApi& cuda, WakeEvent& wake, DaemonClient& daemon)
-    : cuda_(cuda),
+Agent::Agent(const Shim& shim, const DriverApi& cuda, WakeEvent& wake, DaemonClient& daemon)
+    : shim_(shim),
+      cuda_(cuda),
       daemon_(daemon),
       pools_(cuda, daemon, wake),
       python_(cuda, daemon,
@@ -30,15 +31,26 @@ Agent::Agent(const DriverApi& cuda, WakeEvent& wake, DaemonClient& daemon)
                 for (CacheWatcher& watcher : watchers_) watcher.EmptyBeforeExit();
               }),
       watchers_{CacheWatcher(cuda, daemon, python_, cache_access_, running_),
-                CacheWatcher(cuda, daemon, pools_, cache_access_, running_)} {}
+                CacheWatcher(cuda, daemon, pools_, cache_access_, running_)},
+      spiller_({.shim = shim_,
+                .cuda = cuda,
+                .daemon = daemon,
+                .memory = memory_,
+                .outside_captures = cache_access_,
+                .running = running_,
+                .empty_caches =
+                    [this] {
+                      for (CacheWatcher& watcher : watchers_) watcher.EmptyNow();
+                    },
+                .when_idle = [this] { FinishFreesOfCaptures(); }}) {}
 
 // Nothing here is ever destroyed, since the program may call the driver until its last moment.
-absl::StatusOr<Agent*> Agent::Start(const DriverApi& driver) {
+absl::StatusOr<Agent*> Agent::Start(const Shim& shim, const DriverApi& driver) {
   const Instant began = Now();
   static const DriverApi cuda = driver;
   static WakeEvent* const wake = new WakeEvent;
   MB_ASSIGN_OR_RETURN(DaemonClient * daemon, DaemonClient::Attach(cuda, *wake));
-  static auto* const agent = new Agent(cuda, *wake, *daemon);
+  static auto* const agent = new Agent(shim, cuda, *wake, *daemon);
   MB_RETURN_IF_ERROR(
       daemon->HandlePressureWith([](CUdevice device) { agent->OnPressure(device); }));
   agent->StopAtExit();
@@ -57,6 +69,9 @@ absl::StatusOr<Agent*> Agent::Start(const DriverApi& driver) {
 void Agent::OnFirstAllocation() {
   python_.Connect();
   StopAtExit();
+  if (const absl::Status status = spiller_.Start(); !status.ok()) {
+    PrintLine("this process cannot spill: " + std::string(status.message()));
+  }
 }
 
 // The reservations stay as they are: only the process's death proves that its memory is free.
@@ -65,6 +80,7 @@ void Agent::StopAtExit() {
   static const pid_t process = getpid();
   std::atexit([] {
     if (getpid() != process) return;
+    self->spiller_.Stop();
     self->daemon_.Freeze();
     if (!self->running_.Close()) self->running_.AwaitEmpty(Now() + AgentTiming::kStopAtExitTimeout);
   });
@@ -78,7 +94,7 @@ void Agent::OnPressure(CUdevice device) {
     const ReservationTracker::State state = tracker.state();
     return !state.owed.zero() && state.waiting_since == kNever;
   };
-  for (CacheWatcher& watcher : watchers_) watcher.OnPressure(device);
+  for (CacheWatcher& watcher : watchers_) watcher.OnPressure(device, spiller_.idle());
   const auto answered = [device](const CacheWatcher& watcher) { return watcher.Answered(device); };
   const Instant deadline = Now() + daemon_.timing().answer_pressure_within;
   while (may_still_free() && Now() < deadline &&
@@ -93,14 +109,14 @@ void Agent::PauseWatchers(Duration timeout) {
   python_.WithoutGil([&] { cache_access_.AwaitEmpty(After(Now(), timeout)); });
 }
 
-extern "C" [[gnu::visibility("default")]] Interceptor* membroker_agent_start(FindSymbol find,
+extern "C" [[gnu::visibility("default")]] Interceptor* membroker_agent_start(const Shim& shim,
                                                                              bool* unbrokered) {
   // Symbols are looked up outside the guard, since that takes the loader's lock. A library's
   // constructor that calls cuInit holds that lock while it waits for the guard.
-  const DriverApi cuda(find);
+  const DriverApi cuda(shim.find);
   static bool left_alone = false;
-  static Agent* const agent = [&cuda]() -> Agent* {
-    const absl::StatusOr<Agent*> started = Agent::Start(cuda);
+  static Agent* const agent = [&]() -> Agent* {
+    const absl::StatusOr<Agent*> started = Agent::Start(shim, cuda);
     if (started.ok()) return *started;
     left_alone =
         absl::IsPermissionDenied(started.status()) && StartedUncapped(ReadJobEnvironment());

@@ -9,6 +9,8 @@
 #include "client/preload/agent/caches/cuda_pools.h"
 #include "client/preload/agent/caches/python_caches.h"
 #include "client/preload/agent/daemon/daemon_client.h"
+#include "client/preload/agent/memory/ipc_exchange.h"
+#include "client/preload/agent/spill/spiller.h"
 #include "client/preload/interceptor.h"
 
 // The agent is the library that puts an unmodified program under the broker. The shim, which is
@@ -17,19 +19,22 @@ namespace mb::preload {
 
 // Handles the driver calls that the shim intercepts. It reserves each allocation's memory with the
 // daemon before the driver makes it, and stops counting it after the driver has freed it. agent.cc
-// has the start, the exit and the threads, and intercepted_calls.cc the Interceptor's methods.
+// has the start, the exit and the threads, and intercepted_calls.cc and memory_calls.cc the
+// Interceptor's methods.
 // Threads: any. Ownership: the one instance is never destroyed.
 class Agent final : public Interceptor {
  public:
   // Attaches to the daemon and starts the agent's threads. Call it once.
-  static absl::StatusOr<Agent*> Start(const DriverApi& driver);
+  static absl::StatusOr<Agent*> Start(const Shim& shim, const DriverApi& driver);
   // Looks for a Python interpreter in the process, unless one has been found.
   void FindPython() { python_.Connect(); }
+
+  CUresult PassGate() override { return spiller_.PassGate(); }
 
   CUresult TotalMemory(DriverCall call, size_t* total, CUdevice device) override;
   CUresult MemoryInfo(DriverCall call, size_t* free, size_t* total) override;
 
-  CUresult Allocate(DriverCall call, const CUdeviceptr* address, size_t size) override;
+  CUresult Allocate(DriverCall call, CUdeviceptr* address, size_t size) override;
   CUresult AllocateManaged(DriverCall call, const CUdeviceptr* address, size_t size) override;
   CUresult AllocatePitched(DriverCall call, const CUdeviceptr* address, const size_t* pitch,
                            size_t width, size_t height) override;
@@ -43,13 +48,31 @@ class Agent final : public Interceptor {
                         const CUDA_ARRAY3D_DESCRIPTOR* shape, unsigned levels) override;
   CUresult DestroyArray(DriverCall call, const void* array_or_mipmap) override;
 
-  CUresult CreateHandle(DriverCall call, const Handle* handle, size_t size,
+  CUresult CreateHandle(DriverCall call, Handle* handle, size_t size,
                         const CUmemAllocationProp* properties) override;
   CUresult ReleaseHandle(DriverCall call, Handle handle) override;
-  CUresult RetainHandle(DriverCall call, const Handle* handle, const void* address) override;
-  CUresult ImportHandle(DriverCall call, const Handle* handle) override;
-  CUresult Map(DriverCall call, CUdeviceptr address, size_t size, Handle handle) override;
+  CUresult RetainHandle(DriverCall call, Handle* handle, const void* address) override;
+  CUresult ImportHandle(DriverCall call, Handle* handle) override;
+  CUresult UseHandle(DriverCall call, Handle& handle, bool shares) override;
+  CUresult MapToArrays(DriverCall call, CUarrayMapInfo*& list, unsigned count) override;
+  CUresult ShareRange(DriverCall call, CUdeviceptr address, size_t size) override;
+  CUresult Map(DriverCall call, CUdeviceptr address, size_t size, size_t offset,
+               Handle& handle) override;
   CUresult Unmap(DriverCall call, CUdeviceptr address, size_t size) override;
+  CUresult SetAccess(DriverCall call, CUdeviceptr address, size_t size,
+                     const CUmemAccessDesc* access, size_t count) override;
+
+  CUresult GetAddressRange(DriverCall call, CUdeviceptr* base, size_t* size,
+                           CUdeviceptr address) override;
+  CUresult GetPointerAttribute(DriverCall call, void* data, int attribute,
+                               CUdeviceptr address) override;
+  CUresult GetPointerAttributes(DriverCall call, unsigned count, const int* attributes, void** data,
+                                CUdeviceptr address) override;
+  CUresult SetPointerAttribute(DriverCall call, const void* value, int attribute,
+                               CUdeviceptr address) override;
+  CUresult ExportIpc(DriverCall call, CUipcMemHandle* handle, CUdeviceptr address) override;
+  CUresult OpenIpc(DriverCall call, CUdeviceptr* address, const CUipcMemHandle& handle) override;
+  CUresult CloseIpc(DriverCall call, CUdeviceptr address) override;
 
   CUresult AllocateAsync(DriverCall call, const CUdeviceptr* address, size_t size,
                          CUmemoryPool pool, CUstream stream) override;
@@ -67,13 +90,13 @@ class Agent final : public Interceptor {
   CUresult EndCapture(DriverCall call, CUstream stream) override;
 
   CUresult DestroyStream(DriverCall call, CUstream stream) override;
-  CUresult CreateContext(DriverCall call, CUdevice device) override;
+  CUresult CreateContext(DriverCall call, CUdevice device, const CUcontext* created) override;
   CUresult DestroyContext(DriverCall call, CUcontext context) override;
   CUresult ReleasePrimaryContext(DriverCall call, CUdevice device) override;
   CUresult ResetPrimaryContext(DriverCall call, CUdevice device) override;
 
  private:
-  Agent(const DriverApi& cuda, WakeEvent& wake, DaemonClient& daemon);
+  Agent(const Shim& shim, const DriverApi& cuda, WakeEvent& wake, DaemonClient& daemon);
 
   void OnFirstAllocation();
   void OnPressure(CUdevice device);
@@ -87,12 +110,22 @@ class Agent final : public Interceptor {
   // under the address or handle that the driver has written to `*name`.
   template <typename Name>
   CUresult AddBlock(DriverCall call, BlockTable& blocks, const Name* name, Bytes size);
+  // cuMemAlloc as a mapped allocation, or else by `call`.
+  CUresult AllocateMapped(DriverCall call, CUdeviceptr& address, size_t size);
+  std::optional<MappedAllocations::Allocation> MappedAt(CUdeviceptr address);
+  // FreeMapped waits for the device first, as cuMemFree does.
+  CUresult FreeMapped(const MappedAllocations::Allocation& allocation);
+  CUresult RemoveMapped(const MappedAllocations::Allocation& allocation);
+  void FinishFreesOfCaptures();
+  // Makes a `call` about `address`, for which that must be on the device.
+  CUresult AskDriverAbout(DriverCall call, CUdeviceptr address);
   // Refuses a node of a graph that could never be launched.
   CUresult AddGraphMemory(DriverCall call, std::optional<CUdevice> device, Bytes size);
   // `ended` says, after a successful `call`, whether the context is gone.
   CUresult EndContext(DriverCall call, CUcontext context, const std::function<bool()>& ended);
   std::optional<CUdevice> DeviceAt(const CUmemLocation& location) const;
 
+  const Shim shim_;
   const DriverApi& cuda_;
   DaemonClient& daemon_;
   ClosableSection running_;       // Closed when the process exits.
@@ -102,10 +135,14 @@ class Agent final : public Interceptor {
 
   BlockTable addresses_;
   BlockTable arrays_;
-  HandleTable handles_;
+  VirtualMemory memory_{cuda_};
+  MappedAllocations mapped_{cuda_, memory_};
+  std::vector<MappedAllocations::Allocation> freed_in_capture_;  // Under the lock of `memory_`.
+  IpcExchange ipc_{cuda_, memory_, mapped_};
   CudaPools pools_;
   PythonCaches python_;
   std::array<CacheWatcher, 2> watchers_;
+  Spiller spiller_;
 };
 
 }  // namespace mb::preload

@@ -65,6 +65,7 @@ CUresult Agent::CallWithReserved(DriverCall call, CUdevice device, Bytes size,
   do {
     if (!daemon_.Take(device, size, size, deadline, tracked)) break;
     const CUresult result = call();
+    spiller_.OnActivity();
     if (result == CUDA_SUCCESS) daemon_.OnAllocated(size);
     if (result != CUDA_ERROR_OUT_OF_MEMORY) return result;
     tracked = {};
@@ -85,7 +86,12 @@ CUresult Agent::AddBlock(DriverCall call, BlockTable& blocks, const Name* name, 
   return result;
 }
 
-CUresult Agent::Allocate(DriverCall call, const CUdeviceptr* address, size_t size) {
+template CUresult Agent::AddBlock(DriverCall, BlockTable&, const CUdeviceptr*, Bytes);
+
+CUresult Agent::Allocate(DriverCall call, CUdeviceptr* address, size_t size) {
+  if (spiller_.enabled() && address != nullptr && Bytes(size) >= kSegmentUnit) {
+    return AllocateMapped(call, *address, size);
+  }
   return AddBlock(call, addresses_, address, Footprint(Bytes(size)));
 }
 
@@ -94,7 +100,9 @@ CUresult Agent::Allocate(DriverCall call, const CUdeviceptr* address, size_t siz
 CUresult Agent::AllocateManaged(DriverCall call, const CUdeviceptr* address, size_t size) {
   DriverApi::ContextAndDevice current;
   if (const CUresult found = cuda_.Current(current); found != CUDA_SUCCESS) return found;
-  return daemon_.HasCap(current.device) ? Allocate(call, address, size) : call();
+  return daemon_.HasCap(current.device)
+             ? AddBlock(call, addresses_, address, Footprint(Bytes(size)))
+             : call();
 }
 
 CUresult Agent::AllocatePitched(DriverCall call, const CUdeviceptr* address, const size_t* pitch,
@@ -120,6 +128,10 @@ CUresult Agent::AllocatePitched(DriverCall call, const CUdeviceptr* address, con
 
 // Either kind of free takes either kind of address.
 CUresult Agent::Free(DriverCall call, CUdeviceptr address) {
+  if (const std::optional<MappedAllocations::Allocation> mapped = MappedAt(address)) {
+    return mapped->address == address && !mapped->imported ? FreeMapped(*mapped)
+                                                           : CUDA_ERROR_INVALID_VALUE;
+  }
   const auto free_in_pool = [&] { return pools_.Free(call, address); };
   return RemoveBlock(DriverCall(&free_in_pool), addresses_, address);
 }
@@ -155,53 +167,6 @@ std::optional<CUdevice> Agent::DeviceAt(const CUmemLocation& location) const {
   return on_device && daemon_.Knows(device) ? std::optional(device) : std::nullopt;
 }
 
-CUresult Agent::CreateHandle(DriverCall call, const Handle* handle, size_t size,
-                             const CUmemAllocationProp* properties) {
-  if (handle == nullptr || properties == nullptr) return call();
-  const std::optional<CUdevice> device = DeviceAt(properties->location);
-  if (!device) return call();
-  const auto tracked = std::make_shared<TrackedBytes>();
-  const CUresult result = CallWithReserved(call, *device, Bytes(size), *tracked);
-  if (result == CUDA_SUCCESS) handles_.AddReference(*handle, tracked);
-  return result;
-}
-
-CUresult Agent::ReleaseHandle(DriverCall call, Handle handle) {
-  const HandleTable::Memory memory = handles_.RemoveReference(handle);
-  const CUresult result = call();
-  if (result != CUDA_SUCCESS) handles_.AddReference(handle, memory);
-  return result;
-}
-
-CUresult Agent::RetainHandle(DriverCall call, const Handle* handle, const void* address) {
-  const CUresult result = call();
-  if (result == CUDA_SUCCESS) handles_.AddReference(*handle, handles_.AtAddress(NameOf(address)));
-  return result;
-}
-
-// Memory is charged to its maker. An import counts only if the driver answers with a known handle.
-CUresult Agent::ImportHandle(DriverCall call, const Handle* handle) {
-  const CUresult result = call();
-  if (result == CUDA_SUCCESS) handles_.AddReference(*handle, handles_.OfHandle(*handle));
-  return result;
-}
-
-CUresult Agent::Map(DriverCall call, CUdeviceptr address, size_t size, Handle handle) {
-  HandleTable::Memory memory = handles_.OfHandle(handle);
-  const CUresult result = call();
-  if (result == CUDA_SUCCESS) handles_.AddMapping({address, size, std::move(memory)});
-  return result;
-}
-
-CUresult Agent::Unmap(DriverCall call, CUdeviceptr address, size_t size) {
-  const std::vector<HandleTable::Mapping> mappings = handles_.RemoveMappings(address, size);
-  const CUresult result = call();
-  if (result != CUDA_SUCCESS) {
-    for (const HandleTable::Mapping& mapping : mappings) handles_.AddMapping(mapping);
-  }
-  return result;
-}
-
 CUresult Agent::AllocateAsync(DriverCall call, const CUdeviceptr* address, size_t size,
                               CUmemoryPool pool, CUstream stream) {
   if (address == nullptr || size == 0) return call();
@@ -214,7 +179,11 @@ CUresult Agent::AllocateAsync(DriverCall call, const CUdeviceptr* address, size_
 
 // A captured free frees nothing yet.
 CUresult Agent::FreeAsync(DriverCall call, CUdeviceptr address, CUstream stream) {
-  return cuda_.IsCapturing(stream) ? call() : Free(call, address);
+  if (cuda_.IsCapturing(stream)) return call();
+  const std::optional<MappedAllocations::Allocation> mapped = MappedAt(address);
+  if (!mapped || mapped->address != address || mapped->imported) return Free(call, address);
+  const CUresult waited = cuda_.StreamSynchronize(stream);
+  return waited == CUDA_SUCCESS ? RemoveMapped(*mapped) : waited;
 }
 
 CUresult Agent::CreatePool(DriverCall call, const CUmemoryPool* pool,
@@ -283,6 +252,7 @@ CUresult Agent::BeginCapture(DriverCall call, CUstream stream) {
 CUresult Agent::EndCapture(DriverCall call, CUstream stream) {
   const CUresult result = call();
   if (!cuda_.IsCapturing(stream)) captures_.OnEnded(stream);
+  FinishFreesOfCaptures();
   return result;
 }
 
@@ -294,15 +264,21 @@ CUresult Agent::DestroyStream(DriverCall call, CUstream stream) {
 
 // The driver is tried first, since a context lies outside the budget and may fit where no
 // allocation would.
-CUresult Agent::CreateContext(DriverCall call, CUdevice device) {
+CUresult Agent::CreateContext(DriverCall call, CUdevice device, const CUcontext* created) {
   python_.Connect();
   for (CacheWatcher& watcher : watchers_) watcher.Prepare();
   CUresult result = call();
-  if (result == CUDA_SUCCESS) daemon_.OnContext(device);
-  if (result != CUDA_ERROR_OUT_OF_MEMORY || !daemon_.Knows(device)) return result;
-  const Instant deadline = daemon_.Deadline(device, Bytes());
-  while (result == CUDA_ERROR_OUT_OF_MEMORY && daemon_.AwaitRoomForContext(device, deadline)) {
-    result = call();
+  if (result == CUDA_ERROR_OUT_OF_MEMORY && daemon_.Knows(device)) {
+    const Instant deadline = daemon_.Deadline(device, Bytes());
+    while (result == CUDA_ERROR_OUT_OF_MEMORY && daemon_.AwaitRoomForContext(device, deadline)) {
+      result = call();
+    }
+  }
+  if (result != CUDA_SUCCESS) return result;
+  daemon_.OnContext(device);
+  if (created != nullptr) {
+    const auto lock = memory_.Lock();
+    spiller_.contexts().OnCreated(*created);
   }
   return result;
 }
@@ -311,8 +287,12 @@ CUresult Agent::CreateContext(DriverCall call, CUdevice device) {
 CUresult Agent::EndContext(DriverCall call, CUcontext context, const std::function<bool()>& ended) {
   // Not for ever: the CUDA runtime may hold a lock, while it ends a context, that a watcher needs.
   PauseWatchers(AgentTiming::kEndContextTimeout);
+  auto no_move = memory_.Lock();
   const CUresult result = call();
   if (result == CUDA_SUCCESS && context != nullptr && ended()) {
+    mapped_.RemoveAllOf(context);
+    spiller_.OnContextEnded(context);
+    no_move.unlock();
     captures_.OnContextEnded(context);
     addresses_.DropAllOf(context);
     arrays_.DropAllOf(context);

@@ -11,6 +11,7 @@
 #include <cstring>
 
 #include "client/preload/shim/driver_symbols.h"
+#include "client/preload/shim/gate.h"
 
 namespace mb::preload {
 namespace {
@@ -24,6 +25,7 @@ std::atomic<bool> complained;
 // A child has none of the agent's threads, and the driver does not work there either.
 void ForgetAgent() {
   loaded_agent = nullptr;
+  TheGate().Reset();
   decided = true;
 }
 
@@ -57,9 +59,10 @@ StartAgent OpenAgent() {
 // Takes no lock, since a caller may hold the loader's. Racing threads meet in the agent.
 Interceptor* LoadAgent() {
   if (!decided) {
+    const Shim shim{FindInDriver, &TheGate(), GateCovers, ChangeGateExemption};
     if (!watching_forks.exchange(true)) pthread_atfork(nullptr, nullptr, ForgetAgent);
     bool unbrokered = false;
-    if (const StartAgent start = OpenAgent()) loaded_agent = start(FindInDriver, &unbrokered);
+    if (const StartAgent start = OpenAgent()) loaded_agent = start(shim, &unbrokered);
     runs_unbrokered = unbrokered;
     decided = true;
   }

@@ -5,17 +5,26 @@
 #include <dlfcn.h>
 
 #include "client/preload/shim/driver_symbols.h"
+#include "client/preload/shim/gate.h"
 
 namespace mb::preload {
 namespace {
 
+// The shim's own function for a driver's symbol is the one that it exports.
+bool IsInShim(void* function) {
+  Dl_info found{};
+  Dl_info shim{};
+  return dladdr(function, &found) != 0 && dladdr(reinterpret_cast<void*>(&IsInShim), &shim) != 0 &&
+         found.dli_fbase == shim.dli_fbase;
+}
+
 void* FindHooked(void* handle, const char* symbol) {
   const HookId hook = HookForSymbol(symbol);
-  void* const real = DriverFunction(hook);
+  void* const real = hook == kHookCount ? FindInDriver(symbol) : DriverFunction(hook);
   void* const found = NextDlsym()(handle, symbol);
   if (found == nullptr) return nullptr;
-  if (found == real) return HookFunction(hook);
-  if (found != HookFunction(hook) || real != nullptr) return found;
+  if (found == real) return hook == kHookCount ? StubFor(real) : HookFunction(hook);
+  if (real != nullptr || !IsInShim(found)) return found;
   // A program that probes for the driver must not find the shim instead. As a tail call, this would
   // search from the program and find the shim again.
   void* volatile const next = NextDlsym()(RTLD_NEXT, symbol);
@@ -34,9 +43,10 @@ extern "C" {
 
 extern "C" [[gnu::used]] Dlsym ChooseDlsym(void* handle, const char* symbol) {
   // Whoever asks for the next definition is an interposer, and would get calls of its own back.
-  const bool hooked = handle != RTLD_NEXT && membroker_first_shim == &this_shim &&
-                      HookForSymbol(symbol) != kHookCount;
-  return hooked ? FindHooked : NextDlsym();
+  if (handle == RTLD_NEXT || membroker_first_shim != &this_shim) return NextDlsym();
+  // Another library's names may look like the driver's, and must be found from the caller's scope.
+  const bool gated = NeedsGate(symbol) && (GateCovers(symbol) || FindInDriver(symbol) != nullptr);
+  return gated || HookForSymbol(symbol) != kHookCount ? FindHooked : NextDlsym();
 }
 
 }  // namespace mb::preload

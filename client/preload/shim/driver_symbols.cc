@@ -7,6 +7,8 @@
 #include <cstdio>
 #include <cstring>
 
+#include "client/preload/shim/gate.h"
+
 namespace mb::preload {
 namespace {
 
@@ -117,7 +119,7 @@ void* HookForFunction(void* function, const char* name, int version) {
             "calls are not accounted for; upgrade membroker\n",
             name, version);
   }
-  return function;
+  return NeedsGate(name) ? StubFor(function) : function;
 }
 
 }  // namespace mb::preload

@@ -23,7 +23,8 @@ HookId HookForSymbol(const char* symbol);
 void* HookFunction(HookId hook);
 
 // What to give the program in place of `function`, which cuGetProcAddress returned for `name` and
-// `version`. A version of a hooked call that the shim does not know stays as it is, with a warning.
+// `version`. A call without a hook only passes the launch gate, if it must. That comes with a
+// warning for a version of a hooked call that the shim does not know.
 void* HookForFunction(void* function, const char* name, int version);
 
 }  // namespace mb::preload

@@ -52,11 +52,63 @@
   X(cuMemImportFromShareableHandle, "cuMemImportFromShareableHandle", 10020, kLegacy, kOther,      \
     (Handle* handle, void* shared, CUmemAllocationHandleType type), (handle, shared, type),        \
     ImportHandle(call, handle))                                                                    \
-  X(cuMemMap, "cuMemMap", 10020, kLegacy, kOther,                                                  \
+  X(cuMemExportToShareableHandle, "cuMemExportToShareableHandle", 10020, kLegacy, kGated,          \
+    (void* shared, Handle handle, CUmemAllocationHandleType type, unsigned long long flags),       \
+    (shared, handle, type, flags), UseHandle(call, handle, true))                                  \
+  X(cuMemGetAllocationPropertiesFromHandle, "cuMemGetAllocationPropertiesFromHandle", 10020,       \
+    kLegacy, kGated, (CUmemAllocationProp* properties, Handle handle), (properties, handle),       \
+    UseHandle(call, handle, false))                                                                \
+  X(cuMulticastBindMem, "cuMulticastBindMem", 12010, kLegacy, kGated,                              \
+    (Handle group, size_t at, Handle handle, size_t offset, size_t size, unsigned long long flags),\
+    (group, at, handle, offset, size, flags), UseHandle(call, handle, true))                       \
+  X(cuMulticastBindMem_v2, "cuMulticastBindMem", 13010, kLegacy, kGated,                           \
+    (Handle group, CUdevice device, size_t at, Handle handle, size_t offset, size_t size,          \
+     unsigned long long flags),                                                                    \
+    (group, device, at, handle, offset, size, flags), UseHandle(call, handle, true))               \
+  X(cuMulticastBindAddr, "cuMulticastBindAddr", 12010, kLegacy, kGated,                            \
+    (Handle group, size_t at, CUdeviceptr address, size_t size, unsigned long long flags),         \
+    (group, at, address, size, flags), ShareRange(call, address, size))                            \
+  X(cuMulticastBindAddr_v2, "cuMulticastBindAddr", 13010, kLegacy, kGated,                         \
+    (Handle group, CUdevice device, size_t at, CUdeviceptr address, size_t size,                   \
+     unsigned long long flags),                                                                    \
+    (group, device, at, address, size, flags), ShareRange(call, address, size))                    \
+  X(cuMemGetHandleForAddressRange, "cuMemGetHandleForAddressRange", 11070, kLegacy, kGated,        \
+    (void* shared, CUdeviceptr address, size_t size, int type, unsigned long long flags),          \
+    (shared, address, size, type, flags), ShareRange(call, address, size))                         \
+  X(cuMemMap, "cuMemMap", 10020, kLegacy, kGated,                                                  \
     (CUdeviceptr address, size_t size, size_t offset, Handle handle, unsigned long long flags),    \
-    (address, size, offset, handle, flags), Map(call, address, size, handle))                      \
+    (address, size, offset, handle, flags), Map(call, address, size, offset, handle))              \
+  X(cuMemSetAccess, "cuMemSetAccess", 10020, kLegacy, kGated,                                      \
+    (CUdeviceptr address, size_t size, const CUmemAccessDesc* access, size_t count),               \
+    (address, size, access, count), SetAccess(call, address, size, access, count))                 \
   X(cuMemUnmap, "cuMemUnmap", 10020, kLegacy, kOther,                                              \
     (CUdeviceptr address, size_t size), (address, size), Unmap(call, address, size))               \
+                                                                                                   \
+  X(cuMemGetAddressRange_v2, "cuMemGetAddressRange", 3020, kLegacy, kOther,                        \
+    (CUdeviceptr* base, size_t* size, CUdeviceptr address), (base, size, address),                 \
+    GetAddressRange(call, base, size, address))                                                    \
+  X(cuPointerGetAttribute, "cuPointerGetAttribute", 4000, kLegacy, kOther,                         \
+    (void* data, int attribute, CUdeviceptr address), (data, attribute, address),                  \
+    GetPointerAttribute(call, data, attribute, address))                                           \
+  X(cuPointerGetAttributes, "cuPointerGetAttributes", 7000, kLegacy, kOther,                       \
+    (unsigned count, int* attributes, void** data, CUdeviceptr address),                           \
+    (count, attributes, data, address),                                                            \
+    GetPointerAttributes(call, count, attributes, data, address))                                  \
+  X(cuPointerSetAttribute, "cuPointerSetAttribute", 6000, kLegacy, kGated,                         \
+    (const void* value, int attribute, CUdeviceptr address), (value, attribute, address),          \
+    SetPointerAttribute(call, value, attribute, address))                                          \
+                                                                                                   \
+  X(cuIpcGetMemHandle, "cuIpcGetMemHandle", 4010, kLegacy, kGated,                                 \
+    (CUipcMemHandle* handle, CUdeviceptr address), (handle, address),                              \
+    ExportIpc(call, handle, address))                                                              \
+  X(cuIpcOpenMemHandle, "cuIpcOpenMemHandle", 4010, kLegacy, kOther,                               \
+    (CUdeviceptr* address, CUipcMemHandle handle, unsigned flags), (address, handle, flags),       \
+    OpenIpc(call, address, handle))                                                                \
+  X(cuIpcOpenMemHandle_v2, "cuIpcOpenMemHandle", 11000, kLegacy, kOther,                           \
+    (CUdeviceptr* address, CUipcMemHandle handle, unsigned flags), (address, handle, flags),       \
+    OpenIpc(call, address, handle))                                                                \
+  X(cuIpcCloseMemHandle, "cuIpcCloseMemHandle", 4010, kLegacy, kOther,                             \
+    (CUdeviceptr address), (address), CloseIpc(call, address))                                     \
                                                                                                    \
   X(cuMemPoolCreate, "cuMemPoolCreate", 11020, kLegacy, kOther,                                    \
     (CUmemoryPool* pool, const CUmemPoolProps* properties), (pool, properties),                    \
@@ -68,18 +120,18 @@
   X(cuDeviceGraphMemTrim, "cuDeviceGraphMemTrim", 11040, kLegacy, kOther,                          \
     (CUdevice device), (device), Trim(call))                                                       \
                                                                                                    \
-  X(cuGraphAddMemAllocNode, "cuGraphAddMemAllocNode", 11040, kLegacy, kAllocates,                  \
+  X(cuGraphAddMemAllocNode, "cuGraphAddMemAllocNode", 11040, kLegacy, kGatedAllocates,             \
     (CUgraphNode* added, CUgraph graph, const CUgraphNode* after, size_t count,                    \
      CUDA_MEM_ALLOC_NODE_PARAMS* node),                                                            \
     (added, graph, after, count, node), AddAllocationNode(call, node))                             \
-  X(cuGraphAddNode, "cuGraphAddNode", 12020, kLegacy, kAllocates,                                  \
+  X(cuGraphAddNode, "cuGraphAddNode", 12020, kLegacy, kGatedAllocates,                             \
     (CUgraphNode* added, CUgraph graph, const CUgraphNode* after, size_t count, void* node),       \
     (added, graph, after, count, node), AddNode(call, node))                                       \
-  X(cuGraphAddNode_v2, "cuGraphAddNode", 12030, kLegacy, kAllocates,                               \
+  X(cuGraphAddNode_v2, "cuGraphAddNode", 12030, kLegacy, kGatedAllocates,                          \
     (CUgraphNode* added, CUgraph graph, const CUgraphNode* after, const void* edges, size_t count, \
      void* node),                                                                                  \
     (added, graph, after, edges, count, node), AddNode(call, node))                                \
-  X(cuGraphAddNode_v3, "cuGraphAddNode", 13040, kLegacy, kAllocates,                               \
+  X(cuGraphAddNode_v3, "cuGraphAddNode", 13040, kLegacy, kGatedAllocates,                          \
     (CUgraphNode* added, CUgraph graph, const CUgraphNode* after, const void* edges, size_t count, \
      void* node),                                                                                  \
     (added, graph, after, edges, count, node), AddNode(call, node))                                \
@@ -92,19 +144,19 @@
     (CUstream stream), (stream), DestroyStream(call, stream))                                      \
                                                                                                    \
   X(cuDevicePrimaryCtxRetain, "cuDevicePrimaryCtxRetain", 7000, kLegacy, kOther,                   \
-    (CUcontext* context, CUdevice device), (context, device), CreateContext(call, device))         \
+    (CUcontext* context, CUdevice device), (context, device), CreateContext(call, device, nullptr))\
   X(cuCtxCreate_v2, "cuCtxCreate", 3020, kLegacy, kOther,                                          \
     (CUcontext* context, unsigned flags, CUdevice device), (context, flags, device),               \
-    CreateContext(call, device))                                                                   \
+    CreateContext(call, device, context))                                                          \
   X(cuCtxCreate_v3, "cuCtxCreate", 11040, kLegacy, kOther,                                         \
     (CUcontext* context, void* affinity, int count, unsigned flags, CUdevice device),              \
-    (context, affinity, count, flags, device), CreateContext(call, device))                        \
+    (context, affinity, count, flags, device), CreateContext(call, device, context))               \
   X(cuCtxCreate_v4, "cuCtxCreate", 12050, kLegacy, kOther,                                         \
     (CUcontext* context, void* parameters, unsigned flags, CUdevice device),                       \
-    (context, parameters, flags, device), CreateContext(call, device))                             \
+    (context, parameters, flags, device), CreateContext(call, device, context))                    \
   X(cuGreenCtxCreate, "cuGreenCtxCreate", 12040, kLegacy, kOther,                                  \
     (void* context, void* resources, CUdevice device, unsigned flags),                             \
-    (context, resources, device, flags), CreateContext(call, device))                              \
+    (context, resources, device, flags), CreateContext(call, device, nullptr))                     \
   X(cuCtxDestroy, "cuCtxDestroy", 2000, kLegacy, kOther,                                           \
     (CUcontext context), (context), DestroyContext(call, context))                                 \
   X(cuCtxDestroy_v2, "cuCtxDestroy", 4000, kLegacy, kOther,                                        \
@@ -123,32 +175,35 @@
 
 // The calls that exist in two forms. In the `_ptsz` form, a null stream means the thread's own.
 #define MB_STREAM_CALLS(X, suffix, null)                                                           \
-  X(cuMemAllocAsync##suffix, "cuMemAllocAsync", 11020, null, kAllocates,                           \
+  X(cuMemAllocAsync##suffix, "cuMemAllocAsync", 11020, null, kGatedAllocates,                      \
     (CUdeviceptr* address, size_t size, CUstream stream), (address, size, stream),                 \
     AllocateAsync(call, address, size, nullptr, ExplicitStream(stream, null)))                     \
-  X(cuMemAllocFromPoolAsync##suffix, "cuMemAllocFromPoolAsync", 11020, null, kAllocates,           \
+  X(cuMemAllocFromPoolAsync##suffix, "cuMemAllocFromPoolAsync", 11020, null, kGatedAllocates,      \
     (CUdeviceptr* address, size_t size, CUmemoryPool pool, CUstream stream),                       \
     (address, size, pool, stream),                                                                 \
     AllocateAsync(call, address, size, pool, ExplicitStream(stream, null)))                        \
   X(cuMemFreeAsync##suffix, "cuMemFreeAsync", 11020, null, kOther,                                 \
     (CUdeviceptr address, CUstream stream), (address, stream),                                     \
     FreeAsync(call, address, ExplicitStream(stream, null)))                                        \
-  X(cuGraphLaunch##suffix, "cuGraphLaunch", 10000, null, kAllocates,                               \
+  X(cuMemMapArrayAsync##suffix, "cuMemMapArrayAsync", 11010, null, kGated,                         \
+    (CUarrayMapInfo* list, unsigned count, CUstream stream), (list, count, stream),                \
+    MapToArrays(call, list, count))                                                                \
+  X(cuGraphLaunch##suffix, "cuGraphLaunch", 10000, null, kGatedAllocates,                          \
     (CUgraphExec graph, CUstream stream), (graph, stream),                                         \
     LaunchGraph(call, graph, ExplicitStream(stream, null)))                                        \
-  X(cuGraphUpload##suffix, "cuGraphUpload", 11010, null, kAllocates,                               \
+  X(cuGraphUpload##suffix, "cuGraphUpload", 11010, null, kGatedAllocates,                          \
     (CUgraphExec graph, CUstream stream), (graph, stream),                                         \
     LaunchGraph(call, graph, ExplicitStream(stream, null)))                                        \
-  X(cuStreamBeginCapture##suffix, "cuStreamBeginCapture", 10000, null, kOther,                     \
+  X(cuStreamBeginCapture##suffix, "cuStreamBeginCapture", 10000, null, kGated,                     \
     (CUstream stream), (stream), BeginCapture(call, ExplicitStream(stream, null)))                 \
-  X(cuStreamBeginCapture_v2##suffix, "cuStreamBeginCapture", 10010, null, kOther,                  \
+  X(cuStreamBeginCapture_v2##suffix, "cuStreamBeginCapture", 10010, null, kGated,                  \
     (CUstream stream, CUstreamCaptureMode mode), (stream, mode),                                   \
     BeginCapture(call, ExplicitStream(stream, null)))                                              \
-  X(cuStreamBeginCaptureToGraph##suffix, "cuStreamBeginCaptureToGraph", 12030, null, kOther,       \
+  X(cuStreamBeginCaptureToGraph##suffix, "cuStreamBeginCaptureToGraph", 12030, null, kGated,       \
     (CUstream stream, CUgraph graph, const CUgraphNode* after, const void* edges, size_t count,    \
      CUstreamCaptureMode mode),                                                                    \
     (stream, graph, after, edges, count, mode), BeginCapture(call, ExplicitStream(stream, null)))  \
-  X(cuStreamBeginRecaptureToGraph##suffix, "cuStreamBeginRecaptureToGraph", 13030, null, kOther,   \
+  X(cuStreamBeginRecaptureToGraph##suffix, "cuStreamBeginRecaptureToGraph", 13030, null, kGated,   \
     (CUstream stream, CUstreamCaptureMode mode, CUgraph graph, void* callback, void* user),        \
     (stream, mode, graph, callback, user), BeginCapture(call, ExplicitStream(stream, null)))       \
   X(cuStreamEndCapture##suffix, "cuStreamEndCapture", 10000, null, kOther,                         \

@@ -2,6 +2,7 @@
 
 #include "client/preload/shim/agent_loader.h"
 #include "client/preload/shim/driver_symbols.h"
+#include "client/preload/shim/gate.h"
 
 namespace mb::preload {
 namespace {
@@ -38,8 +39,16 @@ template <typename Call, typename Intercept>
 CUresult Route(HookKind kind, const Call& call, const Intercept& intercept) {
   const NestingGuard nesting;
   if (nesting.nested || (!AgentDecided() && (InDaemon() || !DriverInitialised()))) return call();
-  if (Interceptor* agent = LoadAgent()) return intercept(*agent, DriverCall(&call));
-  return kind == kAllocates && !RunsUnbrokered() ? CUDA_ERROR_NOT_INITIALIZED : call();
+  Interceptor* agent = LoadAgent();
+  if (agent == nullptr) return (kind & kAllocates) != 0 && !RunsUnbrokered() ? CUDA_ERROR_NOT_INITIALIZED : call();
+  if ((kind & kGated) != 0) {
+    const GatePass pass;
+    return pass.result() == CUDA_SUCCESS ? intercept(*agent, DriverCall(&call)) : pass.result();
+  }
+  ChangeGateExemption(1);
+  const CUresult result = intercept(*agent, DriverCall(&call));
+  ChangeGateExemption(-1);
+  return result;
 }
 
 CUresult SubstituteHook(CUresult result, const char* name, void** function, int version) {

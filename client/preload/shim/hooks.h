@@ -9,8 +9,10 @@ namespace mb::preload {
 
 // What a null stream means to a call: the legacy default stream, or the calling thread's own.
 enum NullStream { kLegacy, kPerThread };
-// If the agent could not be started, a kAllocates call fails and a kOther call goes to the driver.
-enum HookKind { kOther, kAllocates };
+// If the agent could not be started, a call that allocates fails, and any other goes to the driver.
+// A gated call passes the launch gate first. The others leave movable memory alone, or the agent
+// answers them for memory that is away.
+enum HookKind { kOther = 0, kAllocates = 1, kGated = 2, kGatedAllocates = kGated | kAllocates };
 
 struct NvmlMemory;
 struct NvmlMemoryV2;

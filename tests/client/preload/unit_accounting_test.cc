@@ -33,6 +33,9 @@ class ReservationTrackerTest : public testing::Test, public DaemonReservation, p
     slack_ = granted - by;
     return {granted};
   }
+  GrowResult GrowToRestore(Bytes by, Bytes least, Duration wait, bool driver_refused) override {
+    return Grow(least, by, wait, driver_refused);
+  }
   void Shrink(Bytes by, Bytes slack_left) override {
     ++calls_;
     if (meanwhile_) std::exchange(meanwhile_, nullptr)();
@@ -216,23 +219,6 @@ TEST_F(ReservationTrackerTest, AContextsEndDropsOnlyItsOwnBlocks) {
   // The driver can only reuse a name whose memory it has freed.
   blocks.Add(2, {&contexts[1], Take(MiB(8))});
   EXPECT_EQ(tracker_.state().used, MiB(8));
-}
-
-TEST_F(ReservationTrackerTest, PhysicalMemoryIsChargedUntilItsLastHandleAndMappingGo) {
-  HandleTable handles;
-  handles.AddReference(7, std::make_shared<TrackedBytes>(Take(MiB(2))));
-  handles.AddMapping({0x1000, 0x1000, handles.OfHandle(7)});
-  handles.AddMapping({0x2000, 0x1000, handles.OfHandle(7)});
-  handles.RemoveReference(7);
-  EXPECT_EQ(handles.AtAddress(0xfff), nullptr);
-  EXPECT_EQ(handles.AtAddress(0x3000), nullptr);
-  handles.AddReference(7, handles.AtAddress(0x2fff));
-  handles.AddReference(8, handles.OfHandle(7));
-  EXPECT_EQ(handles.RemoveMappings(0x1000, 0x2000).size(), 2);
-  handles.RemoveReference(7);
-  EXPECT_EQ(tracker_.state().used, MiB(2));
-  handles.RemoveReference(8);
-  EXPECT_EQ(tracker_.state().used, Bytes());
 }
 
 TEST(FootprintTest, LargeAllocationsTakeWholePages) {

@@ -1,11 +1,8 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
-#include <memory>
 #include <mutex>
 #include <unordered_map>
-#include <vector>
 
 #include "client/preload/agent/accounting/reservation_tracker.h"
 
@@ -34,38 +31,6 @@ class BlockTable {
  private:
   std::mutex mutex_;
   std::unordered_map<uint64_t, Block> blocks_;
-};
-
-// Physical memory from cuMemCreate. It lives as long as any reference to its handle, or any mapping
-// of it.
-class HandleTable {
- public:
-  using Memory = std::shared_ptr<const TrackedBytes>;
-  struct Mapping {
-    uint64_t address = 0;
-    uint64_t size = 0;
-    Memory memory;
-  };
-
-  // Null Memory stands for memory that this process does not account for, such as an import. The
-  // Add methods ignore it, and the others return it for an unknown handle or address.
-  void AddReference(uint64_t handle, Memory memory);
-  Memory RemoveReference(uint64_t handle);
-  Memory OfHandle(uint64_t handle);
-
-  void AddMapping(Mapping mapping);
-  std::vector<Mapping> RemoveMappings(uint64_t address, uint64_t size);
-  Memory AtAddress(uint64_t address);
-
- private:
-  struct References {
-    Memory memory;
-    uint64_t count = 0;
-  };
-
-  std::mutex mutex_;
-  std::unordered_map<uint64_t, References> handles_;
-  std::map<uint64_t, Mapping> mappings_;
 };
 
 }  // namespace mb::preload

@@ -23,6 +23,14 @@ void TrackedBytes::Absorb(TrackedBytes other) {
   size_ += std::exchange(other.size_, Bytes());
 }
 
+TrackedBytes TrackedBytes::Split(Bytes size) {
+  TrackedBytes part;
+  part.tracker_ = tracker_;
+  part.size_ = std::min(size, size_);
+  size_ -= part.size_;
+  return part;
+}
+
 std::optional<RefusalMessage> ReservationTracker::Take(Bytes size, Instant deadline,
                                                        TrackedBytes& tracked, bool driver_refused) {
   // A request past the limit does not wait, since no other process can help, and a framework drops
@@ -65,6 +73,33 @@ std::optional<RefusalMessage> ReservationTracker::Take(Bytes size, Instant deadl
   return answer.refusal;
 }
 
+std::optional<RefusalMessage> ReservationTracker::TakeToRestore(Bytes size, Bytes least,
+                                                                Instant deadline,
+                                                                TrackedBytes& tracked,
+                                                                bool driver_refused) {
+  ReturnSlack();
+  std::unique_lock lock(mutex_);
+  const Instant now = clock_.Now();
+  if (waiters_++ == 0) state_.waiting_since = now;
+  WakeSoon(now);
+  lock.unlock();
+  const DaemonReservation::GrowResult answer = reservation_.GrowToRestore(
+      size, least, deadline == kNever ? Duration::max() : std::max(deadline - now, Duration()),
+      driver_refused);
+  lock.lock();
+  if (--waiters_ == 0) state_.waiting_since = kNever;
+  state_.used += answer.granted;
+  tracked.tracker_ = this;
+  tracked.size_ += answer.granted;
+  state_.last_taken = clock_.Now();
+  return answer.refusal;
+}
+
+void ReservationTracker::SetSpilled(Bytes spilled) {
+  const std::lock_guard lock(mutex_);
+  spilled_ = spilled;
+}
+
 // A program that climbs fast, as after its cache was emptied, is likely to go as high as before.
 Bytes ReservationTracker::StepAhead(Bytes size) const {
   const Bytes run = run_bytes_ - size;
@@ -97,12 +132,12 @@ void ReservationTracker::WakeSoon(Instant now) {
 
 bool ReservationTracker::WouldExceedLimit(Bytes size) {
   std::unique_lock lock(mutex_);
-  if (size <= slack_ || state_.used + size <= limit_) return false;
+  if (size <= slack_ || state_.used + spilled_ + size <= limit_) return false;
   lock.unlock();
   const std::optional<JobUsage> usage = reservation_.GetUsage();  // The limit may have been raised.
   lock.lock();
   if (usage) limit_ = usage->limit;
-  return usage && state_.used + size > limit_;
+  return usage && state_.used + spilled_ + size > limit_;
 }
 
 JobUsage ReservationTracker::GetUsage() {
@@ -110,10 +145,10 @@ JobUsage ReservationTracker::GetUsage() {
   const std::optional<JobUsage> usage = reservation_.GetUsage();
   const std::lock_guard lock(mutex_);
   if (!usage)
-    return {limit_.zero() ? Bytes::Unlimited() : limit_, others_used_ + state_.used,
+    return {limit_.zero() ? Bytes::Unlimited() : limit_, others_used_ + state_.used + spilled_,
             Bytes::Unlimited()};
   limit_ = usage->limit;
-  others_used_ = usage->used - state_.used;
+  others_used_ = usage->used - state_.used - spilled_;
   return *usage;
 }
 

@@ -40,6 +40,8 @@ class DaemonReservation {
   virtual ~DaemonReservation() = default;
   // Grows by at least `by` and at most `preferred`, and declares the excess over `by` as the slack.
   virtual GrowResult Grow(Bytes by, Bytes preferred, Duration wait, bool driver_refused) = 0;
+  // Grows for memory that comes back from the host: by `by`, or by a part of at least `least`.
+  virtual GrowResult GrowToRestore(Bytes by, Bytes least, Duration wait, bool driver_refused) = 0;
   // Gives `by` back, and declares that `slack_left` of the rest is unused.
   virtual void Shrink(Bytes by, Bytes slack_left) = 0;
   // Nothing if the daemon does not answer soon.
@@ -61,6 +63,8 @@ class TrackedBytes {
   void ShrinkTo(Bytes size);
   // Takes over the bytes of `other`, which must be of the same tracker, or empty.
   void Absorb(TrackedBytes other);
+  // Hands over `size` of its bytes, or all if it has fewer.
+  TrackedBytes Split(Bytes size);
 
  private:
   friend class ReservationTracker;
@@ -87,6 +91,12 @@ class ReservationTracker {
   // just had no room for this memory.
   std::optional<RefusalMessage> Take(Bytes size, Instant deadline, TrackedBytes& tracked,
                                      bool driver_refused = false);
+
+  // Adds `size`, or a part of at least `least`, to `tracked`, for memory that is to be restored.
+  std::optional<RefusalMessage> TakeToRestore(Bytes size, Bytes least, Instant deadline,
+                                              TrackedBytes& tracked, bool driver_refused);
+  // What the process has spilled, which a job's limit counts too.
+  void SetSpilled(Bytes spilled);
 
   // Whether this process alone would pass the job's limit with `size` more. Then waiting for others
   // cannot help.
@@ -138,8 +148,9 @@ class ReservationTracker {
   Bytes declared_slack_;
   Bytes limit_;        // As last read; zero before that.
   Bytes others_used_;  // By the job's other processes, as last read.
-  Bytes peak_used_;    // The most that has been in use.
-  Bytes run_bytes_;    // What has been taken since the last pause.
+  Bytes spilled_;
+  Bytes peak_used_;  // The most that has been in use.
+  Bytes run_bytes_;  // What has been taken since the last pause.
   int waiters_ = 0;
   bool under_pressure_ = false;
   bool frozen_ = false;

@@ -37,6 +37,18 @@ CUresult DriverApi::DeviceOf(CUstream stream, CUdevice& device) const {
   return result;
 }
 
+int DriverApi::Attribute(CUdevice_attribute attribute, CUdevice device) const {
+  int value = 0;
+  return DeviceGetAttribute(&value, attribute, device) == CUDA_SUCCESS ? value : 0;
+}
+
+CUresult DriverApi::AwaitStream(CUstream stream) const {
+  const CUresult result = StreamSynchronize(stream);
+  while (result != CUDA_SUCCESS && StreamQuery(stream) == CUDA_ERROR_NOT_READY)
+    StreamSynchronize(stream);
+  return result;
+}
+
 CUcontext DriverApi::ContextOf(CUstream stream) const {
   CUcontext context = nullptr;
   return StreamGetCtx(stream, &context) == CUDA_SUCCESS ? context : nullptr;

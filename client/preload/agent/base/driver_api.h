@@ -17,6 +17,38 @@
   X(PrimaryCtxGetState, "cuDevicePrimaryCtxGetState", (CUdevice, unsigned*, int*))               \
   X(PrimaryCtxRetain, "cuDevicePrimaryCtxRetain", (CUcontext*, CUdevice))                        \
   X(PrimaryCtxRelease, "cuDevicePrimaryCtxRelease_v2", (CUdevice))                               \
+  X(CtxRecordEvent, "cuCtxRecordEvent", (CUcontext, CUevent))                                      \
+  X(DriverGetVersion, "cuDriverGetVersion", (int*))                                                \
+  X(DeviceGetAttribute, "cuDeviceGetAttribute", (int*, CUdevice_attribute, CUdevice))              \
+  X(EventCreate, "cuEventCreate", (CUevent*, unsigned))                                            \
+  X(EventQuery, "cuEventQuery", (CUevent))                                                         \
+  X(EventDestroy, "cuEventDestroy_v2", (CUevent))                                                  \
+  X(StreamCreate, "cuStreamCreate", (CUstream*, unsigned))                                         \
+  X(ModuleLoadData, "cuModuleLoadData", (CUmodule*, const void*))                                  \
+  X(ModuleGetFunction, "cuModuleGetFunction", (CUfunction*, CUmodule, const char*))                \
+  X(LaunchKernel, "cuLaunchKernel",                                                                \
+    (CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, CUstream,   \
+     void**, void**))                                                                              \
+  X(MemAlloc, "cuMemAlloc_v2", (CUdeviceptr*, size_t))                                             \
+  X(MemCreate, "cuMemCreate", (Handle*, size_t, const CUmemAllocationProp*, unsigned long long))   \
+  X(MemRelease, "cuMemRelease", (Handle))                                                          \
+  X(MemGetAllocationGranularity, "cuMemGetAllocationGranularity",                                  \
+    (size_t*, const CUmemAllocationProp*, CUmemAllocationGranularity_flags))                       \
+  X(MemAddressReserve, "cuMemAddressReserve",                                                      \
+    (CUdeviceptr*, size_t, size_t, CUdeviceptr, unsigned long long))                               \
+  X(MemAddressFree, "cuMemAddressFree", (CUdeviceptr, size_t))                                     \
+  X(MemMap, "cuMemMap", (CUdeviceptr, size_t, size_t, Handle, unsigned long long))                 \
+  X(MemUnmap, "cuMemUnmap", (CUdeviceptr, size_t))                                                 \
+  X(MemSetAccess, "cuMemSetAccess", (CUdeviceptr, size_t, const CUmemAccessDesc*, size_t))         \
+  X(MemExportToShareableHandle, "cuMemExportToShareableHandle",                                    \
+    (void*, Handle, CUmemAllocationHandleType, unsigned long long))                                \
+  X(MemImportFromShareableHandle, "cuMemImportFromShareableHandle",                                \
+    (Handle*, void*, CUmemAllocationHandleType))                                                   \
+  X(MemHostRegister, "cuMemHostRegister_v2", (void*, size_t, unsigned))                            \
+  X(MemHostUnregister, "cuMemHostUnregister", (void*))                                             \
+  X(MemcpyHtoDAsync, "cuMemcpyHtoDAsync_v2", (CUdeviceptr, const void*, size_t, CUstream))         \
+  X(MemcpyDtoHAsync, "cuMemcpyDtoHAsync_v2", (void*, CUdeviceptr, size_t, CUstream))               \
+  X(MemsetD32Async, "cuMemsetD32Async", (CUdeviceptr, unsigned, size_t, CUstream))                 \
   X(MemGetInfo, "cuMemGetInfo_v2", (size_t*, size_t*))                                           \
   X(MemFree, "cuMemFree_v2", (CUdeviceptr))                                                      \
   X(MemFreeAsync, "cuMemFreeAsync", (CUdeviceptr, CUstream))                                     \
@@ -55,6 +87,12 @@ struct DriverApi {
   // error. Without a usable context the driver would fail it anyway.
   CUresult Current(ContextAndDevice& current) const;
   CUresult DeviceOf(CUstream stream, CUdevice& device) const;
+
+  // Zero if the driver does not say.
+  int Attribute(CUdevice_attribute attribute, CUdevice device) const;
+  // cuStreamSynchronize, after which no work is left that uses the caller's memory. An error that
+  // does not end the stream's work is followed by another wait.
+  CUresult AwaitStream(CUstream stream) const;
 
   // Null if the stream is not valid.
   CUcontext ContextOf(CUstream stream) const;

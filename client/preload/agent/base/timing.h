@@ -64,6 +64,15 @@ struct AgentTiming {
   // A Python program that was asked for memory this recently has its caches emptied as it exits.
   static constexpr Duration kRecentPressure = std::chrono::seconds(10);
 
+  // A process is idle once it has made no gated call for this long, and its work has ended.
+  static constexpr Duration kIdleAfter = std::chrono::milliseconds(100);
+  // While it keeps copies of memory that is on the device, it looks this often whether the host is
+  // short.
+  static constexpr Duration kHostCheckInterval = std::chrono::milliseconds(100);
+  // Signals do not end the first part of a wait for a restore, which fails a call that could not
+  // fail without the broker.
+  static constexpr Duration kUninterruptedRestore = std::chrono::seconds(1);
+
   // A shortage that has outlasted a wait is forgotten once nothing has been refused for this long,
   // or for the wait if that is longer.
   static constexpr Duration kRememberShortage = std::chrono::minutes(1);
@@ -74,8 +83,8 @@ struct AgentTiming {
   static constexpr Duration kRefusalRepeat = std::chrono::seconds(10);
 
   // The longest that a thread of the program waits for the agent's threads: to empty a cache before
-  // Python exits, to stop when the process exits, and to pause before a context ends.
-  static constexpr Duration kEmptyAtExitTimeout = std::chrono::milliseconds(250);
+  // a spill or Python's exit, to stop when the process exits, and to pause before a context ends.
+  static constexpr Duration kEmptyCacheTimeout = std::chrono::milliseconds(250);
   static constexpr Duration kStopAtExitTimeout = std::chrono::seconds(1);
   static constexpr Duration kEndContextTimeout = std::chrono::seconds(2);
 };

@@ -41,28 +41,34 @@ void CacheWatcher::Prepare() {
   wake_.Signal();
 }
 
-void CacheWatcher::OnPressure(CUdevice device) {
+void CacheWatcher::OnPressure(CUdevice device, bool idle) {
   if (!cache_.Exists() || !EnsureThread()) return;
+  devices_[device].known_idle = idle;
   ++devices_[device].requests;
   last_request_ = Now();
   wake_.Signal();
 }
 
-void CacheWatcher::EmptyBeforeExit() {
-  if (last_request_.load() < Now() - AgentTiming::kRecentPressure) return;
-  exit_requested_ = true;
+void CacheWatcher::EmptyNow() {
+  if (!cache_.Exists() || !EnsureThread()) return;
+  emptied_.WaitUntil(Instant());  // An earlier emptying may have ended after its caller gave up.
+  emptying_requested_ = true;
   wake_.Signal();
-  emptied_for_exit_.WaitUntil(Now() + AgentTiming::kEmptyAtExitTimeout);
+  emptied_.WaitUntil(Now() + AgentTiming::kEmptyCacheTimeout);
+}
+
+void CacheWatcher::EmptyBeforeExit() {
+  if (last_request_.load() >= Now() - AgentTiming::kRecentPressure) EmptyNow();
 }
 
 Instant CacheWatcher::RunOnce() {
   is_watcher = true;
   if (prepare_requested_.exchange(false)) cache_.Prepare();
-  if (exit_requested_.exchange(false)) {
+  if (emptying_requested_.exchange(false)) {
     for (CUdevice device = 0; device < daemon_.device_count(); ++device) {
-      EmptyWithoutReading(device, "as the program ends");
+      EmptyWithoutReading(device, "at once");
     }
-    emptied_for_exit_.Signal();
+    emptied_.Signal();
   }
   Instant next = kNever;
   for (CUdevice device = 0; device < daemon_.device_count(); ++device) {
@@ -133,13 +139,17 @@ bool CacheWatcher::ReadAndJudge(CUdevice device) {
   state.last_read = Now();
   state.nothing_to_free = !reading || state.idle_detector.HasNothingToFree(*reading);
   if (!reading) return true;
-  const IdleDetector::Verdict verdict = state.idle_detector.Judge(*reading, busy, state.last_read);
+  IdleDetector::Verdict verdict = state.idle_detector.Judge(*reading, busy, state.last_read);
+  if (state.known_idle.exchange(false) && !state.nothing_to_free)
+    verdict = IdleDetector::Verdict::kEmpty;
   if (verdict == IdleDetector::Verdict::kEmpty) {
     Debug("emptying %s: %d of %d MiB in use", cache_.name(), reading->used.count() >> 20,
           reading->reserved.count() >> 20);
     Empty(device);
   }
-  return verdict != IdleDetector::Verdict::kUndecided;
+  // The daemon waits for the answer, which is not worth it for a small part of what it wants.
+  return verdict != IdleDetector::Verdict::kUndecided ||
+         reading->cached() * 4 < daemon_.tracker(device).state().owed;
 }
 
 void CacheWatcher::Empty(CUdevice device) {

@@ -22,14 +22,17 @@ class CacheWatcher {
 
   // Has the cache prepared soon, if it needs that. Does not block.
   void Prepare();
-  // The daemon has asked for memory on `device`. Does not block.
-  void OnPressure(CUdevice device);
+  // The daemon has asked for memory on `device`. Does not block. The cache of a process that is
+  // known to be `idle` is emptied without being watched first.
+  void OnPressure(CUdevice device, bool idle);
   // Whether, since the last OnPressure, the cache has been emptied or found not worth emptying for
   // now.
   bool Answered(CUdevice device) const {
     return devices_[device].answered == devices_[device].requests;
   }
 
+  // Empties the cache on every device, and waits a bounded time for that.
+  void EmptyNow();
   // A Python program takes about a second to exit, during which its cache is out of reach. So if
   // memory was short lately, the cache is emptied before that. Waits a bounded time for it.
   void EmptyBeforeExit();
@@ -41,6 +44,7 @@ class CacheWatcher {
   struct DeviceState {
     std::atomic<uint64_t> requests = 0;
     std::atomic<uint64_t> answered = 0;
+    std::atomic<bool> known_idle = false;
     IdleDetector idle_detector;
     Instant last_read;
     Instant emptied_during;        // The start of the last wait during which the cache was emptied.
@@ -67,8 +71,8 @@ class CacheWatcher {
   std::atomic<bool> started_ = false;
   std::atomic<bool> prepare_requested_ = false;
   std::atomic<Instant> last_request_{Instant::min()};
-  std::atomic<bool> exit_requested_ = false;
-  WakeEvent emptied_for_exit_;
+  std::atomic<bool> emptying_requested_ = false;
+  WakeEvent emptied_;
   std::vector<DeviceState> devices_;
 };
 

@@ -8,6 +8,7 @@
 #include <thread>
 #include <utility>
 
+#include "client/abi/handles.h"
 #include "client/preload/agent/base/interrupt_watch.h"
 #include "client/preload/agent/base/log.h"
 #include "client/preload/agent/base/now.h"
@@ -99,6 +100,7 @@ absl::StatusOr<DaemonClient*> DaemonClient::Attach(const DriverApi& cuda, WakeEv
   MB_ASSIGN_OR_RETURN(const std::vector<CUuuid> uuids, ListUuids(cuda));
   MB_ASSIGN_OR_RETURN(membroker_client * client, ConnectWithin(job, *wait));
   std::unique_ptr<DaemonClient> daemon(new DaemonClient(std::move(job), wake, client, *wait));
+  daemon->restore_wait_ = ParseDuration(daemon->job_.restore_wait).value_or(Duration::max());
   MB_RETURN_IF_ERROR(daemon->AddDevices(uuids));
   return daemon.release();
 }
@@ -249,6 +251,42 @@ bool DaemonClient::AwaitRoomForContext(CUdevice device, Instant deadline) {
     OnRefused(device, Bytes(), absl::StrFormat("a context on GPU %d", device), *refusal, deadline);
   }
   return !refusal;
+}
+
+bool DaemonClient::MaySpill() const {
+  const v1::AttachResponse& attached = client_->client->attachment()->attach_response();
+  return attached.has_why_no_spill() && attached.why_no_spill().empty() &&
+         std::any_of(devices_.begin(), devices_.end(),
+                     [](const auto& device) { return device->reservation.index().has_value(); });
+}
+
+void DaemonClient::HandleSpillsWith(bool offers, std::function<void(const v1::Notice&)> on_notice) {
+  client_->client->notice_handler().SetSpillHandler(offers, std::move(on_notice));
+}
+
+bool DaemonClient::UpdateSpill(v1::UpdateSpillRequest request) {
+  const memory::Client& client = *client_->client;
+  return std::all_of(devices_.begin(), devices_.end(), [&](const std::unique_ptr<Device>& device) {
+    const std::optional<uint32_t> index = device->reservation.index();
+    if (!index) return true;
+    request.set_device(client.devices().info(*index).uuid());
+    return !connection::Undelivered(
+        client.attachment()
+            ->Call<v1::UpdateSpillResponse>(request, connection::RetryPolicy::Brief())
+            .status());
+  });
+}
+
+bool DaemonClient::TakeToRestore(Bytes size, Bytes least, Instant deadline, bool driver_refused,
+                                 TrackedBytes& tracked) {
+  std::optional<RefusalMessage> refusal = RefusalMessage{kDriverIsFull};
+  if (!driver_refused || PauseBeforeDriverRetry(deadline)) {
+    refusal = tracker(0).TakeToRestore(size, least, deadline, tracked, driver_refused);
+  }
+  if (!refusal) return true;
+  refusal->final = true;
+  OnRefused(0, size, "bringing " + FormatBytes(size) + " back from the host", *refusal, deadline);
+  return false;
 }
 
 absl::Status DaemonClient::HandlePressureWith(std::function<void(CUdevice)> on_pressure) {

@@ -62,6 +62,19 @@ class DaemonClient {
   // The program has a context on the device. Says once if its memory there goes uncharged.
   void OnContext(CUdevice device);
 
+  // Whether the daemon may ask this process to spill.
+  bool MaySpill() const;
+  // `on_notice` gets the notices about spilling if the process `offers` that, and an empty one
+  // whenever the daemon may have forgotten the process's figures. It must not block.
+  void HandleSpillsWith(bool offers, std::function<void(const v1::Notice&)> on_notice);
+  // Sends it for each of the process's devices. Returns whether the daemon has answered.
+  bool UpdateSpill(v1::UpdateSpillRequest request);
+  // Until when a restore that begins now may wait.
+  Instant RestoreDeadline() const { return After(SystemClock().Now(), restore_wait_); }
+  // As Take, for ReservationTracker::TakeToRestore on the first device.
+  bool TakeToRestore(Bytes size, Bytes least, Instant deadline, bool driver_refused,
+                     TrackedBytes& tracked);
+
   // Subscribes to the daemon's requests for idle memory. For each, `on_pressure` runs on a thread
   // of the library, after the device's tracker has given its slack back. The daemon gets its answer
   // when `on_pressure` returns.
@@ -109,6 +122,7 @@ class DaemonClient {
   WakeEvent& wake_;
   membroker_client* const client_;
   const Duration wait_;
+  Duration restore_wait_ = Duration::max();
   std::atomic<bool> exiting_ = false;
   std::vector<std::unique_ptr<Device>> devices_;
   std::function<void(CUdevice)> on_pressure_;

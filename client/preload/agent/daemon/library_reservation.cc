@@ -31,6 +31,7 @@ RefusalMessage LastRefusal() {
 struct WaitCheck {
   static int32_t Interrupted(void* user) {
     WaitCheck& check = *static_cast<WaitCheck*>(user);
+    if (Now() < check.not_before) return 0;
     if (!check.watch) check.watch.emplace();
     check.watch->Arm();
     check.ended = check.why_not_wait();
@@ -38,6 +39,7 @@ struct WaitCheck {
   }
 
   const LibraryReservation::WhyNotWait& why_not_wait;
+  Instant not_before;
   std::optional<InterruptWatch> watch;  // Most requests are answered before the first check.
   const char* ended = nullptr;
 };
@@ -45,12 +47,13 @@ struct WaitCheck {
 }  // namespace
 
 std::optional<RefusalMessage> LibraryReservation::Await(
-    Duration wait, absl::FunctionRef<membroker_status(Duration)> request) const {
+    Duration wait, absl::FunctionRef<membroker_status(Duration)> request,
+    Duration uninterrupted) const {
   if (!index_) return RefusalMessage{kUnknownGpu, true};
-  if (why_not_wait_() != nullptr) {
+  if (uninterrupted == Duration() && why_not_wait_() != nullptr) {
     return request(Duration()) == MEMBROKER_OK ? std::nullopt : std::optional(LastRefusal());
   }
-  WaitCheck check{why_not_wait_};
+  WaitCheck check{why_not_wait_, Now() + uninterrupted};
   const membroker_interrupt_check before =
       membroker_set_interrupt_check({WaitCheck::Interrupted, &check});
   const membroker_status status = request(wait);
@@ -61,25 +64,47 @@ std::optional<RefusalMessage> LibraryReservation::Await(
 
 DaemonReservation::GrowResult LibraryReservation::Grow(Bytes by, Bytes preferred, Duration wait,
                                                        bool driver_refused) {
+  return Request({.by = by,
+                  .wait = wait,
+                  .preferred = preferred,
+                  .slack = Bytes(),
+                  .driver_refused = driver_refused},
+                 Duration());
+}
+
+DaemonReservation::GrowResult LibraryReservation::GrowToRestore(Bytes by, Bytes least,
+                                                                Duration wait,
+                                                                bool driver_refused) {
+  return Request({.by = by, .wait = wait, .driver_refused = driver_refused, .restore_least = least},
+                 AgentTiming::kUninterruptedRestore);
+}
+
+DaemonReservation::GrowResult LibraryReservation::Request(memory::Reservation::Growth growth,
+                                                          Duration uninterrupted) {
   const Instant began = Now();
-  uint64_t granted = 0;
-  std::optional<RefusalMessage> refusal = Await(wait, [&](Duration left) {
-    const Instant deadline = After(began, left);
-    membroker_status status = Open();
-    if (status != MEMBROKER_OK) {
-      while (status == MEMBROKER_ERROR_NO_DAEMON && Now() < deadline) status = Open();
-      if (status != MEMBROKER_OK) return status;
-      if (deadline != kNever) left = std::max(deadline - Now(), Duration());
+  Bytes granted;
+  const auto grow = [&]() -> absl::Status {
+    const Instant deadline = After(began, growth.wait);
+    absl::Status opened = Open();
+    if (!opened.ok()) {
+      while (connection::ReplyLost(opened) && Now() < deadline) opened = Open();
+      MB_RETURN_IF_ERROR(opened);
+      if (deadline != kNever) growth.wait = std::max(deadline - Now(), Duration());
     }
-    membroker_grow_options options{sizeof options, static_cast<uint64_t>(left.count()),
-                                   preferred.count()};
-    if (driver_refused) options.flags = MEMBROKER_GROW_DRIVER_REFUSED;
-    return membroker_reservation_grow_ahead(handle_, by.count(), &options, &granted);
-  });
+    MB_ASSIGN_OR_RETURN(granted, reservation_->Grow(growth));
+    return absl::OkStatus();
+  };
+  std::optional<RefusalMessage> refusal = Await(
+      growth.wait,
+      [&](Duration wait) {
+        growth.wait = wait;
+        return abi::Guard(grow);
+      },
+      uninterrupted);
   if (refusal) return {.refusal = std::move(refusal)};
-  Debug("grow %d MiB, got %d MiB after %d us", by.count() >> 20, granted >> 20,
+  Debug("grow %d MiB, got %d MiB after %d us", growth.by.count() >> 20, granted.count() >> 20,
         (Now() - began).count() / 1000);
-  return {Bytes(granted)};
+  return {granted};
 }
 
 std::optional<RefusalMessage> LibraryReservation::AwaitRoomForContext(Duration wait) {
@@ -90,8 +115,7 @@ std::optional<RefusalMessage> LibraryReservation::AwaitRoomForContext(Duration w
 }
 
 void LibraryReservation::Shrink(Bytes by, Bytes slack_left) {
-  if (membroker_reservation_shrink_to_slack(handle_, by.count(), slack_left.count()) !=
-      MEMBROKER_OK) {
+  if (abi::Guard([&] { return reservation_->Shrink(by, slack_left); }) != MEMBROKER_OK) {
     Debug("cannot shrink: %s", membroker_last_error());
   } else if (!by.zero()) {
     Debug("shrink %d MiB, keeping %d MiB of slack", by.count() >> 20, slack_left.count() >> 20);
@@ -115,11 +139,13 @@ std::optional<JobUsage> LibraryReservation::AskForUsage(Duration timeout) {
                   Bytes(usage.held_bytes) + Bytes(usage.free_bytes), Bytes(usage.capacity_bytes)};
 }
 
-membroker_status LibraryReservation::Open() {
+absl::Status LibraryReservation::Open() {
   const std::lock_guard lock(mutex_);
-  if (handle_ != nullptr) return MEMBROKER_OK;
-  return membroker_reservation_create_empty(client_, MEMBROKER_DAEMON_DEVICE(index_.value_or(0)),
-                                            &handle_);
+  if (reservation_) return absl::OkStatus();
+  auto made = std::make_unique<memory::Reservation>(client_->client, index_.value_or(0));
+  MB_RETURN_IF_ERROR(made->MakeEmpty());
+  reservation_ = std::move(made);
+  return absl::OkStatus();
 }
 
 }  // namespace mb::preload

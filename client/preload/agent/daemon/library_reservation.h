@@ -6,15 +6,15 @@
 #include <optional>
 
 #include "absl/functional/function_ref.h"
+#include "client/memory/reservation.h"
 #include "client/preload/agent/accounting/reservation_tracker.h"
-#include "membroker/buffer.h"
 #include "membroker/client.h"
 
 namespace mb::preload {
 
-// The calls to the daemon about one of this process's devices, over the C library. The reservation
-// is made at the first request, so that a device which the program only lists is left alone.
-// Threads: any.
+// The calls to the daemon about one of this process's devices, over the client library. The
+// reservation is made at the first request, so that a device which the program only lists is left
+// alone. Threads: any.
 class LibraryReservation final : public DaemonReservation {
  public:
   // Says why the calling thread must not wait, or returns null.
@@ -29,6 +29,7 @@ class LibraryReservation final : public DaemonReservation {
   std::optional<uint32_t> index() const { return index_; }
 
   GrowResult Grow(Bytes by, Bytes preferred, Duration wait, bool driver_refused) override;
+  GrowResult GrowToRestore(Bytes by, Bytes least, Duration wait, bool driver_refused) override;
   void Shrink(Bytes by, Bytes slack_left) override;
   std::optional<JobUsage> GetUsage() override;
 
@@ -40,11 +41,14 @@ class LibraryReservation final : public DaemonReservation {
   void Probe(Duration timeout) { AskForUsage(timeout); }
 
  private:
-  // Calls `request` with `wait`, and ends the wait as soon as `why_not_wait_` has a reason.
+  // Calls `request` with `wait`, and ends the wait as soon as `why_not_wait_` has a reason,
+  // but not within `uninterrupted`.
   std::optional<RefusalMessage> Await(Duration wait,
-                                      absl::FunctionRef<membroker_status(Duration)> request) const;
-  // Makes the reservation, unless it exists.
-  membroker_status Open();
+                                      absl::FunctionRef<membroker_status(Duration)> request,
+                                      Duration uninterrupted = {}) const;
+  // Grows the reservation, which it makes first if it does not exist.
+  GrowResult Request(memory::Reservation::Growth growth, Duration uninterrupted);
+  absl::Status Open();
   std::optional<JobUsage> AskForUsage(Duration timeout);
 
   membroker_client* const client_;
@@ -53,7 +57,7 @@ class LibraryReservation final : public DaemonReservation {
   WakeEvent& wake_;
   std::atomic<bool> silent_ = false;
   std::mutex mutex_;
-  membroker_reservation* handle_ = nullptr;
+  std::unique_ptr<memory::Reservation> reservation_;
 };
 
 }  // namespace mb::preload

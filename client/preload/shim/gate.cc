@@ -1,0 +1,149 @@
+#include "client/preload/shim/gate.h"
+
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <cstdio>
+#include <cstring>
+#include <iterator>
+
+#include "client/preload/shim/agent_loader.h"
+#include "client/preload/shim/driver_symbols.h"
+#include "client/preload/shim/ungated_calls.h"
+#include "gated_calls.h"
+
+// The stubs lie one after another: first one for each function that a program may look up, with
+// room for a driver of several times today's size, and then the exported ones.
+#define MB_LOOKUP_STUBS 2048
+#define MB_STUB_BYTES 16
+#define MB_TEXT_OF(number) #number
+#define MB_TEXT(number) MB_TEXT_OF(number)
+
+namespace mb::preload {
+
+extern "C" {
+[[gnu::visibility("hidden")]] extern char mb_stubs[];
+// Each stub leaves its number here, and jumps to CallThroughGate.
+[[gnu::used, gnu::tls_model("initial-exec")]] thread_local uint32_t mb_stub_number;
+}
+
+namespace {
+
+#define MB_NAME(symbol) #symbol,
+constexpr const char* kExported[] = {MB_GATED_CALLS(MB_NAME)};  // Sorted.
+#undef MB_NAME
+
+LaunchGate gate;
+std::atomic<void*> targets[MB_LOOKUP_STUBS + std::size(kExported)];
+[[gnu::tls_model("initial-exec")]] thread_local int exemptions = 0;
+
+// Another preloaded library may wrap the function, as it would without the shim.
+void* TargetOf(uint32_t stub) {
+  void* target = targets[stub].load(std::memory_order_acquire);
+  if (target != nullptr) return target;
+  const char* symbol = kExported[stub - MB_LOOKUP_STUBS];
+  target = NextDlsym()(RTLD_NEXT, symbol);
+  if (target == nullptr) target = FindInDriver(symbol);
+  dlerror();
+  targets[stub].store(target, std::memory_order_release);
+  return target;
+}
+
+}  // namespace
+
+// Its parameters cover the registers and the stack words that any driver function takes its
+// arguments from, on both architectures. Words beyond the real arguments are only copied.
+using Word = uintptr_t;
+extern "C" [[gnu::used]] CUresult CallThroughGate(double f0, double f1, double f2, double f3,
+                                                  Word w0, Word w1, Word w2, Word w3, Word w4,
+                                                  Word w5, Word w6, Word w7, Word w8, Word w9,
+                                                  Word w10, Word w11, Word w12, Word w13, Word w14,
+                                                  Word w15, Word w16, Word w17, Word w18, Word w19,
+                                                  Word w20, Word w21, Word w22, Word w23) {
+  const auto target = reinterpret_cast<decltype(&CallThroughGate)>(TargetOf(mb_stub_number));
+  if (target == nullptr) return CUDA_ERROR_NOT_FOUND;
+  const GatePass pass;
+  if (pass.result() != CUDA_SUCCESS) return pass.result();
+  return target(f0, f1, f2, f3, w0, w1, w2, w3, w4, w5, w6, w7, w8, w9, w10, w11, w12, w13, w14,
+                w15, w16, w17, w18, w19, w20, w21, w22, w23);
+}
+
+LaunchGate& TheGate() { return gate; }
+
+GatePass::GatePass() {
+  if (exemptions++ > 0) return;
+  // Only an agent closes or watches the gate.
+  if (!gate.Enter()) result_ = LoadAgent()->PassGate();
+  entered_ = result_ == CUDA_SUCCESS;
+}
+
+GatePass::~GatePass() {
+  --exemptions;
+  if (entered_) gate.Leave();
+}
+
+void ChangeGateExemption(int change) { exemptions += change; }
+
+bool NeedsGate(const char* name) {
+  if (name == nullptr || name[0] != 'c' || name[1] != 'u' || name[2] < 'A' || name[2] > 'Z')
+    return false;
+  return std::none_of(
+      std::begin(kUngatedCalls), std::end(kUngatedCalls),
+      [name](const char* start) { return strncmp(name, start, strlen(start)) == 0; });
+}
+
+bool GateCovers(const char* symbol) {
+  return !NeedsGate(symbol) || HookForSymbol(symbol) != kHookCount ||
+         std::binary_search(std::begin(kExported), std::end(kExported), symbol,
+                            [](const char* a, const char* b) { return strcmp(a, b) < 0; });
+}
+
+void* StubFor(void* function) {
+  for (size_t stub = 0; stub < MB_LOOKUP_STUBS; ++stub) {
+    void* taken = targets[stub].load(std::memory_order_acquire);
+    if (taken == nullptr && targets[stub].compare_exchange_strong(taken, function))
+      taken = function;
+    if (taken == function) return mb_stubs + stub * MB_STUB_BYTES;
+  }
+  dprintf(STDERR_FILENO, "membroker: the driver has too many functions; upgrade membroker\n");
+  return nullptr;
+}
+
+// For the check that no launch gets around the gate.
+extern "C" [[gnu::visibility("default")]] int membroker_thread_in_gate() { return exemptions; }
+
+}  // namespace mb::preload
+
+#if defined(__x86_64__)
+#define MB_STUB "endbr64\n mov $.Lstub, %r11d\n jmp .Lnumber_stub\n"
+#define MB_NUMBER_STUB                        \
+  "mov mb_stub_number@gottpoff(%rip), %rax\n" \
+  "mov %r11d, %fs:(%rax)\n"                   \
+  "jmp CallThroughGate\n"
+#elif defined(__aarch64__)
+#define MB_STUB "hint 34\n mov w17, #.Lstub\n b .Lnumber_stub\n"
+#define MB_NUMBER_STUB                             \
+  "mrs x16, tpidr_el0\n"                           \
+  "adrp x9, :gottprel:mb_stub_number\n"            \
+  "ldr x9, [x9, #:gottprel_lo12:mb_stub_number]\n" \
+  "str w17, [x16, x9]\n"                           \
+  "b CallThroughGate\n"
+#endif
+#define MB_NEXT_STUB MB_STUB ".balign " MB_TEXT(MB_STUB_BYTES) "\n .set .Lstub, .Lstub + 1\n"
+#define MB_EXPORTED_STUB(symbol) \
+  ".globl " #symbol "\n .type " #symbol ", %function\n" #symbol ":\n" MB_NEXT_STUB
+
+// clang-format off
+__asm__(".pushsection .text\n"
+        ".balign " MB_TEXT(MB_STUB_BYTES) "\n"
+        ".globl mb_stubs\n .hidden mb_stubs\n"
+        "mb_stubs:\n"
+        ".set .Lstub, 0\n"
+        ".rept " MB_TEXT(MB_LOOKUP_STUBS) "\n" MB_NEXT_STUB ".endr\n"
+        MB_GATED_CALLS(MB_EXPORTED_STUB)
+        ".Lnumber_stub:\n" MB_NUMBER_STUB
+        ".popsection\n");
+// clang-format on
