@@ -25,7 +25,7 @@ namespace mb::cli {
 namespace {
 
 constexpr const char* kAboutWait =
-    "How long a request may queue, or unlimited; default 5m, and unlimited for a restore";
+    "How long to queue, or unlimited; default 5m, but no limit for restores";
 
 // Adds an option that takes a value. The value is stored as text, so that the command itself parses
 // it and words any error.

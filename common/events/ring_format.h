@@ -6,8 +6,9 @@
 #include "common/events/event.h"
 
 // The layout of a ring file: a Header, then `capacity` Slots, in the machine's byte order.
-// Sequence n lives in slot (n - 1) % capacity. New fields take spare words, and a reader ignores
-// words that it does not know; any other change needs a new version.
+// Sequence n lives in slot (n - 1) % capacity. New fields take words that their kind of record
+// leaves unused, and a reader ignores words that it does not know; any other change needs a new
+// version.
 namespace mb::ring_format {
 
 inline constexpr std::array<char, 8> kMagic = {'M', 'B', 'R', 'K', 'R', 'I', 'N', 'G'};

@@ -261,8 +261,8 @@ TEST_F(RingTest, ANewerFormatIsRefusedByReadersAndKeptByWriters) {
 TEST_F(RingTest, WordsThatANewerWriterAddedAreIgnored) {
   Record(/*capacity=*/1, /*count=*/1);
   const size_t payload = sizeof(Header) + offsetof(Slot, payload);
-  Overwrite(payload, ring_format::Encode(Numbered(1))[0] | uint64_t{1} << 31);
-  Overwrite(payload + 31 * sizeof(uint64_t), UINT64_MAX);
+  Overwrite(payload, ring_format::Encode(Numbered(1))[0] | uint64_t{1} << 32);
+  Overwrite(payload + 14 * sizeof(uint64_t), UINT64_MAX);
   EXPECT_EQ(States(), "AN");
 }
 

@@ -72,8 +72,8 @@ TEST(SimulationTest, NoRestoreIsLostWhateverFails) {
     for (const auto& [name, count] : outcome.counts) counts[name] += count;
   }
   EXPECT_EQ(counts["host budget raised"], 0);
-  for (const char* name : {"restore", "part", "drop", "silent", "restart", "suspended", "outcome 1",
-                           "outcome 2", "outcome 3", "outcome 4"}) {
+  for (const char* name : {"restore", "part", "drop", "silent", "restart", "suspended", "busy",
+                           "host budget", "host full", "failed"}) {
     EXPECT_GT(counts[name], 0) << name;
   }
 }

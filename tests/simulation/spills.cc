@@ -1,6 +1,7 @@
 // SimulateSpills: processes that work, rest and spill as those under `membroker run` do.
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <optional>
 #include <utility>
@@ -228,7 +229,9 @@ class Spills final : public FakeNode {
         return true;
       default:
         if (!actor.ask || !actor.to_shrink.zero()) return false;
-        AnswerAsk(actor, random_.OneIn(2) ? SpillOutcome::kFailed : SpillOutcome::kHostFull);
+        AnswerAsk(actor, random_.OneIn(3)   ? SpillOutcome::kBusy
+                         : random_.OneIn(2) ? SpillOutcome::kFailed
+                                            : SpillOutcome::kHostFull);
         return true;
     }
   }
@@ -245,7 +248,8 @@ class Spills final : public FakeNode {
   }
 
   void AnswerAsk(Actor& actor, SpillOutcome outcome) {
-    ++outcome_.counts[absl::StrFormat("outcome %d", Raw(outcome))];
+    constexpr std::array kNames = {"done", "busy", "host budget", "host full", "failed"};
+    ++outcome_.counts[kNames.at(Raw(outcome))];
     Update(actor, std::exchange(actor.ask, std::nullopt)->ask, outcome);
   }
 

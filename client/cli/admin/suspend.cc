@@ -4,7 +4,7 @@
 #include "client/cli/admin/subject.h"
 #include "client/cli/base/commands.h"
 #include "client/cli/base/output.h"
-#include "client/cli/run/job_holder.h"
+#include "client/cli/base/programs.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/os/processes.h"

@@ -10,6 +10,9 @@
 // Helpers for starting another program: finding it, and building the arguments of exec.
 namespace mb::cli {
 
+// What `ps` calls the process that holds a job for `membroker run`.
+inline constexpr const char* kJobHolderName = "job-holder";
+
 // This program's absolute path.
 absl::StatusOr<std::string> OwnProgramPath();
 

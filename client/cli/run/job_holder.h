@@ -14,9 +14,6 @@
 // ended.
 namespace mb::cli {
 
-// What `ps` calls the holder.
-inline constexpr const char* kJobHolderName = "job-holder";
-
 struct HeldCommand {
   std::vector<std::string> command;
   std::vector<std::string> environment;

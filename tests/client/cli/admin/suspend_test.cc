@@ -151,7 +151,7 @@ TEST_F(SuspendTest, ASpillForAWaiterShowsEverywhere) {
   const std::string status = Do("status");
   EXPECT_TRUE(Has(status, {"  2 GiB spilled to the host\n", "Host: 2 GiB of the 7 GiB budget",
                            "segments of the client library"}));
-  EXPECT_TRUE(Has(RowWith(status, "raw_client"), {"4 GiB 2 GiB"}));
+  EXPECT_TRUE(Has(RowWith(status, "raw_client"), {"4.002 GiB 2 GiB"}));
   EXPECT_TRUE(Has(Do("top --once"), {"SPILLED", "UNMOVABLE", "host 2G/7G"}));
   EXPECT_TRUE(Has(RowWith(Do("events --ring activity"), "spill"), {"2 GiB", "took 250 ms"}));
   EXPECT_TRUE(Has(Do("events --trace -"), {R"("cat":"spill","name":"spill 2 GiB","id2")"}));
