@@ -37,6 +37,8 @@ std::string CauseOf(const FailureInfo& failure) {
       return "every holder of the memory that it needed was itself waiting";
     case FailureReason::kFrozen:
       return "its domain was frozen";
+    case FailureReason::kSuspended:
+      return "it was suspended";
     case FailureReason::kDriver:
       return "the driver was out of memory";
     case FailureReason::kUnhealthy:

@@ -1,5 +1,7 @@
 // `membroker suspend` and `membroker resume`.
 
+#include <unistd.h>
+
 #include "absl/strings/str_format.h"
 #include "client/cli/admin/subject.h"
 #include "client/cli/base/commands.h"
@@ -14,8 +16,10 @@ namespace {
 
 // The pid that a shell has of `membroker run` is no client. Its child, which holds the job, is one.
 void PreferJobHolder(v1::Subject& subject) {
-  if (!subject.has_pid()) return;
-  for (const ProcessInfo& child : ListChildren(static_cast<pid_t>(subject.pid()))) {
+  const auto pid = static_cast<pid_t>(subject.pid());
+  // Any other parent has only adopted a holder whose `run` has ended.
+  if (pid == 0 || ReadProcess(pid).name != ReadProcess(getpid()).name) return;
+  for (const ProcessInfo& child : ListChildren(pid)) {
     if (child.name == kJobHolderName) subject.set_pid(child.pid);
   }
 }
