@@ -1,5 +1,5 @@
-membroker_test(preload_unit_test SOURCES unit_accounting_test.cc unit_policy_test.cc
-  LIBRARIES mb_agent_policy)
+membroker_test(preload_unit_test SOURCES unit_accounting_test.cc unit_policy_test.cc unit_spill_test.cc
+  LIBRARIES mb_agent_policy mb_test_support)
 
 add_executable(preload_program program.cc)
 target_compile_options(preload_program PRIVATE -O0)
@@ -20,4 +20,11 @@ membroker_test(preload_test
   LIBRARIES mb_test_support
   DEPENDS fake_cuda membroker_cli membroker_preload membrokerd preload_neighbour preload_program
     preload_probe preload_rival
+  LABEL integration)
+
+add_executable(spill_program spill_program.cc)
+target_compile_options(spill_program PRIVATE -O0)
+target_link_libraries(spill_program PRIVATE fake_libcuda cuda_header)
+membroker_test(spill_test SOURCES spill_faults_test.cc spill_test.cc LIBRARIES mb_test_support
+  DEPENDS fake_cuda membroker_cli membroker_preload membrokerd spill_program
   LABEL integration)

@@ -1,0 +1,135 @@
+// Spilling, with the real daemon and agent.
+
+#include "tests/client/preload/spill_fixture.h"
+
+namespace mb::test {
+namespace {
+
+class EachKind : public SpillTest, public testing::WithParamInterface<std::string> {};
+INSTANTIATE_TEST_SUITE_P(Spill, EachKind, testing::Values("plain", "create"),
+                         [](const auto& kind) { return kind.param; });
+
+TEST_P(EachKind, TwoJobsThatDoNotFitTogetherTakeTurnsAndKeepTheirData) {
+  const std::string block = GetParam() + " 16";
+  Program first = With({block, block, block, "write 1"});
+  Program second = With({block, block, block, "write 10"});
+  EXPECT_GE(Spilled(), MiB(32));
+  for (int round = 0; round < 3; ++round) {
+    first.Do({"check", absl::StrCat("write ", 20 + round)});
+    second.Do({"check"});
+  }
+  EXPECT_EQ(first.Finish(), 0);
+  EXPECT_EQ(first.Said("spilled to the host"), 1) << first.child.err();
+  second.Do({"check"});
+  EXPECT_TRUE(AddsUp(MiB(48), Bytes()));
+  EXPECT_GE(Records("restore"), 6);
+  EXPECT_EQ(daemon_.Failures().size(), 0);
+}
+
+TEST_P(EachKind, MemoryThatIsFreedWhileAwayStaysAwayAndLeavesTheHost) {
+  Program program = With({GetParam() + " 8", GetParam() + " 16", "write 1"});
+  Spill(program.Pid());
+  program.Do({"synchronize", "free"});
+  EXPECT_TRUE(AddsUp(Bytes(), MiB(8)));
+  EXPECT_TRUE(Eventually([&] { return OnHost() == MiB(8); }));
+  program.Do({"check"});
+  EXPECT_TRUE(AddsUp(MiB(8), Bytes()));
+}
+
+TEST_F(SpillTest, AHandleOutlastsItsPhysicalMemoryWhoseValueIsReused) {
+  Program program = With({"create 4", "create 8", "write 1"});
+  Spill(program.Pid());
+  program.Do({"create 2", "write 5", "free", "remap", "check"});
+  Spill(program.Pid());
+  program.Do({"remap", "check", "free", "check", "free"});
+  EXPECT_TRUE(AddsUp(Bytes(), Bytes()));
+}
+
+TEST_F(SpillTest, OnlyWhatHasChangedIsCopiedAgainAndZerosNever) {
+  Program program = With({"plain 8", "plain 8", "write 1", "plain 8"});
+  const pid_t pid = program.Pid();
+  // The fingerprints take one copy.
+  const auto copies_of_a_spill = [&] {
+    const uint64_t before = cuda().Calls(pid, "cuMemcpyDtoHAsync");
+    Spill(pid);
+    return cuda().Calls(pid, "cuMemcpyDtoHAsync") - before - 1;
+  };
+  EXPECT_EQ(copies_of_a_spill(), 2);
+  EXPECT_EQ(OnHost(), MiB(16));
+  program.Do({"check"});
+  EXPECT_EQ(copies_of_a_spill(), 0);
+  program.Do({"write 7"});
+  EXPECT_EQ(copies_of_a_spill(), 3);
+  program.Do({"check"});
+}
+
+TEST_F(SpillTest, ASpillWaitsForQueuedWork) {
+  Program program = With({"plain 8", "write 1", "sleep_on_device 300", "queue_zeros"});
+  Spill(program.Pid());
+  EXPECT_TRUE(AddsUp(Bytes(), MiB(8)));
+  program.Do({"synchronize", "check"});
+}
+
+TEST_F(SpillTest, AProcessIsNotSpilledUntilItsCaptureEnds) {
+  Program capturing = With({"plain 48", "write 1", "begin_capture"});
+  Program other = With({}, "--wait 300ms");
+  EXPECT_EQ(other.Ask("plain 48"), kOutOfMemory);
+  capturing.Do({"end_capture"});
+  With({"plain 48"});
+  capturing.Do({"check"});
+}
+
+TEST_F(SpillTest, AnAwayProcessMayForkResetAndExit) {
+  Program program = With({"plain 8", "write 1"});
+  Spill(program.Pid());
+  program.Do({"fork", "check"});
+  Spill(program.Pid());
+  program.Do({"reset"});
+  EXPECT_TRUE(AddsUp(Bytes(), Bytes()));
+  program.Do({"plain 4", "write 2"});
+  Spill(program.Pid());
+  program.Do({"check"});
+  Spill(program.Pid());
+  EXPECT_EQ(program.Finish(), 0);
+  EXPECT_TRUE(AddsUp(Bytes(), Bytes()));
+  EXPECT_EQ(OnHost(), Bytes());
+}
+
+TEST_F(SpillTest, MemoryThatAnotherProcessCanOpenStaysAndIsShared) {
+  Program maker = With({"plain 8", "plain 6", "write 1"});
+  Program reader = With({"open " + maker.Ask("export"), "check"});
+  Spill(maker.Pid());
+  EXPECT_TRUE(AddsUp(MiB(6), MiB(8)));
+  reader.Do({"check", "write 9"});
+  maker.Do({"write 8"});
+  reader.Do({"check", "close"});
+  maker.Do({"free", "check"});
+  EXPECT_TRUE(AddsUp(MiB(8), Bytes()));
+}
+
+TEST_F(SpillTest, WithNoSpillOrAnOldDriverTheMemoryStaysAndStatusSaysWhy) {
+  Program asked = With({"plain 24"}, "--no-spill");
+  Program old = With({"plain 24"}, "", {{"MEMBROKER_FAKE_CUDA_VERSION", "12040"}});
+  EXPECT_EQ(With({}, "--wait 300ms").Ask("plain 24"), kOutOfMemory);
+  EXPECT_EQ(Spilled(), Bytes());
+  const std::string status = daemon_.CliOutput({"status"});
+  EXPECT_TRUE(absl::StrContains(status, "no-spill")) << status;
+  EXPECT_TRUE(absl::StrContains(status, "older than CUDA 12.5")) << status;
+}
+
+class SmallHost : public SpillTest {
+ protected:
+  SmallHost() : SpillTest("[spill]\nhost_budget = '16MiB'\n") {}
+};
+
+TEST_F(SmallHost, TheRequesterIsRefusedAndNothingIsLost) {
+  Program idle = With({"plain 12", "plain 12", "plain 12", "plain 12", "write 1"});
+  Program requester = With({}, "--wait 500ms");
+  EXPECT_EQ(requester.Ask("plain 60"), kOutOfMemory);
+  EXPECT_LE(OnHost(), MiB(16));
+  requester.Do({"plain 24", "free"});
+  idle.Do({"check"});
+}
+
+}  // namespace
+}  // namespace mb::test
