@@ -2,6 +2,7 @@
 // those that must take a mapped allocation for one of the driver's own.
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 #include <vector>
 
@@ -10,6 +11,10 @@
 
 namespace mb::preload {
 namespace {
+
+// CUDA 12.8's names for GPUs that have a decompression engine, and for memory that it can use.
+constexpr int kDecompressAlgorithms = 136;
+constexpr unsigned short kUsageDecompress = 0x2;
 
 CUdeviceptr AddressOf(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 
@@ -27,6 +32,10 @@ CUresult Agent::AllocateMapped(DriverCall call, CUdeviceptr& address, size_t siz
   properties.allocFlags.gpuDirectRDMACapable =
       cuda_.Attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, current.device);
 
+  CUdevice_attribute algorithms{};
+  std::memcpy(&algorithms, &kDecompressAlgorithms, sizeof algorithms);
+  if (cuda_.Attribute(algorithms, current.device) != 0)
+    properties.allocFlags.usage = kUsageDecompress;
   TrackedBytes tracked;
   const auto make = [&] {
     const ScopedContext during_any_capture(cuda_, current.context);

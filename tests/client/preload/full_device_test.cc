@@ -17,8 +17,8 @@ class FullDeviceTest : public PreloadTest {
                      .backing = BackingPolicy::kVmm}) {}
 
   // Leaves less than a context free, as a stand-in for PyTorch that has `use`d it all.
-  Program Fill(const std::string& use) const {
-    Program holder = Framework("");
+  Program Fill(const std::string& use, const std::string& flags = "--no-spill") const {
+    Program holder = Framework(flags);
     holder.Do({use + " 7400"});
     EXPECT_TRUE(Settles(MiB(7400)));
     return holder;
@@ -38,6 +38,13 @@ TEST_F(FullDeviceTest, AContextGetsTheRoomOfAnIdleCacheWhateverItsJobsCap) {
     EXPECT_EQ(holder.Finish() + newcomer.Finish(), 0);
     EXPECT_TRUE(Settles(Bytes()));
   }
+}
+
+TEST_F(FullDeviceTest, AContextGetsTheRoomOfAnIdleJob) {
+  Program holder = Fill("keep", "");
+  Job("").Do({"plain 512"});
+  EXPECT_EQ(holder.Finish(), 0);
+  EXPECT_EQ(holder.Said("spilled to the host"), 1) << holder.child.err();
 }
 
 TEST_F(FullDeviceTest, AContextWaitsForLiveMemoryAndSaysSo) {

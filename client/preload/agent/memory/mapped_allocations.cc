@@ -4,6 +4,11 @@
 #include <utility>
 
 namespace mb::preload {
+namespace {
+
+constexpr int kIsDecompressCapable = 21;  // A pointer attribute of CUDA 12.8.
+
+}  // namespace
 
 CUresult MappedAllocations::Add(Allocation& allocation, NextChunk next) {
   const size_t total = allocation.mapped_size();
@@ -103,6 +108,8 @@ bool MappedAllocations::GetAttribute(const Allocation& allocation, CUdeviceptr a
       return answer(1);
     case CU_POINTER_ATTRIBUTE_ACCESS_FLAGS:
       return answer(CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE);
+    case kIsDecompressCapable:
+      return answer(true);
     default:
       return false;
   }

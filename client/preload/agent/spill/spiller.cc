@@ -325,6 +325,9 @@ CUresult Spiller::MoveIn(TrackedBytes& granted) {
     chunks.push_back(&chunk);
     room -= chunk.size;
   }
+  // A large chunk takes longer to copy than to make, which leaves time to make the small ones.
+  std::stable_sort(chunks.begin(), chunks.end(),
+                   [](const Chunk* a, const Chunk* b) { return a->size > b->size; });
   const CUresult result = chunks.empty() ? CUDA_SUCCESS : engine_.Restore(chunks);
   for (Chunk* chunk : chunks) {
     if (chunk->physical) chunk->tracked = granted.Split(chunk->size);

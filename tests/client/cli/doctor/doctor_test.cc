@@ -49,7 +49,7 @@ TEST_F(DoctorTest, AHealthyNodePassesEveryCheckWithARealAllocationOnEachDevice) 
                                   "driver", "nvml", "device 0", "device 1"}) {
     EXPECT_TRUE(Has(result.out, {"ok    " + check}));
   }
-  EXPECT_TRUE(Has(result.out, {"2 GPUs, with CUDA 12.4", FakeCuda::Uuid(1), "All is well."}));
+  EXPECT_TRUE(Has(result.out, {"2 GPUs, with CUDA 13.0", FakeCuda::Uuid(1), "All is well."}));
   for (const DeviceFigures& device : daemon_.Status()) {
     EXPECT_EQ(device.held, Bytes());
     EXPECT_EQ(device.cached, MiB(2));
