@@ -4,6 +4,8 @@ target_link_libraries(gpu_client PRIVATE membroker::membroker mb_test_gpu)
 add_executable(with_pid with_pid.cc)
 
 membroker_gpu_test(gpu_driver_test SOURCES driver_test.cc DEPENDS gpu_client)
+membroker_gpu_test(gpu_fingerprint_test SOURCES fingerprint_test.cc LIBRARIES mb_fingerprint
+  DEPENDS gpu_client REAL_ONLY "*InAWholePiece*")
 membroker_gpu_test(gpu_vmm_test SOURCES vmm_test.cc LIBRARIES mb_memory
   DEPENDS gpu_client membroker_cli membrokerd python_examples with_pid)
 membroker_gpu_test(gpu_default_backing_test SOURCES default_backing_test.cc

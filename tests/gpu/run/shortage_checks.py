@@ -47,7 +47,7 @@ def started(command: list[str]) -> Iterator["subprocess.Popen[str]"]:
 
 
 def neighbour(leave: int, *, idle: bool = False) -> contextlib.AbstractContextManager[Any]:
-    return started([*RUN, "--", *program("fill", leave, int(idle))])
+    return started([*RUN, "--no-spill", "--", *program("fill", leave, int(idle))])
 
 
 # The programs.
@@ -187,7 +187,7 @@ def check_context() -> None:
     expect(value == 1024, f"the product is {value}")
     saw(f"{seconds:.1f} s beside an idle cache")
     with neighbour(128 * MIB) as full, started([*RUN, "--", *program("multiply")]) as newcomer:
-        assert newcomer.stdout
+        assert newcomer.stdout and full.stdin
         time.sleep(3)
         why = subprocess.check_output(["membroker", "why"], text=True)
         expect(newcomer.poll() is None and "CUDA context" in why, f"it does not wait: {why}")
