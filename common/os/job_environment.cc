@@ -28,8 +28,9 @@ namespace {
 constexpr const char* kFileName = "membroker-job";
 
 enum Index { kSocket, kDomain, kWait, kQuiet, kStarter, kOrigin, kRestoreWait };
-constexpr std::array kNames = {kSocketVariable, kDomainVariable,  kWaitVariable,
-                               kQuietVariable,  kStarterVariable, kOriginVariable, kRestoreWaitVariable};
+constexpr std::array kNames = {kSocketVariable,     kDomainVariable,  kWaitVariable,
+                               kQuietVariable,      kStarterVariable, kOriginVariable,
+                               kRestoreWaitVariable};
 using Values = std::array<std::optional<std::string>, kNames.size()>;
 
 bool HasText(const std::optional<std::string>& value) { return value && !value->empty(); }
@@ -137,8 +138,8 @@ JobEnvironment ReadJobEnvironment() {
 }
 
 UniqueFd MakeJobEnvironmentFile(const JobEnvironment& job) {
-  const Values values = {job.socket,           job.domain,  job.wait,
-                         job.quiet ? "1" : "", job.starter, job.origin, job.restore_wait};
+  const Values values = {job.socket,  job.domain, job.wait,        job.quiet ? "1" : "",
+                         job.starter, job.origin, job.restore_wait};
   std::string entries;
   for (size_t i = 0; i < kNames.size(); ++i) {
     entries += absl::StrCat(kNames[i], "=", values[i].value_or("")) + '\0';

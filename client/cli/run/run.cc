@@ -118,7 +118,7 @@ absl::Status RunCommand(const std::string& socket, const RunFlags& flags,
                               .wait = flags.wait.value_or(kDefaultWait),
                               .quiet = request.quiet,
                               .starter = StarterFor(path),
-.restore_wait = flags.wait.value_or("")};
+                              .restore_wait = flags.wait.value_or("")};
     membership.origin = DescribeOrigin(membership, capped);
     JobReporter reporter(job, request.quiet);
     return HoldJob(std::move(supervisor),

@@ -40,7 +40,8 @@ CUresult Route(HookKind kind, const Call& call, const Intercept& intercept) {
   const NestingGuard nesting;
   if (nesting.nested || (!AgentDecided() && (InDaemon() || !DriverInitialised()))) return call();
   Interceptor* agent = LoadAgent();
-  if (agent == nullptr) return (kind & kAllocates) != 0 && !RunsUnbrokered() ? CUDA_ERROR_NOT_INITIALIZED : call();
+  if (agent == nullptr)
+    return (kind & kAllocates) != 0 && !RunsUnbrokered() ? CUDA_ERROR_NOT_INITIALIZED : call();
   if ((kind & kGated) != 0) {
     const GatePass pass;
     return pass.result() == CUDA_SUCCESS ? intercept(*agent, DriverCall(&call)) : pass.result();
