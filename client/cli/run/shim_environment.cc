@@ -20,7 +20,8 @@ namespace fs = std::filesystem;
 
 constexpr const char* kShim = "libmembroker_preload.so";
 // AddressSanitizer otherwise ends a program whose first library is not its own.
-constexpr const char* kAsanOption = "verify_asan_link_order=0";
+// shim/sanitizer_hooks.cc gives the reasons.
+constexpr const char* kAsanOption = "verify_asan_link_order=0:intercept_tls_get_addr=0";
 constexpr const char* kPreloadSeparators = ": ";
 
 absl::StatusOr<std::string> FindShim() {

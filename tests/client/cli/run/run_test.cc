@@ -166,11 +166,12 @@ TEST_F(RunTest, JaxAndTensorFlowGrowOnDemandUnlessCappedOrConfigured) {
 }
 
 TEST_F(RunTest, AddressSanitizerIsToldOnceToAcceptTheShimBeforeTheUsersOptions) {
-  EXPECT_EQ(
-      Sh("", "$0 run -- printenv ASAN_OPTIONS", {{"ASAN_OPTIONS", "verify_asan_link_order=0"}}).out,
-      "verify_asan_link_order=0\n");
+  EXPECT_EQ(Sh("", "$0 run -- printenv ASAN_OPTIONS",
+               {{"ASAN_OPTIONS", "verify_asan_link_order=0:intercept_tls_get_addr=0"}})
+                .out,
+            "verify_asan_link_order=0:intercept_tls_get_addr=0\n");
   EXPECT_EQ(Sh("", "printenv ASAN_OPTIONS", {{"ASAN_OPTIONS", "verbosity=0"}}).out,
-            "verify_asan_link_order=0:verbosity=0\n");
+            "verify_asan_link_order=0:intercept_tls_get_addr=0:verbosity=0\n");
 }
 
 TEST_F(RunTest, TheCommandStartsOnlyOnceItsMinIsThere) {
