@@ -236,9 +236,8 @@ TEST_F(BrokerTest, PythonExampleNeedsOnlyTheProtoFiles) {
 }
 
 TEST_F(BrokerTest, DoctorFindsNothingWrong) {
-  // The daemon serves only this GPU, and `doctor` warns of any other.
-  const RunResult doctor =
-      daemon().Cli({"doctor"}, {.environment = {{"CUDA_VISIBLE_DEVICES", gpu().uuid()}}});
+  // The fixture's daemon serves only one GPU, which `doctor` would warn of.
+  const RunResult doctor = TestDaemon({.backend = TestBackend::kCuda}).Cli({"doctor"});
 
   EXPECT_EQ(doctor.exit_code, 0) << doctor;
   for (const std::string& part : {gpu().uuid() + "): allocated", std::string("All is well.")}) {

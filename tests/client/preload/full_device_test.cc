@@ -95,8 +95,8 @@ TEST_F(BypassTest, AProcessWithoutTheShimIsShownUnderItsJobAndRunSaysSo) {
   const auto status = [&](const char* pointer) {
     return JsonAt(daemon_.CliOutput({"status", "--json"}), std::string("/devices/0/") + pointer);
   };
-  EXPECT_TRUE(
-      Eventually([&] { return status("unmanaged/0/bytes") == std::to_string(MiB(2560).count()); }));
+  EXPECT_TRUE(Eventually(
+      [&] { return status("unmanaged/0/bytes") == std::to_string((GiB(2) + kContext).count()); }));
   EXPECT_EQ(status("unmanaged/0/domain"), status("domains/1/name"));
   EXPECT_EQ(status("domains/1/unmanaged_bytes"), status("unmanaged/0/bytes"));
   EXPECT_EQ(program.Finish(), 0);
