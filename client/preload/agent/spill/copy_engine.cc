@@ -16,7 +16,7 @@ namespace mb::preload {
 namespace {
 
 // Fresh host memory comes from the kernel at a fraction of the link's speed for each thread.
-constexpr size_t kMostThreads = 12;
+constexpr size_t kMostThreads = 16;
 
 size_t PieceCount(const Chunk& chunk) {
   return RoundUp(chunk.size, kPieceSize).count() / kPieceSize.count();

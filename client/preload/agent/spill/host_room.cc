@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "common/os/files.h"
 
@@ -42,7 +43,7 @@ Bytes Figure(const std::string& lines, absl::string_view name) {
 Bytes RoomInCgroup(const std::string& root, const CgroupFiles& files, std::string path) {
   Bytes room = Bytes::Unlimited();
   while (true) {
-    const std::string folder = root + files.mount + path + "/";
+    const std::string folder = absl::StrCat(root, files.mount, path, "/");
     for (const char* name : files.limits) {
       const std::optional<Bytes> limit = NumberIn(Read(folder + name));
       if (!limit) continue;
