@@ -1,6 +1,9 @@
 // Whatever fails or dies during a move, the data is intact and the ledger adds up.
 
+#include <sys/resource.h>
+
 #include <csignal>
+#include <fstream>
 #include <tuple>
 
 #include "tests/client/preload/spill_fixture.h"
@@ -52,6 +55,45 @@ TEST_F(SpillSweep, AnyDriverCallOfARestoreMayFail) {
         return round;
       },
       {"cuMemCreate", "cuMemMap", "cuMemSetAccess", "cuMemcpyHtoDAsync", "cuMemsetD32Async"});
+}
+
+// The limit leaves room for none of the three copies, then for one, and then for two.
+TEST_F(SpillTest, AnyHostAllocationOfASpillMayFail) {
+  for (const int copies : {0, 1, 2}) {
+    Program program = With({"plain 2"});
+    const pid_t pid = program.Pid();
+    Spill(pid);  // Starts the threads of a spill.
+    program.Do({"free", "plain 16", "plain 16", "plain 16", "write 1"});
+    uint64_t pages = 0;
+    std::ifstream(absl::StrCat("/proc/", pid, "/statm")) >> pages;
+    rlimit limit{pages * getpagesize() + (MiB(16) * copies + MiB(12)).count(), RLIM_INFINITY};
+    ASSERT_EQ(prlimit(pid, RLIMIT_AS, &limit, &limit), 0);
+    const RunResult suspend = daemon_.Cli({"suspend", std::to_string(pid)});
+    EXPECT_EQ(suspend.exit_code, 1) << suspend;
+    EXPECT_TRUE(absl::StrContains(suspend.err, "has too little memory")) << suspend;
+    ASSERT_EQ(prlimit(pid, RLIMIT_AS, &limit, nullptr), 0);
+    program.Do({"check"});
+    EXPECT_TRUE(AddsUp(MiB(48), Bytes()));
+    EXPECT_EQ(program.Finish(), 0);
+  }
+}
+
+TEST_F(SpillTest, AJobAtItsCgroupsLimitStaysAndTheRequesterIsRefused) {
+  if (RunProgram({"unshare", "-m", "mount", "-t", "tmpfs", "none", "/sys/fs/cgroup"}).exit_code !=
+      0) {
+    GTEST_SKIP() << "this needs a mount namespace";
+  }
+  const char* in_full_cgroup =
+      "mount -t tmpfs none /sys/fs/cgroup && cd /sys/fs/cgroup && mkdir memory && "
+      "echo 1073741824 | tee memory.max memory.current memory/memory.limit_in_bytes "
+      ">memory/memory.usage_in_bytes && exec \"$0\"";
+  Program idle =
+      Start("", {"unshare", "-m", "sh", "-c", in_full_cgroup, TestProgram("spill_program")});
+  idle.Do({"use", "plain 48", "write 1"});
+  EXPECT_EQ(With({}, "--wait 500ms").Ask("plain 48"), kOutOfMemory);
+  EXPECT_EQ(OnHost(), Bytes());
+  idle.Do({"check"});
+  EXPECT_TRUE(AddsUp(MiB(48), Bytes()));
 }
 
 // One job is spilled for another, or comes back, and is held in a driver call meanwhile.
