@@ -32,14 +32,16 @@ target_link_libraries(abseil INTERFACE
 
 function(make_self_contained target version_script)
   cmake_path(ABSOLUTE_PATH version_script)
-  set_target_properties(${target} PROPERTIES SELF_CONTAINED ON LINK_DEPENDS "${version_script}")
+  set_target_properties(${target} PROPERTIES LINK_DEPENDS "${version_script}")
   target_link_libraries(${target} PRIVATE mb_self_contained)
   # Its threads last as long as the process, so dlclose must leave its code in place.
   target_link_options(${target} PRIVATE "LINKER:--version-script=${version_script}"
     LINKER:--as-needed LINKER:-z,nodelete LINKER:-z,text LINKER:-z,nodynamic-undefined-weak
     LINKER:--wrap=stderr)
-  # The sanitizers intercept functions of the shared C++ runtime.
+  # The sanitizers intercept functions of the shared C++ runtime, with which Abseil's archives cannot
+  # be linked into a library.
   if(NOT MEMBROKER_SANITIZE)
+    set_target_properties(${target} PROPERTIES SELF_CONTAINED ON)
     target_link_options(${target} PRIVATE -static-libstdc++ -static-libgcc)
   endif()
 endfunction()
