@@ -18,6 +18,13 @@ Bytes HeadroomFor(const Demand& demand) {
                   RoundDown(Bytes(demand.size.count() / kHeadroomShare), kSegmentUnit));
 }
 
+// The driver takes memory without a charge when it loads a kernel, and fails the launch if there is
+// none. So a spill for a full device leaves it as much as a context takes.
+Bytes RoomForDriver(const Device& device, const Demand& demand) {
+  if (demand.limit != &device.account || demand.in_steps || !device.spec.sampled) return {};
+  return device.spec.context - (device.account.usable() - device.account.held_max());
+}
+
 // The host memory that a restore would turn into kept copies, which can be dropped.
 Bytes HostFreedBy(const Demand& demand) {
   const SpillState& spill = demand.requester->spill;
@@ -182,8 +189,10 @@ void SpillSource::AskFor(const Demand& demand, const std::vector<Victim>& victim
       continue;
     }
     const Bytes most = spills_.AboveMins(client_device, demand.domain);
-    const Bytes size = std::min({lack + HeadroomFor(demand), victim.spare, most,
-                                 spills_.HostRoomFor(client_device, share)});
+    const Bytes extra =
+        HeadroomFor(demand) + RoomForDriver(state_.devices[client_device.device], demand);
+    const Bytes size =
+        std::min({lack + extra, victim.spare, most, spills_.HostRoomFor(client_device, share)});
     if (size.zero() || size < std::min(needed, kSpillChunk)) continue;
     spills_.Ask(client_device, size, most, share, /*even_if_busy=*/false);
     lack -= size;
