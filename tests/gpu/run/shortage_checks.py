@@ -142,10 +142,10 @@ def first_call() -> None:
     # Most of cuInit is the driver's start, which varies by more than all that `run` adds. A second
     # call by the real function's address leaves only what the hook does.
     if "LD_PRELOAD" in os.environ:
-        libc = ctypes.CDLL(None)
+        libc = ctypes.CDLL("libc.so.6")
         libc.dlvsym.restype = ctypes.c_void_p
         real_dlsym = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)(
-            libc.dlvsym(None, b"dlsym", b"GLIBC_2.34")
+            libc.dlvsym(ctypes.c_void_p(libc._handle), b"dlsym", b"GLIBC_2.34")
         )
         ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint)(real_dlsym(driver._handle, b"cuInit"))(0)
     else:
