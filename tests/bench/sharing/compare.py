@@ -30,9 +30,14 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def parse_arguments() -> argparse.Namespace:
+def default_programs() -> Path:
+    """The folder of membroker's programs, in a bundle or else in a checkout."""
     root = Path(__file__).resolve().parents[3]
-    programs = root / "bin" if (root / "bin").is_dir() else root / "build/bin"
+    return root / "bin" if (root / "bin").is_dir() else root / "build/bin"
+
+
+def parse_arguments() -> argparse.Namespace:
+    programs = default_programs()
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--out", type=Path, default=Path("comparison"), help="default: %(default)s")

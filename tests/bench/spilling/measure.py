@@ -22,7 +22,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "sharing"))
 import figures
 import overhead
 import trials
-from compare import interrupt, positive
+from compare import default_programs, interrupt, positive
 from processes import Broker, private_daemon
 from trials import Server
 
@@ -32,8 +32,7 @@ CONFIGURATION = '[[device]]\nid = 0\nbudget = "36GiB"\n'
 
 
 def parse_arguments() -> argparse.Namespace:
-    root = Path(__file__).resolve().parents[3]
-    programs = root / "bin" if (root / "bin").is_dir() else root / "build/bin"
+    programs = default_programs()
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--out", type=Path, default=Path("spilling"), help="default: %(default)s")

@@ -19,8 +19,6 @@ class Fingerprinter {
   bool Run(std::span<FingerprintJob> jobs, CUstream stream);
   void OnContextEnded() { loaded_ = {}; }
 
-  const std::optional<FingerprintKey>& key() const { return key_; }
-
  private:
   struct Loaded {
     CUmodule module = nullptr;
