@@ -137,8 +137,9 @@ absl::Status PacketConnection::HandBackDescriptor(uint64_t buffer, int descripto
   return answer.problem.empty() ? absl::OkStatus() : absl::FailedPreconditionError(answer.problem);
 }
 
-absl::Status PacketConnection::AwaitAnswer(Instant deadline) const {
+absl::Status PacketConnection::AwaitAnswer(Instant deadline) {
   pollfd answer{.fd = socket_.get(), .events = POLLIN};
+  if (spin_.Until(SystemClock(), [&] { return poll(&answer, 1, 0) > 0; })) return absl::OkStatus();
   while (true) {
     const int ready = poll(&answer, 1, PollTimeout(std::min(deadline, NextInterruptCheck())));
     if (ready > 0) return absl::OkStatus();

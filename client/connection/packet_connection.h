@@ -8,6 +8,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "client/connection/adaptive_spin.h"
 #include "client/connection/channel.h"
 #include "common/base/clock.h"
 #include "common/os/unique_fd.h"
@@ -62,11 +63,12 @@ class PacketConnection {
   absl::Status SendRequest(std::string type, std::string request);
   // The packet's descriptor goes to `file`.
   absl::StatusOr<v1::DirectResponse> ReceiveResponse(UniqueFd& file);
-  absl::Status AwaitAnswer(Instant deadline) const;
+  absl::Status AwaitAnswer(Instant deadline);
 
   UniqueFd socket_;
   std::unique_ptr<char[]> buffer_;  // NOLINT(*-avoid-c-arrays): unlike a vector, it is not zeroed.
   size_t unanswered_ = 0;
+  AdaptiveSpin spin_;
 };
 
 }  // namespace mb::connection
