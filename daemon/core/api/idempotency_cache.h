@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "common/base/bytes.h"
@@ -35,67 +36,83 @@ class IdempotencyCache {
 
   std::optional<Receipt> Find(RequestId id) const {
     const size_t place = PlaceOf(id);
-    return place == entries_.size() ? std::nullopt : std::optional(ReceiptAt(place));
+    if (place == ids_.size()) return std::nullopt;
+    return Unpack(kinds_[place], DetailsBefore(place));
   }
 
   void Keep(RequestId id, const Receipt& receipt) {
     if (Raw(id) == 0) return;
-    size_t place = PlaceOf(id);
-    if (place == kKept) {
-      place = oldest_;
-      oldest_ = (oldest_ + 1) % kKept;
-    } else if (place == entries_.size()) {
-      entries_.emplace_back();
-      kinds_.emplace_back();
-    }
+    if (const size_t place = PlaceOf(id); place < ids_.size()) Erase(place);
+    if (ids_.size() == kKept) Erase(0);
     const bool refused = receipt.kind == Receipt::Kind::kRefused;
-    entries_[place] = {
-        id, receipt.subject,
+    const Details details{
+        receipt.subject,
         refused ? Duration(receipt.arrival.time_since_epoch()).count() : receipt.size.count()};
+    const bool has_details = details != Details();
     // A kind from a newer daemon's journal stays unknown.
-    kinds_[place] = static_cast<uint8_t>(std::min<uint32_t>(Raw(receipt.kind), UINT8_MAX));
+    kinds_.push_back({static_cast<uint8_t>(std::min(Raw(receipt.kind), 127U)), has_details});
+    ids_.push_back(id);
+    if (has_details) details_.push_back(details);
     highest_ = std::max(highest_, id);
   }
 
   // Calls `visit(id, receipt)`, oldest first.
   template <typename Visit>
   void ForEach(Visit visit) const {
-    for (size_t age = 0; age < entries_.size(); ++age) {
-      const size_t place = (oldest_ + age) % entries_.size();
-      visit(entries_[place].id, ReceiptAt(place));
+    size_t details_before = 0;
+    for (size_t place = 0; place < ids_.size(); ++place) {
+      visit(ids_[place], Unpack(kinds_[place], details_before));
+      details_before += kinds_[place].has_details;
     }
   }
 
  private:
   // Receipts are the largest part of what a long-running client costs the daemon, so they are
-  // packed.
-  struct Entry {
-    RequestId id{};
+  // packed. Most only say that a request was done, and have no details.
+  struct PackedKind {
+    uint8_t kind : 7;
+    bool has_details : 1;
+  };
+  struct Details {
+    bool operator==(const Details&) const = default;
+
     uint64_t subject = 0;
     uint64_t size_or_arrival = 0;
   };
 
-  // The number of entries if there is none for `id`.
+  // The number of receipts if there is none for `id`.
   size_t PlaceOf(RequestId id) const {
-    if (Raw(id) == 0 || id > highest_) return entries_.size();
-    return std::ranges::find(entries_, id, &Entry::id) - entries_.begin();
+    if (Raw(id) == 0 || id > highest_) return ids_.size();
+    return std::ranges::find(ids_, id) - ids_.begin();
   }
 
-  Receipt ReceiptAt(size_t place) const {
-    const Entry& entry = entries_[place];
-    Receipt receipt{Receipt::Kind{kinds_[place]}, entry.subject};
+  ptrdiff_t DetailsBefore(size_t place) const {
+    return std::ranges::count_if(std::span(kinds_).first(place),
+                                 [](PackedKind one) { return one.has_details; });
+  }
+
+  Receipt Unpack(PackedKind packed, size_t details_before) const {
+    const Details details = packed.has_details ? details_[details_before] : Details();
+    Receipt receipt{Receipt::Kind{packed.kind}, details.subject};
     if (receipt.kind == Receipt::Kind::kRefused) {
-      receipt.arrival = Instant(Duration(entry.size_or_arrival));
+      receipt.arrival = Instant(Duration(details.size_or_arrival));
     } else {
-      receipt.size = Bytes(entry.size_or_arrival);
+      receipt.size = Bytes(details.size_or_arrival);
     }
     return receipt;
   }
 
-  std::vector<Entry> entries_;
-  std::vector<uint8_t> kinds_;  // One for each entry.
-  size_t oldest_ = 0;
-  RequestId highest_{};  // Clients mostly count up, so a new id needs no search.
+  void Erase(size_t place) {
+    if (kinds_[place].has_details) details_.erase(details_.begin() + DetailsBefore(place));
+    ids_.erase(ids_.begin() + static_cast<ptrdiff_t>(place));
+    kinds_.erase(kinds_.begin() + static_cast<ptrdiff_t>(place));
+  }
+
+  // Oldest first.
+  std::vector<RequestId> ids_;
+  std::vector<PackedKind> kinds_;
+  std::vector<Details> details_;  // Only for the receipts that have some.
+  RequestId highest_{};           // Clients mostly count up, so a new id needs no search.
 };
 
 }  // namespace mb::core

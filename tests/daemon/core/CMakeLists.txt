@@ -9,7 +9,8 @@ if(NOT ALL_TESTS)
   return()
 endif()
 membroker_test(core_test
-  SOURCES api/timing_test.cc ledger/ledger_test.cc model/access_test.cc model/records_test.cc
+  SOURCES api/idempotency_cache_test.cc api/timing_test.cc ledger/ledger_test.cc
+    model/access_test.cc model/records_test.cc
     reclaim/reclaim_test.cc reclaim/shared_pressure_test.cc
     admission/admission_test.cc admission/chunks_test.cc admission/peak_test.cc
     domains/desired_config_test.cc domains/job_test.cc domains/operator_limits_test.cc
