@@ -21,6 +21,9 @@ constexpr Bytes kMaxSmallStep = MiB(32);
 // keeps that loss to a few percent.
 constexpr uint64_t kChunksPerStream = 32;
 constexpr uint64_t kChunksPerCap = 384;
+// A small stream has fewer still until they reach this size, since each can waste only a few MiB.
+constexpr uint64_t kChunksPerSmallStream = 8;
+constexpr Bytes kUsualChunk = MiB(16);
 constexpr Bytes kLargestChunk = MiB(64);
 constexpr uint64_t kMaxChunksPerStep = 2048;
 
@@ -84,7 +87,9 @@ Bytes Heap::SlowAllocation::ChunkSize() const {
   guard.unlock();
   const uint64_t live = std::min(MappedBytesOfKind().count(), used) + size_;
   const uint64_t cap = heap_.was_refused_ ? live : heap_.settings_.source->limit().count();
-  const Bytes fraction(std::bit_floor(std::min(live / kChunksPerStream, cap / kChunksPerCap)));
+  const uint64_t for_stream = std::max(live / kChunksPerStream,
+                                       std::min(live / kChunksPerSmallStream, kUsualChunk.count()));
+  const Bytes fraction(std::bit_floor(std::min(for_stream, cap / kChunksPerCap)));
   return std::max(std::clamp(fraction, kSegmentUnit, kLargestChunk),
                   RoundUp(Bytes(size_ / kMaxChunksPerStep), kSegmentUnit));
 }

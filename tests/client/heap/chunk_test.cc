@@ -46,9 +46,18 @@ TEST_F(ChunkTest, ChunksAreSmallOnlyUnderACap) {
   EXPECT_EQ(heap_->Report().segments, 512);
 }
 
+TEST_F(ChunkTest, ASmallStreamHasFewerChunks) {
+  Free(Allocate(member_, MiB(64)), a_);
+  EXPECT_EQ(heap_->Report().segments, 8);
+  TrimAll();
+  Allocate(member_, MiB(256));
+  EXPECT_EQ(heap_->Report().segments, 16);
+}
+
 TEST_F(ChunkTest, AGrowthStepExtendsTheFreeBytesAtTheEndInOneRequest) {
-  void* first = Allocate(member_, MiB(40));
-  EXPECT_EQ(Address(Allocate(member_, MiB(224))), Address(first) + MiB(40).count());
+  void* first = Allocate(member_, MiB(38));
+  EXPECT_EQ(source_->held(), MiB(40));
+  EXPECT_EQ(Address(Allocate(member_, MiB(226))), Address(first) + MiB(38).count());
   EXPECT_EQ(source_->held(), MiB(264));
   EXPECT_EQ(heap_->source_calls().growths, 2);
   EXPECT_EQ(stream_backend_->counts().records, 0);

@@ -155,7 +155,7 @@ TEST_P(GraphTest, AGraphKeepsItsMemoryWhenTheHeapIsClosed) {
   heap_->Close();
   queue_.Drain();
   // The last block, if it has no fence, needs a wait for the device, which waits for the graph.
-  EXPECT_EQ(source_->held(), ByBacking(MiB(66), member_ ? MiB(10) : MiB(110)));
+  EXPECT_EQ(source_->held(), ByBacking(MiB(66), member_ ? MiB(10) : MiB(114)));
   DestroyGraph();
 }
 
