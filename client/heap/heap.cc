@@ -81,6 +81,10 @@ absl::StatusOr<Heap::ResolvedStream> Heap::ResolveStream(stream::Stream stream) 
     }
   }
   if (!resolved.fence_forbidden && !resolved.cache->deferred.empty()) RecordFence(*resolved.cache);
+  if (!resolved.fence_forbidden && !resolved.cache->attached()) {
+    resolved.cache->SetWarmUnattached(recording_ == nullptr && resolved.cache->fault.ok() &&
+                                      resolved.cache->deferred.empty());
+  }
   return resolved;
 }
 
@@ -105,6 +109,8 @@ bool Heap::RecordFence(StreamCache& cache) {
   // A free that comes between this and the fence is covered too, and only makes the cache dirty
   // again.
   cache.SetDirty(false);
+  // Keeps a free from recording the old fence again, behind the new one that replaces it.
+  const StreamFence replaced = cache.LastFence();
   stream::StreamBackend& stream_backend = *settings_.stream_backend;
   absl::StatusOr<std::shared_ptr<stream::Fence>> fence =
       cache.attached() ? stream_backend.RecordUnlessCaptured(cache.stream)
@@ -118,8 +124,9 @@ bool Heap::RecordFence(StreamCache& cache) {
     WatchForCaptureEnd();
     return false;
   }
-  cache.last_fence.fence = *std::move(fence);
-  cache.last_fence.sequence = ++last_fence_sequence_;
+  std::unique_lock guard(cache.lock);
+  cache.last_fence = {replaced.stream_id, ++last_fence_sequence_, *std::move(fence)};
+  guard.unlock();
   ReleaseDeferred(cache, /*fenced=*/true);
   return true;
 }

@@ -71,16 +71,21 @@ class Heap final : public Reclaimable, public std::enable_shared_from_this<Heap>
  public:
   explicit Heap(HeapSettings settings);
 
-  // The warm path: the fast path for a stream that is attached, which means that it has a Member.
+  // The warm path. It is fastest for a stream that is attached, which means that it has a Member.
   // Null or false means that the caller has to use Allocate or Free.
   void* TryAllocate(uint64_t bytes, stream::Stream stream) {
+    if (fork_detector_.inherited()) return nullptr;
     stream = Canonical(stream);
-    StreamCache* cache = fork_detector_.inherited() ? nullptr : caches_.GuessAttached(stream);
-    return cache != nullptr ? cache->TryAllocate(bytes, stream, nullptr) : nullptr;
+    StreamCache* cache = caches_.GuessAttached(stream);
+    return cache != nullptr ? cache->TryAllocate(bytes, stream, nullptr)
+                            : TryAllocateUnattached(bytes, stream, nullptr);
   }
   bool TryFree(void* block, stream::Stream stream) {
+    if (fork_detector_.inherited()) return false;
     stream = Canonical(stream);
-    return TryFreeIn(caches_.GuessAttached(stream), block, stream);
+    StreamCache* cache = caches_.GuessAttached(stream);
+    return cache != nullptr ? TryFreeIn(cache, block, stream)
+                            : TryFreeUnattached(block, stream, /*of_scope=*/false);
   }
   bool TryFree(void* block) {
     return TryFreeIn(caches_.GuessOwner(reinterpret_cast<uintptr_t>(block)), block, std::nullopt);
@@ -156,10 +161,11 @@ class Heap final : public Reclaimable, public std::enable_shared_from_this<Heap>
                                      Duration wait);
 
   // heap_unattached.cc: the usual calls on a stream that has no member. Null or false means that
-  // the slow path has to serve the call. TryAllocateUnattached takes the lock itself.
-  StreamCache* UsualUnattachedCache(stream::Stream stream);
-  void* TryAllocateUnattached(uint64_t bytes, stream::Stream stream, MemberState* member);
-  bool TryFreeUnattached(uintptr_t address, stream::Stream stream);
+  // the slow path has to serve the call. They take the lock themselves, and only for a scope: a
+  // member without a stream.
+  std::optional<uint64_t> IdUnlessCapturing(stream::Stream stream) const;
+  void* TryAllocateUnattached(uint64_t bytes, stream::Stream stream, MemberState* scope);
+  bool TryFreeUnattached(void* block, stream::Stream stream, bool of_scope);
 
   // heap_free.cc: frees that miss the warm path.
   absl::Status FreeSlow(uintptr_t address, std::optional<stream::Stream> stream);
@@ -244,7 +250,6 @@ class Heap final : public Reclaimable, public std::enable_shared_from_this<Heap>
   std::unordered_map<uintptr_t, std::vector<Range>> stitched_blocks_;  // The live ones' pieces.
   FreeExtentList central_list_;
   std::vector<std::shared_ptr<MemberState>> members_;
-  MemberState default_member_;  // Counts the blocks that belong to no member.
   // The captures that were detected, by their ids, for as long as their graphs exist.
   std::map<uint64_t, std::shared_ptr<GraphMemory>> captures_;
   bool watching_capture_end_ = false;  // A parked payload will call OnCapturesEnded.

@@ -30,7 +30,7 @@ class CapturesEndedGate final : public stream::Gate {
 void Heap::DeferUntilFenced(StreamCache& cache, const std::vector<Range>& ranges) {
   for (const Range& range : ranges) {
     graph_bytes_ += range.size;
-    cache.deferred.push_back(std::make_shared<PendingFree>(PendingFree{ExtentOf(range)}));
+    cache.Defer(std::make_shared<PendingFree>(PendingFree{ExtentOf(range)}));
   }
 }
 
@@ -38,7 +38,7 @@ void Heap::DeferUntilFenced(StreamCache& cache, const std::vector<Range>& ranges
 // never will be.
 void Heap::ReleaseDeferred(StreamCache& cache, bool fenced) {
   for (const std::shared_ptr<PendingFree>& pending : std::exchange(cache.deferred, {})) {
-    pending->extent.fences.Add(cache.last_fence);
+    pending->extent.fences.Add(cache.LastFence());
     pending->unfenced |= !fenced;
     DropPendingFree(pending);
   }

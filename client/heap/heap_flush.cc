@@ -67,9 +67,10 @@ bool Heap::FlushAll(StreamCache& cache) { return Flush(cache, &Arena::TakeFreeBl
 // Adds ranges that have left `cache`, behind its last fence. Quarantines them if it has faulted.
 void Heap::AddToCentralList(StreamCache& cache, const std::vector<Range>& ranges) {
   FenceSet fences;
-  fences.Add(cache.last_fence);
+  const StreamFence last = cache.LastFence();
+  fences.Add(last);
   if (fences.Poll() == FenceSet::Progress::kFaulted) {
-    const absl::Status why = cache.last_fence.fence->Passed().status();
+    const absl::Status why = last.fence->Passed().status();
     MarkFaulted(cache, why.ok() ? absl::InternalError("a fence could not be queried") : why);
   }
   for (const Range& range : ranges) {

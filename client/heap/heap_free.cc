@@ -28,9 +28,7 @@ absl::Status Heap::Free(void* block, std::optional<stream::Stream> stream) {
   }
   MB_ASSIGN_OR_RETURN(const Lock lock, LockIfUsable());
   if (stream) stream = Canonical(*stream);
-  const auto address = reinterpret_cast<uintptr_t>(block);
-  if (stream && TryFreeUnattached(address, *stream)) return absl::OkStatus();
-  MB_RETURN_IF_ERROR(FreeSlow(address, stream));
+  MB_RETURN_IF_ERROR(FreeSlow(reinterpret_cast<uintptr_t>(block), stream));
   if (recording_ != nullptr) recording_->Freed(block, stream);
   return absl::OkStatus();
 }

@@ -34,7 +34,7 @@ absl::Status Heap::EndCapture(StreamCache& cache, stream::Graph graph) {
   }
   const std::shared_ptr<GraphMemory> graph_memory = std::exchange(cache.capture, nullptr);
   graph_memory->end_fence_missing = !RecordFence(cache);
-  graph_memory->end_fences.Add(cache.last_fence);
+  graph_memory->end_fences.Add(cache.LastFence());
   cache.UpdateWarmPath();
   if (graph != nullptr) return TieToGraph(graph_memory, graph);
   ReleaseGraph(*graph_memory);
@@ -164,7 +164,7 @@ void Heap::FreeToGraphs(FreeExtent extent, const std::shared_ptr<GraphMemory>& a
     pending->unfenced = true;
     return DropPendingFree(pending);
   }
-  cache->deferred.push_back(std::move(pending));
+  cache->Defer(std::move(pending));
   if (!resolved.fence_forbidden) {
     RecordFence(*cache);
   } else if (cache->attached() && cache->capture == nullptr && !closed_) {

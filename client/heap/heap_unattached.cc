@@ -1,52 +1,50 @@
-// The part of Heap that serves the usual calls on an unattached stream with the fewest driver
-// calls. Such a stream may be destroyed after any call, so each call asks which stream its handle
-// names, and each free is fenced. Whatever is unusual is left to the slow paths.
+// The part of Heap that serves the usual calls on an unattached stream, with the fewest driver
+// calls and under that stream's lock alone. Such a stream may be destroyed after any call, so each
+// call asks which stream its handle names, and each free is fenced. A fence for the whole context
+// cannot make up for that later, since it would invalidate any capture in the process.
 
 #include "client/heap/heap.h"
 
 namespace mb::heap {
 
-// The stream's cache, if the stream has used the heap before and may reuse its free blocks at once.
-StreamCache* Heap::UsualUnattachedCache(stream::Stream stream) {
+// Nothing in a capture, where asking would invalidate it.
+std::optional<uint64_t> Heap::IdUnlessCapturing(stream::Stream stream) const {
   stream::StreamBackend& stream_backend = *settings_.stream_backend;
-  if (closed_ || recording_ != nullptr || stream_backend.MayBeCapturing(stream)) return nullptr;
-  const std::optional<uint64_t> id =
-      stream == kLegacyStream ? kLegacyId : stream_backend.TryStreamId(stream);
-  StreamCache* cache = id ? caches_.WithId(*id) : nullptr;
-  const bool usual = cache != nullptr && !cache->attached() && cache->fault.ok() &&
-                     cache->deferred.empty() &&
-                     (stream != kLegacyStream || cache->thread == stream::ThreadNumber());
-  return usual ? cache : nullptr;
+  if (stream_backend.MayBeCapturing(stream)) return std::nullopt;
+  return stream == kLegacyStream ? kLegacyId : stream_backend.TryStreamId(stream);
 }
 
-void* Heap::TryAllocateUnattached(uint64_t bytes, stream::Stream stream, MemberState* member) {
-  if (bytes > kMaxBlock || caches_.GuessAttached(stream) != nullptr) return nullptr;
+void* Heap::TryAllocateUnattached(uint64_t bytes, stream::Stream stream, MemberState* scope) {
+  if (bytes - 1 >= kMaxBlock) return nullptr;
   const uint64_t size = RoundToGranule(bytes);
-  const std::lock_guard lock(mutex_);
-  StreamCache* cache = UsualUnattachedCache(stream);
-  if (member == nullptr) member = &default_member_;
-  if (cache == nullptr || !member->Admits(size)) return nullptr;
+  const std::optional<uint64_t> id = IdUnlessCapturing(stream);
+  StreamCache* cache = id ? caches_.GuessWithId(*id) : nullptr;
+  if (cache == nullptr) return nullptr;
+  const Lock lock = scope != nullptr ? Lock(mutex_) : Lock();
   const BiasedLock::Guard guard(cache->lock);
-  return cache->AllocateOwn(size, *member, /*needs_slow_free=*/true);
+  MemberState& member = scope != nullptr ? *scope : cache->no_member;
+  if (!cache->ServesUnattached(*id) || !member.Admits(size)) return nullptr;
+  return cache->AllocateOwn(size, member, /*needs_slow_free=*/scope != nullptr);
 }
 
-bool Heap::TryFreeUnattached(uintptr_t address, stream::Stream stream) {
-  if (caches_.GuessAttached(stream) != nullptr || captured_blocks_.contains(address)) return false;
-  StreamCache* cache = UsualUnattachedCache(stream);
-  // Memory in the central list may wait for the same fence, and must not wait for later work.
-  if (cache == nullptr || cache->last_fence.fence.use_count() != 1 ||
-      !cache->last_fence.fence->TryRecordAgain(stream)) {
-    return false;
-  }
-  cache->last_fence.sequence = ++last_fence_sequence_;
+bool Heap::TryFreeUnattached(void* block, stream::Stream stream, bool of_scope) {
+  const auto address = reinterpret_cast<uintptr_t>(block);
+  const std::optional<uint64_t> id = IdUnlessCapturing(stream);
+  StreamCache* cache = id ? caches_.GuessWithId(*id) : nullptr;
+  if (cache == nullptr) return false;
   bool notify = false;
   {
+    const Lock lock = of_scope ? Lock(mutex_) : Lock();
+    if (of_scope && captured_blocks_.contains(address)) return false;
     const BiasedLock::Guard guard(cache->lock);
-    BlockNode** link = cache->arena.FindLive(address);
-    if (link == nullptr) return false;
+    BlockNode** link = cache->ServesUnattached(*id) ? cache->arena.FindLive(address) : nullptr;
+    if (link == nullptr || ((*link)->needs_slow_free && !of_scope)) return false;
+    // Memory in the central list may wait for the same fence, and must not wait for later work.
+    const std::shared_ptr<stream::Fence>& fence = cache->last_fence.fence;
+    if (fence.use_count() != 1 || !fence->TryRecordAgain(stream)) return false;
     notify = cache->FreeOwn(link);
   }
-  if (notify) NotifyIdle();
+  if (notify) LockAndNotifyIdle();
   return true;
 }
 

@@ -50,6 +50,11 @@ absl::StatusOr<stream::Stream> Member::StreamForCall(std::optional<stream::Strea
   return absl::InvalidArgumentError("this scope has no stream of its own; name one in the call");
 }
 
+bool Member::IsScopeOnUnattached(stream::Stream stream) const {
+  return cache_ == nullptr && !heap_->fork_detector_.inherited() &&
+         heap_->caches_.GuessAttached(stream) == nullptr;
+}
+
 absl::StatusOr<void*> Member::Allocate(uint64_t bytes, std::optional<stream::Stream> stream,
                                        Duration wait) const {
   MB_ASSIGN_OR_RETURN(stream::Stream chosen, StreamForCall(stream));
@@ -58,13 +63,20 @@ absl::StatusOr<void*> Member::Allocate(uint64_t bytes, std::optional<stream::Str
         "member %d allocates on stream %p, not on %p; attach that one too, or use a scope",
         state_->id, *stream_, chosen));
   }
-  if (void* block = TryAllocate(bytes)) return block;
+  if (void* block = IsScopeOnUnattached(chosen)
+                        ? heap_->TryAllocateUnattached(bytes, chosen, state_.get())
+                        : TryAllocate(bytes)) {
+    return block;
+  }
   return heap_->AllocateSlow(bytes, chosen, state_.get(), wait);
 }
 
 absl::Status Member::Free(void* block, std::optional<stream::Stream> stream) const {
   if (block == nullptr) return absl::OkStatus();
   MB_ASSIGN_OR_RETURN(stream::Stream chosen, StreamForCall(stream));
+  if (IsScopeOnUnattached(chosen) && heap_->TryFreeUnattached(block, chosen, /*of_scope=*/true)) {
+    return absl::OkStatus();
+  }
   return heap_->Free(block, chosen);
 }
 

@@ -61,6 +61,7 @@ class Member {
          std::optional<stream::Stream> stream);
 
   absl::StatusOr<stream::Stream> StreamForCall(std::optional<stream::Stream> named) const;
+  bool IsScopeOnUnattached(stream::Stream stream) const;
 
   std::shared_ptr<Heap> heap_;
   std::shared_ptr<MemberState> state_;

@@ -111,7 +111,7 @@ absl::Status Heap::SlowAllocation::SelectCache() {
   isolated_ = resolved_.capture != nullptr || !heap_.ClaimForThisThread(*cache_);
   resolved_.fence_forbidden |= isolated_;
   counted_member_ = member_ != nullptr ? member_ : cache_->oldest_member;
-  if (counted_member_ == nullptr) counted_member_ = &heap_.default_member_;
+  if (counted_member_ == nullptr) counted_member_ = &cache_->no_member;
   return CheckFault();
 }
 
@@ -351,7 +351,6 @@ absl::StatusOr<void*> Heap::AllocateSlow(uint64_t bytes, stream::Stream stream, 
     MB_RETURN_IF_ERROR(LockIfUsable().status());
     return nullptr;
   }
-  if (void* block = TryAllocateUnattached(bytes, stream, member)) return block;
   SlowAllocation allocation(*this, bytes, stream, member);
   MB_RETURN_IF_ERROR(settings_.source->Serve(allocation, wait));
   const std::lock_guard lock(mutex_);

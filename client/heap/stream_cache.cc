@@ -4,7 +4,22 @@ namespace mb::heap {
 
 void StreamCache::DisableWarmPath() {
   const std::lock_guard guard(lock);
-  warm = false;
+  warm = warm_unattached = false;
+}
+
+void StreamCache::SetWarmUnattached(bool value) {
+  const std::lock_guard guard(lock);
+  warm_unattached = value;
+}
+
+void StreamCache::Defer(std::shared_ptr<PendingFree> pending) {
+  deferred.push_back(std::move(pending));
+  SetWarmUnattached(false);
+}
+
+StreamFence StreamCache::LastFence() {
+  const std::lock_guard guard(lock);
+  return last_fence;
 }
 
 bool StreamCache::IsDirty() {
@@ -40,6 +55,7 @@ std::vector<Range> StreamCache::TakeFreeBlocks() {
 void StreamCache::UpdateWarmPath() {
   const std::lock_guard guard(lock);
   warm = attached() && capture == nullptr && fault.ok() && !tracing;
+  warm_unattached = false;
   checks_captures = std::any_of(members.begin(), members.end(), [](const MemberState* member) {
     return !member->skips_capture_check;
   });

@@ -94,6 +94,11 @@ struct alignas(64) StreamCache {
     if (stream == kLegacyStream && thread != stream::ThreadNumber()) return false;
     return !checks_captures || !stream_backend->MayBeCapturing(stream);
   }
+  // Whether a call on the unattached stream `id`, which is not capturing, may use this cache now.
+  bool ServesUnattached(uint64_t id) const {
+    return warm_unattached && last_fence.stream_id == id &&
+           (stream != kLegacyStream || thread == stream::ThreadNumber());
+  }
   // Null if no free block is at hand.
   void* AllocateOwn(uint64_t size, MemberState& member, bool needs_slow_free) {
     BlockNode* block = arena.PopFastBin(size);
@@ -159,6 +164,9 @@ struct alignas(64) StreamCache {
   // These need the heap's lock, and take `lock`.
   void DisableWarmPath();  // Until the next UpdateWarmPath.
   void UpdateWarmPath();   // Recomputes `warm`, `checks_captures` and `oldest_member`.
+  void SetWarmUnattached(bool value);
+  void Defer(std::shared_ptr<PendingFree> pending);
+  StreamFence LastFence();  // It is not recorded again while a copy exists.
   bool IsDirty();
   void SetDirty(bool value);
   void SetThread(uint64_t number);
@@ -166,7 +174,8 @@ struct alignas(64) StreamCache {
   std::optional<Range> ExtractLiveBlock(uintptr_t address);
   std::vector<Range> TakeFreeBlocks();
 
-  // Taken after the heap's lock, and held across no driver call but the capture check.
+  // Taken after the heap's lock, and held across no driver call but the capture check and an
+  // unattached stream's fence.
   BiasedLock lock;
 
   // These are written under both locks.
@@ -174,6 +183,9 @@ struct alignas(64) StreamCache {
   // The warm path is open: the stream is attached, and is not faulted, being traced or in an
   // announced capture.
   bool warm = false;
+  // The same for an unattached stream, which also has no deferred frees. Whatever might end that
+  // clears it, and the stream's next slow call sets it again.
+  bool warm_unattached = false;
   bool checks_captures = true;  // False if all of its members skip the capture check.
   stream::Stream stream = CU_STREAM_PER_THREAD;  // May be destroyed, unless stream_is_alive().
   stream::StreamBackend* stream_backend = nullptr;
@@ -181,7 +193,8 @@ struct alignas(64) StreamCache {
   // the frees since the last fence, or zero. See Heap::ClaimForThisThread.
   uint64_t thread = 0;
   MemberState* oldest_member = nullptr;
-  bool chunked = false;  // On the vmm backing, where adjacent spans are joined.
+  bool chunked = false;    // On the vmm backing, where adjacent spans are joined.
+  StreamFence last_fence;  // Copy it only with LastFence().
 
   // Guarded by `lock`.
   bool dirty = false;           // Some free block is not covered by `last_fence`.
@@ -189,10 +202,10 @@ struct alignas(64) StreamCache {
   bool was_emptied = false;     // It has been without a live block since it last grew.
   UsageCounter usage;
   Arena arena;
+  MemberState no_member{.cache = this};  // Counts the blocks that belong to no member.
 
   // Guarded by the heap's lock.
   bool tracing = false;  // The heap records a trace, so every call must reach it.
-  StreamFence last_fence;
   std::vector<MemberState*> members;
   std::shared_ptr<GraphMemory> capture;  // Between BeginCapture and EndCapture.
   // Freed memory that waits for the cache's next fence, because a capture forbade recording one.

@@ -45,17 +45,24 @@ StreamCache* StreamCacheTable::OwnerOf(uintptr_t address) const {
 }
 
 StreamCache& StreamCacheTable::Open(uint64_t id, stream::Stream stream) {
-  if (StreamCache* known = WithId(id)) return *known;
+  const auto known = by_id_.find(id);
+  StreamCache& cache = known != by_id_.end() ? *known->second : Make(id, stream);
+  latest_by_id_[SlotOf(id)].store(&cache, std::memory_order_release);
+  return cache;
+}
+
+StreamCache& StreamCacheTable::Make(uint64_t id, stream::Stream stream) {
   const auto spare = std::find_if(caches_.begin(), caches_.end(), IsSpare);
   if (spare != caches_.end()) by_id_.erase((*spare)->last_fence.stream_id);
   StreamCache& cache =
       spare != caches_.end() ? **spare : *caches_.emplace_back(std::make_unique<StreamCache>());
-  cache.last_fence = {.stream_id = id};
   cache.fault = absl::OkStatus();
   cache.was_stolen_from = cache.has_foreign_blocks = false;
   cache.misses_after_steal = 0;
   by_id_[id] = &cache;
   const std::lock_guard guard(cache.lock);
+  cache.last_fence = {.stream_id = id};
+  cache.warm_unattached = false;
   cache.stream = stream;
   cache.thread = 0;
   cache.chunked = chunked_;

@@ -14,8 +14,7 @@ namespace mb::heap {
 // Owns a heap's StreamCaches, one for each CUDA stream, and finds them by stream or by a block's
 // address.
 // Ownership: a cache lasts as long as the table, but an empty one may be reused for another stream.
-// Threads: GuessAttached and GuessOwner need no lock and write nothing. The rest needs the heap's
-// lock.
+// Threads: The Guess methods need no lock and write nothing. The rest needs the heap's lock.
 class StreamCacheTable {
  public:
   explicit StreamCacheTable(bool chunked) : chunked_(chunked) {}
@@ -30,16 +29,15 @@ class StreamCacheTable {
       }
     }
   }
+  StreamCache* GuessWithId(uint64_t id) const {
+    return latest_by_id_[SlotOf(id)].load(std::memory_order_acquire);
+  }
   StreamCache* GuessOwner(uintptr_t address) const {
     return owners_[PageOf(address)].load(std::memory_order_acquire);
   }
 
   // The cache of `stream` if that stream has a member, or null.
   StreamCache* Attached(stream::Stream stream) const;
-  StreamCache* WithId(uint64_t id) const {
-    const auto found = by_id_.find(id);
-    return found == by_id_.end() ? nullptr : found->second;
-  }
   // The cache of the newest stream that has had this handle in the calling thread, or null. That
   // stream may have been destroyed since, and the handle given to another.
   StreamCache* LatestWithHandle(stream::Stream stream) const;
@@ -67,19 +65,22 @@ class StreamCacheTable {
     std::atomic<StreamCache*> cache;
   };
 
+  static size_t SlotOf(uint64_t key) { return (key * 0x9e3779b97f4a7c15) >> (64 - kSlotBits); }
   static size_t SlotOf(stream::Stream stream) {
-    return (reinterpret_cast<uintptr_t>(stream) * 0x9e3779b97f4a7c15) >> (64 - kSlotBits);
+    return SlotOf(reinterpret_cast<uintptr_t>(stream));
   }
   static size_t PageOf(uintptr_t address) { return (address >> kPageBits) % kPages; }
 
+  StreamCache& Make(uint64_t id, stream::Stream stream);
   void AddSlot(stream::Stream stream, StreamCache* cache);
 
   const bool chunked_;
   std::vector<std::unique_ptr<StreamCache>> caches_;
   std::unordered_map<uint64_t, StreamCache*> by_id_;
   std::unordered_map<stream::Stream, StreamCache*> attached_;
-  alignas(64) std::array<Slot, kSlots> slots_{};            // A hash table, at most half full.
-  std::array<std::atomic<StreamCache*>, kPages> owners_{};  // By PageOf.
+  alignas(64) std::array<Slot, kSlots> slots_{};  // A hash table, at most half full.
+  std::array<std::atomic<StreamCache*>, kSlots> latest_by_id_{};  // The last that Open has given.
+  std::array<std::atomic<StreamCache*>, kPages> owners_{};        // By PageOf.
 };
 
 }  // namespace mb::heap

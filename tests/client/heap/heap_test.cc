@@ -297,6 +297,19 @@ TEST_P(HeapTest, AWarmPairOnAnUnattachedStreamIsFencedWithThreeCallsBesideItsCap
   EXPECT_TRUE(Allocate(a_, MiB(8)) != block || stream_backend_->Follows(a_, work));
 }
 
+TEST_P(HeapTest, AScopeOnAnUnattachedStreamKeepsItsCountOnTheWarmPath) {
+  const Member scope = Must(Member::Open(heap_, std::nullopt, {.max = MiB(8)}));
+  Allocate(a_, KiB(1));
+  Free(Allocate(a_, MiB(16)), a_);
+  const int calls = stream_backend_->counts().calls;
+  void* block = Must(scope.Allocate(MiB(8).count(), a_));
+  EXPECT_EQ(scope.Report().used, MiB(8));
+  EXPECT_EQ(scope.Free(block, a_), absl::OkStatus());
+  EXPECT_EQ(stream_backend_->counts().calls - calls, 3);
+  EXPECT_EQ(scope.Report().used, Bytes());
+  EXPECT_TRUE(absl::IsResourceExhausted(scope.Allocate(MiB(9).count(), a_).status()));
+}
+
 TEST_P(HeapTest, AStreamForEachTaskDoesNotGrowTheHeap) {
   std::mt19937 random(1);
   for (int task = 0; task < 1000; ++task) {

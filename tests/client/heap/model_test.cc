@@ -190,6 +190,19 @@ TEST_P(ModelTest, NoOverlapNoEarlyReuseAndEverythingGoesBack) {
   EXPECT_EQ(source_->held(), Bytes());
 }
 
+// Those frees record one fence again and again, without the heap's lock.
+TEST_P(ModelTest, AnUnattachedStreamsWorkIsCoveredWhileAnotherThreadTrims) {
+  const std::jthread trimmer([&](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); std::this_thread::yield()) TrimAll(/*wait=*/false);
+  });
+  for (int step = 0; step < 400 && !HasFailure(); ++step) {
+    Stream stream = StreamNumber(step / 50 % 2);
+    Take(stream, RandomSize(random_, 24));
+    if (live_.size() > 3) Give(random_() % live_.size(), stream);
+    if (random_() % 16 == 0) stream_backend_->Finish(stream);
+  }
+}
+
 // With one segment that fills the cap, the model knows every gap. Among chunks, all that are not
 // in use are one gap.
 TEST_P(ModelTest, IsRefusedOnlyIfNoGapIsLargeEnough) {
