@@ -87,6 +87,7 @@ v1::Event ToWire(const Event& event) {
   if (event.waited_ns) wire.set_waited_ns(*event.waited_ns);
   if (event.grant_ns) wire.set_grant_ns(*event.grant_ns);
   if (event.duration_ns) wire.set_duration_ns(*event.duration_ns);
+  if (!event.wait_cause.empty()) wire.set_wait_cause(Printable(event.wait_cause));
   return wire;
 }
 
@@ -114,7 +115,8 @@ Event FromWire(const v1::Event& wire) {
                                                wire.enclosing_held_bytes().end()),
           .waited_ns = If<uint64_t>(wire.has_waited_ns(), wire.waited_ns()),
           .grant_ns = If<uint64_t>(wire.has_grant_ns(), wire.grant_ns()),
-          .duration_ns = If<uint64_t>(wire.has_duration_ns(), wire.duration_ns())};
+          .duration_ns = If<uint64_t>(wire.has_duration_ns(), wire.duration_ns()),
+          .wait_cause = wire.wait_cause()};
 }
 
 v1::Size ToWire(const SizeSpec& size) {

@@ -70,6 +70,7 @@ constexpr FailureSource SourceOf(DomainKind kind) {
 }
 
 inline constexpr size_t kMaxDomainName = 128;
+inline constexpr size_t kMaxWaitCause = 64;
 
 // The domain whose limit refused a request.
 struct AllocationDomain {
@@ -142,6 +143,8 @@ struct Event {
   std::optional<uint64_t> waited_ns;    // In the queue, before this grant or failure.
   std::optional<uint64_t> grant_ns;     // From its admission to this grant.
   std::optional<uint64_t> duration_ns;  // Of a spill or a restore.
+  // Of a wait, in words. A ring keeps its first kMaxWaitCause bytes. Empty if absent.
+  std::string wait_cause;
 
   bool operator==(const Event&) const = default;
 };

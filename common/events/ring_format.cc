@@ -47,6 +47,14 @@ enum Word : size_t {
 // clear, so a reader that knows them only as a failure's ignores them.
 constexpr size_t kFirstEnclosing = kOwner;
 constexpr size_t kMostEnclosing = kUsedHigh - kOwner + 1;
+// A wait's record keeps `wait_cause` in these, in the same way.
+constexpr size_t kFirstOfCause = kAction;
+static_assert((kShortfall - kFirstOfCause + 1) * sizeof(uint64_t) == kMaxWaitCause);
+
+bool HasRoomForCause(const Event& event) {
+  return event.kind == EventKind::kWait && !event.failure && !event.action &&
+         !event.callback_generation;
+}
 
 constexpr uint64_t Pair(uint64_t low, uint64_t high) { return low | high << 32U; }
 constexpr uint32_t Low(uint64_t word) { return static_cast<uint32_t>(word); }
@@ -137,6 +145,9 @@ Payload Encode(const Event& event) {
       payload[kFirstEnclosing + i] = event.enclosing_held[i].count();
     }
   }
+  if (HasRoomForCause(event)) {
+    event.wait_cause.copy(reinterpret_cast<char*>(&payload[kFirstOfCause]), kMaxWaitCause);
+  }
   return payload;
 }
 
@@ -164,6 +175,10 @@ Event Decode(const Payload& payload) {
     for (size_t i = 0; i < std::min(payload[kEnclosingCount], kMostEnclosing); ++i) {
       event.enclosing_held.emplace_back(payload[kFirstEnclosing + i]);
     }
+  }
+  if (HasRoomForCause(event)) {
+    const auto* cause = reinterpret_cast<const char*>(&payload[kFirstOfCause]);
+    event.wait_cause.assign(cause, strnlen(cause, kMaxWaitCause));
   }
   return event;
 }

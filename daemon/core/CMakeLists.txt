@@ -12,7 +12,7 @@ add_library(mb_core STATIC
   admission/obstacle_finder.cc admission/queue_margins.cc admission/wait_queue.cc
   admission/working_sets.cc
   explain/diagnosis.cc explain/diagnosis_format.cc explain/holder.cc explain/obstruction.cc
-  explain/remedy.cc
+  explain/remedy.cc explain/wait_cause.cc
   domains/desired_config.cc domains/domains.cc
   requests/charges.cc requests/clients.cc requests/grants.cc requests/hand_backs.cc
   requests/quotas.cc requests/reissues.cc requests/requests.cc requests/shared_buffer_requests.cc

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "daemon/core/explain/wait_cause.h"
 #include "daemon/core/journal_writer.h"
 #include "daemon/core/requests/quotas.h"
 #include "daemon/core/requests/requests.h"
@@ -47,7 +48,7 @@ struct Parts {
   absl::Status CheckInvariants() const;
 
   CoreState state;
-  EventRecorder recorder{state};
+  EventRecorder recorder{state, DescribeWaitCause};
   UnmanagedMemory unmanaged{state};
   RefusalHistory refusal_history;
   SegmentCache segment_cache{state, recorder};

@@ -95,6 +95,16 @@ TEST_F(RingTest, EveryFieldReadsBack) {
   EXPECT_EQ(Open().Read(1).event, test::FullEvent());
 }
 
+TEST_F(RingTest, AWaitKeepsTheStartOfItsCauseWhereOlderReadersDoNotLook) {
+  Event wait{.kind = EventKind::kWait, .bytes = GiB(1), .enclosing_held = {GiB(2), GiB(3)}};
+  const uint64_t present = ring_format::Encode(wait)[0];
+  wait.wait_cause = std::string(kMaxWaitCause + 1, 'x');
+  const ring_format::Payload payload = ring_format::Encode(wait);
+  EXPECT_EQ(payload[0], present);
+  wait.wait_cause.pop_back();
+  EXPECT_EQ(ring_format::Decode(payload), wait);
+}
+
 TEST_F(RingTest, AbsentFieldsStayAbsentInASlotThatHadThem) {
   EventRing ring = Create(1);
   ring.Append(test::FullEvent());
