@@ -175,6 +175,7 @@ Diagnosis Diagnose(const CoreState& state, const Reclaimer& reclaimer, const Wai
   const LimitDeficit deficit = binds ? FindDeficitToBind(state, *waiter.binds, client_device.device)
                                      : FindDeficit(*waiter.account, waiter.total);
   const Account& own = DomainStateOf(client_device).account;
+  const Domain& own_domain = binds ? *waiter.binds : *client.domain;
 
   Diagnosis out{.client = client.id,
                 .requester = HolderFor(client, waiter.total),
@@ -188,6 +189,8 @@ Diagnosis Diagnose(const CoreState& state, const Reclaimer& reclaimer, const Wai
                 .prospect = waiter.prospect,
                 .budget = device.spec.budget,
                 .limit_is_job = limit.domain() != nullptr && limit.domain()->job,
+                .limit_made_by_run = limit.domain() != nullptr && limit.domain()->made_by_run,
+                .in_library_job = own_domain.job && !own_domain.made_by_run,
                 .limit_is_allotment = limit.domain() != nullptr && IsAllotted(*limit.domain()),
                 .by_operator = PeerOf(client).admin,
                 .movable = waiter.movable,
@@ -246,6 +249,9 @@ Diagnosis Diagnose(const CoreState& state, const Reclaimer& reclaimer, const Wai
   if (CountsSpilled(limit)) out.job_spilled = limit.spilled();
   out.obstruction = FindObstruction(waiter);
   out.outranked = IsOutranked(waiter, out.obstruction);
+  out.may_outrank = binds && out.obstruction &&
+                    (out.by_operator || HighestPriorityFor(state, own_domain, PeerOf(client)) >
+                                            out.obstruction->priority);
   if (waiter.prospect == SpillProspect::kHostFull) {
     out.host_used = HostUseOf(state).committed;
     out.host_budget = state.settings.spill.host_budget;

@@ -69,6 +69,9 @@ struct Diagnosis {
   Bytes given_back;  // What all asks brought, the earlier ones included.
 
   bool limit_is_job = false;
+  bool limit_made_by_run = false;  // That job was made by `membroker run`.
+  bool in_library_job = false;     // The requester's job was not, so it has no flags to change.
+  bool may_outrank = false;  // With `binds`: its user may give it a priority above `obstruction`'s.
   bool limit_is_allotment = false;
   bool for_requester = false;  // The requester reads it, whose own jobs are then "your".
   bool by_operator = false;

@@ -46,7 +46,8 @@ std::optional<Obstruction> FindObstruction(const Waiter& waiter) {
         FindDeficit(*waiter.account, waiter.total).limit == nullptr) {
       return Obstruction{account.lent().zero() ? Obstruction::kNeeds : Obstruction::kLent,
                          client.domain->job ? HolderForJob(*client.domain, working_set)
-                                            : HolderFor(client, working_set)};
+                                            : HolderFor(client, working_set),
+                         PriorityOf(*owner)};
     }
   }
   if (largest == nullptr) return std::nullopt;

@@ -17,8 +17,8 @@ struct Obstruction {
     kNeeds,      // It could be spilled, or has been, but could then never come back.
   };
   Kind kind = kHolds;
-  Holder who;            // For the last two kinds, `bytes` is its working set.
-  int32_t priority = 0;  // Only for the first two kinds.
+  Holder who;  // For the last two kinds, `bytes` is its working set.
+  int32_t priority = 0;
 };
 
 // Whether the waiter gets no turn, since the busy job in its way has a higher priority.

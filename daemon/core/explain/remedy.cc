@@ -23,6 +23,19 @@ std::string AsArgument(Bytes size, Bytes most) {
   return StrFormat("%dMiB", RoundUp(size, MiB(1)).count() / MiB(1).count());
 }
 
+// The words for an option of the requester's job, which depend on how the job was made.
+std::string Option(const Diagnosis& diagnosis, const char* under_run, const char* in_library) {
+  return diagnosis.in_library_job ? in_library : under_run;
+}
+
+std::string SmallerMin(const Diagnosis& diagnosis) {
+  return "try a smaller " + Option(diagnosis, "--min", "min");
+}
+
+std::string DropNoSpill(const Diagnosis& diagnosis) {
+  return "drop " + Option(diagnosis, "--no-spill", "no_spill");
+}
+
 std::string OperatorsCommand(const Diagnosis& diagnosis, const std::string& command) {
   return StrFormat("%s `membroker %s`", diagnosis.by_operator ? "try" : "ask an operator for",
                    command);
@@ -36,8 +49,9 @@ std::string RaiseMax(const Diagnosis& diagnosis) {
   if (diagnosis.limit_is_allotment) return "ask the scheduler for more GPU memory";
   const std::string size = AsArgument(enough, std::min(diagnosis.outer_cap, diagnosis.budget));
   const std::string remedy =
-      diagnosis.limit_is_job
-          ? StrFormat("try `membroker run --max %s`", size)
+      diagnosis.limit_made_by_run ? StrFormat("try `membroker run --max %s`", size)
+      : diagnosis.limit_is_job
+          ? StrFormat("start the job with a max of %s", size)
           : OperatorsCommand(diagnosis, StrFormat("domain set %s --max %s",
                                                   failure.allocation_domain->name, size));
   return enough > diagnosis.outer_cap ? remedy + ", and as much for the domain over it" : remedy;
@@ -54,14 +68,19 @@ std::string AwaitEnd(const Diagnosis& diagnosis, const char* job) {
 }
 
 std::string RemedyForWorkingSet(const Diagnosis& diagnosis) {
-  if (diagnosis.binds) return "try a smaller --min";
+  if (diagnosis.binds) {
+    return SmallerMin(diagnosis) +
+           (diagnosis.may_outrank ? ", or a higher " + Option(diagnosis, "--priority", "priority")
+                                  : ", or ask an operator for a higher priority");
+  }
   if (diagnosis.for_context) return AwaitEnd(diagnosis, "that job");
   if (diagnosis.movable) return kLargerHostBudget;
   if (diagnosis.no_spill) {
-    return diagnosis.has_peak ? "drop --no-spill" : "drop --no-spill, or declare a --peak";
+    return DropNoSpill(diagnosis) +
+           (diagnosis.has_peak ? "" : ", or declare a " + Option(diagnosis, "--peak", "peak"));
   }
-  return diagnosis.has_peak ? "declare a larger peak"
-                            : "declare a peak, as with `membroker run --peak`";
+  if (diagnosis.has_peak) return "declare a larger peak";
+  return Option(diagnosis, "declare a peak, as with `membroker run --peak`", "declare a peak");
 }
 
 // Why the largest process of `who` is not being spilled.
@@ -99,7 +118,7 @@ std::string RemedyForLackOfRoom(const Diagnosis& diagnosis) {
   if (std::string raise = RaiseMax(diagnosis); !raise.empty()) return raise;
   if (culprit == Culprit::kOutside) return "`nvidia-smi` shows by whom";
   if (diagnosis.failure.reason == FailureReason::kDeadlock && culprit == Culprit::kHolder) {
-    if (diagnosis.no_spill) return "drop --no-spill";
+    if (diagnosis.no_spill) return DropNoSpill(diagnosis);
     return diagnosis.has_peak ? "declare a larger peak" : "declare a peak, so that they take turns";
   }
   return culprit == Culprit::kHolder ? RemedyForHolder(diagnosis) : kAskForLess;
@@ -109,7 +128,7 @@ std::string RemedyIfItNeverFits(const Diagnosis& diagnosis) {
   if (!diagnosis.absent_devices.empty()) return "use another domain";
   if (diagnosis.barred) return "use another device";
   if (std::string raise = RaiseMax(diagnosis); !raise.empty()) return raise;
-  return diagnosis.binds ? "try a smaller --min" : kAskForLess;
+  return diagnosis.binds ? SmallerMin(diagnosis) : kAskForLess;
 }
 
 }  // namespace

@@ -179,9 +179,12 @@ absl::Status CheckAccess(const CoreState& state, const Domain& domain, const Pee
     const bool anothers_quota = purpose == AccessPurpose::kJoin && IsPersonal(state, *level) &&
                                 level->name != PersonalDomain(level->parent, peer);
     if (HasLists(*level) ? IsListed(level->settings, peer) : !anothers_quota) continue;
-    return absl::PermissionDeniedError(
-        absl::StrFormat("user %s may not join %s; an operator can add them to its users or groups",
-                        Quote(peer.user), Quote(level->name)));
+    // Whoever is turned away from `default` has probably left out their team's domain.
+    const bool by_default = purpose == AccessPurpose::kJoin && domain.name == kDefaultDomain;
+    return absl::PermissionDeniedError(absl::StrFormat(
+        "user %s may not join %s; %s add them to its users or groups", Quote(peer.user),
+        Quote(level->name),
+        by_default ? "name another domain, or have an operator" : "an operator can"));
   }
   return absl::OkStatus();
 }
@@ -203,15 +206,20 @@ absl::Status CheckMayJoin(const CoreState& state, const Domain& domain, const Pe
                       Quote(peer.user), Quote(domain.name), remedy));
 }
 
+int32_t HighestPriorityFor(const CoreState& state, const Domain& job, const Peer& peer) {
+  const std::optional<PerUser>& quota = state.settings.per_user;
+  const int32_t inherited = job.parent->settings.priority;
+  if (!peer.listener_domain.empty() || !quota) return inherited;
+  return std::max(inherited, quota->max_priority.value_or(inherited));
+}
+
 absl::Status CheckAllowance(const CoreState& state, const Domain& job, const Peer& peer) {
   const std::optional<PerUser>& quota = state.settings.per_user;
   const bool through_listener = !peer.listener_domain.empty();
   if (peer.admin) return absl::OkStatus();
 
   const int32_t priority = job.settings.priority;
-  int32_t highest = job.parent->settings.priority;
-  if (!through_listener && quota && quota->max_priority)
-    highest = std::max(highest, *quota->max_priority);
+  const int32_t highest = HighestPriorityFor(state, job, peer);
   if (priority > highest) {
     return absl::PermissionDeniedError(absl::StrFormat(
         "a priority of %d is above the %d that user %s may ask for in %s; lower it, or have an "

@@ -38,6 +38,9 @@ absl::Status CheckAccess(const CoreState& state, const Domain& domain, const Pee
 // per-user quota.
 absl::Status CheckMayJoin(const CoreState& state, const Domain& domain, const Peer& peer);
 
+// The highest priority that `peer`, unless an operator, may give to `job`.
+int32_t HighestPriorityFor(const CoreState& state, const Domain& job, const Peer& peer);
+
 // Checks that `peer` may have the priority and the guarantee of `job`, which it is making.
 absl::Status CheckAllowance(const CoreState& state, const Domain& job, const Peer& peer);
 

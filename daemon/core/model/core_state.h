@@ -57,6 +57,7 @@ struct Domain {
   bool job = false;
   uint32_t owner = 0;              // The user who made the job, or kNoOwner through a listener.
   std::string maker;               // That user's name, for explanations.
+  bool made_by_run = false;        // So explanations may name the flags of `membroker run`.
   bool inherits_priority = false;  // A job that was given none follows its parent's.
   bool frozen = false;
   bool no_spill = false;   // Only for a job, and for all in it.

@@ -22,6 +22,11 @@ Attachment AttachmentOf(const CoreState& state, const Client& client) {
           AllotmentOver(client) != nullptr};
 }
 
+bool IsMembrokerProgram(const std::string& command) {
+  const std::string program = command.substr(0, command.find(' '));
+  return program == "membroker" || program.ends_with("/membroker");
+}
+
 bool IsMember(const Process& process, const Domain& domain) {
   return std::any_of(process.clients.begin(), process.clients.end(), [&](const auto& client) {
     return IsInDomain(client.second->domain->name, domain.name);
@@ -143,7 +148,10 @@ void Clients::Register(std::unique_ptr<Client> owned, Process& process) {
   process.clients.emplace(client.id, &client);
   if (Raw(client.attach_request) != 0) process.attaches.emplace(client.attach_request, client.id);
   ++client.domain->clients;
-  if (client.made_job) client.domain->maker = PeerOf(client).user;
+  if (client.made_job) {
+    client.domain->maker = PeerOf(client).user;
+    client.domain->made_by_run = IsMembrokerProgram(PeerOf(client).command);
+  }
   clients_.emplace(client.id, std::move(owned));
   state_.changes.processes.push_back(process.peer.process);
   state_.changes.clients.push_back(client.id);

@@ -14,6 +14,17 @@ class OneLineTest : public SpillTest {
     job.name = name;
     return {.job = job};
   }
+  // Makes the job as `membroker run` does. Join() makes it as the library does.
+  Caller RunJob(const AttachRequest& request, uint32_t uid = 0) {
+    Peer peer = NewPeer(uid);
+    peer.command = "/usr/bin/membroker run -- python train.py";
+    return {peer.process, broker().Attach(peer, request)->client};
+  }
+  std::string RecordedCause() {
+    const auto is_wait = [](const Event& event) { return event.kind == EventKind::kWait; };
+    const auto wait = std::find_if(node().activity.rbegin(), node().activity.rend(), is_wait);
+    return wait == node().activity.rend() ? "no wait" : wait->wait_cause;
+  }
   std::string Waiting(Caller client) { return broker().DescribeWait(client).value(); }
   std::string RemedyFor(Caller client) {
     const std::string line = Waiting(client);
@@ -55,7 +66,7 @@ TEST_F(OneLineTest, AHolderThatSeesSeveralGpusCallsForTheDeviceFlag) {
 }
 
 TEST_F(OneLineTest, AJobAtItsOwnMaxIsToldOfTheFlag) {
-  const Caller job = Join(Named("train", {.max = SizeSpec(GiB(4))}));
+  const Caller job = RunJob(Named("train", {.max = SizeSpec(GiB(4))}));
   Take(job, GiB(4));
   const std::string line =
       "2 MiB on device 0 was refused: the job's 4 GiB max is short by 2 MiB; try `membroker run "
@@ -64,6 +75,65 @@ TEST_F(OneLineTest, AJobAtItsOwnMaxIsToldOfTheFlag) {
   const CallId patient = Ask(job, MiB(2), 1min);
   Advance(1min);
   EXPECT_EQ(Refused(patient).message, line);
+}
+
+TEST_F(OneLineTest, AJobOfTheLibraryIsToldOfNoFlag) {
+  EXPECT_TRUE(Mentions(Refused(Ask(Join(Named("a", {.max = SizeSpec(GiB(1))})), GiB(2))).message,
+                       {"; start the job with a max of 2GiB"}));
+  const Caller large = Join(Named("b", {.min = SizeSpec(GiB(9)), .bind_on_use = true}));
+  EXPECT_TRUE(Refused(Ask(large, MiB(2))).message.ends_with("; try a smaller min"));
+  Lend(Busy(GiB(5), Named("train"), 1), GiB(4));
+  const Caller borrower = Join(Named("c"));
+  Ask(borrower, GiB(4), 1h);
+  EXPECT_EQ(RemedyFor(borrower), "declare a peak");
+}
+
+TEST_F(OneLineTest, AMinBesideAnIdleJobIsToldOfThePriorityThatLetsItIn) {
+  Agent& old = Idle(GiB(5), Named("old"), 1);
+  JobSpec job{.min = SizeSpec(GiB(5)), .bind_on_use = true};
+  const auto remedy_for = [&](uint32_t uid) {
+    const Caller caller = RunJob(Named("new", job), uid);
+    Ask(caller, MiB(2), 1h);
+    const std::string remedy = RemedyFor(caller);
+    Die(caller);
+    return remedy;
+  };
+  EXPECT_EQ(remedy_for(0), "try a smaller --min, or a higher --priority");
+  EXPECT_EQ(remedy_for(2), "try a smaller --min, or ask an operator for a higher priority");
+  EXPECT_EQ(RecordedCause(), "the room was kept for user1's old");
+
+  job.priority = 1;
+  const CallId call = Ask(RunJob(Named("new", job)), MiB(2), 1h);
+  Obey(old);
+  EXPECT_EQ(State(call), "granted");
+}
+
+TEST_F(OneLineTest, TheRecordOfAWaitSaysWhatWasInTheWay) {
+  const auto cause_in = [&](const std::string& domain, Bytes size) {
+    const Caller caller = Join(domain, 2);
+    Ask(caller, size, 1h);
+    Die(caller);
+    return RecordedCause();
+  };
+  Set("team", Limits({}, GiB(2)));
+  Take(Join({.domain = "team", .job = JobSpec{.name = "etl"}}, 1), GiB(1));
+  EXPECT_EQ(cause_in("team", GiB(2)), "1 GiB of a max was held by user1's etl");
+  Take(Join(Named("train"), 1), GiB(2));
+  EXPECT_EQ(cause_in("default", GiB(6)), "2 GiB was held by user1's train");
+  Join(Named("serve", {.min = SizeSpec(GiB(3))}), 3);
+  EXPECT_EQ(cause_in("default", GiB(3)), "3 GiB was guaranteed to user3's serve");
+}
+
+TEST_F(OneLineTest, TheRecordOfAWaitTellsATurnFromASpill) {
+  Agent& trainer = Busy(GiB(5), Named("train"), 1);
+  const Caller early = Join(Named("early"));
+  Borrow(early, GiB(4), 1h);
+  EXPECT_EQ(RecordedCause(), "it was the turn of user1's train");
+  Die(early);
+  SetIdle(trainer, true);
+  Advance(1min);
+  Borrow(Join(Named("late")), GiB(4), 1h);
+  EXPECT_EQ(RecordedCause(), "memory had to be spilled to the host");
 }
 
 TEST_F(OneLineTest, OnlyAnOperatorIsToldToChangeADomain) {
@@ -101,7 +171,7 @@ TEST_F(OneLineTest, RoomThatWasLentIsShownAsItsOwnersWithHowToBorrowIt) {
   EXPECT_EQ(Bytes(Device().clients(0).lent_bytes()), GiB(4));
   EXPECT_EQ(broker().GetUsage(trainer.caller, 0)->size, std::nullopt) << "it declared no peak";
   const std::string cause = "4 GiB on device 0: user1's train will need its cache back; ";
-  const Caller fixed = Join(Named("notebook", {.no_spill = true}), 2);
+  const Caller fixed = RunJob(Named("notebook", {.no_spill = true}), 2);
   Ask(fixed, GiB(4), 1h);
   EXPECT_EQ(Waiting(fixed), cause + "drop --no-spill, or declare a --peak");
   EXPECT_EQ(Device().waiters(0).waits_for(), "the cache of user1's train");
@@ -164,6 +234,9 @@ TEST_F(OneLineTest, AContainerLearnsNoNamesFromOutside) {
   Take(outside, GiB(3));
   EXPECT_TRUE(Mentions(Refused(Ask(inside, GiB(2))).message,
                        {", and a client of another domain holds 3 GiB; try a longer wait"}));
+  const CallId wait = Ask(inside, GiB(2), 1h);
+  EXPECT_EQ(RecordedCause(), "3 GiB was held by a client of another domain");
+  broker().Cancel(wait);
   Ask(outside, GiB(2), 1h);
   Advance(6s);
   EXPECT_TRUE(Mentions(broker().DescribeWaitForJob(inside), {"a client of another domain has"}));
