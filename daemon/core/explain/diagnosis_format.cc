@@ -131,7 +131,7 @@ std::string Cause(const Diagnosis& diagnosis) {
     case FailureReason::kSuspended:
       return "it is suspended";
     case FailureReason::kDriver:
-      return StrFormat("the driver is out of memory although the ledger has room (%s)",
+      return StrFormat("the driver is out of memory although the daemon saw room (%s)",
                        diagnosis.detail);
     case FailureReason::kUnhealthy:
       return "the device is unhealthy: " + diagnosis.detail;

@@ -216,6 +216,16 @@ TEST_F(PreloadTest, UnderALoweredCapAProgramReadsNoFreeMemory) {
   program.Do({"free", "plain 1024"});
 }
 
+TEST_F(PreloadTest, ARefusalNamesTheDeviceAsStatusDoes) {
+  const TestDaemon daemon({.backend = TestBackend::kFakeCuda, .devices = {GiB(8), GiB(8)}});
+  Program program{daemon.SpawnCli(
+      {"run", "--device", "1", "--max", "1G", "--", TestProgram("preload_program")})};
+  program.Do({"use 0"});
+  EXPECT_EQ(program.Ask("plain 2048"), kOutOfMemory);
+  EXPECT_EQ(program.Finish(), 0);
+  EXPECT_EQ(program.Said("refused 2 GiB on device 1: "), 1) << program.child.err();
+}
+
 TEST_F(PreloadTest, AGpuThatTheDaemonLacksIsUsedUnchargedUnlessThereIsACap) {
   const TestDaemon daemon({.backend = TestBackend::kFakeCuda,
                            .devices = {GiB(8), GiB(8)},
@@ -224,7 +234,7 @@ TEST_F(PreloadTest, AGpuThatTheDaemonLacksIsUsedUnchargedUnlessThereIsACap) {
   Program free{daemon.SpawnCli({"run", "--", TestProgram("preload_program")}, both)};
   free.Do({"use 1", "plain 256", "async 64", "use 1"});
   EXPECT_EQ(free.Finish(), 0);
-  EXPECT_EQ(free.Said("does not manage GPU 1"), 1) << free.child.err();
+  EXPECT_EQ(free.Said("does not manage this process's CUDA device 1"), 1) << free.child.err();
   Program capped{
       daemon.SpawnCli({"run", "--max", "1G", "--", TestProgram("preload_program")}, both)};
   capped.Do({"use 1"});

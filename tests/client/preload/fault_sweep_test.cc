@@ -104,7 +104,7 @@ TEST_F(RunSweep, WithoutAWaitADriverThatStaysFullMeansOneRecordedRefusal) {
   cuda().Fail(program.Pid(), "cuMemAlloc", CUDA_ERROR_OUT_OF_MEMORY, 1, FakeCuda::kForever);
   EXPECT_EQ(program.Ask("plain 256"), kOutOfMemory);
   EXPECT_EQ(program.Finish(), 0);
-  EXPECT_EQ(program.Said("out of memory although the ledger has room"), 1) << program.child.err();
+  EXPECT_EQ(program.Said("out of memory although the daemon saw room"), 1) << program.child.err();
   const std::vector<EventRecord> failures = daemon_.Failures();
   ASSERT_EQ(failures.size(), 1);
   EXPECT_EQ(failures[0].reason, "driver");

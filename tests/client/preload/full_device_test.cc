@@ -64,7 +64,7 @@ TEST_F(FullDeviceTest, AContextThatOutlastsTheWaitFailsWithItsCause) {
   Program newcomer = Start("--wait 100ms", {TestProgram("preload_program")});
   EXPECT_EQ(newcomer.Ask("use 0"), kOutOfMemory);
   EXPECT_EQ(newcomer.Finish(), 0);
-  EXPECT_EQ(newcomer.Said("refused a context on GPU 0"), 1) << newcomer.child.err();
+  EXPECT_EQ(newcomer.Said("refused a context on device 0"), 1) << newcomer.child.err();
 }
 
 TEST_F(FullDeviceTest, AContextIsShownAsItsJobsButLeavesItsCapAlone) {

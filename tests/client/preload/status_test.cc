@@ -77,7 +77,7 @@ TEST_F(PreloadTest, ARefusalSaysEachThingOnce) {
   EXPECT_EQ(program.Ask("plain 2048"), kOutOfMemory);
   EXPECT_EQ(program.Finish(), 0);
   EXPECT_EQ(program.child.err(),
-            "membroker: refused 2 GiB on GPU 0: it can never fit in the job's 1 GiB max; try "
+            "membroker: refused 2 GiB on device 0: it can never fit in the job's 1 GiB max; try "
             "`membroker run --max 2GiB`\n");
 }
 

@@ -28,7 +28,7 @@ constexpr Duration kShortestDriverPause = std::chrono::milliseconds(5);
 constexpr Duration kLongestDriverPause = std::chrono::milliseconds(200);
 constexpr Duration kProbeInterval = std::chrono::milliseconds(100);
 constexpr const char* kDriverIsFull =
-    "the driver is out of memory although the ledger has room; `membroker status` shows the "
+    "the driver is out of memory although the daemon saw room; `membroker status` shows the "
     "unmanaged memory";
 
 // Only a signal that comes after this ends the thread's wait for a restore. After an earlier one,
@@ -90,13 +90,9 @@ std::string WithoutRequest(const std::string& message) {
   return verb == std::string::npos ? message : message.substr(verb + kVerb.size());
 }
 
-std::string Describe(std::string_view what, CUdevice device) {
-  return absl::StrFormat("%s on GPU %d", what, device);
-}
-
 // The size of a graph's memory is unknown until the driver has found it.
-std::string Describe(Bytes request, CUdevice device) {
-  return Describe(request.zero() ? "a graph's memory" : FormatBytes(request), device);
+std::string SizeText(Bytes request) {
+  return request.zero() ? "a graph's memory" : FormatBytes(request);
 }
 
 }  // namespace
@@ -171,10 +167,10 @@ bool DaemonClient::BeforeContext(CUdevice device) {
 void DaemonClient::OnContext(CUdevice device) {
   if (device < 0 || device >= device_count() || Knows(device)) return;
   if (devices_[device]->mentioned.exchange(true)) return;
-  PrintLine(
-      absl::StrFormat("the daemon does not manage GPU %d, so its memory is not shared; "
-                      "`membroker doctor` says why",
-                      device));
+  PrintLine(absl::StrFormat(
+      "the daemon does not manage this process's CUDA device %d, so its memory is not shared; "
+      "`membroker doctor` says why",
+      device));
 }
 
 DaemonClient::Wait DaemonClient::BeginWait(CUdevice device, Bytes size) {
@@ -207,7 +203,7 @@ bool DaemonClient::Take(CUdevice device, Bytes size, Bytes request, Wait& wait,
   if (size.zero()) return true;
   const Instant asked = Now();
   if (const auto refusal = tracker(device).Take(size, wait.deadline, tracked, {mobility})) {
-    OnRefused(device, request, Describe(request, device), *refusal, wait);
+    OnRefused(device, request, Describe(SizeText(request), device), *refusal, wait);
     return false;
   }
   OnGranted(asked, wait);
@@ -249,6 +245,12 @@ bool DaemonClient::SigintRaises() const {
   return sigint_raises_;
 }
 
+std::string DaemonClient::Describe(std::string_view what, CUdevice device) const {
+  const std::optional<uint32_t> index = devices_[device]->reservation.index();
+  return index ? absl::StrFormat("%s on device %d", what, *index)
+               : absl::StrFormat("%s on this process's CUDA device %d", what, device);
+}
+
 void DaemonClient::OnRefused(CUdevice device, Bytes request, const std::string& what,
                              const RefusalMessage& refusal, const Wait& wait) {
   const std::string line =
@@ -283,7 +285,7 @@ bool DaemonClient::PauseBeforeDriverRetry(const Wait& wait) {
 // The daemon may take a second to see what fills the device, or never see it, so the next request
 // tells it that the driver has refused.
 bool DaemonClient::AwaitDriver(CUdevice device, Bytes request, Wait& wait, Mobility mobility) {
-  const std::string what = Describe(request, device);
+  const std::string what = Describe(SizeText(request), device);
   tracker(device).ReturnSlack();
   Debug("the driver has no room for %d MiB", request.count() >> 20);
   if (!PauseBeforeDriverRetry(wait)) {
@@ -388,9 +390,9 @@ void DaemonClient::OnPressure(uint32_t daemon_index, Bytes wanted) {
   for (CUdevice device = 0; device < device_count(); ++device) {
     if (devices_[device]->reservation.index() != daemon_index) continue;
     if (wanted.zero()) {
-      Debug("relief on GPU %d", device);
+      Debug("relief on CUDA device %d", device);
     } else {
-      Debug("asked for %d MiB on GPU %d", wanted.count() >> 20, device);
+      Debug("asked for %d MiB on CUDA device %d", wanted.count() >> 20, device);
     }
     tracker(device).SetPressure(wanted);
     if (wanted.zero()) continue;

@@ -142,6 +142,8 @@ class DaemonClient {
   // Asks the hook once for each SIGINT.
   bool SigintRaises() const;
   void OnPressure(uint32_t daemon_index, Bytes wanted);
+  // "`what` on device N". N is the daemon's index, as in all messages, if it manages the device.
+  std::string Describe(std::string_view what, CUdevice device) const;
   // `request` is the size that the program asked for, if any, and `what` is that in words.
   void OnRefused(CUdevice device, Bytes request, const std::string& what,
                  const RefusalMessage& refusal, const Wait& wait);
