@@ -60,6 +60,11 @@ std::string AdviceForAbsentDaemon(const std::string& socket) {
            "membroker`) or remove for good (`systemctl disable --now membroker.socket membroker`, "
            "then `rm -r /run/membroker`)";
   }
+  // `membroker run` starts no daemon at a socket that the user has chosen.
+  if (IsLastingSocketPath(socket) ||
+      (Environment(kSocketVariable).empty() && socket == ClientSocketPath(""))) {
+    return "`membroker run -- true` starts your own, or for one that stays up, start membrokerd";
+  }
   return absl::StrFormat("start membrokerd, or name its socket with --socket or $%s",
                          kSocketVariable);
 }

@@ -132,6 +132,15 @@ def test_run_waits_for_an_installed_daemon_until_it_is_removed_for_good(host: Ho
     assert job.communicate(timeout=PATIENCE)[0].endswith(f"{ANNS_OWN}\n")
 
 
+def test_a_user_without_any_daemon_is_told_of_run(host: Host) -> None:
+    for command in ("status", "domain set a", "doctor"):
+        code, text = host.sh(f"membroker {command}", ANN)
+        assert code == 4 and "`membroker run -- true` starts your own" in text, text
+    # `run` would start none there.
+    assert "membroker run" not in host.sh("MEMBROKER_SOCKET=/tmp/s membroker status", ANN)[1]
+    host.output("membroker run -- true && membroker status", ANN)
+
+
 def test_run_starts_a_daemon_at_once_where_the_node_has_none(host: Host) -> None:
     daemon = host.start_daemon()
     host.output(f"kill $(cat {SYSTEM}.lock)")
