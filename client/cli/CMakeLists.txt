@@ -10,7 +10,7 @@ add_executable(membroker_cli
   base/user_files.cc
   rpc/admin_client.cc rpc/blocking_call.cc rpc/daemon_liveness.cc rpc/daemon_socket.cc
   rpc/device_selection.cc rpc/gpu_visibility.cc
-  admin/domain.cc admin/holder_table.cc admin/listener.cc admin/recorded_refusal.cc
+  admin/domain.cc admin/holder_table.cc admin/listener.cc admin/past_requests.cc
   admin/status.cc admin/subject.cc admin/suspend.cc admin/why_and_evict.cc
   events/event_filter.cc events/event_printer.cc events/events.cc events/perfetto_trace.cc
   events/ring_file.cc

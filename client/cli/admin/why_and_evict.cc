@@ -1,7 +1,7 @@
 // `membroker why` and `membroker evict`. Both take a pid, a domain or a job as their subject.
 
 #include "absl/strings/str_cat.h"
-#include "client/cli/admin/recorded_refusal.h"
+#include "client/cli/admin/past_requests.h"
 #include "client/cli/admin/subject.h"
 #include "client/cli/base/commands.h"
 #include "client/cli/base/output.h"
@@ -13,16 +13,22 @@
 namespace mb::cli {
 namespace {
 
-absl::Status CheckDomainExists(AdminClient& admin, const std::string& name) {
+constexpr const char* kHidden =
+    "only an operator sees other users' waits and refusals, but `membroker status` shows who waits "
+    "now";
+
+// `note` ends the message of the error.
+absl::Status CheckDomainExists(AdminClient& admin, const std::string& name,
+                               const std::string& note) {
   MB_ASSIGN_OR_RETURN(const v1::ListDomainsResponse list, admin.ListDomains());
   for (const v1::Domain& domain : list.domains()) {
     if (domain.name() == name) return absl::OkStatus();
   }
   return absl::NotFoundError(
-      IsNamedAsJob(name)
-          ? absl::StrCat("the job ", Quote(name), " has ended, with no wait or refusal on record")
-          : absl::StrCat("there is no domain or job ", Quote(name),
-                         "; see `membroker domain list`"));
+      IsNamedAsJob(name) ? absl::StrCat("the job ", Quote(name),
+                                        " has ended, with no wait or refusal on record", note)
+                         : absl::StrCat("there is no domain or job ", Quote(name),
+                                        "; see `membroker domain list`", note));
 }
 
 // A name that no running job has may be that of one that has ended.
@@ -34,6 +40,27 @@ absl::Status ResolveForWhy(AdminClient& admin, v1::Subject& subject) {
   return absl::OkStatus();
 }
 
+// The wait or refusal of the request's subject that the daemon or its rings know of. It is NotFound
+// if there is none.
+absl::StatusOr<std::string> Explain(AdminClient& admin, const v1::ExplainRequest& request) {
+  const absl::StatusOr<v1::ExplainResponse> explanation = admin.Explain(request);
+  if (absl::IsNotFound(explanation.status())) {
+    for (const auto describe : {DescribeRecordedRefusal, DescribeRecordedWaits}) {
+      MB_ASSIGN_OR_RETURN(std::string recorded, describe(admin, request.subject()));
+      if (!recorded.empty()) return recorded;
+    }
+  }
+  MB_RETURN_IF_ERROR(explanation.status());
+  std::string text;
+  for (const std::string& line : explanation->lines()) text += Printable(line) + "\n";
+  return text;
+}
+
+// Only an operator may list the listeners.
+bool IsOperator(AdminClient& admin) {
+  return !absl::IsPermissionDenied(admin.ListListeners().status());
+}
+
 }  // namespace
 
 absl::Status Why(const std::string& socket, const Flag& subject) {
@@ -43,24 +70,21 @@ absl::Status Why(const std::string& socket, const Flag& subject) {
   }
   MB_ASSIGN_OR_RETURN(const auto admin, AdminClient::Connect(socket));
   if (request.has_subject()) MB_RETURN_IF_ERROR(ResolveForWhy(*admin, *request.mutable_subject()));
-  const absl::StatusOr<v1::ExplainResponse> explanation = admin->Explain(request);
-  if (absl::IsNotFound(explanation.status())) {
-    MB_ASSIGN_OR_RETURN(const std::string recorded,
-                        DescribeRecordedRefusal(*admin, request.subject()));
-    if (!recorded.empty()) return Print(recorded);
-    MB_ASSIGN_OR_RETURN(const std::string waits, DescribeRecordedWaits(*admin, request.subject()));
-    if (!waits.empty()) return Print(waits);
-    // This check comes after Explain, because a job's refusal is on record even when the job's
-    // domain no longer exists.
-    if (request.subject().has_domain()) {
-      MB_RETURN_IF_ERROR(CheckDomainExists(*admin, request.subject().domain()));
-    }
-    return Print(Printable(std::string(explanation.status().message())) + "\n");
+  const v1::Subject& who = request.subject();
+  const bool sees_all = IsOperator(*admin);
+  const absl::StatusOr<std::string> text = Explain(*admin, request);
+  if (text.ok()) {
+    const bool of_one_user = who.has_pid() || IsNamedAsJob(who.domain());
+    return Print(sees_all || of_one_user ? *text : absl::StrCat(*text, "Note: ", kHidden, ".\n"));
   }
-  MB_RETURN_IF_ERROR(explanation.status());
-  std::string text;
-  for (const std::string& line : explanation->lines()) text += Printable(line) + "\n";
-  return Print(text);
+  if (!absl::IsNotFound(text.status())) return text.status();
+  const std::string hidden = sees_all ? "" : absl::StrCat("; ", kHidden);
+  // This check comes after Explain, because a job's refusal is on record even when the job's
+  // domain no longer exists.
+  if (who.has_domain()) MB_RETURN_IF_ERROR(CheckDomainExists(*admin, who.domain(), hidden));
+  if (sees_all) return Print(Printable(std::string(text.status().message())) + "\n");
+  return Print(absl::StrCat("the daemon knows of no wait or refusal of yours",
+                            subject ? " for " + Quote(*subject) : "", hidden, "\n"));
 }
 
 absl::Status Evict(const std::string& socket, const std::string& subject) {

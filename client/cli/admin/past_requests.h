@@ -5,14 +5,15 @@
 #include "absl/status/statusor.h"
 #include "client/cli/rpc/admin_client.h"
 
+// What the event rings still say of refusals and waits that are over.
 namespace mb::cli {
 
 // The lines of `membroker why` for the latest refusal of `subject` in the failure rings, or
 // nothing. The rings outlast the daemon, unlike its fuller account of each refusal.
 absl::StatusOr<std::string> DescribeRecordedRefusal(AdminClient& admin, const v1::Subject& subject);
 
-// The lines of `membroker why` for the longest wait of `subject` that the activity rings still
-// have, or nothing. If no wait ended in a grant, they are about the latest one that began.
+// The lines of `membroker why` for the waits of `subject` that the activity rings still have, or
+// nothing: the latest one that ended without a grant, and the longest one that ended in a grant.
 absl::StatusOr<std::string> DescribeRecordedWaits(AdminClient& admin, const v1::Subject& subject);
 
 // The full name of the job with this short name that was refused last, or else of the one that was

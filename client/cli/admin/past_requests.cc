@@ -1,7 +1,9 @@
-#include "client/cli/admin/recorded_refusal.h"
+#include "client/cli/admin/past_requests.h"
 
 #include <algorithm>
+#include <map>
 #include <optional>
+#include <utility>
 
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
@@ -70,6 +72,17 @@ std::string Describe(const Event& event, const FailureInfo& failure) {
                       "--ring activity` may show it.\n");
 }
 
+std::string DescribeWait(const Event& event, const char* verb, const std::string& length) {
+  // The records of release 0.1.0 have no cause.
+  const std::string why =
+      event.wait_cause.empty()
+          ? "An operator's `membroker events --ring activity` shows who held the memory meanwhile"
+          : "Why: when it asked, " + Printable(event.wait_cause);
+  return absl::StrFormat("pid %d in %s %s %s on device %d%s%s.\n%s.\n", event.pid.value_or(0),
+                         Quote(event.domain), verb, FormatBytes(event.bytes.value_or(Bytes())),
+                         event.device, HowLongAgo(event), length, why);
+}
+
 absl::Status ForEachRecord(AdminClient& admin, v1::RingKind ring,
                            absl::FunctionRef<void(const Event&)> visit) {
   v1::ReadEventsRequest request;
@@ -100,32 +113,38 @@ absl::StatusOr<std::string> DescribeRecordedRefusal(AdminClient& admin,
 }
 
 absl::StatusOr<std::string> DescribeRecordedWaits(AdminClient& admin, const v1::Subject& subject) {
+  // A wait's cause is in the record of its beginning, and its length in that of the grant.
+  std::map<std::pair<std::optional<ClientId>, DeviceIndex>, Event> without_grant;
   std::optional<Event> longest;
-  std::optional<Event> begun;
-  size_t waits = 0;
+  size_t granted = 0;
   MB_RETURN_IF_ERROR(ForEachRecord(admin, v1::RING_KIND_ACTIVITY, [&](const Event& event) {
     if (!IsAbout(subject, event)) return;
-    if (event.kind == EventKind::kWait) begun = event;
-    if (event.kind != EventKind::kGrant || !event.waited_ns) return;
-    ++waits;
-    if (!longest || event.waited_ns > longest->waited_ns) longest = event;
+    if (event.kind == EventKind::kWait) without_grant[{event.client, event.device}] = event;
+    if (event.kind != EventKind::kGrant) return;
+    const auto beginning = without_grant.extract({event.client, event.device});
+    if (!event.waited_ns) return;
+    ++granted;
+    if (longest && event.waited_ns <= longest->waited_ns) return;
+    longest = event;
+    if (beginning) longest->wait_cause = beginning.mapped().wait_cause;
   }));
-  const std::string holders =
-      "An operator's `membroker events --ring activity` shows who held the memory meanwhile.\n";
-  if (!longest && !begun) return "";
+  std::string text;
   // A wait for a min, or one that was given up, ends without a grant.
-  if (!longest) {
-    return absl::StrFormat("pid %d in %s began to wait for %s on device %d%s.\n%s",
-                           begun->pid.value_or(0), Quote(begun->domain),
-                           FormatBytes(begun->bytes.value_or(Bytes())), begun->device,
-                           HowLongAgo(*begun), holders);
+  if (!without_grant.empty()) {
+    const Event& latest = std::ranges::max_element(without_grant, {}, [](const auto& entry) {
+                            return entry.second.wall_ns;
+                          })->second;
+    text = DescribeWait(latest, "began to wait for", "");
   }
-  std::string text = absl::StrFormat(
-      "pid %d in %s got %s on device %d%s, after waiting %s.\n", longest->pid.value_or(0),
-      Quote(longest->domain), FormatBytes(longest->bytes.value_or(Bytes())), longest->device,
-      HowLongAgo(*longest), FormatDuration(Duration(longest->waited_ns.value_or(0))));
-  if (waits > 1) text += "That is the longest wait on record.\n";
-  return text + holders;
+  if (longest) {
+    text +=
+        DescribeWait(*longest, "got",
+                     ", after waiting " + FormatDuration(Duration(longest->waited_ns.value_or(0))));
+  }
+  if (granted > 1) {
+    text += "That is the longest wait; `membroker events --ring activity` has the others.\n";
+  }
+  return text;
 }
 
 absl::StatusOr<std::string> FindRecordedJob(AdminClient& admin, const std::string& short_name) {
