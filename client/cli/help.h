@@ -59,7 +59,7 @@ freed but its framework keeps. SPILLED is on the host. LENT is cache that it gav
 others, and may take back. UNMANAGED is used without a charge, mostly by CUDA contexts.
 
 A domain's POOLED is idle memory that the daemon keeps for reuse, and its ROOM is the
-largest request that would be granted now.
+largest request that would be granted now. An unused device after the first gets one line.
 
 Examples:
   membroker status
@@ -244,7 +244,8 @@ Examples:
 inline constexpr const char* kWhy =
     R"(It names the limit, who holds the memory, what could not be spilled, and what to do.
 It works after the processes involved have exited. If WHO neither waits nor was refused,
-it shows the longest wait on record.
+it shows the longest wait on record, and its cause. Only an operator sees other users'
+waits and refusals.
 
 Examples:
   membroker why
@@ -281,9 +282,10 @@ Examples:
   membroker resume train)";
 
 inline constexpr const char* kReplay =
-    R"(Prints the peak that the daemon charged, and the last repeat's speed and RPCs. The
-trace has the columns op,id,bytes,stream, or is a log of RMM's logging adaptor. With
-the Python package, it may be the file of torch.cuda.memory._dump_snapshot.
+    R"(Prints how much memory a heap needs for the trace, how fast it allocates, and how often
+it calls the daemon. The trace has the columns op,id,bytes,stream, or is a log of RMM's
+logging adaptor. With the Python package, it may be the file of
+torch.cuda.memory._dump_snapshot.
 
 One thread makes all calls in the file's order, on up to 1,024 streams, and writes no
 memory. Each repeat ends by freeing what is still live. A bad trace exits 2 and a refusal

@@ -3,6 +3,7 @@
 #include <grp.h>
 #include <pwd.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "absl/strings/ascii.h"
@@ -116,6 +117,8 @@ std::string WhoMayJoin(const v1::Domain& domain) {
   if (domain.admits() != v1::ADMITS_LISTED) return EnumName(domain.admits());
   const Settings& settings = domain.settings();
   std::vector<std::string> names(settings.users().names().begin(), settings.users().names().end());
+  // A container's domain lists root by number. Any other number may be another user to the daemon.
+  std::replace(names.begin(), names.end(), std::string("0"), std::string("root"));
   for (const std::string& group : settings.groups().names()) names.push_back("@" + group);
   // Only operators are told the names.
   return names.empty() ? "listed" : absl::StrJoin(names, ",");

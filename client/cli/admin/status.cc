@@ -3,6 +3,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <set>
 #include <vector>
 
@@ -34,13 +35,17 @@ size_t OutputWidth() {
                                                                           : kUnlessTerminal;
 }
 
+std::string DeviceTitle(const v1::Device& device) {
+  return absl::StrFormat("Device %d: %s (%s, %s)", device.index(), Printable(device.name()),
+                         EnumName(device.backend()), Printable(device.uuid()));
+}
+
 std::string DeviceSummary(const v1::DeviceStatus& status) {
   const v1::Device& device = status.device();
   std::string text = absl::StrFormat(
-      "Device %d: %s (%s, %s)\n  %s total = %s held%s + %s unmanaged + %s free\n"
+      "%s\n  %s total = %s held%s + %s unmanaged + %s free\n"
       "  budget %s, capacity %s, %s backing, %s\n",
-      device.index(), Printable(device.name()), EnumName(device.backend()),
-      Printable(device.uuid()), SizeText(device.total_bytes()), SizeText(status.held_bytes()),
+      DeviceTitle(device), SizeText(device.total_bytes()), SizeText(status.held_bytes()),
       status.cached_bytes() == 0 ? "" : " + " + SizeText(status.cached_bytes()) + " pooled",
       SizeText(status.unmanaged_bytes()), SizeText(status.free_bytes()),
       SizeText(device.budget_bytes()), SizeText(status.capacity_bytes()),
@@ -144,6 +149,18 @@ std::string UnmanagedTable(const v1::DeviceStatus& status, const JobNames& names
   return any ? table.Take() : "";
 }
 
+// Whether the device is healthy, and nobody has, awaits or has been promised any of its memory.
+bool IsUnused(const v1::DeviceStatus& status) {
+  const auto has_claim = [](const v1::DomainStatus& domain) {
+    return domain.job() && domain.claim_bytes() != 0;
+  };
+  return status.unhealthy().empty() && status.waiters().empty() && status.unmanaged().empty() &&
+         status.held_bytes() + status.cached_bytes() + status.spilled_bytes() +
+                 status.lent_bytes() + status.quarantined_bytes() ==
+             0 &&
+         std::ranges::none_of(status.domains(), has_claim);
+}
+
 }  // namespace
 
 absl::Status ShowStatus(const std::string& socket, bool json) {
@@ -153,8 +170,19 @@ absl::Status ShowStatus(const std::string& socket, bool json) {
 
   const JobNames names(status);
   std::vector<std::string> sections;
+  // The first device is always shown in full, so that the domains are. A client that has no memory
+  // yet is listed on each device that it may use, and once is enough.
+  std::set<uint32_t> shown;
+  std::string unused;
   for (const v1::DeviceStatus& device : status.devices()) {
     const std::vector<HolderRow> holders = ListHolders(status, device);
+    const size_t shown_before = shown.size();
+    for (const HolderRow& holder : holders) shown.insert(holder.pid);
+    if (!sections.empty() && shown.size() == shown_before && IsUnused(device)) {
+      absl::StrAppend(&unused, DeviceTitle(device.device()), ": unused, capacity ",
+                      SizeText(device.capacity_bytes()), "\n");
+      continue;
+    }
     sections.push_back(DeviceSummary(device));
     if (!holders.empty()) sections.push_back(HolderTable(holders, kIndent, OutputWidth()));
     if (!device.waiters().empty()) sections.push_back(WaiterTable(device, names));
@@ -162,6 +190,7 @@ absl::Status ShowStatus(const std::string& socket, bool json) {
     sections.push_back(UnmanagedTable(device, names));
     sections.push_back(DomainTree(device));
   }
+  sections.push_back(unused);
   std::erase(sections, "");
   if (status.host_bytes() != 0) sections.push_back(HostSummary(status));
   return Print(absl::StrJoin(sections, "\n"));

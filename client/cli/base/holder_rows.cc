@@ -51,6 +51,7 @@ class RowMaker {
     for (const v1::DeviceStatus& any : status.devices()) {
       for (const v1::ClientStatus& client : any.clients()) {
         if (HasMemory(client)) with_memory_.insert(client.domain());
+        if (client.made_job()) makers_.insert(client.pid());
       }
     }
     for (const v1::UnmanagedUse& use : device.unmanaged()) unmanaged_[use.pid()] = use.bytes();
@@ -59,6 +60,11 @@ class RowMaker {
       if (waiter.holder_domain().empty()) continue;
       awaited_.try_emplace({waiter.holder_domain(), waiter.holder_pid()}, waiter.user());
     }
+  }
+
+  // A process makes its job through another client, for which the job's row stands.
+  bool OnlyMadeAJob(const v1::ClientStatus& client) const {
+    return !HasMemory(client) && makers_.contains(client.pid());
   }
 
   HolderRow ForClient(const v1::ClientStatus& client) const {
@@ -142,6 +148,7 @@ class RowMaker {
   std::set<std::string> with_memory_;  // The domains whose own clients have some on any device.
   std::map<uint32_t, uint64_t> unmanaged_;
   std::set<uint32_t> waiting_;
+  std::set<uint32_t> makers_;  // The pids of the processes that have made jobs.
   // The user of the first waiter, by the domain and the pid of the holder that it waits for.
   std::map<std::pair<std::string, uint32_t>, std::string> awaited_;
 };
@@ -159,7 +166,7 @@ std::vector<HolderRow> ListHolders(const v1::GetStatusResponse& status,
   for (const v1::ClientStatus& client : device.clients()) {
     if (const auto job = jobs.find(client.domain()); job != jobs.end()) {
       job->second.second.push_back(&client);
-    } else {
+    } else if (!maker.OnlyMadeAJob(client)) {
       groups.push_back({maker.ForClient(client)});
     }
   }

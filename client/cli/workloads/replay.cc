@@ -177,17 +177,20 @@ std::string ReplayJson(const ReplayOptions& options, const ReplayResult& result)
 
 std::string ReplayText(const ReplayOptions& options, const ReplayResult& result) {
   const trace::Trace& trace = options.trace;
-  const std::string ratio =
-      trace.peak_live.zero()
-          ? ""
-          : absl::StrFormat(", %.3f times live", static_cast<double>(result.peak_held.count()) /
-                                                     static_cast<double>(trace.peak_live.count()));
+  const std::string ratio = trace.peak_live.zero()
+                                ? ""
+                                : absl::StrFormat(", which is %.3f times as much",
+                                                  static_cast<double>(result.peak_held.count()) /
+                                                      static_cast<double>(trace.peak_live.count()));
+  const bool once = options.repeats == 1;
   return absl::StrFormat(
-      "replayed     %s on %s, %s\npeak live    %s\npeak held    %s%s\n"
-      "last repeat  %.1f ns a pair, %s\n",
+      "Replayed %s on %s%s.\nThe trace had at most %s allocated at once.\nThe heap held at most "
+      "%s%s.\n"
+      "%s took %.1f ns for each allocation and its free, and made %s to the daemon.\n",
       Plural(trace.allocations, "allocation"), Plural(trace.streams, "stream"),
-      Plural(options.repeats, "time"), FormatBytes(trace.peak_live), FormatBytes(result.peak_held),
-      ratio, result.ns_per_pair, Plural(result.rpcs, "RPC"));
+      once ? "" : ", " + Plural(options.repeats, "time"), FormatBytes(trace.peak_live),
+      FormatBytes(result.peak_held), ratio, once ? "It" : "The last repeat", result.ns_per_pair,
+      Plural(result.rpcs, "call"));
 }
 
 }  // namespace

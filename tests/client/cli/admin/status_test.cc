@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <stdexcept>
 
+#include "absl/strings/str_replace.h"
 #include "membroker/heap.hpp"
 #include "tests/client/cli/cli_test.h"
 
@@ -180,6 +181,8 @@ TEST_F(StatusTest, AWaitThatIsOverIsFoundByTheNameOfItsEndedJob) {
   Child job = daemon_.SpawnCli({"run", "--name", "late", "--", "sh", "-c", "echo up; read end"});
   ASSERT_EQ(job.ReadLine(), "up");
   Child waiter = Wait("--domain default/late.job-1 --size 1G");
+  const std::string cause = "8 GiB was held by " + std::string(getpwuid(geteuid())->pw_name) +
+                            "'s pid " + std::to_string(holder.pid());
   EXPECT_TRUE(Releases(holder));
   EXPECT_TRUE(Holds(waiter));
   EXPECT_TRUE(Releases(waiter));
@@ -187,20 +190,49 @@ TEST_F(StatusTest, AWaitThatIsOverIsFoundByTheNameOfItsEndedJob) {
   ASSERT_EQ(job.Wait(), 0);
   ASSERT_TRUE(Eventually([&] { return daemon_.Device().clients.empty(); }));
 
-  EXPECT_TRUE(Has(Do("why late"), {"in 'default/late.job-1' got", "after waiting"}));
+  EXPECT_TRUE(Has(Do("why late"), {"in 'default/late.job-1' got", "after waiting",
+                                   "\nWhy: when it asked, " + cause}));
   EXPECT_TRUE(Has(Do("why"), {"'default/late.job-1' got", "after waiting"}));
   const std::string events = Do("events --ring activity --domain late");
-  EXPECT_TRUE(Has(events, {"default/late.job-1", "waited"}));
-  EXPECT_FALSE(Has(events, {"8 GiB"}));
+  EXPECT_TRUE(Has(events, {"default/late.job-1", "waited", cause}));
+  EXPECT_FALSE(Has(absl::StrReplaceAll(events, {{cause, ""}}), {"8 GiB"}));
 }
 
 TEST_F(StatusTest, AWaitForAMinIsFoundAfterwards) {
   Child holder = Hold("--domain default --size 8G");
   Child job = daemon_.SpawnCli(Words("run --name late --device 0 --min 1G -- true"));
   ASSERT_TRUE(Eventually([&] { return daemon_.Device().waiters == 1; }));
+  const std::string status = Do("status");
+  EXPECT_FALSE(Has(status, {"membroker run"})) << "the job has a second row";
+  EXPECT_TRUE(Has(RowWith(status, "late"), {" true"}));
   EXPECT_TRUE(Releases(holder));
   ASSERT_EQ(job.Wait(), 0);
-  EXPECT_TRUE(Has(Do("why late"), {"'default/late.job-1' began to wait for 1 GiB on device 0"}));
+  EXPECT_TRUE(Has(Do("why late"), {"'default/late.job-1' began to wait for 1 GiB on device 0",
+                                   "Why: when it asked, 8 GiB was held by "}));
+}
+
+TEST_F(StatusTest, AWaitWithoutAGrantIsNotHiddenByOneWithAGrant) {
+  Child holder = Hold("--domain default --size 8G");
+  Child job = Start("run --name late --device 0 --min 2G -- true");
+  ASSERT_TRUE(Eventually([&] { return daemon_.Device().waiters == 1; }));
+  Child waiter = Start("hold --domain default --size 1G --wait 1m");
+  ASSERT_TRUE(Eventually([&] { return daemon_.Device().waiters == 2; }));
+  EXPECT_TRUE(Releases(holder));
+  EXPECT_TRUE(Holds(waiter));
+  ASSERT_EQ(job.Wait(), 0);
+  EXPECT_TRUE(Has(Do("why"), {"began to wait for 2 GiB", "got 1 GiB"}));
+}
+
+TEST_F(StatusTest, AnUnusedDeviceAfterTheFirstTakesOneLine) {
+  const auto idle = membroker::Client::Connect({.socket = daemon_.socket()});
+  const std::string last = Lines(Do("status")).back();
+  EXPECT_TRUE(Has(last, {"Device 1: ", daemon_.Device(1).uuid, ": unused, capacity 4 GiB"}));
+  const Child hold = Hold("--domain default --size 1G --device 1");
+  EXPECT_TRUE(Has(Do("status"), {"8 GiB total = 0 B held", "4 GiB total = 1 GiB held"}));
+}
+
+TEST_F(StatusTest, RootIsListedByName) {
+  EXPECT_TRUE(Has(RowWith(Do("domain set a --users 0,61001"), "a"), {" root,61001"}));
 }
 
 TEST_F(StatusTest, ADomainKeepsToItsDevices) {

@@ -70,7 +70,8 @@ TEST_F(ReplayTest, ReportsTheTraceAndWhatTheDaemonCharged) {
   EXPECT_EQ(Number(json, "peak_held_bytes"), peak.count());
   EXPECT_GE(Number(json, "rpcs"), 2U);
   EXPECT_TRUE(Discharged());
-  EXPECT_TRUE(Has(Do(Replay()), {"4 allocations on 2 streams", "300 MiB", "ns a pair"}));
+  EXPECT_TRUE(Has(Do(Replay()), {"4 allocations on 2 streams", "300 MiB",
+                                 "ns for each allocation and its free"}));
 }
 
 TEST_F(ReplayTest, RepeatsFreeWhatIsLeftAndNeedNoRpcOnceWarm) {
