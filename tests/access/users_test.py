@@ -67,6 +67,35 @@ def test_users_and_groups_are_inherited_and_follow_real_credentials(machine: Mac
 
 
 @needs_users
+def test_why_says_that_other_users_waits_are_hidden(machine: Machine) -> None:
+    machine.start(accounts=True)
+    ann, bob = machine.peer(ANN), machine.peer(BOB)
+    ann.attach()
+    ann.refusal(9 * GIB)
+    hidden = "only an operator sees other users' waits"
+    for subject in ([], ["default"], [ann.process.pid], ["default/ended.job-9"]):
+        text = machine.cli("why", *subject, user=BOB)[1]
+        assert hidden in text and "9 GiB" not in text, text
+        assert hidden not in machine.cli("why", *subject)[1]
+    bob.attach()
+    bob.refusal(10 * GIB)
+    assert hidden in machine.output("why", user=BOB)
+    assert hidden not in machine.output("why", bob.process.pid, user=BOB)
+
+
+@needs_users
+def test_a_list_on_default_keeps_a_teams_members_under_their_cap(machine: Machine) -> None:
+    machine.start(accounts=True)
+    machine.output("domain", "set", "vision", "--max", "50%", "--groups", "vision")
+    for others in ("bob", ""):
+        machine.output("domain", "set", "default", "--users", others)
+        code, text = machine.cli("run", "--", "true", user=ANN)
+        assert code != 0 and "may not join 'default'; name another domain" in text, text
+        machine.output("run", "--domain", "vision", "--", "true", user=ANN)
+        assert (machine.cli("run", "--", "true", user=BOB)[0] == 0) == (others == "bob")
+
+
+@needs_users
 def test_only_root_the_daemons_user_and_admin_group_change_anything(machine: Machine) -> None:
     machine.start(DOMAINS, accounts=True, user=SERVICE)
     bob = machine.peer(BOB)
