@@ -11,7 +11,7 @@ endfunction()
 
 block()
   # scale_bench's jobs use the stand-in driver.
-  set(programs membroker_preload membroker_agent fake_libcuda fake_nvml)
+  set(programs membroker_preload membroker_agent membroker_task fake_libcuda fake_nvml)
   foreach(folder daemon/server client/cli examples tests/gpu tests/bench tests/bench/allocators)
     get_directory_property(targets DIRECTORY "${PROJECT_SOURCE_DIR}/${folder}" BUILDSYSTEM_TARGETS)
     foreach(target IN LISTS targets)

@@ -29,6 +29,7 @@ copy_libraries bundle/lib "${programs[@]}"
 cd bundle
 relocate lib "${programs[@]}" lib/*
 make_private lib "${programs[@]}"
+cp -r ../lib/membroker lib/
 wheel=$("$scripts/wheel.sh" .. .)
 "$scripts/../.deps/python/bin/python" hollow_wheel.py split "$wheel"
 
