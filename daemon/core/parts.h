@@ -48,7 +48,7 @@ struct Parts {
   absl::Status CheckInvariants() const;
 
   CoreState state;
-  EventRecorder recorder{state, DescribeWaitCause};
+  EventRecorder recorder{state};
   UnmanagedMemory unmanaged{state};
   RefusalHistory refusal_history;
   SegmentCache segment_cache{state, recorder};
@@ -57,7 +57,8 @@ struct Parts {
   Reclaimer reclaimer{state, recorder, segment_cache, buffer_table};
   Domains domains{state, segment_cache, buffer_table};
   Charges charges{state, recorder, segment_cache, reclaimer, unmanaged};
-  WaitQueue queue{state, recorder, reclaimer, unmanaged, buffer_table, pending_opens};
+  WaitQueue queue{state,        recorder,      reclaimer,        unmanaged,
+                  buffer_table, pending_opens, DescribeWaitCause};
   Grants grants{state,     recorder, segment_cache, reclaimer,
                 unmanaged, charges,  queue,         refusal_history};
   SharedBufferRequests buffer_requests{state, recorder, charges, buffer_table, pending_opens};

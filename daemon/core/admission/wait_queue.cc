@@ -96,11 +96,12 @@ void CountWaiter(const Waiter& waiter, bool waiting, Instant now) {
 
 WaitQueue::WaitQueue(CoreState& state, EventRecorder& recorder, Reclaimer& reclaimer,
                      UnmanagedMemory& unmanaged, const SharedBufferTable& buffer_table,
-                     const PendingOpens& pending_opens)
+                     const PendingOpens& pending_opens, DescribeCause describe_cause)
     : state_(state),
       recorder_(recorder),
       reclaimer_(reclaimer),
       unmanaged_(unmanaged),
+      describe_cause_(describe_cause),
       deadlock_detector_(state, buffer_table, pending_opens),
       queues_(state.devices.size()),
       margins_(state, reclaimer.spills()),
@@ -329,7 +330,10 @@ bool WaitQueue::Pass(DeviceIndex device, Outcomes& outcomes) {
 
   const bool refused = expired && !made_room && RefuseExpired(device, outcomes);
   for (const Waiter* waiter : newcomers_) {
-    recorder_.Activity(EventKind::kWait, *waiter->client_device, waiter->total);
+    Event wait = recorder_.MakeEvent(EventKind::kWait, *waiter->client_device);
+    wait.bytes = waiter->total;
+    wait.wait_cause = describe_cause_(*waiter);
+    recorder_.Activity(wait);
   }
   return refused || made_room;
 }

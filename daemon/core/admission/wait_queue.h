@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "daemon/core/admission/contention.h"
@@ -30,9 +31,12 @@ class WaitQueue {
     virtual void Refuse(Waiter& waiter) = 0;  // For `waiter.obstacle`.
   };
 
+  // Puts a new waiter's obstacle into words, for the record of its wait.
+  using DescribeCause = std::string (*)(const Waiter& waiter);
+
   WaitQueue(CoreState& state, EventRecorder& recorder, Reclaimer& reclaimer,
             UnmanagedMemory& unmanaged, const SharedBufferTable& buffer_table,
-            const PendingOpens& pending_opens);
+            const PendingOpens& pending_opens, DescribeCause describe_cause);
 
   // The queue borrows a waiter until it is removed or passed to Outcomes.
   void Add(Waiter& waiter);
@@ -96,6 +100,7 @@ class WaitQueue {
   EventRecorder& recorder_;
   Reclaimer& reclaimer_;
   UnmanagedMemory& unmanaged_;
+  const DescribeCause describe_cause_;
   DeadlockDetector deadlock_detector_;
   std::vector<Queue> queues_;
   Instant review_at_ = kNever;

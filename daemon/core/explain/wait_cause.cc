@@ -36,7 +36,9 @@ std::string DescribeLack(const Waiter& waiter) {
                name);
 }
 
-std::string DescribeObstacle(const Waiter& waiter) {
+}  // namespace
+
+std::string DescribeWaitCause(const Waiter& waiter) {
   if (waiter.obstacle.held_for_peaks) return "the room was kept for other jobs' peaks";
   switch (waiter.obstacle.reason) {
     case FailureReason::kQueued:
@@ -52,17 +54,6 @@ std::string DescribeObstacle(const Waiter& waiter) {
     default:
       return DescribeLack(waiter);
   }
-}
-
-}  // namespace
-
-std::string DescribeWaitCause(const ClientDeviceState& client_device, Bytes size) {
-  const auto& waiters = client_device.client->waiters;
-  const auto latest = std::find_if(waiters.rbegin(), waiters.rend(), [&](const Waiter* waiter) {
-    return waiter->client_device == &client_device && waiter->total == size && waiter->announced &&
-           Raw(waiter->order) == 0;
-  });
-  return latest == waiters.rend() ? "" : DescribeObstacle(**latest);
 }
 
 }  // namespace mb::core

@@ -39,7 +39,6 @@ void EventRecorder::Activity(EventKind kind, const ClientDeviceState& client_dev
   Event event = MakeEvent(kind, client_device);
   event.bytes = bytes;
   event.charge = charge;
-  if (kind == EventKind::kWait && bytes) event.wait_cause = explain_wait_(client_device, *bytes);
   Activity(event);
 }
 

@@ -1,10 +1,7 @@
 #pragma once
 
-#include <functional>
 #include <map>
 #include <optional>
-#include <string>
-#include <utility>
 
 #include "daemon/core/model/core_state.h"
 
@@ -14,11 +11,7 @@ namespace mb::core {
 // the activity ring (grants, frees, waits and so on) and the failure ring (refusals).
 class EventRecorder {
  public:
-  // Says why a client's request for that many bytes waits. Only a higher layer can tell.
-  using WaitExplainer = std::function<std::string(const ClientDeviceState&, Bytes)>;
-
-  EventRecorder(CoreState& state, WaitExplainer explain_wait)
-      : state_(state), explain_wait_(std::move(explain_wait)) {}
+  explicit EventRecorder(CoreState& state) : state_(state) {}
 
   // An event with its times and whom it is about, for the caller to complete.
   Event MakeEvent(EventKind kind, DeviceIndex device) const;
@@ -63,7 +56,6 @@ class EventRecorder {
   };
 
   CoreState& state_;
-  WaitExplainer explain_wait_;
   std::map<FailureId, Pending> pending_;  // Ids rise with time, so the first is due first.
 };
 
