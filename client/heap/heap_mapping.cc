@@ -172,15 +172,16 @@ std::vector<Segment> Heap::UnmapSegments(Lock& lock, const std::vector<MappedSeg
 // The heap forgets them either way.
 Bytes Heap::ReturnToSource(Lock& lock, const std::vector<Segment>& unmapped, ReturnTo to) {
   ++source_calls_.releases;
-  ++threads_in_release_;
+  const uint64_t size = TotalSize(unmapped);
+  bytes_in_release_ += size;
   release_progress_.notify_all();
   lock.unlock();
   const absl::Status status = settings_.source->Release(unmapped, to);
   lock.lock();
-  --threads_in_release_;
-  reserved_.used -= TotalSize(unmapped);
+  bytes_in_release_ -= size;
+  reserved_.used -= size;
   UnreserveEmptyRanges();
-  return Bytes(status.ok() ? TotalSize(unmapped) : 0);
+  return Bytes(status.ok() ? size : 0);
 }
 
 // Unmaps idle segments whose fences have passed, and hands them back to the source.

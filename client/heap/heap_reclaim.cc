@@ -115,12 +115,12 @@ void Heap::ReleaseUnwanted(Lock& lock, const std::function<bool(const MappedSegm
 void Heap::AwaitRelease(Lock& lock, uint64_t bytes) {
   const uint64_t goal = released_bytes_ + bytes;
   const auto state = [&] {
-    return std::tuple(unmaps_started_, threads_in_release_, released_bytes_);
+    return std::tuple(unmaps_started_, bytes_in_release_, released_bytes_);
   };
   for (auto grace = kStartGrace; released_bytes_ < goal;) {
     const auto seen = state();
     if (!release_progress_.wait_for(lock, grace, [&] { return state() != seen; })) return;
-    grace = threads_in_release_ > 0 ? kDaemonGrace : kUnmapGrace;
+    grace = bytes_in_release_ > 0 ? kDaemonGrace : kUnmapGrace;
   }
 }
 

@@ -237,8 +237,11 @@ absl::StatusOr<bool> Heap::SlowAllocation::MoveChunks(Lock& lock) {
 absl::StatusOr<PlacementResult> Heap::SlowAllocation::Adopt(std::vector<Segment> granted) {
   const bool refused = std::exchange(already_refused_, false);
   Lock lock(heap_.mutex_);
-  heap_.reserved_.Add(TotalSize(granted));
-  heap_.peak_since_trim_ = std::max(heap_.peak_since_trim_, heap_.reserved_.used);
+  // The source may have made this grant from what another thread is still returning.
+  UsageCounter& reserved = heap_.reserved_;
+  reserved.used += TotalSize(granted);
+  reserved.peak = std::max(reserved.peak, reserved.used - heap_.bytes_in_release_);
+  heap_.peak_since_trim_ = std::max(heap_.peak_since_trim_, reserved.used);
   ++heap_.source_calls_.growths;
   if (heap_.chunk_space_ != nullptr) {
     MB_RETURN_IF_ERROR(MapAtBestSite(lock, std::move(granted), refused));

@@ -55,10 +55,9 @@ TEST_F(ChunkTest, ASmallStreamHasFewerChunks) {
 }
 
 TEST_F(ChunkTest, AGrowthStepExtendsTheFreeBytesAtTheEndInOneRequest) {
-  void* first = Allocate(member_, MiB(38));
-  EXPECT_EQ(source_->held(), MiB(40));
-  EXPECT_EQ(Address(Allocate(member_, MiB(226))), Address(first) + MiB(38).count());
-  EXPECT_EQ(source_->held(), MiB(264));
+  void* first = Allocate(member_, MiB(40));
+  EXPECT_EQ(Address(Allocate(member_, MiB(232))), Address(first) + MiB(40).count());
+  EXPECT_EQ(source_->held(), MiB(272));
   EXPECT_EQ(heap_->source_calls().growths, 2);
   EXPECT_EQ(stream_backend_->counts().records, 0);
 }

@@ -63,13 +63,16 @@ class FakeSource final : public heap::SegmentSource, public heap::ChunkSpace {
   }
 
   absl::Status Release(const std::vector<heap::Segment>& segments, heap::ReturnTo) override {
-    const std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
     ++calls_;
     for (const heap::Segment& segment : segments) {
       const auto node = granted_.extract(segment.id);
       EXPECT_TRUE(node && node.mapped() == 0) << "not granted, or still mapped";
       held_ -= segment.size;
     }
+    const std::function<void()> then = std::exchange(after_next_release, nullptr);
+    lock.unlock();
+    if (then) then();
     return absl::OkStatus();
   }
 
@@ -155,6 +158,7 @@ class FakeSource final : public heap::SegmentSource, public heap::ChunkSpace {
   absl::Status unmap_fault;
   std::function<bool()> busy;  // Whether there is room only for a request that waits.
   std::function<void()> before_adopt;
+  std::function<void()> after_next_release;
   std::function<void(heap::Range)> on_unmap;
   std::function<absl::Status()> on_await_device;
   heap::LimitRefusal last_refusal;

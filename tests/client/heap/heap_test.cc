@@ -320,6 +320,15 @@ TEST_P(HeapTest, AStreamForEachTaskDoesNotGrowTheHeap) {
   EXPECT_EQ(source_->peak(), MiB(64));
 }
 
+TEST_P(HeapTest, ThePeakStaysUnderTheCapWhenAGrowthOverlapsARelease) {
+  source_->cap = MiB(64);
+  Free(Allocate(a_, MiB(64)), a_);
+  source_->after_next_release = [&] { Allocate(a_, MiB(64)); };
+  TrimAll();
+  EXPECT_EQ(Used(), MiB(64));
+  EXPECT_EQ(heap_->Report().usage.reserved_high, MiB(64));
+}
+
 TEST_P(HeapTest, AnEmptyHeapServesItsWholeCap) {
   source_->cap = MiB(1024);
   const Member first = Attach(a_);
