@@ -139,7 +139,9 @@ absl::Status PacketConnection::HandBackDescriptor(uint64_t buffer, int descripto
 
 absl::Status PacketConnection::AwaitAnswer(Instant deadline) {
   pollfd answer{.fd = socket_.get(), .events = POLLIN};
-  if (spin_.Until(SystemClock(), [&] { return poll(&answer, 1, 0) > 0; })) return absl::OkStatus();
+  for (spin_window_.Open(); spin_window_.active(); spin_window_.Yield()) {
+    if (poll(&answer, 1, 0) > 0) return absl::OkStatus();
+  }
   while (true) {
     const int ready = poll(&answer, 1, PollTimeout(std::min(deadline, NextInterruptCheck())));
     if (ready > 0) return absl::OkStatus();

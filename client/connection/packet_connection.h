@@ -8,9 +8,9 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "client/connection/adaptive_spin.h"
 #include "client/connection/channel.h"
 #include "common/base/clock.h"
+#include "common/os/spin_window.h"
 #include "common/os/unique_fd.h"
 #include "membroker/v1/broker.pb.h"
 #include "proto/convert.h"
@@ -68,7 +68,7 @@ class PacketConnection {
   UniqueFd socket_;
   std::unique_ptr<char[]> buffer_;  // NOLINT(*-avoid-c-arrays): unlike a vector, it is not zeroed.
   size_t unanswered_ = 0;
-  AdaptiveSpin spin_;
+  SpinWindow spin_window_{std::chrono::microseconds(200)};  // Most answers come within that.
 };
 
 }  // namespace mb::connection

@@ -35,7 +35,7 @@ void TaskQueue::Run() {
     if (stopping_) return;
     if (tasks_.empty()) {
       lock.unlock();
-      std::this_thread::yield();
+      spin_window_.Yield();
       continue;
     }
     const std::function<void()> task = std::move(tasks_.front());

@@ -7,9 +7,13 @@
 #include <thread>
 #include <vector>
 
-#include "daemon/device/spin_window.h"
+#include "common/os/spin_window.h"
 
 namespace mb::device {
+
+// How long the daemon's threads spin when memory is about to reach a client, which takes several
+// wake-ups.
+inline constexpr Duration kHandoverSpin = std::chrono::milliseconds(2);
 
 // A small thread pool for tasks that may block. With one thread, tasks run in the order given.
 // Destroying the queue waits for the tasks that have begun, and drops the rest.
@@ -32,7 +36,7 @@ class TaskQueue {
   std::condition_variable changed_;
   std::deque<std::function<void()>> tasks_;
   bool stopping_ = false;
-  SpinWindow spin_window_;
+  SpinWindow spin_window_{kHandoverSpin};
   std::vector<std::thread> threads_;
 };
 

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
-#include <thread>
 #include <utility>
 
 #include "common/base/text.h"
@@ -83,7 +82,7 @@ std::span<const epoll_event> EventLoop::Wait(Instant until, std::span<epoll_even
   asleep_ = posted_.empty() && !spins;
   const int timeout = asleep_ ? PollTimeout(until) : 0;
   lock.unlock();
-  if (spins) std::this_thread::yield();
+  if (spins) spin_window_.Yield();
   const int count =
       epoll_wait(epoll_.get(), events.data(), static_cast<int>(events.size()), timeout);
   lock.lock();

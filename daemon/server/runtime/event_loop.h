@@ -15,7 +15,7 @@
 #include "absl/status/statusor.h"
 #include "common/base/clock.h"
 #include "common/os/unique_fd.h"
-#include "daemon/device/spin_window.h"
+#include "daemon/device/task_queue.h"
 
 namespace mb::server {
 
@@ -77,7 +77,7 @@ class EventLoop {
   UniqueFd epoll_;
   UniqueFd wakeup_;
   bool stopped_ = false;
-  device::SpinWindow spin_window_;
+  SpinWindow spin_window_{device::kHandoverSpin};
   std::multimap<Instant, Task> timers_;
   // By id rather than descriptor, so that a stale event never reaches a newer watch.
   std::unordered_map<uint64_t, Task> handlers_;

@@ -1,1 +1,1 @@
-membroker_test(connection_test SOURCES adaptive_spin_test.cc backlog_test.cc LIBRARIES mb_connection)
+membroker_test(connection_test SOURCES backlog_test.cc LIBRARIES mb_connection)
