@@ -56,7 +56,7 @@ Examples:
 inline constexpr const char* kStatus =
     R"(IN USE and CACHE add up to what a job holds on the GPU. CACHE is the part that it has
 freed but its framework keeps. SPILLED is on the host. LENT is cache that it gave up for
-others, and may take back. UNMANAGED is used without a charge, mostly by CUDA contexts.
+others, and may take back. UNMANAGED counts against no limit, and is mostly CUDA contexts.
 
 A domain's POOLED is idle memory that the daemon keeps for reuse, and its ROOM is the
 largest request that would be granted now. An unused device after the first gets one line.

@@ -143,7 +143,9 @@ class DaemonChecks {
     }
     if (absl::IsResourceExhausted(tried)) {
       return Finding::Failed(
-          MessageOf(tried), "`membroker why` and `membroker status` show who has it", tried.code());
+          MessageOf(tried),
+          "try again when there is room; `membroker why` and `membroker status` show who has it",
+          tried.code());
     }
     if (absl::StrContains(tried.message(), "CUDA_ERROR_DEVICE_UNAVAILABLE")) {
       return Finding::Failed(MessageOf(tried),

@@ -186,7 +186,7 @@ std::string ReplayText(const ReplayOptions& options, const ReplayResult& result)
   return absl::StrFormat(
       "Replayed %s on %s%s.\nThe trace had at most %s allocated at once.\nThe heap held at most "
       "%s%s.\n"
-      "%s took %.1f ns for each allocation and its free, and made %s to the daemon.\n",
+      "%s took %.0f ns for each allocation and its free, and made %s to the daemon.\n",
       Plural(trace.allocations, "allocation"), Plural(trace.streams, "stream"),
       once ? "" : ", " + Plural(options.repeats, "time"), FormatBytes(trace.peak_live),
       FormatBytes(result.peak_held), ratio, once ? "It" : "The last repeat", result.ns_per_pair,

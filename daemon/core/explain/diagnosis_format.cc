@@ -183,8 +183,7 @@ std::vector<std::string> UsesOfLimit(const Diagnosis& diagnosis, ShowsCommand sh
     uses.push_back(FormatBytes(diagnosis.contexts) + " for the contexts of guaranteed domains");
   }
   if (!diagnosis.uncharged.bytes.zero()) {
-    uses.push_back(
-        UnmanagedUse(diagnosis.uncharged, "by clients without a charge, as for contexts"));
+    uses.push_back(UnmanagedUse(diagnosis.uncharged, "by jobs, mostly for their CUDA contexts"));
   }
   if (!diagnosis.outside.bytes.zero()) {
     uses.push_back(UnmanagedUse(diagnosis.outside, "outside the broker"));
