@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <utility>
 
 #include "client/heap/slow_allocation.h"
@@ -16,14 +17,12 @@ constexpr Bytes kMinLargeStep = MiB(8);
 constexpr Bytes kUsualLargeStep = MiB(64);
 constexpr Bytes kMaxSmallStep = MiB(32);
 
-// Each chunk costs driver calls, so a stream's live bytes are divided into few. But near a cap, the
-// free bytes in chunks that live blocks pin are lost to large blocks. Dividing the cap into many
-// keeps that loss to a few percent.
-constexpr uint64_t kChunksPerStream = 32;
+// Each chunk costs driver calls, and a few are always partly empty. Both costs stay low if a chunk
+// is the geometric mean of its stream's live bytes and this size.
+constexpr Bytes kChunkScale = MiB(1);
+// Near a cap, the free bytes in chunks that live blocks pin are lost to large blocks. Dividing the
+// cap into many keeps that loss to a few percent.
 constexpr uint64_t kChunksPerCap = 384;
-// A small stream has fewer still until they reach this size, since each can waste only a few MiB.
-constexpr uint64_t kChunksPerSmallStream = 8;
-constexpr Bytes kUsualChunk = MiB(16);
 constexpr Bytes kLargestChunk = MiB(64);
 constexpr uint64_t kMaxChunksPerStep = 2048;
 
@@ -87,8 +86,8 @@ Bytes Heap::SlowAllocation::ChunkSize() const {
   guard.unlock();
   const uint64_t live = std::min(MappedBytesOfKind().count(), used) + size_;
   const uint64_t cap = heap_.was_refused_ ? live : heap_.settings_.source->limit().count();
-  const uint64_t for_stream = std::max(live / kChunksPerStream,
-                                       std::min(live / kChunksPerSmallStream, kUsualChunk.count()));
+  const auto for_stream =
+      static_cast<uint64_t>(std::sqrt(static_cast<double>(live) * kChunkScale.count()));
   const Bytes fraction(std::bit_floor(std::min(for_stream, cap / kChunksPerCap)));
   return std::max(std::clamp(fraction, kSegmentUnit, kLargestChunk),
                   RoundUp(Bytes(size_ / kMaxChunksPerStep), kSegmentUnit));

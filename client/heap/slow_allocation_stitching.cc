@@ -11,9 +11,9 @@ namespace mb::heap {
 namespace {
 
 // The heap may hold this fraction more than its highest live bytes before it stitches.
-constexpr uint64_t kSlackDivisor = 25;
+constexpr uint64_t kSlackDivisor = 50;
 // A new alias must save this fraction of the heap, and this much.
-constexpr uint64_t kLeastSavingDivisor = 100;
+constexpr uint64_t kLeastSavingDivisor = 200;
 constexpr Bytes kLeastSaving = MiB(8);
 // Mapping a chunk takes about 35 us. Once a heap has mapped this many for aliases that never served
 // again, it grows instead. At a cap it would have to move chunks, which costs more.

@@ -46,12 +46,12 @@ TEST_F(ChunkTest, ChunksAreSmallOnlyUnderACap) {
   EXPECT_EQ(heap_->Report().segments, 512);
 }
 
-TEST_F(ChunkTest, ASmallStreamHasFewerChunks) {
+TEST_F(ChunkTest, ChunksGrowWithTheSquareRootOfTheLiveBytes) {
   Free(Allocate(member_, MiB(64)), a_);
   EXPECT_EQ(heap_->Report().segments, 8);
   TrimAll();
-  Allocate(member_, MiB(256));
-  EXPECT_EQ(heap_->Report().segments, 16);
+  Allocate(member_, GiB(4));
+  EXPECT_EQ(heap_->Report().segments, 64);
 }
 
 TEST_F(ChunkTest, AGrowthStepExtendsTheFreeBytesAtTheEndInOneRequest) {
