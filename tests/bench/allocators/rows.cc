@@ -69,6 +69,9 @@ class Entrant {
   std::unique_ptr<Contender> contender_;
 };
 
+// The memory of the round before may still be on its way back to the driver.
+void LetReleasesEnd() { std::this_thread::sleep_for(milliseconds(100)); }
+
 // The pairs a second that the first `count` threads reach together.
 double Throughput(const Bench& bench, const Entrant& entrant, const std::vector<Steps>& work,
                   uint32_t slots, uint32_t count) {
@@ -97,6 +100,7 @@ double Throughput(const Bench& bench, const Entrant& entrant, const std::vector<
 // Adds the times of a new heap's first replay and of its last. Stops early if the replays are slow.
 void TimeReplays(const Bench& bench, const trace::Trace& trace, std::optional<uint64_t> cap,
                  Figures& figures) {
+  LetReleasesEnd();
   Entrant entrant(bench, trace.streams, trace.slots, cap);
   std::vector<double> times;
   const Instant end = Now() + std::chrono::seconds(1);
@@ -137,8 +141,7 @@ Figures MeasurePairs(const Bench& bench, const trace::Trace& trace) {
 Figures MeasureFirstPass(const Bench& bench, const trace::Trace& trace) {
   Figures figures;
   Repeat(bench.rounds, milliseconds(1000), [&] {
-    // The memory of the round before may still be on its way back to the driver.
-    std::this_thread::sleep_for(milliseconds(100));
+    LetReleasesEnd();
     Entrant entrant(bench, trace.streams, trace.slots);
     figures["ms"].push_back(entrant.Run(trace.steps) / 1e6);
     entrant.Synchronize();
