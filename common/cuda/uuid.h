@@ -15,6 +15,7 @@ inline bool IsNvidiaUuid(absl::string_view uuid) {
 
 // Whether two UUIDs name the same device, whatever their case and whichever prefix each has.
 inline bool SameUuid(absl::string_view a, absl::string_view b) {
+  if (a == b) return true;  // Far quicker, and every request names its device.
   const size_t prefix = IsNvidiaUuid(a) && IsNvidiaUuid(b) ? 4 : 0;
   return absl::EqualsIgnoreCase(a.substr(prefix), b.substr(prefix));
 }

@@ -83,18 +83,17 @@ absl::StatusOr<UniqueFd> ConnectUnix(const std::string& path, int type) {
 }
 
 absl::Status SendPacket(int socket, std::string_view bytes, int descriptor) {
-  Envelope envelope{.data = {const_cast<char*>(bytes.data()), bytes.size()}};
+  ssize_t sent = 0;
   if (descriptor < 0) {
-    envelope.header.msg_controllen = 0;
+    sent = TEMP_FAILURE_RETRY(send(socket, bytes.data(), bytes.size(), MSG_NOSIGNAL));
   } else {
+    Envelope envelope{.data = {const_cast<char*>(bytes.data()), bytes.size()}};
     const cmsghdr rights{CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
     std::memcpy(envelope.control.data(), &rights, sizeof rights);
     std::memcpy(envelope.control.data() + CMSG_LEN(0), &descriptor, sizeof descriptor);
+    sent = TEMP_FAILURE_RETRY(sendmsg(socket, &envelope.header, MSG_NOSIGNAL));
   }
-  if (TEMP_FAILURE_RETRY(sendmsg(socket, &envelope.header, MSG_NOSIGNAL)) < 0) {
-    return ErrnoError(errno, "cannot write to the descriptor socket");
-  }
-  return absl::OkStatus();
+  return sent < 0 ? ErrnoError(errno, "cannot write to the descriptor socket") : absl::OkStatus();
 }
 
 absl::StatusOr<Packet> ReceivePacket(int socket, std::span<char> buffer) {

@@ -70,46 +70,48 @@ using CallPtr = std::shared_ptr<Call>;
 // The handler of each method, found by its request's type, which no two methods share.
 class Routes {
  public:
-  // A handler's error ends the call.
-  using Handler = std::function<absl::Status(const CallPtr&, const Message& request)>;
+  // Fills in an empty request, and returns whether it could.
+  using Parse = absl::FunctionRef<bool(Message&)>;
 
-  // Adds a handler that answers at once.
+  // Adds a handler that answers at once. A handler's error ends the call.
   template <typename Service, typename Request, typename Response>
   void Add(Service* service,
            absl::Status (Service::*method)(const Identity&, const Request&, Response&)) {
-    handlers_[Request::descriptor()] = [=](const CallPtr& call, const Message& request) {
+    AddHandler<Request>([=](const CallPtr& call, const Request& request) {
       Response response;
-      absl::Status status =
-          (service->*method)(call->identity(), static_cast<const Request&>(request), response);
+      absl::Status status = (service->*method)(call->identity(), request, response);
       if (status.ok()) call->Send(response);
       return status;
-    };
+    });
   }
 
   // Adds a handler that keeps the call, to answer later or to stream.
   template <typename Service, typename Request>
   void Add(Service* service, absl::Status (Service::*method)(const CallPtr&, const Request&)) {
-    handlers_[Request::descriptor()] = [=](const CallPtr& call, const Message& request) {
-      return (service->*method)(call, static_cast<const Request&>(request));
-    };
+    AddHandler<Request>(std::bind_front(method, service));
   }
 
-  // Runs the handler for requests of `type`. `parse` fills in an empty request, and returns whether
-  // it could.
+  // Runs the handler for requests of `type`.
   absl::Status Dispatch(const CallPtr& call, const google::protobuf::Descriptor& type,
-                        absl::FunctionRef<bool(Message&)> parse) const {
+                        Parse parse) const {
     const auto found = handlers_.find(&type);
     if (found == handlers_.end()) return absl::UnimplementedError("this daemon lacks the method");
-    const std::unique_ptr<Message> request(
-        google::protobuf::MessageFactory::generated_factory()->GetPrototype(&type)->New());
-    if (!parse(*request)) {
-      return absl::InvalidArgumentError("the request is not a valid " + type.full_name());
-    }
-    return found->second(call, *request);
+    return found->second(call, parse);
   }
 
  private:
-  std::unordered_map<const google::protobuf::Descriptor*, Handler> handlers_;
+  template <typename Request, typename Handler>
+  void AddHandler(Handler handler) {
+    handlers_[Request::descriptor()] = [handler](const CallPtr& call, Parse parse) {
+      Request request;
+      if (parse(request)) return handler(call, request);
+      return absl::InvalidArgumentError("the request is not a valid " + request.GetTypeName());
+    };
+  }
+
+  std::unordered_map<const google::protobuf::Descriptor*,
+                     std::function<absl::Status(const CallPtr&, Parse)>>
+      handlers_;
 };
 
 }  // namespace mb::server
