@@ -240,6 +240,9 @@ class CommandLine {
              "Who may join it, by name or number; '' is nobody");
     AddValue(set, "--groups", "LIST", domain_.groups, "Groups whose members may join it");
     set->add_flag("--anyone", domain_.anyone, "Let every user join it, as in a new domain");
+    set->add_flag("--as-default", domain_.as_default,
+                  "Its users and groups join it when they name no domain");
+    set->add_flag("--not-as-default", domain_.not_as_default, "Undo --as-default");
     AddValue(set, "--pool", "POLICY", domain_.pool, "best-fit (default), first-fit or direct");
     AddValue(set, "--max-cached-bytes", "SIZE", domain_.max_cached_bytes,
              "Idle memory that the pool keeps; default 512MiB");

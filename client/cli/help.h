@@ -91,6 +91,7 @@ Examples:
   membroker domain set serving --min 10GiB --max 40GiB --priority 10
   membroker domain set vision/train --max 25% --devices 0,1
   membroker domain set etl --pool direct --reclaim-at 8GiB
+  membroker domain set vision --max 50% --groups vision --as-default
   membroker domain set serving --users triton --groups ops
   membroker domain set serving --max unlimited --devices all --anyone)";
 

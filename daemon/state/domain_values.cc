@@ -33,6 +33,7 @@ void ForEachSetting(Change& change, Visit visit) {
   visit("max_size_buckets", change.max_size_buckets);
   visit("reclaim_at", change.reclaim_at);
   visit("allotment", change.allotment);
+  visit("as_default", change.as_default);
 }
 
 std::string SettingText(const SizeSpec& size) {
@@ -93,6 +94,8 @@ std::string ShownSetting(const SizeSpec& size) { return size.ToString(); }
 std::string ShownSetting(const std::vector<std::string>& names) {
   return names.empty() ? "none" : absl::StrJoin(names, ",");
 }
+
+std::string ShownSetting(bool flag) { return flag ? "true" : "false"; }
 
 std::string ShownSetting(DomainKind kind) { return Name(kind); }
 

@@ -87,6 +87,7 @@ void Encode(const core::DomainSettings& settings, stored::DomainSettings& out) {
   CopyList(settings.absent_devices, out.mutable_absent_devices());
   out.set_restricted(settings.restricted);
   Encode(settings.allotment, *out.mutable_allotment());
+  out.set_as_default(settings.as_default);
 }
 
 core::DomainSettings Decode(const stored::DomainSettings& in) {
@@ -104,7 +105,8 @@ core::DomainSettings Decode(const stored::DomainSettings& in) {
           .reclaim_at = Decode(in.reclaim_at()),
           .absent_devices = ToVector(in.absent_devices()),
           .restricted = in.restricted(),
-          .allotment = Decode(in.allotment())};
+          .allotment = Decode(in.allotment()),
+          .as_default = in.as_default()};
 }
 
 void Encode(const core::Peer& peer, stored::Peer& out) {

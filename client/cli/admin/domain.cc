@@ -97,6 +97,10 @@ absl::Status ReadAccess(const DomainFlags& flags, Settings& settings) {
     return absl::InvalidArgumentError("--anyone cannot go with --users or --groups; keep one");
   }
   if (flags.anyone) settings.set_anyone(true);
+  if (flags.as_default && flags.not_as_default) {
+    return absl::InvalidArgumentError("--as-default cannot go with --not-as-default; keep one");
+  }
+  if (flags.as_default || flags.not_as_default) settings.set_as_default(flags.as_default);
   MB_RETURN_IF_ERROR(ReadNameList("--users", flags.users, settings, &Settings::mutable_users));
   return ReadNameList("--groups", flags.groups, settings, &Settings::mutable_groups);
 }
@@ -126,6 +130,11 @@ std::string WhoMayJoin(const v1::Domain& domain) {
 
 std::string DomainNotes(const v1::Domain& domain) {
   std::vector<std::string> notes;
+  if (domain.settings().as_default()) {
+    notes.emplace_back(domain.admits() == v1::ADMITS_LISTED
+                           ? "their default domain"
+                           : "nobody's default domain until it lists users or groups");
+  }
   for (const v1::DormantSetting& setting : domain.dormant()) {
     notes.push_back(
         absl::StrCat("dormant ", setting.key(), " ", setting.value(), " (", setting.reason(), ")"));

@@ -38,6 +38,8 @@ struct DomainFlags {
   Flag max_size_buckets;
   Flag reclaim_at;
   bool anyone = false;
+  bool as_default = false;
+  bool not_as_default = false;
 };
 
 absl::Status SetDomain(const std::string& socket, const std::string& name,

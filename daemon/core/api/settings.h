@@ -129,6 +129,8 @@ struct DomainSettings {
   // Who may join if `users` and `groups` are both empty: nobody if this is set, else anyone.
   bool restricted = false;
   SizeSpec allotment;  // Zero for none; see model/allotments.h.
+  // Those in `users` and `groups` join it when they name no domain.
+  bool as_default = false;
 };
 
 // The settings to change; the others stay as they are, or take their defaults in a new domain.
@@ -150,6 +152,7 @@ struct DomainChange {
   std::vector<std::string> absent_devices;  // Applies together with `devices`.
   std::optional<bool> restricted;
   std::optional<SizeSpec> allotment;
+  std::optional<bool> as_default;
 };
 
 // Gives each user a domain of their own, `users/NAME`, as their default. `max` is its cap.

@@ -124,6 +124,7 @@ absl::StatusOr<Domain*> Domains::FindFor(const Peer& peer, const std::string& wa
     MB_RETURN_IF_ERROR(CheckWithinListener(wanted, peer));
     return find_wanted();
   }
+  if (Domain* chosen = wanted.empty() ? FindListedDefault(state_, peer) : nullptr) return chosen;
   if (!state_.settings.per_user) return wanted.empty() ? Find(kDefaultDomain) : find_wanted();
   const auto users = domains_.find(kUsersDomain);
   const std::string own =
@@ -240,6 +241,7 @@ absl::StatusOr<Domain*> Domains::MakeJob(Domain& parent, const JobSpec& job,
   // looked up.
   settings.users = {std::to_string(peer.uid)};
   settings.groups.clear();
+  settings.as_default = false;
   const bool allotted = job.allotment != SizeSpec();
   if (allotted || !job.name.empty()) MB_RETURN_IF_ERROR(CheckJobName(job.name));
   std::string name = allotted ? AllottedJobName(parent.name, job.name) : job.former_name;
@@ -352,6 +354,7 @@ void Domains::Destroy(Domain& domain) {
   }
   if (domain.parent != nullptr) domain.parent->children.erase(domain.id);
   std::erase(state_.allotted, &domain);
+  std::erase(state_.listing, &domain);
   domains_.erase(domains_.find(domain.name));
   for (DeviceIndex device = 0; device < state_.devices.size(); ++device) {
     FitAllotments(state_, segment_cache_, device);
@@ -384,6 +387,11 @@ void Domains::ApplyLimits(Domain& domain) {
   for (Domain* level : Subtree(domain)) {
     std::erase(state_.allotted, level);
     if (IsAllotted(*level)) state_.allotted.push_back(level);
+    if (!level->job) {
+      std::erase(state_.listing, level);
+      const bool lists = !level->settings.users.empty() || !level->settings.groups.empty();
+      if (lists) state_.listing.push_back(level);
+    }
     state_.changes.domains.push_back(level->name);
     if (level->inherits_priority) level->settings.priority = level->parent->settings.priority;
     for (DeviceIndex device = 0; device < level->per_device.size(); ++device) {

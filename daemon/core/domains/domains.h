@@ -27,8 +27,8 @@ class Domains {
   Domains(CoreState& state, SegmentCache& segment_cache, SharedBufferTable& buffer_table);
 
   absl::StatusOr<Domain*> Find(const std::string& name) const;
-  // The domain that `peer` means by `wanted`. Empty means its listener's, else `users/NAME` if
-  // users have domains of their own, else `default`.
+  // The domain that `peer` means by `wanted`. Empty means its listener's, else the one from
+  // FindListedDefault(), else `users/NAME` if users have domains of their own, else `default`.
   absl::StatusOr<Domain*> FindFor(const Peer& peer, const std::string& wanted);
 
   absl::StatusOr<Domain*> Set(const std::string& name, const DomainChange& change);

@@ -1,6 +1,7 @@
 #include "daemon/core/model/access.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "absl/strings/str_format.h"
 #include "common/base/status_macros.h"
@@ -18,13 +19,27 @@ bool HasLists(const Domain& domain) {
   return settings.restricted || !settings.users.empty() || !settings.groups.empty();
 }
 
+bool IsAmong(const std::vector<std::string>& names, const std::string& name) {
+  return std::find(names.begin(), names.end(), name) != names.end();
+}
+
+bool IsListedAsUser(const DomainSettings& settings, const Peer& peer) {
+  return IsAmong(settings.users, peer.user) || IsAmong(settings.users, std::to_string(peer.uid));
+}
+
 bool IsListed(const DomainSettings& settings, const Peer& peer) {
-  const auto has = [](const std::vector<std::string>& names, const std::string& name) {
-    return std::find(names.begin(), names.end(), name) != names.end();
-  };
-  return has(settings.users, peer.user) || has(settings.users, std::to_string(peer.uid)) ||
+  return IsListedAsUser(settings, peer) ||
          std::any_of(peer.groups.begin(), peer.groups.end(),
-                     [&](const std::string& group) { return has(settings.groups, group); });
+                     [&](const std::string& group) { return IsAmong(settings.groups, group); });
+}
+
+// ", such as 'vision'" if a top-level domain lists `peer`, and else nothing.
+std::string SuggestDomain(const CoreState& state, const Peer& peer) {
+  const auto found = std::ranges::find_if(state.listing, [&](const Domain* domain) {
+    return domain->parent == nullptr && domain->name != kUsersDomain && !domain->retired &&
+           IsListed(domain->settings, peer);
+  });
+  return found == state.listing.end() ? "" : ", such as " + Quote((*found)->name);
 }
 
 bool IsUnderACap(const Domain& domain) {
@@ -184,7 +199,8 @@ absl::Status CheckAccess(const CoreState& state, const Domain& domain, const Pee
     return absl::PermissionDeniedError(absl::StrFormat(
         "user %s may not join %s; %s add them to its users or groups", Quote(peer.user),
         Quote(level->name),
-        by_default ? "name another domain, or have an operator" : "an operator can"));
+        by_default ? "name another domain" + SuggestDomain(state, peer) + ", or have an operator"
+                   : "an operator can"));
   }
   return absl::OkStatus();
 }
@@ -204,6 +220,22 @@ absl::Status CheckMayJoin(const CoreState& state, const Domain& domain, const Pe
       absl::StrFormat("user %s may not join %s, since that would void their quota; name no domain "
                       "to use their own%s",
                       Quote(peer.user), Quote(domain.name), remedy));
+}
+
+Domain* FindListedDefault(const CoreState& state, const Peer& peer) {
+  const auto order = [&](const Domain& domain) {
+    return std::tuple(!IsListedAsUser(domain.settings, peer), -std::ranges::count(domain.name, '/'),
+                      std::string_view(domain.name));
+  };
+  Domain* first = nullptr;
+  for (Domain* domain : state.listing) {
+    if (!domain->settings.as_default || domain->retired || !IsListed(domain->settings, peer) ||
+        !CheckMayJoin(state, *domain, peer).ok()) {
+      continue;
+    }
+    if (first == nullptr || order(*domain) < order(*first)) first = domain;
+  }
+  return first;
 }
 
 int32_t HighestPriorityFor(const CoreState& state, const Domain& job, const Peer& peer) {

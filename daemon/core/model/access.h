@@ -38,6 +38,11 @@ absl::Status CheckAccess(const CoreState& state, const Domain& domain, const Pee
 // per-user quota.
 absl::Status CheckMayJoin(const CoreState& state, const Domain& domain, const Peer& peer);
 
+// Of the domains that have `as_default`, list `peer` and admit it, the one that it joins when it
+// names none, or null. A domain that lists the user comes before one that lists only a group of
+// theirs. After that the deepest comes first, and then the first by name.
+Domain* FindListedDefault(const CoreState& state, const Peer& peer);
+
 // The highest priority that `peer`, unless an operator, may give to `job`.
 int32_t HighestPriorityFor(const CoreState& state, const Domain& job, const Peer& peer);
 

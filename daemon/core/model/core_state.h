@@ -235,6 +235,7 @@ struct CoreState {
   Ledger ledger;
   std::vector<Device> devices;    // Never resized.
   std::vector<Domain*> allotted;  // The domains that have an allotment.
+  std::vector<Domain*> listing;   // The domains that list users or groups. Jobs are left out.
 
   PendingChanges changes;
   std::vector<std::pair<CallId, Answer>> answers;

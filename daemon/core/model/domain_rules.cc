@@ -219,6 +219,7 @@ void Merge(DomainSettings& settings, const DomainChange& change) {
   take(settings.max_size_buckets, change.max_size_buckets);
   take(settings.reclaim_at, change.reclaim_at);
   take(settings.allotment, change.allotment);
+  take(settings.as_default, change.as_default);
 }
 
 DomainChange AsChange(const DomainSettings& settings) {
@@ -236,7 +237,8 @@ DomainChange AsChange(const DomainSettings& settings) {
           .reclaim_at = settings.reclaim_at,
           .absent_devices = settings.absent_devices,
           .restricted = settings.restricted,
-          .allotment = settings.allotment};
+          .allotment = settings.allotment,
+          .as_default = settings.as_default};
 }
 
 bool Includes(const std::vector<DeviceIndex>& devices, DeviceIndex device) {

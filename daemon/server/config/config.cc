@@ -260,7 +260,7 @@ absl::Status ReadDomain(const ConfigValue& table, DomainConfig& domain) {
        KeyInto("kind", change.kind, Kind), KeyInto("max", change.max, Size),
        KeyInto("min", change.min, Size), KeyInto("priority", change.priority, Integer<int32_t>),
        KeyInto("users", change.users, Names), KeyInto("groups", change.groups, Names),
-       KeyInto("pool", change.pool, Policy),
+       KeyInto("as_default", change.as_default, Boolean), KeyInto("pool", change.pool, Policy),
        KeyInto("max_cached_bytes", change.max_cached_bytes, Size),
        KeyInto("max_cached_buffers", change.max_cached_buffers, Integer<uint64_t>),
        KeyInto("max_size_buckets", change.max_size_buckets, Integer<uint64_t>),

@@ -42,6 +42,7 @@ std::vector<std::string> AccountsFromWire(const v1::AccountList& wire) {
 }
 
 absl::Status ReadAccess(const v1::DomainSettings& wire, core::DomainChange& change) {
+  if (wire.has_as_default()) change.as_default = wire.as_default();
   if (wire.anyone()) {
     if (!wire.users().names().empty() || !wire.groups().names().empty()) {
       return absl::InvalidArgumentError(
@@ -116,6 +117,7 @@ v1::Domain ToWire(const core::DomainInfo& domain, const state::DomainNotes& note
   *out.mutable_allotment() = mb::ToWire(settings.allotment);
   *out.mutable_users() = AccountsToWire(settings.users);
   *out.mutable_groups() = AccountsToWire(settings.groups);
+  out.set_as_default(settings.as_default);
   out.set_anyone(!settings.restricted && settings.users.empty() && settings.groups.empty());
   return wire;
 }
