@@ -54,6 +54,13 @@ bool NodeHasDaemon() {
          std::any_of(kEnabledUnits.begin(), kEnabledUnits.end(), PathExists);
 }
 
+bool MeansOwnDaemon(const std::string& named) {
+  if (!named.empty()) return false;
+  // `run` and `env` set the variable to the socket of the daemon that they have started.
+  const std::string variable = Environment(kSocketVariable);
+  return variable.empty() ? !NodeHasDaemon() : IsLastingSocketPath(variable);
+}
+
 std::string AdviceForAbsentDaemon(const std::string& socket) {
   if (socket == kSystemSocket && NodeHasDaemon()) {
     return "this node has a daemon for all users, which an operator can start (`systemctl start "

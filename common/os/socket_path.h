@@ -36,6 +36,10 @@ bool HasBeenServed(const std::string& socket);
 // use no other, or they would escape the node's limits.
 bool NodeHasDaemon();
 
+// Whether ClientSocketPath(named) means a daemon of this user's own, because nobody has chosen a
+// socket and the node has no daemon.
+bool MeansOwnDaemon(const std::string& named);
+
 // What to do when no daemon answers at `socket`, for the end of an error message.
 std::string AdviceForAbsentDaemon(const std::string& socket);
 

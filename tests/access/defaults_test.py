@@ -133,12 +133,22 @@ def test_run_waits_for_an_installed_daemon_until_it_is_removed_for_good(host: Ho
 
 
 def test_a_user_without_any_daemon_is_told_of_run(host: Host) -> None:
-    for command in ("status", "domain set a", "doctor"):
+    for command in ("status", "domain list", "doctor"):
         code, text = host.sh(f"membroker {command}", ANN)
         assert code == 4 and "`membroker run -- true` starts your own" in text, text
     # `run` would start none there.
     assert "membroker run" not in host.sh("MEMBROKER_SOCKET=/tmp/s membroker status", ANN)[1]
     host.output("membroker run -- true && membroker status", ANN)
+
+
+def test_a_change_of_a_domain_says_when_it_reaches_no_other_user(host: Host) -> None:
+    code, text = host.sh("membroker domain set a")
+    assert code == 4 and "start membrokerd" in text and "membroker run" not in text, text
+    host.output("membroker run -- true")
+    for command in ("set a", "freeze a", "rm a"):
+        assert "which other users do not use" in host.output(f"membroker domain {command}")
+    host.start_daemon()
+    assert "your own" not in host.output("membroker domain set a")
 
 
 def test_run_starts_a_daemon_at_once_where_the_node_has_none(host: Host) -> None:

@@ -19,6 +19,7 @@
 #include "client/cli/rpc/admin_client.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/os/socket_path.h"
 
 namespace mb::cli {
 namespace {
@@ -160,6 +161,26 @@ void WarnOperatorsOnly(const v1::Domain& domain) {
   }
 }
 
+// Connects in order to change a domain. Limits are usually meant for all users, so this says when
+// the change would reach no other user.
+absl::StatusOr<std::unique_ptr<AdminClient>> ConnectToChange(const std::string& socket) {
+  constexpr const char* kSharedNode = "see 'Set up a shared node' in the manual";
+  absl::StatusOr<std::unique_ptr<AdminClient>> admin = AdminClient::Connect(socket);
+  if (!MeansOwnDaemon(socket)) return admin;
+  if (absl::IsUnavailable(admin.status())) {
+    return absl::UnavailableError(
+        absl::StrCat("no daemon answers; start membrokerd, which must run as root or as a service "
+                     "to serve all users; ",
+                     kSharedNode));
+  }
+  if (admin.ok()) {
+    Warn(absl::StrCat(
+        "this goes to your own daemon, which other users do not use; to limit them too, ",
+        kSharedNode));
+  }
+  return admin;
+}
+
 std::string DomainTable(const v1::ListDomainsResponse& list) {
   Table table({{"DOMAIN"},
                {"KIND"},
@@ -196,7 +217,7 @@ absl::Status SetDomain(const std::string& socket, const std::string& name,
   Settings& settings = *request.mutable_settings();
   MB_RETURN_IF_ERROR(ReadAccess(flags, settings));
 
-  MB_ASSIGN_OR_RETURN(const auto admin, AdminClient::Connect(socket));
+  MB_ASSIGN_OR_RETURN(const auto admin, ConnectToChange(socket));
   WarnOfUnknown("user", settings.users(), getpwnam);
   WarnOfUnknown("group", settings.groups(), getgrnam);
   MB_ASSIGN_OR_RETURN(const v1::SetDomainResponse response, admin->SetDomain(request));
@@ -234,7 +255,7 @@ absl::Status ListDomains(const std::string& socket, bool json) {
 absl::Status RemoveDomain(const std::string& socket, const std::string& name) {
   v1::RemoveDomainRequest request;
   MB_ASSIGN_OR_RETURN(*request.mutable_name(), DomainName(name));
-  MB_ASSIGN_OR_RETURN(const auto admin, AdminClient::Connect(socket));
+  MB_ASSIGN_OR_RETURN(const auto admin, ConnectToChange(socket));
   MB_RETURN_IF_ERROR(admin->RemoveDomain(request));
   return Print(absl::StrCat("removed ", Quote(name), "\n"));
 }
@@ -243,7 +264,7 @@ absl::Status FreezeDomain(const std::string& socket, const std::string& name, bo
   v1::FreezeDomainRequest request;
   MB_ASSIGN_OR_RETURN(*request.mutable_name(), DomainName(name));
   request.set_frozen(frozen);
-  MB_ASSIGN_OR_RETURN(const auto admin, AdminClient::Connect(socket));
+  MB_ASSIGN_OR_RETURN(const auto admin, ConnectToChange(socket));
   MB_RETURN_IF_ERROR(admin->FreezeDomain(request));
   return Print(frozen ? absl::StrCat("froze ", Quote(name), ": no new memory until it is thawed\n")
                       : absl::StrCat("thawed ", Quote(name), "\n"));
