@@ -22,6 +22,8 @@ mkdir -p bin lib/licenses
 cp "$stage"/bin/{membroker,membrokerd} bin/
 find "$stage" -name 'libmembroker_*.so' -exec cp -t lib {} +
 cp -r "$stage/lib/membroker" lib/
+mkdir -p systemd
+cp "$root"/systemd/system/* "$root/systemd/membroker.toml" systemd/
 mapfile -t installed < <(find "$stage" -type f \( -name '*.so' -o -path "$stage/bin/*" \))
 copy_libraries lib "${installed[@]}"
 

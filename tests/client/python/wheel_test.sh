@@ -14,6 +14,8 @@ pip=("$root/.deps/python/bin/python" -m pip --python "$environment/bin/python")
 unset PYTHONPATH
 "${pip[@]}" install --quiet --disable-pip-version-check --no-index "$wheel"
 ln -s "$environment"/lib/python3*/site-packages "$environment/packages"
+# docs/operating.md installs these.
+ls "$environment"/packages/membroker/systemd/membroker{.toml,.socket,.service,-driver.service} >/dev/null
 
 cd "$scratch"
 export PATH=$environment/bin:/usr/bin:/bin MEMBROKER_SOCKET=$scratch/broker.sock
