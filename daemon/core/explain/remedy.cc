@@ -44,16 +44,26 @@ std::string OperatorsCommand(const Diagnosis& diagnosis, const std::string& comm
 // Empty unless the limit is a max, and the device has room for a larger one.
 std::string RaiseMax(const Diagnosis& diagnosis) {
   const FailureInfo& failure = diagnosis.failure;
-  const Bytes enough = failure.limit.value_or(Bytes()) + failure.shortfall.value_or(Bytes());
+  const bool never_fits = failure.reason == FailureReason::kNeverFits;
+  // The shortfall of a request that never fits leaves out what its job holds already.
+  const Bytes held = never_fits && diagnosis.requester.in_job && failure.pool_usage
+                         ? failure.pool_usage->used_current
+                         : Bytes();
+  const Bytes enough = failure.limit.value_or(Bytes()) + failure.shortfall.value_or(Bytes()) + held;
   if (!failure.allocation_domain || enough > diagnosis.budget) return "";
   if (diagnosis.limit_is_allotment) return "ask the scheduler for more GPU memory";
-  const std::string size = AsArgument(enough, std::min(diagnosis.outer_cap, diagnosis.budget));
-  const std::string remedy =
+  const std::string least = AsArgument(enough, std::min(diagnosis.outer_cap, diagnosis.budget));
+  // Nobody knows how many more steps a program will take that has grown to its max in steps.
+  const bool in_steps = !diagnosis.binds && (!never_fits || !held.zero());
+  const std::string size = in_steps ? "SIZE" : least;
+  std::string remedy =
       diagnosis.limit_made_by_run ? StrFormat("try `membroker run --max %s`", size)
       : diagnosis.limit_is_job
-          ? StrFormat("start the job with a max of %s", size)
+          ? "start the job with " + (in_steps ? "a larger max" : "a max of " + size)
           : OperatorsCommand(diagnosis, StrFormat("domain set %s --max %s",
                                                   failure.allocation_domain->name, size));
+  if (in_steps)
+    remedy += StrFormat(" (at least %s, and more if the program goes on growing)", least);
   return enough > diagnosis.outer_cap ? remedy + ", and as much for the domain over it" : remedy;
 }
 

@@ -374,7 +374,8 @@ TEST_F(ReclaimTest, WhyExplainsAWaitAndOutlivesTheProcesses) {
             "  3 GiB by user0's pid 101 (job101) in 'a'\n"
             "Asked to give back:\n"
             "  pid 101 in 'a' for 3 GiB of idle memory: it gave 1 GiB\n"
-            "What to do: ask an operator for `membroker domain set a --max 6GiB`.");
+            "What to do: ask an operator for `membroker domain set a --max SIZE` (at least 6GiB, "
+            "and more if the program goes on growing).");
   Advance(8s);
   Die(client);
   Die(heap.caller);
