@@ -244,9 +244,9 @@ Examples:
 
 inline constexpr const char* kWhy =
     R"(It names the limit, who holds the memory, what could not be spilled, and what to do.
-It works after the processes involved have exited. If WHO neither waits nor was refused,
-it shows the longest wait on record, and its cause. Only an operator sees other users'
-waits and refusals.
+It works after the processes involved have exited. If WHO does not wait now, it shows the
+longest waits since the latest refusal, with their causes, and then that refusal. Only an
+operator sees other users' waits and refusals.
 
 Examples:
   membroker why

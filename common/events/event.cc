@@ -20,7 +20,7 @@ std::string Name(RingKind kind) { return NameIn(kind, {"failures", "activity"});
 std::string Name(EventKind kind) {
   return NameIn(kind, {"failure", "grant", "free", "wait", "reclaim", "death", "ask", "answer",
                        "eviction", "quarantine", "buffer_seal", "buffer_open", "buffer_close",
-                       "buffer_removal", "buffer_eviction", "spill", "restore"});
+                       "buffer_removal", "buffer_eviction", "spill", "restore", "admit", "cancel"});
 }
 
 std::string Name(DomainKind kind) { return NameIn(kind, {"query", "cache"}); }

@@ -35,6 +35,8 @@ enum class EventKind : uint32_t {
   kBufferEviction,
   kSpill,  // A process has finished moving memory to the host, or back.
   kRestore,
+  kAdmit,   // A wait for a min, or for room for a context, has ended well.
+  kCancel,  // A wait has ended because the request was withdrawn.
 };
 
 enum class DomainKind : uint32_t { kQuery = 1, kCache };
@@ -140,10 +142,11 @@ struct Event {
   // In activity records with `held`: what the whole device holds, and then what each ancestor of
   // the domain holds, from the top.
   std::vector<Bytes> enclosing_held;
-  std::optional<uint64_t> waited_ns;    // In the queue, before this grant or failure.
+  std::optional<uint64_t> waited_ns;    // In the queue, before this outcome.
   std::optional<uint64_t> grant_ns;     // From its admission to this grant.
   std::optional<uint64_t> duration_ns;  // Of a spill or a restore.
-  // Of a wait, in words. A ring keeps its first kMaxWaitCause bytes. Empty if absent.
+  // What was in the way, in words: when a wait began or, in the record of its end, for the longest
+  // time. A ring keeps its first kMaxWaitCause bytes. Empty if absent.
   std::string wait_cause;
 
   bool operator==(const Event&) const = default;

@@ -47,13 +47,14 @@ enum Word : size_t {
 // clear, so a reader that knows them only as a failure's ignores them.
 constexpr size_t kFirstEnclosing = kOwner;
 constexpr size_t kMostEnclosing = kUsedHigh - kOwner + 1;
-// A wait's record keeps `wait_cause` in these, in the same way.
+// The record of a wait, or of its end, keeps `wait_cause` in these, in the same way.
 constexpr size_t kFirstOfCause = kAction;
 static_assert((kShortfall - kFirstOfCause + 1) * sizeof(uint64_t) == kMaxWaitCause);
 
 bool HasRoomForCause(const Event& event) {
-  return event.kind == EventKind::kWait && !event.failure && !event.action &&
-         !event.callback_generation;
+  const bool of_a_wait = event.kind == EventKind::kWait || event.kind == EventKind::kGrant ||
+                         event.kind == EventKind::kAdmit || event.kind == EventKind::kCancel;
+  return of_a_wait && !event.failure && !event.action && !event.callback_generation;
 }
 
 constexpr uint64_t Pair(uint64_t low, uint64_t high) { return low | high << 32U; }

@@ -84,13 +84,48 @@ def test_why_says_that_other_users_waits_are_hidden(machine: Machine) -> None:
 
 
 @needs_users
+def test_one_command_gives_a_team_a_quota_that_needs_no_flag(machine: Machine) -> None:
+    def domain_of(user: User) -> str:
+        job = machine.output("run", "--quiet", "--", "printenv", "MEMBROKER_DOMAIN", user=user)
+        return job.split("/")[0]
+
+    machine.start(accounts=True)
+    command = "domain set vision --max 50% --groups vision --as-default"
+    assert "their default domain" in machine.output(*command.split())
+    assert (domain_of(ANN), domain_of(BOB)) == ("vision", "default")
+    assert machine.peer(ANN).attach() == "vision"
+    listed = json.loads(machine.output("domain", "list", "--json"))["domains"]
+    assert [domain["name"] for domain in listed if domain["as_default"]] == ["vision"]
+
+    assert machine.reload('[[domain]]\nname = "audio"\nusers = ["bob"]\nas_default = true')
+    assert (domain_of(ANN), domain_of(BOB)) == ("vision", "audio")
+    machine.output("domain", "set", "vision", "--not-as-default")
+    assert domain_of(ANN) == "default"
+    assert "nobody's default" in machine.output("domain", "set", "open", "--as-default")
+
+
+@needs_users
+def test_why_tells_any_user_how_far_back_the_records_go(machine: Machine) -> None:
+    machine.start("[daemon]\nactivity_ring = 4", accounts=True)
+    assert "go back" not in machine.cli("why", "night", user=BOB)[1]
+    ann = machine.peer(ANN)
+    ann.attach()
+    for _ in range(5):
+        ann.hold(2 * MIB)
+    for subject in (["night"], ["default"], []):
+        assert "the records of waits go back only" in machine.cli("why", *subject, user=BOB)[1]
+
+
+@needs_users
 def test_a_list_on_default_keeps_a_teams_members_under_their_cap(machine: Machine) -> None:
     machine.start(accounts=True)
     machine.output("domain", "set", "vision", "--max", "50%", "--groups", "vision")
     for others in ("bob", ""):
         machine.output("domain", "set", "default", "--users", others)
         code, text = machine.cli("run", "--", "true", user=ANN)
-        assert code != 0 and "may not join 'default'; name another domain" in text, text
+        assert (
+            code != 0 and "may not join 'default'; name another domain, such as 'vision'" in text
+        ), text
         machine.output("run", "--domain", "vision", "--", "true", user=ANN)
         assert (machine.cli("run", "--", "true", user=BOB)[0] == 0) == (others == "bob")
 

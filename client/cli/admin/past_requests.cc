@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 #include <optional>
-#include <utility>
 
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
@@ -53,10 +52,12 @@ std::string CauseOf(const FailureInfo& failure) {
   return Name(failure.reason);
 }
 
+std::string AgeOf(uint64_t wall_ns) {
+  return FormatDuration(Duration(std::max(SystemClock().WallNanos(), wall_ns) - wall_ns));
+}
+
 std::string HowLongAgo(const Event& event) {
-  if (!event.wall_ns) return "";
-  const uint64_t now = std::max(SystemClock().WallNanos(), *event.wall_ns);
-  return absl::StrCat(", ", FormatDuration(Duration(now - *event.wall_ns)), " ago");
+  return event.wall_ns ? absl::StrCat(", ", AgeOf(*event.wall_ns), " ago") : "";
 }
 
 std::string Describe(const Event& event, const FailureInfo& failure) {
@@ -72,15 +73,20 @@ std::string Describe(const Event& event, const FailureInfo& failure) {
                       "--ring activity` may show it.\n");
 }
 
-std::string DescribeWait(const Event& event, const char* verb, const std::string& length) {
+// `event` is the record of a wait's end.
+std::string DescribeWait(const Event& event) {
+  const char* outcome = event.kind == EventKind::kGrant   ? "got"
+                        : event.kind == EventKind::kAdmit ? "got room for"
+                                                          : "stopped asking for";
   // The records of release 0.1.0 have no cause.
   const std::string why =
       event.wait_cause.empty()
           ? "An operator's `membroker events --ring activity` shows who held the memory meanwhile"
-          : "Why: when it asked, " + Printable(event.wait_cause);
-  return absl::StrFormat("pid %d in %s %s %s on device %d%s%s.\n%s.\n", event.pid.value_or(0),
-                         Quote(event.domain), verb, FormatBytes(event.bytes.value_or(Bytes())),
-                         event.device, HowLongAgo(event), length, why);
+          : "Why: " + Printable(event.wait_cause);
+  return absl::StrFormat(
+      "pid %d in %s %s %s on device %d%s, after waiting %s.\n%s.\n", event.pid.value_or(0),
+      Quote(event.domain), outcome, FormatBytes(event.bytes.value_or(Bytes())), event.device,
+      HowLongAgo(event), FormatDuration(Duration(event.waited_ns.value_or(0))), why);
 }
 
 absl::Status ForEachRecord(AdminClient& admin, v1::RingKind ring,
@@ -102,49 +108,50 @@ absl::StatusOr<std::optional<Event>> FindLatest(AdminClient& admin, v1::RingKind
   return latest;
 }
 
+// The lines for the longest wait of each outcome, among those that ended after `after_ns`.
+absl::StatusOr<std::string> DescribeWaits(AdminClient& admin, const v1::Subject& subject,
+                                          std::optional<uint64_t> after_ns) {
+  std::map<EventKind, Event> longest;
+  size_t waits = 0;
+  MB_RETURN_IF_ERROR(ForEachRecord(admin, v1::RING_KIND_ACTIVITY, [&](const Event& event) {
+    if (!event.waited_ns || !IsAbout(subject, event) || event.wall_ns <= after_ns) return;
+    ++waits;
+    if (event.waited_ns > longest[event.kind].waited_ns) longest[event.kind] = event;
+  }));
+  std::string text;
+  for (const auto& [kind, event] : longest) text += DescribeWait(event);
+  if (waits > longest.size()) {
+    text += "There were shorter waits too; `membroker events --ring activity` has them.\n";
+  }
+  return text;
+}
+
 }  // namespace
 
-absl::StatusOr<std::string> DescribeRecordedRefusal(AdminClient& admin,
-                                                    const v1::Subject& subject) {
+absl::StatusOr<std::string> DescribePast(AdminClient& admin, const v1::Subject& subject,
+                                         std::string refusal) {
   const auto matches = [&](const Event& event) { return IsAbout(subject, event); };
   MB_ASSIGN_OR_RETURN(const std::optional<Event> latest,
                       FindLatest(admin, v1::RING_KIND_FAILURES, matches));
-  return latest && latest->failure ? Describe(*latest, *latest->failure) : "";
+  if (refusal.empty() && latest && latest->failure) refusal = Describe(*latest, *latest->failure);
+  MB_ASSIGN_OR_RETURN(const std::string waits,
+                      DescribeWaits(admin, subject, latest ? latest->wall_ns : std::nullopt));
+  return absl::StrCat(waits, waits.empty() || refusal.empty() ? "" : "\n", refusal);
 }
 
-absl::StatusOr<std::string> DescribeRecordedWaits(AdminClient& admin, const v1::Subject& subject) {
-  // A wait's cause is in the record of its beginning, and its length in that of the grant.
-  std::map<std::pair<std::optional<ClientId>, DeviceIndex>, Event> without_grant;
-  std::optional<Event> longest;
-  size_t granted = 0;
-  MB_RETURN_IF_ERROR(ForEachRecord(admin, v1::RING_KIND_ACTIVITY, [&](const Event& event) {
-    if (!IsAbout(subject, event)) return;
-    if (event.kind == EventKind::kWait) without_grant[{event.client, event.device}] = event;
-    if (event.kind != EventKind::kGrant) return;
-    const auto beginning = without_grant.extract({event.client, event.device});
-    if (!event.waited_ns) return;
-    ++granted;
-    if (longest && event.waited_ns <= longest->waited_ns) return;
-    longest = event;
-    if (beginning) longest->wait_cause = beginning.mapped().wait_cause;
-  }));
-  std::string text;
-  // A wait for a min, or one that was given up, ends without a grant.
-  if (!without_grant.empty()) {
-    const Event& latest = std::ranges::max_element(without_grant, {}, [](const auto& entry) {
-                            return entry.second.wall_ns;
-                          })->second;
-    text = DescribeWait(latest, "began to wait for", "");
+absl::StatusOr<std::string> DescribeReachOfRecords(AdminClient& admin) {
+  MB_ASSIGN_OR_RETURN(const v1::GetStatusResponse status, admin.PollStatus());
+  uint64_t since_ns = 0;
+  for (const v1::DeviceStatus& device : status.devices()) {
+    v1::GetRingBoundsRequest request;
+    request.set_ring(v1::RING_KIND_ACTIVITY);
+    request.set_device(absl::StrCat(device.device().index()));
+    MB_ASSIGN_OR_RETURN(const v1::RingBounds bounds, admin.GetRingBounds(request));
+    since_ns = std::max(since_ns, bounds.complete_since_ns());
   }
-  if (longest) {
-    text +=
-        DescribeWait(*longest, "got",
-                     ", after waiting " + FormatDuration(Duration(longest->waited_ns.value_or(0))));
-  }
-  if (granted > 1) {
-    text += "That is the longest wait; `membroker events --ring activity` has the others.\n";
-  }
-  return text;
+  if (since_ns == 0) return "";
+  return absl::StrCat("the records of waits go back only ", AgeOf(since_ns),
+                      ", and a larger activity_ring in [daemon] would keep more");
 }
 
 absl::StatusOr<std::string> FindRecordedJob(AdminClient& admin, const std::string& short_name) {

@@ -8,13 +8,14 @@
 // What the event rings still say of refusals and waits that are over.
 namespace mb::cli {
 
-// The lines of `membroker why` for the latest refusal of `subject` in the failure rings, or
-// nothing. The rings outlast the daemon, unlike its fuller account of each refusal.
-absl::StatusOr<std::string> DescribeRecordedRefusal(AdminClient& admin, const v1::Subject& subject);
+// The lines of `membroker why` for a `subject` that does not wait now, or nothing: its longest
+// waits since its latest refusal, and then that refusal. `refusal` is the daemon's own account of
+// it. If that is empty, the shorter one from the failure rings is used, which outlast the daemon.
+absl::StatusOr<std::string> DescribePast(AdminClient& admin, const v1::Subject& subject,
+                                         std::string refusal);
 
-// The lines of `membroker why` for the waits of `subject` that the activity rings still have, or
-// nothing: the latest one that ended without a grant, and the longest one that ended in a grant.
-absl::StatusOr<std::string> DescribeRecordedWaits(AdminClient& admin, const v1::Subject& subject);
+// A clause that says how far back the activity rings go. Empty if they have lost nothing.
+absl::StatusOr<std::string> DescribeReachOfRecords(AdminClient& admin);
 
 // The full name of the job with this short name that was refused last, or else of the one that was
 // active last. Empty if the rings have neither.

@@ -17,18 +17,17 @@ constexpr const char* kHidden =
     "only an operator sees other users' waits and refusals, but `membroker status` shows who waits "
     "now";
 
-// `note` ends the message of the error.
-absl::Status CheckDomainExists(AdminClient& admin, const std::string& name,
-                               const std::string& note) {
+// `note` ends the message of the error. A job's full name passes even after the job has ended.
+absl::Status CheckNameIsKnown(AdminClient& admin, const std::string& name,
+                              const std::string& note) {
+  if (IsNamedAsJob(name)) return absl::OkStatus();
   MB_ASSIGN_OR_RETURN(const v1::ListDomainsResponse list, admin.ListDomains());
   for (const v1::Domain& domain : list.domains()) {
     if (domain.name() == name) return absl::OkStatus();
   }
-  return absl::NotFoundError(
-      IsNamedAsJob(name) ? absl::StrCat("the job ", Quote(name),
-                                        " has ended, with no wait or refusal on record", note)
-                         : absl::StrCat("there is no domain or job ", Quote(name),
-                                        "; see `membroker domain list`", note));
+  return absl::NotFoundError(absl::StrCat("there is no domain or running job ", Quote(name),
+                                          ", and no record of one; see `membroker domain list`",
+                                          note));
 }
 
 // A name that no running job has may be that of one that has ended.
@@ -40,20 +39,15 @@ absl::Status ResolveForWhy(AdminClient& admin, v1::Subject& subject) {
   return absl::OkStatus();
 }
 
-// The wait or refusal of the request's subject that the daemon or its rings know of. It is NotFound
-// if there is none.
+// The present wait of the request's subject, or else its past waits and refusal. Empty if the
+// daemon and its rings know of none.
 absl::StatusOr<std::string> Explain(AdminClient& admin, const v1::ExplainRequest& request) {
   const absl::StatusOr<v1::ExplainResponse> explanation = admin.Explain(request);
-  if (absl::IsNotFound(explanation.status())) {
-    for (const auto describe : {DescribeRecordedRefusal, DescribeRecordedWaits}) {
-      MB_ASSIGN_OR_RETURN(std::string recorded, describe(admin, request.subject()));
-      if (!recorded.empty()) return recorded;
-    }
-  }
+  if (absl::IsNotFound(explanation.status())) return DescribePast(admin, request.subject(), "");
   MB_RETURN_IF_ERROR(explanation.status());
   std::string text;
   for (const std::string& line : explanation->lines()) text += Printable(line) + "\n";
-  return text;
+  return explanation->waiting() ? text : DescribePast(admin, request.subject(), text);
 }
 
 // Only an operator may list the listeners.
@@ -72,19 +66,23 @@ absl::Status Why(const std::string& socket, const Flag& subject) {
   if (request.has_subject()) MB_RETURN_IF_ERROR(ResolveForWhy(*admin, *request.mutable_subject()));
   const v1::Subject& who = request.subject();
   const bool sees_all = IsOperator(*admin);
-  const absl::StatusOr<std::string> text = Explain(*admin, request);
-  if (text.ok()) {
+  MB_ASSIGN_OR_RETURN(const std::string text, Explain(*admin, request));
+  if (!text.empty()) {
     const bool of_one_user = who.has_pid() || IsNamedAsJob(who.domain());
-    return Print(sees_all || of_one_user ? *text : absl::StrCat(*text, "Note: ", kHidden, ".\n"));
+    return Print(sees_all || of_one_user ? text : absl::StrCat(text, "Note: ", kHidden, ".\n"));
   }
-  if (!absl::IsNotFound(text.status())) return text.status();
-  const std::string hidden = sees_all ? "" : absl::StrCat("; ", kHidden);
-  // This check comes after Explain, because a job's refusal is on record even when the job's
-  // domain no longer exists.
-  if (who.has_domain()) MB_RETURN_IF_ERROR(CheckDomainExists(*admin, who.domain(), hidden));
-  if (sees_all) return Print(Printable(std::string(text.status().message())) + "\n");
-  return Print(absl::StrCat("the daemon knows of no wait or refusal of yours",
-                            subject ? " for " + Quote(*subject) : "", hidden, "\n"));
+  MB_ASSIGN_OR_RETURN(std::string note, DescribeReachOfRecords(*admin));
+  if (!note.empty()) note.insert(0, "; ");
+  if (!sees_all) absl::StrAppend(&note, "; ", kHidden);
+  // This check comes after Explain, because a refusal is on record even when its domain no longer
+  // exists.
+  if (who.has_domain()) MB_RETURN_IF_ERROR(CheckNameIsKnown(*admin, who.domain(), note));
+  const std::string whom = who.has_pid()      ? absl::StrCat(" for pid ", who.pid())
+                           : who.has_domain() ? " for " + Quote(who.domain())
+                           : sees_all         ? " for anyone"
+                                              : "";
+  return Print(absl::StrCat("the daemon knows of no wait or refusal", sees_all ? "" : " of yours",
+                            whom, note, "\n"));
 }
 
 absl::Status Evict(const std::string& socket, const std::string& subject) {

@@ -58,8 +58,11 @@ std::string EventNotes(const Event& event) {
   if (event.actor_pid && event.actor_uid) {
     return absl::StrCat("by pid ", *event.actor_pid, ", uid ", *event.actor_uid);
   }
+  if (event.waited_ns) {
+    return absl::StrCat("waited ", FormatDuration(Duration(*event.waited_ns)),
+                        event.wait_cause.empty() ? "" : ": ", event.wait_cause);
+  }
   if (!event.wait_cause.empty()) return event.wait_cause;
-  if (event.waited_ns) return "waited " + FormatDuration(Duration(*event.waited_ns));
   if (event.duration_ns) return "took " + FormatDuration(Duration(*event.duration_ns));
   if (event.kind == EventKind::kAnswer && !event.bytes) return "stayed silent";
   if (event.kind >= EventKind::kBufferSeal && event.kind <= EventKind::kBufferEviction &&

@@ -76,7 +76,8 @@ Request RequestFor(const Query& query) {
   return request;
 }
 
-absl::Status PrintBounds(const v1::RingBounds& bounds, bool json) {
+absl::Status PrintBounds(v1::RingBounds bounds, bool json) {
+  bounds.clear_complete_since_ns();  // The output is the same for a daemon and for a file.
   if (json) return Print(ToJson(bounds));
   Table table({{"CAPACITY", Table::kRight}, {"FIRST", Table::kRight}, {"NEXT", Table::kRight}});
   table.Add({absl::StrCat(bounds.capacity()),

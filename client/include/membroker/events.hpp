@@ -32,6 +32,8 @@ enum class EventKind : uint32_t {
   kBufferEviction,
   kSpill,
   kRestore,
+  kAdmit,
+  kCancel,
 };
 
 enum class ReadState : uint32_t {

@@ -328,14 +328,23 @@ bool WaitQueue::Pass(DeviceIndex device, Outcomes& outcomes) {
   for (Waiter* waiter : newcomers_) OnNewWaiter(*waiter, device_state);
   const bool made_room = Reclaim(device, driver_is_full);
 
+  for (Waiter* waiter : queue.waiters) NoteCause(*waiter);
   const bool refused = expired && !made_room && RefuseExpired(device, outcomes);
   for (const Waiter* waiter : newcomers_) {
     Event wait = recorder_.MakeEvent(EventKind::kWait, *waiter->client_device);
     wait.bytes = waiter->total;
-    wait.wait_cause = describe_cause_(*waiter);
+    wait.wait_cause = waiter->causes.present();
     recorder_.Activity(wait);
   }
   return refused || made_room;
+}
+
+inline void WaitQueue::NoteCause(Waiter& waiter) const {
+  const Obstacle& obstacle = waiter.obstacle;
+  const WaitCauses::Sort sort{obstacle.reason, waiter.prospect, obstacle.held_for_peaks,
+                              obstacle.limit, obstacle.kept_for};
+  if (waiter.causes.IsPresent(sort)) return;
+  waiter.causes.Change(sort, describe_cause_(state_, waiter), state_.now);
 }
 
 bool WaitQueue::Reclaim(DeviceIndex device, bool driver_is_full) {

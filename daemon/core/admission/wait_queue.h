@@ -31,8 +31,8 @@ class WaitQueue {
     virtual void Refuse(Waiter& waiter) = 0;  // For `waiter.obstacle`.
   };
 
-  // Puts a new waiter's obstacle into words, for the record of its wait.
-  using DescribeCause = std::string (*)(const Waiter& waiter);
+  // Puts a waiter's obstacle into words, for the records of its wait.
+  using DescribeCause = std::string (*)(const CoreState& state, const Waiter& waiter);
 
   WaitQueue(CoreState& state, EventRecorder& recorder, Reclaimer& reclaimer,
             UnmanagedMemory& unmanaged, const SharedBufferTable& buffer_table,
@@ -87,6 +87,8 @@ class WaitQueue {
   // Takes in what spilling can do for the waiter. Returns whether another pass is needed.
   bool OnProspect(Waiter& waiter, const Demand& demand);
   void OnNewWaiter(Waiter& waiter, const Device& device);
+  // Puts the obstacle into words again if it is of another sort than before.
+  void NoteCause(Waiter& waiter) const;
   // Refuses one waiter whose deadline has passed, and returns whether there was one.
   bool RefuseExpired(DeviceIndex device, Outcomes& outcomes);
   bool MayYetFit(const Waiter& waiter) const;

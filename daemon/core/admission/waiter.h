@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "daemon/core/admission/bankers_check.h"
+#include "daemon/core/admission/wait_causes.h"
 #include "daemon/core/model/core_state.h"
 #include "daemon/core/reclaim/shortage.h"
 
@@ -105,6 +106,7 @@ struct Waiter {
   uint64_t sample = 0;  // The reading of unmanaged memory that it awaits, if any.
   std::optional<UnsafeVerdict> verdict;
   std::optional<DriverRefusal> driver_refusal;
+  WaitCauses causes;
 
   ClientDeviceState* client_device = nullptr;
   Account* account = nullptr;  // The client's.

@@ -181,7 +181,8 @@ Diagnosis Diagnose(const CoreState& state, const Reclaimer& reclaimer, const Wai
                 .requester = HolderFor(client, waiter.total),
                 .at = state.now,
                 .waited = state.now - waiter.arrival,
-                .held_for_peaks = obstacle.held_for_peaks,
+                .held_for_peaks = IsHeldForPeaks(state, waiter),
+                .at_max = DomainAtMax(waiter) != nullptr,
                 .binds = binds,
                 .for_context = waiter.request.for_context,
                 .restores = waiter.restores,
@@ -237,15 +238,10 @@ Diagnosis Diagnose(const CoreState& state, const Reclaimer& reclaimer, const Wai
     if ((!limit.spilled().zero() && !obstacle.may_be_stale) || !failure.shortfall) {
       failure.shortfall = obstacle.shortfall;
     }
-    // A min that has room for itself lacks it for the peaks of the jobs that would then be bound.
-    if (binds && deficit.limit == nullptr && obstacle.kept_for == nullptr)
-      out.held_for_peaks = true;
   }
   if (obstacle.reason == FailureReason::kDriver) out.detail = waiter.driver_refusal->message;
   out.guaranteed = limit.inner_claims() - limit.held();
-  if (const Waiter* blocker = obstacle.blocker) {
-    out.blocker = HolderFor(*blocker->client_device->client, blocker->total);
-  }
+  out.blocker = FindAhead(state, waiter);
   if (CountsSpilled(limit)) out.job_spilled = limit.spilled();
   out.obstruction = FindObstruction(waiter);
   out.outranked = IsOutranked(waiter, out.obstruction);

@@ -37,7 +37,8 @@ struct Diagnosis {
   Duration waited{};
   bool waiting = false;
   bool held_for_peaks = false;
-  bool binds = false;  // The request is for a job's min.
+  bool at_max = false;  // See DomainAtMax().
+  bool binds = false;   // The request is for a job's min.
   bool for_context = false;
   bool restores = false;
   bool spilling = false;  // The requester itself is being spilled.
@@ -63,8 +64,8 @@ struct Diagnosis {
   size_t other_holders = 0;
   std::vector<HeldBuffer> buffers;  // The largest shared ones under the limit.
   Bytes other_buffers;
-  std::optional<Holder> blocker;
-  std::vector<AskRecord> asks;  // The latest asks to give memory back.
+  std::optional<Holder> blocker;  // See FindAhead().
+  std::vector<AskRecord> asks;    // The latest asks to give memory back.
   size_t earlier_asks = 0;
   Bytes given_back;  // What all asks brought, the earlier ones included.
 

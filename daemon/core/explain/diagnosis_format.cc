@@ -27,6 +27,11 @@ std::string LimitName(const Diagnosis& diagnosis) {
              : StrFormat("the %s max of '%s'", limit, DomainOf(diagnosis));
 }
 
+// " in the 4 GiB max of 'vision'" if a max is in the way, and else nothing.
+std::string InMax(const Diagnosis& diagnosis) {
+  return diagnosis.at_max ? " in " + LimitName(diagnosis) : "";
+}
+
 std::string FullName(const Holder& holder, bool with_command) {
   const bool named = with_command && !holder.command.empty();
   return StrFormat("%spid %d%s in '%s'", holder.user.empty() ? "" : holder.user + "'s ", holder.pid,
@@ -75,9 +80,10 @@ std::string LackOfRoom(const Diagnosis& diagnosis) {
   if (diagnosis.prospect == SpillProspect::kOnItsTurn) {
     const std::string other =
         diagnosis.obstruction ? ObstructionName(diagnosis) : "another process";
-    return StrFormat("%s while %s %s, since they do not fit together",
+    return StrFormat("%s while %s %s, since they do not fit together%s",
                      diagnosis.restores ? "paused" : "held back", other,
-                     diagnosis.outranked ? "works at a higher priority" : "has its turn");
+                     diagnosis.outranked ? "works at a higher priority" : "has its turn",
+                     InMax(diagnosis));
   }
   const std::string lack = StrFormat("%s is short by %s", LimitName(diagnosis),
                                      FormatBytes(diagnosis.failure.shortfall.value_or(Bytes())));
@@ -119,8 +125,12 @@ std::string Cause(const Diagnosis& diagnosis) {
     case FailureReason::kDeadlock:
       return LackOfRoom(diagnosis);
     case FailureReason::kQueued:
+      if (diagnosis.blocker && diagnosis.blocker->bytes.zero()) {
+        return StrFormat("the room is kept for %s, whose turn has begun",
+                         NameIn(diagnosis, *diagnosis.blocker));
+      }
       if (diagnosis.blocker) {
-        return StrFormat("the room is kept for %s, which waits for %s",
+        return StrFormat("the room%s is kept for %s, which waits for %s", InMax(diagnosis),
                          NameIn(diagnosis, *diagnosis.blocker),
                          FormatBytes(diagnosis.blocker->bytes));
       }

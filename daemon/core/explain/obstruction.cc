@@ -1,5 +1,7 @@
 #include "daemon/core/explain/obstruction.h"
 
+#include "daemon/core/admission/job_binding.h"
+
 namespace mb::core {
 namespace {
 
@@ -58,6 +60,32 @@ std::optional<Obstruction> FindObstruction(const Waiter& waiter) {
   return Obstruction{IsWithinMin(*largest) ? Obstruction::kGuarantee : Obstruction::kHolds,
                      HolderForJob(*largest->domain(), largest->claim()),
                      largest->domain()->settings.priority};
+}
+
+std::optional<Holder> FindAhead(const CoreState& state, const Waiter& waiter) {
+  const Obstacle& obstacle = waiter.obstacle;
+  if (const Waiter* blocker = obstacle.blocker) {
+    return HolderFor(*blocker->client_device->client, blocker->total);
+  }
+  const ClientDeviceState& own = *waiter.client_device;
+  if (obstacle.reason != FailureReason::kQueued || obstacle.held_for_peaks ||
+      IsUnderWay(own.spill)) {
+    return std::nullopt;
+  }
+  for (const ClientDeviceState* other : state.devices[own.device].spillers) {
+    if (!RoomKeptBy(state, *other, own, waiter.rank()).size.zero()) {
+      return HolderFor(*other->client, Bytes());
+    }
+  }
+  return std::nullopt;
+}
+
+bool IsHeldForPeaks(const CoreState& state, const Waiter& waiter) {
+  const Obstacle& obstacle = waiter.obstacle;
+  // A min that has room for itself lacks it for the peaks of the jobs that would then be bound.
+  return obstacle.held_for_peaks ||
+         (waiter.binds != nullptr && LacksRoom(obstacle) && obstacle.kept_for == nullptr &&
+          FindDeficitToBind(state, *waiter.binds, waiter.client_device->device).limit == nullptr);
 }
 
 bool DependsOnHolder(const Waiter& waiter) {

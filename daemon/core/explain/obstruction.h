@@ -31,6 +31,22 @@ inline bool IsOutranked(const Waiter& waiter, const std::optional<Obstruction>& 
 // It takes time in proportion to the clients under the limit.
 std::optional<Obstruction> FindObstruction(const Waiter& waiter);
 
+// For a request that fits but is queued, the process for which the room is kept. Its `bytes` are
+// what it waits for, or zero if its turn has begun.
+std::optional<Holder> FindAhead(const CoreState& state, const Waiter& waiter);
+
+// The domain whose max is in the way, or null. A queued request may meet the one ahead of it in a
+// domain that has room for both.
+inline const Domain* DomainAtMax(const Waiter& waiter) {
+  const Obstacle& obstacle = waiter.obstacle;
+  const bool only_met =
+      obstacle.blocker != nullptr && obstacle.blocker->obstacle.limit != obstacle.limit;
+  return only_met ? nullptr : obstacle.limit->domain();
+}
+
+// Whether the request fits, but would leave too little room for declared peaks.
+bool IsHeldForPeaks(const CoreState& state, const Waiter& waiter);
+
 // Whether the request lacks room that the daemon cannot get for it, so that only the obstruction's
 // owner or its end can help.
 bool DependsOnHolder(const Waiter& waiter);

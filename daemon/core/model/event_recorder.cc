@@ -3,6 +3,11 @@
 #include <algorithm>
 
 namespace mb::core {
+namespace {
+
+constexpr Duration kFreeDelay = std::chrono::milliseconds(250);
+
+}  // namespace
 
 Event EventRecorder::MakeEvent(EventKind kind, DeviceIndex device) const {
   return {.kind = kind,
@@ -34,6 +39,33 @@ Event EventRecorder::MakeEvent(EventKind kind, const ClientDeviceState& client_d
   return event;
 }
 
+void EventRecorder::WriteFrees() {
+  for (const Event& free : frees_) state_.effects.Record(RingKind::kActivity, free);
+  frees_.clear();
+  frees_due_ = kNever;
+}
+
+std::vector<Event>::iterator EventRecorder::FindFree(ChargeId reservation) {
+  return std::ranges::find_if(frees_,
+                              [&](const Event& free) { return free.charge == reservation; });
+}
+
+void EventRecorder::Activity(const Event& event) {
+  WriteFrees();
+  state_.effects.Record(RingKind::kActivity, event);
+}
+
+void EventRecorder::Shrunk(const ClientDeviceState& client_device, Bytes by, ChargeId reservation) {
+  if (const auto earlier = FindFree(reservation); earlier != frees_.end()) {
+    by += earlier->bytes.value_or(Bytes());
+    frees_.erase(earlier);
+  }
+  Event& free = frees_.emplace_back(MakeEvent(EventKind::kFree, client_device));
+  free.bytes = by;
+  free.charge = reservation;
+  frees_due_ = std::min(frees_due_, state_.now + kFreeDelay);
+}
+
 void EventRecorder::Activity(EventKind kind, const ClientDeviceState& client_device,
                              std::optional<Bytes> bytes, std::optional<ChargeId> charge) {
   Event event = MakeEvent(kind, client_device);
@@ -43,12 +75,29 @@ void EventRecorder::Activity(EventKind kind, const ClientDeviceState& client_dev
 }
 
 void EventRecorder::Granted(const ClientDeviceState& client_device, Bytes bytes, ChargeId charge,
-                            Instant asked, Instant admitted) {
+                            Instant asked, Instant admitted, const std::string& wait_cause) {
+  if (const auto free = FindFree(charge);
+      free != frees_.end() && admitted == asked && free->bytes < bytes) {
+    bytes -= free->bytes.value_or(Bytes());
+    frees_.erase(free);
+  }
   Event event = MakeEvent(EventKind::kGrant, client_device);
   event.bytes = bytes;
   event.charge = charge;
-  if (admitted > asked) event.waited_ns = Duration(admitted - asked).count();
+  if (admitted > asked) {
+    event.waited_ns = Duration(admitted - asked).count();
+    event.wait_cause = wait_cause;
+  }
   event.grant_ns = Duration(state_.clock.Now() - admitted).count();
+  Activity(event);
+}
+
+void EventRecorder::WaitEnded(EventKind kind, const ClientDeviceState& client_device, Bytes bytes,
+                              Instant asked, const std::string& wait_cause) {
+  Event event = MakeEvent(kind, client_device);
+  event.bytes = bytes;
+  event.waited_ns = Duration(state_.now - asked).count();
+  event.wait_cause = wait_cause;
   Activity(event);
 }
 
@@ -101,6 +150,7 @@ void EventRecorder::Flush(const Client& client) {
 }
 
 void EventRecorder::FlushUntil(Instant time) {
+  if (frees_due_ <= time) WriteFrees();
   while (!pending_.empty() && pending_.begin()->second.due <= time) {
     state_.effects.Record(RingKind::kFailures, pending_.begin()->second.event);
     pending_.erase(pending_.begin());

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "daemon/core/model/core_state.h"
 
@@ -18,12 +21,20 @@ class EventRecorder {
   Event MakeEvent(EventKind kind, DeviceIndex device, const Domain& domain) const;
   Event MakeEvent(EventKind kind, const ClientDeviceState& client_device) const;
 
-  void Activity(const Event& event) { state_.effects.Record(RingKind::kActivity, event); }
+  void Activity(const Event& event);
   void Activity(EventKind kind, const ClientDeviceState& client_device, std::optional<Bytes> bytes,
                 std::optional<ChargeId> charge = std::nullopt);
 
   void Granted(const ClientDeviceState& client_device, Bytes bytes, ChargeId charge, Instant asked,
-               Instant admitted);
+               Instant admitted, const std::string& wait_cause);
+  // The end of a wait that led to neither a grant nor a refusal.
+  void WaitEnded(EventKind kind, const ClientDeviceState& client_device, Bytes bytes, Instant asked,
+                 const std::string& wait_cause);
+  // Records a free, but holds the record back for a moment, or until the next record of another
+  // kind. Further shrinks of the reservation are added to it, and a larger grant that follows at
+  // once takes its place and records the net growth. Otherwise a program under `run` would fill the
+  // ring: it shrinks once for each piece that it spills, and before most grants.
+  void Shrunk(const ClientDeviceState& client_device, Bytes by, ChargeId reservation);
   // Records that the client's held bytes fell although no charge ended just now, as after a
   // rollback. Without this record, a reader of the ring would keep the old figure.
   void HeldBytesFell(const ClientDeviceState& client_device) {
@@ -43,11 +54,14 @@ class EventRecorder {
   void Resolve(const Client& client, FailureId id, std::optional<FailureAction> action,
                std::optional<uint64_t> callback_generation);
 
-  // These write failure records that were held back, without an action.
+  // Writes the client's failure records that were held back, without an action.
   void Flush(const Client& client);
+  // Writes all records that were held back and are due by `time`.
   void FlushUntil(Instant time);
 
-  Instant NextTick() const { return pending_.empty() ? kNever : pending_.begin()->second.due; }
+  Instant NextTick() const {
+    return std::min(frees_due_, pending_.empty() ? kNever : pending_.begin()->second.due);
+  }
 
  private:
   struct Pending {
@@ -55,7 +69,12 @@ class EventRecorder {
     Instant due;
   };
 
+  void WriteFrees();
+  std::vector<Event>::iterator FindFree(ChargeId reservation);
+
   CoreState& state_;
+  std::vector<Event> frees_;  // Those that Shrunk() has held back, oldest first.
+  Instant frees_due_ = kNever;
   std::map<FailureId, Pending> pending_;  // Ids rise with time, so the first is due first.
 };
 

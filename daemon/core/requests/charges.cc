@@ -199,7 +199,12 @@ absl::Status Charges::Shrink(Client& client, ChargeId reservation, Bytes by,
   if (!by.zero()) {
     Unregister(client_device, {.kind = ChargeKind::kReservation, .size = by}, Disposal::kToDriver,
                false);
-    recorder_.Activity(EventKind::kFree, client_device, by, reservation);
+    // Only a program under `run` spills, or says what it has lent.
+    if (lent || IsUnderWay(client_device.spill)) {
+      recorder_.Shrunk(client_device, by, reservation);
+    } else {
+      recorder_.Activity(EventKind::kFree, client_device, by, reservation);
+    }
   }
   if (lent > client_device.account.lent()) LearnPeak(client_device, before);
   if (lent) SetLent(client_device, *lent);

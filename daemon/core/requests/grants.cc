@@ -130,6 +130,7 @@ void Grants::Abandon(Waiter& waiter, const absl::Status& why) {
   } else {
     queue_.Remove(waiter);
   }
+  RecordEndOfWait(EventKind::kCancel, waiter);
   Close(waiter, why);
 }
 
@@ -144,6 +145,9 @@ Waiter* Grants::Find(CallId call) const {
 
 void Grants::Grant(Waiter& waiter) {
   ClientDeviceState& client_device = *waiter.client_device;
+  if (waiter.binds != nullptr || waiter.request.before_context || waiter.request.for_context) {
+    RecordEndOfWait(EventKind::kAdmit, waiter);
+  }
   if (waiter.binds != nullptr) {
     Bind(state_, *waiter.binds, client_device.device);
     return bound_.push_back(&waiter);
@@ -333,7 +337,8 @@ void Grants::Complete(Waiter& waiter) {
     charges_.SetSlack(client, id, client.charges.at(id).slack + (added - request.size));
   }
   if (request.kind == ChargeKind::kReservation) OnReserved(waiter, added);
-  recorder_.Granted(client_device, added, waiter.charges.front().id, waiter.asked, waiter.admitted);
+  recorder_.Granted(client_device, added, waiter.charges.front().id, waiter.asked, waiter.admitted,
+                    waiter.causes.Longest(waiter.admitted));
   Close(waiter, core::Grant{client_device.device, std::move(waiter.charges), added});
 }
 
@@ -384,6 +389,12 @@ void Grants::Refuse(Waiter& waiter) {
   std::string message = FormatRefusal(AsSeenBy(PeerOf(*waiter.client_device->client), refusal));
   Close(waiter, Refusal{refusal.failure, std::move(message), id});
   refusal_history_.Add(std::move(refusal));
+}
+
+void Grants::RecordEndOfWait(EventKind kind, const Waiter& waiter) {
+  if (!waiter.announced) return;
+  recorder_.WaitEnded(kind, *waiter.client_device, waiter.total, waiter.asked,
+                      waiter.causes.Longest(state_.now));
 }
 
 void Grants::Close(Waiter& waiter, Answer answer) {

@@ -59,6 +59,8 @@ class Grants final : public WaitQueue::Outcomes {
   // `created` tells whether the driver has, or will have, the segments that it was asked for.
   void RollBack(Waiter& waiter, bool created);
   void Close(Waiter& waiter, Answer answer);
+  // Does nothing if the request has not had to wait.
+  void RecordEndOfWait(EventKind kind, const Waiter& waiter);
 
   CoreState& state_;
   EventRecorder& recorder_;

@@ -139,6 +139,10 @@ absl::Status AdminService::GetRingBounds(const Identity& /*identity*/,
   response.set_capacity(bounds.capacity);
   if (bounds.first_available) response.set_first_available_sequence(*bounds.first_available);
   response.set_next_sequence(bounds.next_sequence);
+  if (const uint64_t first = bounds.first_available.value_or(1); first > 1) {
+    const std::optional<uint64_t> wall_ns = ring->Read(first).event.wall_ns;
+    if (wall_ns) response.set_complete_since_ns(*wall_ns);
+  }
   return absl::OkStatus();
 }
 

@@ -106,6 +106,8 @@ class EventKind(NumberedEnum):
     BUFFER_EVICTION = enum.auto()
     SPILL = enum.auto()
     RESTORE = enum.auto()
+    ADMIT = enum.auto()
+    CANCEL = enum.auto()
 
 
 class Ring(NumberedEnum):

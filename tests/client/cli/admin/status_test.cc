@@ -190,8 +190,8 @@ TEST_F(StatusTest, AWaitThatIsOverIsFoundByTheNameOfItsEndedJob) {
   ASSERT_EQ(job.Wait(), 0);
   ASSERT_TRUE(Eventually([&] { return daemon_.Device().clients.empty(); }));
 
-  EXPECT_TRUE(Has(Do("why late"), {"in 'default/late.job-1' got", "after waiting",
-                                   "\nWhy: when it asked, " + cause}));
+  EXPECT_TRUE(
+      Has(Do("why late"), {"in 'default/late.job-1' got", "after waiting", "\nWhy: " + cause}));
   EXPECT_TRUE(Has(Do("why"), {"'default/late.job-1' got", "after waiting"}));
   const std::string events = Do("events --ring activity --domain late");
   EXPECT_TRUE(Has(events, {"default/late.job-1", "waited", cause}));
@@ -207,8 +207,8 @@ TEST_F(StatusTest, AWaitForAMinIsFoundAfterwards) {
   EXPECT_TRUE(Has(RowWith(status, "late"), {" true"}));
   EXPECT_TRUE(Releases(holder));
   ASSERT_EQ(job.Wait(), 0);
-  EXPECT_TRUE(Has(Do("why late"), {"'default/late.job-1' began to wait for 1 GiB on device 0",
-                                   "Why: when it asked, 8 GiB was held by "}));
+  EXPECT_TRUE(Has(Do("why late"), {"'default/late.job-1' got room for 1 GiB on device 0",
+                                   "after waiting", "Why: 8 GiB was held by "}));
 }
 
 TEST_F(StatusTest, AWaitWithoutAGrantIsNotHiddenByOneWithAGrant) {
@@ -220,7 +220,36 @@ TEST_F(StatusTest, AWaitWithoutAGrantIsNotHiddenByOneWithAGrant) {
   EXPECT_TRUE(Releases(holder));
   EXPECT_TRUE(Holds(waiter));
   ASSERT_EQ(job.Wait(), 0);
-  EXPECT_TRUE(Has(Do("why"), {"began to wait for 2 GiB", "got 1 GiB"}));
+  EXPECT_TRUE(Has(Do("why"), {"got room for 2 GiB", "got 1 GiB"}));
+}
+
+TEST_F(StatusTest, AWaitThatWasGivenUpIsFoundAfterwards) {
+  const Child holder = Hold("--domain default --size 8G");
+  { const Child waiter = Wait("--domain default --size 1G"); }
+  ASSERT_TRUE(Eventually([&] { return daemon_.Device().waiters == 0; }));
+  EXPECT_TRUE(Has(Do("why"), {"stopped asking for 1 GiB", "after waiting", "Why: 8 GiB was held"}));
+}
+
+TEST_F(StatusTest, AWaitComesBeforeAnOlderRefusalAndIsHiddenByANewerOne) {
+  Child holder = Hold("--domain default --size 8G");
+  EXPECT_TRUE(Failed(Try("hold --domain default --size 9G"), 3));
+  Child waiter = Wait("--domain default --size 1G");
+  EXPECT_TRUE(Releases(holder));
+  EXPECT_TRUE(Holds(waiter));
+  const std::string text = Do("why default");
+  EXPECT_TRUE(Has(Lines(text).front(), {"got 1 GiB"}));
+  EXPECT_TRUE(Has(text, {"was refused 9 GiB"}));
+  EXPECT_TRUE(Failed(Try("hold --domain default --size 10G"), 3));
+  EXPECT_TRUE(Has(Lines(Do("why default")).front(), {"was refused 10 GiB"}));
+}
+
+TEST_F(StatusTest, AnEndedJobWithNothingToExplainIsNoError) {
+  Do("run --name calm -- " + CliProgram() + " hold --domain default/calm.job-1 --size 2M --for 0");
+  ASSERT_TRUE(Eventually([&] { return daemon_.Device().clients.empty(); }));
+  EXPECT_EQ(Do("why calm"), "the daemon knows of no wait or refusal for 'default/calm.job-1'\n");
+  const RunResult unknown = Try("why night");
+  EXPECT_TRUE(Failed(unknown, 2, {"no domain or running job 'night'"}));
+  EXPECT_FALSE(Has(unknown.err, {"go back"}));
 }
 
 TEST_F(StatusTest, AnUnusedDeviceAfterTheFirstTakesOneLine) {

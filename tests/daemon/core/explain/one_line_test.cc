@@ -70,7 +70,7 @@ TEST_F(OneLineTest, AJobAtItsOwnMaxIsToldOfTheFlag) {
   Take(job, GiB(4));
   const std::string line =
       "2 MiB on device 0 was refused: the job's 4 GiB max is short by 2 MiB; try `membroker run "
-      "--max 5GiB`";
+      "--max SIZE` (at least 5GiB, and more if the program goes on growing)";
   EXPECT_EQ(Refused(Ask(job, MiB(2))).message, line);
   const CallId patient = Ask(job, MiB(2), 1min);
   Advance(1min);
@@ -94,7 +94,7 @@ TEST_F(OneLineTest, AMinBesideAnIdleJobIsToldOfThePriorityThatLetsItIn) {
   const auto remedy_for = [&](uint32_t uid) {
     const Caller caller = RunJob(Named("new", job), uid);
     Ask(caller, MiB(2), 1h);
-    const std::string remedy = RemedyFor(caller);
+    std::string remedy = RemedyFor(caller);
     Die(caller);
     return remedy;
   };
@@ -117,7 +117,7 @@ TEST_F(OneLineTest, TheRecordOfAWaitSaysWhatWasInTheWay) {
   };
   Set("team", Limits({}, GiB(2)));
   Take(Join({.domain = "team", .job = JobSpec{.name = "etl"}}, 1), GiB(1));
-  EXPECT_EQ(cause_in("team", GiB(2)), "1 GiB of a max was held by user1's etl");
+  EXPECT_EQ(cause_in("team", GiB(2)), "at team's max, 1 GiB was held by user1's etl");
   Take(Join(Named("train"), 1), GiB(2));
   EXPECT_EQ(cause_in("default", GiB(6)), "2 GiB was held by user1's train");
   Join(Named("serve", {.min = SizeSpec(GiB(3))}), 3);
@@ -134,6 +134,65 @@ TEST_F(OneLineTest, TheRecordOfAWaitTellsATurnFromASpill) {
   Advance(1min);
   Borrow(Join(Named("late")), GiB(4), 1h);
   EXPECT_EQ(RecordedCause(), "memory had to be spilled to the host");
+}
+
+TEST_F(OneLineTest, ATurnUnderAMaxNamesTheMax) {
+  Set("vision", Limits({}, GiB(4)));
+  Busy(GiB(3), {.domain = "vision", .job = JobSpec{.name = "a1"}}, 1);
+  const Caller second = Join({.domain = "vision", .job = JobSpec{.name = "a2"}}, 2);
+  Borrow(second, GiB(2), 1h);
+  EXPECT_TRUE(Mentions(Waiting(second), {"while user1's a1 has its turn, since they do not fit "
+                                         "together in the 4 GiB max of 'vision';"}));
+  EXPECT_EQ(RecordedCause(), "at vision's max, it was the turn of user1's a1");
+}
+
+TEST_F(OneLineTest, ARequestThatIsQueuedNamesWhoIsAhead) {
+  Agent& old = Idle(GiB(6), Named("old"), 1);
+  const Caller first = Join(Named("first"), 2);
+  const CallId call = Borrow(first, GiB(4), 1h);
+  const Caller second = Join(Named("second"), 3);
+  Borrow(second, MiB(256), 1h);
+  EXPECT_TRUE(Mentions(Waiting(second), {"the room is kept for user2's first, which waits"}));
+  EXPECT_EQ(RecordedCause(), "it was queued behind user2's first");
+
+  Die(second);
+  Obey(old);
+  ASSERT_EQ(State(call), "granted");
+}
+
+TEST_F(OneLineTest, ARequestThatIsQueuedUnderAMaxNamesTheMax) {
+  Set("vision", Limits({}, GiB(4)));
+  Idle(GiB(3), {.domain = "vision"}, 1);
+  Borrow(Join({.domain = "vision", .job = JobSpec{.name = "first"}}, 2), GiB(2), 1h);
+  const Caller second = Join("vision", 3);
+  Borrow(second, MiB(256), 1h);
+  EXPECT_TRUE(Mentions(Waiting(second), {"the room in the 4 GiB max of 'vision' is kept for"}));
+  EXPECT_EQ(RecordedCause(), "at vision's max, it was queued behind user2's first");
+}
+
+TEST_F(OneLineTest, TheEndOfAWaitHasTheCauseThatLastedLongest) {
+  Agent& trainer = Busy(GiB(5), Named("train"), 1);
+  Set("team", {});
+  ASSERT_TRUE(broker().FreezeDomain("team", true).ok());
+  const CallId call = Borrow(Join("team", 2), GiB(4), 1h);
+  EXPECT_EQ(RecordedCause(), "its domain was frozen");
+  Advance(10ms);
+  ASSERT_TRUE(broker().FreezeDomain("team", false).ok());
+  while (Asked(trainer).zero()) Advance(100ms);
+  Advance(10ms);
+  Obey(trainer);
+  ASSERT_EQ(State(call), "granted");
+  const auto is_grant = [](const Event& event) { return event.kind == EventKind::kGrant; };
+  EXPECT_EQ(std::find_if(node().activity.rbegin(), node().activity.rend(), is_grant)->wait_cause,
+            "it was the turn of user1's train");
+}
+
+TEST_F(OneLineTest, TheAdviceForALargerMaxCountsWhatTheJobHolds) {
+  const Caller job = RunJob(Named("train", {.max = SizeSpec(GiB(2))}));
+  EXPECT_TRUE(Refused(Ask(job, GiB(4))).message.ends_with("; try `membroker run --max 4GiB`"));
+  Take(job, GiB(1));
+  EXPECT_TRUE(
+      Mentions(Refused(Ask(job, GiB(4))).message, {"--max SIZE` (at least 5GiB, and more"}));
 }
 
 TEST_F(OneLineTest, OnlyAnOperatorIsToldToChangeADomain) {

@@ -1,6 +1,6 @@
 // The figures in records, from which a reader draws what each domain held.
 
-#include "tests/daemon/core/broker_fixture.h"
+#include "tests/daemon/core/spill_fixture.h"
 
 namespace mb::core {
 namespace {
@@ -67,6 +67,58 @@ TEST_F(RecordsTest, TimeInTheQueueAndTimeInTheDriverAreToldApart) {
   Settle();
   EXPECT_EQ(node().activity.back().waited_ns, 5'000'000'000);
   EXPECT_EQ(node().activity.back().grant_ns, 1'000'000'000);
+}
+
+class RunRecordsTest : public SpillTest {
+ protected:
+  // The agent's grants and frees after its first grant.
+  std::vector<std::string> Changes(const Agent& agent) {
+    std::vector<std::string> changes;
+    for (const Event& event : node().activity) {
+      const bool changed = event.kind == EventKind::kGrant || event.kind == EventKind::kFree;
+      if (!changed || event.client != agent.caller.client) continue;
+      changes.push_back(Name(event.kind) + " " + FormatBytes(*event.bytes) + " to " +
+                        FormatBytes(*event.held));
+    }
+    return {changes.begin() + 1, changes.end()};
+  }
+  void ReturnSlack(const Agent& agent, Bytes size) {
+    ASSERT_TRUE(broker().Shrink(agent.caller, {}, agent.reservation, size, Bytes(), Bytes()).ok());
+  }
+};
+
+TEST_F(RunRecordsTest, ThePiecesOfASpillMakeOneFree) {
+  Agent& agent = Idle(GiB(6), {.job = JobSpec{}});
+  const CallId call = Borrow(Join("default"), GiB(4), kForever);
+  for (int piece = 0; piece < 16; ++piece) MoveOut(agent, MiB(128));
+  Answer(agent);
+  ASSERT_EQ(State(call), "granted");
+  Advance(std::chrono::seconds(1));
+  EXPECT_EQ(Changes(agent), (std::vector<std::string>{"free 2 GiB to 4 GiB"}));
+  EXPECT_EQ(node().activity.back().kind, EventKind::kGrant) << "the free comes before it";
+}
+
+TEST_F(RunRecordsTest, AProgramThatOnlyGrowsRecordsNoFree) {
+  Agent& agent = Busy(GiB(1));
+  ReturnSlack(agent, MiB(256));
+  Use(agent, Grow(agent, MiB(1280)));
+  Advance(std::chrono::seconds(1));
+  EXPECT_EQ(Changes(agent), (std::vector<std::string>{"grant 1 GiB to 2 GiB"}));
+}
+
+TEST_F(RunRecordsTest, AFreeThatWasHeldBackKeepsItsPlaceAndIsNeverLost) {
+  Agent& agent = Busy(GiB(4), {.job = JobSpec{}});
+  ReturnSlack(agent, GiB(1));
+  Advance(std::chrono::seconds(1));
+  EXPECT_EQ(Changes(agent).size(), 1U);
+  ReturnSlack(agent, GiB(1));
+  Take(Join("default"), GiB(1));
+  EXPECT_EQ(node().activity.back().kind, EventKind::kGrant);
+  ReturnSlack(agent, GiB(1));
+  Die(agent.caller);
+  EXPECT_EQ(node().activity.back().kind, EventKind::kDeath);
+  EXPECT_EQ(Changes(agent), (std::vector<std::string>{"free 1 GiB to 3 GiB", "free 1 GiB to 2 GiB",
+                                                      "free 1 GiB to 1 GiB"}));
 }
 
 }  // namespace

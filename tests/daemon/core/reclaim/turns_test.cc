@@ -268,8 +268,11 @@ TEST_F(TurnTest, NobodyIsRestoredIntoWhatAProcessFreesBetweenTheStepsOfItsTurn) 
   ASSERT_TRUE(broker().Shrink(stepping.caller, {}, stepping.reservation, GiB(5)).ok());
   Advance(9s);
   EXPECT_EQ(State(restore), "waiting");
+  const std::string name = "user0's pid " + std::to_string(PidOf(stepping));
+  EXPECT_TRUE(Mentions(Why(waiting.caller), {"kept for " + name + ", whose turn has begun"}));
   Advance(1s);
   EXPECT_EQ(State(restore), "granted");
+  EXPECT_EQ(node().activity.back().wait_cause, "it was the turn of " + name);
 }
 
 TEST_F(TurnTest, AProcessThatHasBegunToExitKeepsNoRoom) {
