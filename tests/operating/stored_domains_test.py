@@ -45,6 +45,7 @@ def test_set_rm_freeze_and_thaw_survive_a_reboot(node: Node) -> None:
         node.cli(f"domain {change}")
     node.cli("domain freeze serving")
     node.cli("domain thaw serving")
+    node.cli("domain set vision --groups 3000 --as-default")
     before = settings(node)
 
     node.reboot()

@@ -48,6 +48,43 @@ class AccessTest : public SharedTest {
   }
 };
 
+TEST_F(AccessTest, TheMostSpecificDomainThatListsAUserIsTheirDefault) {
+  using Names = std::vector<std::string>;
+  const auto landing = [&](uint32_t uid, const Names& groups) {
+    Peer peer = NewPeer(uid);
+    peer.groups = groups;
+    return Try(peer, {});
+  };
+  Set("vision", {.groups = Names{"vision"}});
+  EXPECT_EQ(landing(5, {"vision"}), "default") << "a list alone chooses nothing";
+  Set("vision", {.as_default = true});
+  EXPECT_EQ(landing(5, {"vision"}), "vision");
+  EXPECT_EQ(landing(5, {"audio"}), "default");
+  EXPECT_EQ(landing(0, {}), "default") << "an operator is admitted, but not listed";
+
+  Set("audio", {.groups = Names{"audio"}, .as_default = true});
+  EXPECT_EQ(landing(5, {"vision", "audio"}), "audio");
+  Set("vision/interns", {.groups = Names{"interns"}, .as_default = true});
+  EXPECT_EQ(landing(5, {"vision", "audio", "interns"}), "vision/interns");
+  EXPECT_EQ(landing(5, {"interns"}), "default") << "the parent does not admit them";
+  Set("zoo", {.users = Names{"5"}, .as_default = true});
+  EXPECT_EQ(landing(5, {"vision", "audio", "interns"}), "zoo");
+  EXPECT_EQ(Try(5, {.job = JobSpec{}}), "zoo/job-1");
+  EXPECT_EQ(Try(5, {.job = JobSpec{}}), "zoo/job-2") << "a job is nobody's default";
+  Set("zoo", {.as_default = false});
+  EXPECT_EQ(landing(5, {}), "default");
+}
+
+TEST_F(AccessTest, AListedDefaultComesBeforeTheUsersOwnDomainButAfterAListener) {
+  StartWith({.max = SizeSpec(GiB(4))});
+  Set("vision", {.users = std::vector<std::string>{"5"}, .as_default = true});
+  Set("pod", {});
+  EXPECT_EQ(Try(5, {}), "vision");
+  EXPECT_EQ(Try(5, {.domain = "users/user5"}), "users/user5");
+  EXPECT_EQ(Try(6, {}), "users/user6");
+  EXPECT_EQ(Try(BoundPeer("pod", 5), {}), "pod");
+}
+
 TEST_F(AccessTest, GuaranteesAddUpOverAllOfAUsersJobsOnEachDevice) {
   StartWith({.max_guarantee = SizeSpec(GiB(4))});
   Set("team", Limits(Bytes(), GiB(64)));
