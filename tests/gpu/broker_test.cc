@@ -223,7 +223,7 @@ TEST_F(BrokerTest, HeapsWithPeaksOfTwiceTheCardAllFinishAndAGuaranteeNeverQueues
 
   EXPECT_EQ(daemon().Failures().size(), 0);
   EXPECT_GT(CountActivity("ask"), 0) << "the tenants never ran short";
-  EXPECT_EQ(CountActivity("wait", guaranteed.pid()), 0);
+  EXPECT_EQ(CountActivity("wait", guaranteed.pid()), 0) << daemon().Cli({"why", "guaranteed"});
 }
 
 TEST_F(BrokerTest, PythonExampleNeedsOnlyTheProtoFiles) {

@@ -21,7 +21,9 @@ torch=(python3 "$here/torch_checks.py")
 capped torch-compile 2G "${torch[@]}" compiled
 capped torchrun-nccl 3G python3 -m torch.distributed.run --standalone --local-addr 127.0.0.1 \
   --nproc-per-node 1 "$here/torch_checks.py" collective
-capped torch-multiprocessing 2G "${torch[@]}" processes
+# At the cap the child waits in case its parent frees something, by default for five minutes.
+check torch-multiprocessing membroker run --domain torch-multiprocessing --max 2G --wait 2s -- \
+  "${torch[@]}" processes
 capped torch-dataloader 1G "${torch[@]}" loader
 for allocator in native=backend:native expandable=expandable_segments:True async=backend:cudaMallocAsync; do
   with=(env "PYTORCH_CUDA_ALLOC_CONF=${allocator#*=}" "${torch[@]}")

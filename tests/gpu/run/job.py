@@ -81,7 +81,9 @@ def give_way(cached: Callable[[], int]) -> None:
     before = cached()
     expect(before >= GIB, f"the cache holds only {before // MIB} MiB")
     parent = os.environ["MEMBROKER_DOMAIN"].rpartition("/")[0]
-    membroker("hold", "--domain", parent, "--size", "1536M", "--wait", "20s", "--for", "10ms")
+    # A cache is only lent, so the borrower has to declare a peak.
+    sizes = ["--size", "1536M", "--peak", "1536M"]
+    membroker("hold", "--domain", parent, *sizes, "--wait", "20s", "--for", "10ms")
     after = cached()
     expect(after <= 512 * MIB, f"the waiter was served, but the cache has {after // MIB} MiB")
     saw(f"a waiter took the cache from {before // MIB} to {after // MIB} MiB")
