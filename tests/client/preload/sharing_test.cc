@@ -75,6 +75,25 @@ TEST_F(SharingTest, ACacheThatWasLentIsKeptForItsOwnerAlsoAcrossARestart) {
   EXPECT_EQ(notebook.Answer(), kDone);
 }
 
+TEST_F(SharingTest, SigtermEndsAWaitOnlyForMoreThanTheProgramHasLent) {
+  for (const bool lent_enough : {false, true}) {
+    SCOPED_TRACE(lent_enough);
+    Program trainer = Trainer({"load 8", lent_enough ? "step 40" : "step 8"});
+    const pid_t pid = trainer.Pid();
+    BorrowCacheOf(trainer);
+    Program urgent = With({"plain 48"}, "--no-spill --priority 1");
+    trainer.Tell("interrupted allocate 0");
+    ASSERT_TRUE(Waits(trainer));
+    kill(pid, SIGTERM);
+    if (lent_enough) {
+      EXPECT_EQ(trainer.child.ReadLine(std::chrono::milliseconds(300)), std::nullopt);
+      urgent.Finish();
+    }
+    EXPECT_EQ(trainer.Answer(), "KeyboardInterrupt");
+    trainer.Do({"check"});
+  }
+}
+
 TEST_F(SharingTest, WhatAProgramFreesByItselfIsAnyones) {
   Program trainer = Trainer({"load 8", "step 40"});
   BorrowCacheOf(trainer);

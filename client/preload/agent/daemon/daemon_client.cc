@@ -34,6 +34,8 @@ constexpr const char* kDriverIsFull =
 // Only a signal that comes after this ends the thread's wait for a restore. After an earlier one,
 // the program is probably saving its work.
 thread_local Instant restoring_since = kNever;
+// What the thread's latest call of the program needs, as given to BeginWait.
+thread_local Bytes call_needs;
 
 bool OnMainThread() { return gettid() == getpid(); }
 
@@ -174,6 +176,7 @@ void DaemonClient::OnContext(CUdevice device) {
 }
 
 DaemonClient::Wait DaemonClient::BeginWait(CUdevice device, Bytes size) {
+  call_needs = size;
   Device& state = *devices_[device];
   const Instant now = Now();
   if (state.shortage.Exists(now)) {
@@ -222,10 +225,11 @@ const char* DaemonClient::WhyNotWait() const {
     return restoring_since == kNever ? InterruptWatch::CameLately(signal)
                                      : InterruptWatch::Latest(signal) > restoring_since;
   };
-  // A handler usually saves the program's work, for which it needs its own memory back.
+  // A handler usually saves the program's work, for which it needs its own memory back. A call that
+  // needs more than was lent would have had to wait anyway.
   const bool waits_for_its_own = std::ranges::any_of(devices_, [](const auto& device) {
     const ReservationTracker::State state = device->tracker.state();
-    return !(state.spilled + state.lent).zero();
+    return !state.spilled.zero() || (!state.lent.zero() && call_needs <= state.lent);
   });
   const bool interrupted = waits_for_its_own ? came(InterruptWatch::kSecondSigint) ||
                                                    (came(InterruptWatch::kSigint) && SigintRaises())
