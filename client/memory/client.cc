@@ -98,8 +98,7 @@ absl::Status Client::Free(DeviceIndex device, const Pieces& pieces, bool finishe
     bytes += piece.size;
   }
   if (request.ids().empty()) return status;
-  status.Update(attachment_->Free(request));
-  idle_memory().CountFreed(device, bytes);
+  status.Update(idle_memory().CountFree(device, bytes, [&] { return attachment_->Free(request); }));
   return status;
 }
 

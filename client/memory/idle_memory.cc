@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "common/base/text.h"
 
 namespace mb::memory {
@@ -38,6 +39,13 @@ stream::ParkedQueue IdleMemory::parked() {
   const std::lock_guard lock(mutex_);
   if (!parked_) parked_.emplace();
   return *parked_;
+}
+
+absl::Status IdleMemory::CountFree(DeviceIndex device, Bytes bytes,
+                                   absl::FunctionRef<absl::Status()> send) {
+  begun_[device] += bytes.count();
+  const absl::Cleanup count = [&] { freed_[device] += bytes.count(); };
+  return send();
 }
 
 std::optional<stream::ParkedQueue> IdleMemory::ParkedIfAny() {

@@ -8,6 +8,8 @@
 #include <optional>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
 #include "client/heap/segment_source.h"
 #include "client/stream/parked_queue.h"
 #include "common/base/ids.h"
@@ -22,17 +24,23 @@ namespace mb::memory {
 // Threads: any. No lock is held while a heap or the parked queue is called.
 class IdleMemory {
  public:
-  explicit IdleMemory(size_t devices) : freed_(devices) {}
+  explicit IdleMemory(size_t devices) : begun_(devices), freed_(devices) {}
 
   void AddHeap(DeviceIndex device, std::weak_ptr<heap::Reclaimable> heap);
   // The queue and its thread are made on first use.
   stream::ParkedQueue parked();
 
+  // Runs `send`, which gives `bytes` back to the daemon, and counts them.
+  absl::Status CountFree(DeviceIndex device, Bytes bytes, absl::FunctionRef<absl::Status()> send);
   // A running total of what the client has given back on a device, by whatever means.
-  void CountFreed(DeviceIndex device, Bytes bytes) { freed_[device] += bytes.count(); }
   uint64_t freed(DeviceIndex device) const { return freed_[device]; }
-  // `mark` is an earlier value of freed().
-  Bytes FreedSince(DeviceIndex device, uint64_t mark) const { return Bytes(freed(device) - mark); }
+  // A mark for FreedSince that leaves out the frees under way. The daemon may have counted those
+  // before it asked for more, and would then wait for ever for what the client took to be paid.
+  uint64_t MarkAfterBegunFrees(DeviceIndex device) const { return begun_[device]; }
+  // `mark` is such a mark, or an earlier value of freed().
+  Bytes FreedSince(DeviceIndex device, uint64_t mark) const {
+    return Bytes(freed(device)) - Bytes(mark);
+  }
 
   // Frees what is parked behind finished work. Returns whether there was any.
   bool Collect();
@@ -56,6 +64,7 @@ class IdleMemory {
   std::vector<std::shared_ptr<heap::Reclaimable>> HeapsOn(DeviceIndex device);
   std::optional<stream::ParkedQueue> ParkedIfAny();
 
+  std::vector<std::atomic<uint64_t>> begun_;  // As `freed_`, with the frees under way.
   std::vector<std::atomic<uint64_t>> freed_;
   std::mutex mutex_;
   std::vector<Entry> heaps_;

@@ -177,7 +177,7 @@ void NoticeHandler::OnIdlePressure(const v1::Pressure& pressure, Instant receive
   request.wanted = Bytes(pressure.bytes());
   request.answer_due = received + std::chrono::milliseconds(pressure.answer_ms());
   request.shortfall = Bytes(pressure.shortfall_bytes());
-  request.freed_mark = idle_memory_.freed(pressure.device());
+  request.freed_mark = idle_memory_.MarkAfterBegunFrees(pressure.device());
   WatchIdleMemory(pressure.device());
   const Bytes owed =
       request.wanted - idle_memory_.FreedSince(pressure.device(), request.freed_mark);
@@ -228,7 +228,7 @@ void NoticeHandler::GiveIdle(DeviceIndex device, Bytes wanted, uint64_t mark) {
 void NoticeHandler::OnCallbackPressure(const v1::Pressure& pressure) {
   const DeviceIndex device = pressure.device();
   const Bytes wanted(pressure.bytes());
-  const uint64_t mark = idle_memory_.freed(device);
+  const uint64_t mark = idle_memory_.MarkAfterBegunFrees(device);
   pressure_callback_.Ask(device, wanted);
   GiveIdle(device, wanted, mark);
   Answer(pressure);

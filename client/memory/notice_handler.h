@@ -60,7 +60,7 @@ class NoticeHandler final : public connection::ReconnectObserver,
     Bytes wanted;
     Instant answer_due;
     std::atomic<Bytes> shortfall;  // Any thread may read it.
-    uint64_t freed_mark = 0;       // IdleMemory::freed when the request came.
+    uint64_t freed_mark = 0;       // For IdleMemory::FreedSince, from when the request came.
     bool callback_told = false;    // The idle callback knows of it, and must hear of relief.
     // Shared with the heaps, which set it from threads that must not own the NoticeHandler.
     std::shared_ptr<std::atomic<bool>> wake_posted = std::make_shared<std::atomic<bool>>(false);

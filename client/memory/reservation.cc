@@ -189,9 +189,8 @@ absl::Status Reservation::Shrink(Bytes by, std::optional<Bytes> slack, std::opti
   state_->uncharged -= by - charged;
   state_->size -= by;
   lock.unlock();
-  absl::Status status = state_->SendShrink(charge, charged, slack, lent);
-  state_->client->idle_memory().CountFreed(state_->device, by);
-  return status;
+  return state_->client->idle_memory().CountFree(
+      state_->device, by, [&] { return state_->SendShrink(charge, charged, slack, lent); });
 }
 
 absl::Status Reservation::Release() {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "tests/client/library/fixture.h"
+#include "tests/support/backing_calls.h"
 
 namespace mb::test {
 namespace {
@@ -305,6 +306,30 @@ TEST_P(ReclaimTest, MemoryThatBecomesIdleLaterReachesTheWaiter) {
   ASSERT_EQ(other.Do("free-block"), "ok");
   EXPECT_EQ(waiter.get().size(), 512_MiB);
   EXPECT_EQ(count("ask"), 1);
+}
+
+class CrossingFreeTest : public LibraryTest {
+ protected:
+  CrossingFreeTest() : LibraryTest(TestBackend::kCuda) {}
+};
+
+TEST_F(CrossingFreeTest, AFreeThatTheDaemonCountedBeforeItAskedPaysNothingOfTheAsk) {
+  const Client owner = Connect();
+  const Client client = Connect();
+  const membroker::Heap heap(owner);
+  void* block = heap.Allocate(256_MiB, nullptr);
+  Buffer too_large_to_pool = owner.Allocate(600_MiB);
+  // The daemon credits a free at once, but answers it only when the driver has the memory back.
+  FakeCuda::ForThisProcess().Stall(daemon_.pid(), DriverCalls().release);
+  std::future<void> freed = std::async(std::launch::async, [&] { too_large_to_pool.Free(); });
+  EXPECT_TRUE(Eventually([&] { return Held() == 256_MiB; }));
+  std::future<Buffer> waiter = AllocateInBackground(client, 1_GiB);
+  EXPECT_TRUE(Eventually(
+      [&] { return std::ranges::count(daemon_.Activity(), "answer", &EventRecord::kind) == 1; }));
+  FakeCuda::ForThisProcess().ClearFaults();
+  freed.get();
+  heap.Free(block, nullptr);
+  EXPECT_EQ(waiter.get().size(), 1_GiB);
 }
 
 TEST_P(ReclaimTest, AHeapKeepsItsIdleMemoryOnceNobodyWaits) {
