@@ -23,6 +23,11 @@ bool HasMessage(const std::string& bytes) {
   return false;
 }
 
+bool IsReadable(const UniqueFd& socket, int timeout_ms) {
+  pollfd watched{socket.get(), POLLIN};
+  return poll(&watched, 1, timeout_ms) > 0;
+}
+
 }  // namespace
 
 Relay::Relay(const TestDaemon& daemon)
@@ -40,7 +45,9 @@ Relay::~Relay() {
 }
 
 void Relay::Cut() {
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
+  // Direct calls do not need the main socket, so its connection may not have been accepted yet.
+  accepted_.wait(lock, [&] { return client_ || !IsReadable(listener_, 0); });
   shutdown(client_.get(), SHUT_RDWR);
   for (const UniqueFd& end : packet_connections_) shutdown(end.get(), SHUT_RDWR);
 }
@@ -59,9 +66,13 @@ void Relay::Rewrite(std::string from, std::string to) {
 }
 
 void Relay::Run() {
-  for (int client; (client = accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)) >= 0;) {
+  while (true) {
+    if (!IsReadable(listener_, -1)) continue;
     std::unique_lock lock(mutex_);
+    const int client = accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC);
+    if (client < 0) return;
     client_.Reset(client);
+    accepted_.notify_all();
     const UniqueFd daemon = ConnectUnix(daemon_socket_, SOCK_STREAM).value();
     std::array<pollfd, 3> ends{{{client, POLLIN}, {daemon.get(), POLLIN}, {listener_.get(), 0}}};
     do {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <mutex>
 #include <string>
 #include <thread>
@@ -58,6 +59,7 @@ class Relay {
   std::atomic<bool> to_grpc_ = false;
   std::atomic<bool> used_grpc_ = false;
   std::mutex mutex_;
+  std::condition_variable accepted_;
   UniqueFd client_;
   std::vector<UniqueFd> packet_connections_;  // In pairs: the client's end, then the daemon's.
   std::string from_;
