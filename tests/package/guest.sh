@@ -190,6 +190,19 @@ for_one_user() {
   systemctl enable --now membroker.socket membroker.service
 }
 
+from_the_wheel() {
+  echo "== the manual's steps install the wheel as the same service"
+  userdel membroker
+  groupdel --force membroker 2>/dev/null || true
+  # The last step starts the daemon, which has no GPU here.
+  sed '$d' install-wheel.sh | bash -e
+  sed -i -E 's/^#(backend) /\1 /' "$config"
+  tail -n 1 install-wheel.sh | bash -e
+  hash -r
+  membroker domain set team --max 8M --groups ann --as-default
+  [[ $(runuser -u ann -- membroker run -- printenv MEMBROKER_DOMAIN) == team/* ]]
+}
+
 if [[ ! -f rebooted ]]; then
   without_the_driver
   in_service
@@ -208,5 +221,6 @@ else
   dpkg --purge membroker >/dev/null
   has ActiveState inactive
   [[ ! -e /run/membroker && ! -e /var/lib/membroker ]]
+  from_the_wheel
   echo "all passed"
 fi

@@ -11,7 +11,7 @@ find_package "$@"
 
 make_root_with_package
 echo "== a root with systemd and what the package depends on"
-in_root_apt install systemd-sysv dbus-user-session libpam-systemd
+in_root_apt install systemd-sysv dbus-user-session libpam-systemd python3-venv
 in_root_apt satisfy "$(dpkg-deb --field "$package" Depends)"
 offline adduser --quiet --disabled-password --gecos '' ann
 
@@ -21,7 +21,9 @@ in_root_apt --download-only install "$kernel"
 image=$(echo "$kept/archives/$kernel"_*.deb)
 dpkg-deb --fsys-tarfile "${image##* }" | tar -xO --wildcards './boot/vmlinuz-*' >"$work/kernel"
 
-cp "$here/guest.sh" "$root/check"
+cp "$here/guest.sh" "$1"/wheel/membroker-*.whl "$root/check"
+sed -n '/^python3 -m venv/,/^systemctl enable/p' "$here/../../docs/operating.md" \
+  >"$root/check/install-wheel.sh"
 cat >"$root/etc/systemd/system/check.service" <<'END'
 [Unit]
 After=multi-user.target
@@ -38,7 +40,7 @@ mkfs.ext4 -q -d "$root" "$work/disk" 2G >/dev/null
 # boot LAST_LINE: the guest's clock counts instructions, so no load here makes it miss a deadline.
 boot() {
   timeout 30m qemu-system-x86_64 -nodefaults -no-reboot -display none -m 2G \
-    -accel tcg -icount shift=1,sleep=off -serial "file:$work/console" -serial stdio \
+    -cpu Nehalem -accel tcg -icount shift=1,sleep=off -serial "file:$work/console" -serial stdio \
     -drive "file=$work/disk,format=raw,if=none,id=disk,cache=unsafe" \
     -device nvme,drive=disk,serial=disk -kernel "$work/kernel" \
     -append "root=/dev/nvme0n1 rw rootwait console=ttyS0 quiet panic=-1 mitigations=off \
