@@ -150,9 +150,11 @@ need_conda_packages() {
     fail "this needs micromamba, to install packages from conda-forge. It is one file: put it on \
 PATH from the releases of the mamba-org/micromamba-releases project, or with \
 \`conda install --channel conda-forge micromamba\`"
+  need_packages ca-certificates
   echo "./dev: installing ${*:2} into $1"
   rm -rf "$1"
-  micromamba create --yes --quiet --prefix "$(realpath -m "$1")" --channel conda-forge "${@:2}" ||
+  # Its --quiet would hide its errors too.
+  micromamba create --yes --prefix "$(realpath -m "$1")" --channel conda-forge "${@:2}" >/dev/null ||
     fail "micromamba could not install ${*:2}"
   echo "${*:2}" >"$1/packages.txt"
 }

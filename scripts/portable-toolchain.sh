@@ -68,7 +68,7 @@ copy_conda_licenses() {
 }
 
 need_portable_toolchain() {
-  need_packages binutils ca-certificates ccache cmake ninja-build patchelf pkg-config
+  need_packages binutils ccache cmake ninja-build patchelf pkg-config
   need_conda_packages "$TOOLCHAIN" "${TOOLCHAIN_PACKAGES[@]}"
   [[ ! -f $TOOLCHAIN/complete ]] || return 0
   mkdir -p "$TOOLCHAIN/licenses"
