@@ -38,4 +38,28 @@ std::string Name(FailureAction action) {
   return NameIn(action, {"decline", "retry", "trim_and_retry", "callback_panicked"});
 }
 
+std::string Describe(FailureReason reason) {
+  switch (reason) {
+    case FailureReason::kNeverFits:
+      return "it can never fit";
+    case FailureReason::kNoRoom:
+      return "too little room was left";
+    case FailureReason::kQueued:
+      return "the room was kept for an earlier or more urgent request";
+    case FailureReason::kDeadlock:
+      return "every holder of the memory that it needed was itself waiting";
+    case FailureReason::kFrozen:
+      return "its domain was frozen";
+    case FailureReason::kSuspended:
+      return "it was suspended";
+    case FailureReason::kDriver:
+      return "the driver was out of memory";
+    case FailureReason::kUnhealthy:
+      return "the device was unhealthy";
+    case FailureReason::kMemberLimit:
+      return "it passed a max that the program itself had set";
+  }
+  return Name(reason);
+}
+
 }  // namespace mb

@@ -65,6 +65,9 @@ std::string Name(FailureSource source);
 std::string Name(FailureReason reason);
 std::string Name(FailureAction action);
 
+// A clause in the past tense, as in "its domain was frozen".
+std::string Describe(FailureReason reason);
+
 // The source of a refusal by a limit of a domain of this kind, or by one of its members or scopes.
 constexpr FailureSource SourceOf(DomainKind kind) {
   return kind == DomainKind::kCache ? FailureSource::kAllocationLimit

@@ -30,26 +30,13 @@ std::string LimitOf(const FailureInfo& failure) {
 std::string CauseOf(const FailureInfo& failure) {
   switch (failure.reason) {
     case FailureReason::kNeverFits:
-      return "it can never fit in " + LimitOf(failure);
+      return absl::StrCat(Describe(failure.reason), " in ", LimitOf(failure));
     case FailureReason::kNoRoom:
       return absl::StrCat(LimitOf(failure), " was short",
                           failure.shortfall ? " by " + FormatBytes(*failure.shortfall) : "");
-    case FailureReason::kQueued:
-      return "the room was kept for an earlier or more urgent request";
-    case FailureReason::kDeadlock:
-      return "every holder of the memory that it needed was itself waiting";
-    case FailureReason::kFrozen:
-      return "its domain was frozen";
-    case FailureReason::kSuspended:
-      return "it was suspended";
-    case FailureReason::kDriver:
-      return "the driver was out of memory";
-    case FailureReason::kUnhealthy:
-      return "the device was unhealthy";
-    case FailureReason::kMemberLimit:
-      return "it passed a max that the program itself had set";
+    default:
+      return Describe(failure.reason);
   }
-  return Name(failure.reason);
 }
 
 std::string AgeOf(uint64_t wall_ns) {
@@ -60,7 +47,7 @@ std::string HowLongAgo(const Event& event) {
   return event.wall_ns ? absl::StrCat(", ", AgeOf(*event.wall_ns), " ago") : "";
 }
 
-std::string Describe(const Event& event, const FailureInfo& failure) {
+std::string DescribeRefusal(const Event& event, const FailureInfo& failure) {
   std::string text =
       absl::StrFormat("pid %d in %s was refused %s on device %d", event.pid.value_or(0),
                       Quote(event.domain), FormatBytes(failure.requested), event.device);
@@ -133,7 +120,8 @@ absl::StatusOr<std::string> DescribePast(AdminClient& admin, const v1::Subject& 
   const auto matches = [&](const Event& event) { return IsAbout(subject, event); };
   MB_ASSIGN_OR_RETURN(const std::optional<Event> latest,
                       FindLatest(admin, v1::RING_KIND_FAILURES, matches));
-  if (refusal.empty() && latest && latest->failure) refusal = Describe(*latest, *latest->failure);
+  if (refusal.empty() && latest && latest->failure)
+    refusal = DescribeRefusal(*latest, *latest->failure);
   MB_ASSIGN_OR_RETURN(const std::string waits,
                       DescribeWaits(admin, subject, latest ? latest->wall_ns : std::nullopt));
   return absl::StrCat(waits, waits.empty() || refusal.empty() ? "" : "\n", refusal);

@@ -40,7 +40,7 @@ std::string DescribeLack(const Waiter& waiter) {
   }
   if (limit.shared() > held) return FormatBytes(limit.shared()) + " was held by shared buffers";
   if (!obstruction)
-    return under_max ? "too little room was left" : "the device had too little room";
+    return under_max ? Describe(FailureReason::kNoRoom) : "the device had too little room";
   const bool guaranteed = obstruction->kind == Obstruction::kGuarantee;
   return absl::StrCat(FormatBytes(held), guaranteed ? " was guaranteed to " : " was held by ",
                       name);
@@ -65,13 +65,10 @@ std::string DescribeWaitCause(const CoreState& state, const Waiter& waiter) {
     case FailureReason::kQueued:
       return AtMax(waiter) + DescribeQueueing(state, waiter);
     case FailureReason::kFrozen:
-      return "its domain was frozen";
     case FailureReason::kSuspended:
-      return "it was suspended";
     case FailureReason::kDriver:
-      return "the driver was out of memory";
     case FailureReason::kUnhealthy:
-      return "the device was unhealthy";
+      return Describe(waiter.obstacle.reason);
     default:
       return AtMax(waiter) + DescribeLack(waiter);
   }
