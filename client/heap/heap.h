@@ -270,10 +270,10 @@ class Heap final : public Reclaimable, public std::enable_shared_from_this<Heap>
   mutable uint64_t peak_used_ = 0;
   uint64_t graph_bytes_ = 0;  // Freed, but kept for a graph or until a capture ends.
   uint64_t quarantined_bytes_ = 0;
-  uint64_t releasing_bytes_ = 0;   // On their way back to the source now.
-  uint64_t released_bytes_ = 0;    // The total that has gone back.
-  uint64_t unmaps_started_ = 0;    // Calls of SegmentSource::Unmap.
-  uint64_t bytes_in_release_ = 0;  // In calls of SegmentSource::Release now.
+  uint64_t outgoing_bytes_ = 0;         // Segments on their way back to the source.
+  uint64_t bytes_awaiting_source_ = 0;  // In calls of SegmentSource::Release now.
+  uint64_t released_bytes_ = 0;         // The total that has gone back.
+  uint64_t unmaps_started_ = 0;         // Calls of SegmentSource::Unmap.
   SourceCallCounts source_calls_;
 };
 

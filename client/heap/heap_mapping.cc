@@ -173,12 +173,12 @@ std::vector<Segment> Heap::UnmapSegments(Lock& lock, const std::vector<MappedSeg
 Bytes Heap::ReturnToSource(Lock& lock, const std::vector<Segment>& unmapped, ReturnTo to) {
   ++source_calls_.releases;
   const uint64_t size = TotalSize(unmapped);
-  bytes_in_release_ += size;
+  bytes_awaiting_source_ += size;
   release_progress_.notify_all();
   lock.unlock();
   const absl::Status status = settings_.source->Release(unmapped, to);
   lock.lock();
-  bytes_in_release_ -= size;
+  bytes_awaiting_source_ -= size;
   reserved_.used -= size;
   UnreserveEmptyRanges();
   return Bytes(status.ok() ? size : 0);
@@ -189,9 +189,9 @@ Bytes Heap::ReleaseSegments(Lock& lock, const std::vector<MappedSegment*>& segme
   if (segments.empty()) return {};
   uint64_t bytes = 0;
   for (const MappedSegment* mapped : segments) bytes += mapped->size();
-  releasing_bytes_ += bytes;
+  outgoing_bytes_ += bytes;
   const Bytes released = ReturnToSource(lock, UnmapSegments(lock, segments), to);
-  releasing_bytes_ -= bytes;
+  outgoing_bytes_ -= bytes;
   released_bytes_ += bytes;
   release_progress_.notify_all();
   return released;

@@ -108,19 +108,19 @@ void Heap::ReleaseUnwanted(Lock& lock, const std::function<bool(const MappedSegm
     ReleaseSegments(lock, ready, ReleaseDestination());
   }
   const uint64_t ready = ScheduleRelease(unwanted);
-  if (ready != 0 && releasing_bytes_ == 0 && !closed_) AwaitRelease(lock, ready);
+  if (ready != 0 && outgoing_bytes_ == 0 && !closed_) AwaitRelease(lock, ready);
 }
 
 // Waits until `bytes` more have been released, but only for as long as that makes progress.
 void Heap::AwaitRelease(Lock& lock, uint64_t bytes) {
   const uint64_t goal = released_bytes_ + bytes;
   const auto state = [&] {
-    return std::tuple(unmaps_started_, bytes_in_release_, released_bytes_);
+    return std::tuple(unmaps_started_, bytes_awaiting_source_, released_bytes_);
   };
   for (auto grace = kStartGrace; released_bytes_ < goal;) {
     const auto seen = state();
     if (!release_progress_.wait_for(lock, grace, [&] { return state() != seen; })) return;
-    grace = bytes_in_release_ > 0 ? kDaemonGrace : kUnmapGrace;
+    grace = bytes_awaiting_source_ > 0 ? kDaemonGrace : kUnmapGrace;
   }
 }
 
@@ -215,7 +215,7 @@ Bytes Heap::TrimLocked(Lock& lock, Bytes wanted, bool wait, ReturnTo to) {
   lock.lock();
   release_ready();
   // What other threads are returning counts as room too, but only once it has gone.
-  const uint64_t goal = released_bytes_ + releasing_bytes_;
+  const uint64_t goal = released_bytes_ + outgoing_bytes_;
   if (released < wanted) release_progress_.wait(lock, [&] { return released_bytes_ >= goal; });
   return released;
 }

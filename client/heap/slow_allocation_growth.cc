@@ -239,7 +239,7 @@ absl::StatusOr<PlacementResult> Heap::SlowAllocation::Adopt(std::vector<Segment>
   // The source may have made this grant from what another thread is still returning.
   UsageCounter& reserved = heap_.reserved_;
   reserved.used += TotalSize(granted);
-  reserved.peak = std::max(reserved.peak, reserved.used - heap_.bytes_in_release_);
+  reserved.peak = std::max(reserved.peak, reserved.used - heap_.bytes_awaiting_source_);
   heap_.peak_since_trim_ = std::max(heap_.peak_since_trim_, reserved.used);
   ++heap_.source_calls_.growths;
   if (heap_.chunk_space_ != nullptr) {
