@@ -147,14 +147,16 @@ void PerfettoTrace::AddInstantEvent(const v1::Event& event) {
       absl::StripTrailingAsciiWhitespace(ToJson(event))));
   const bool moves = event.has_duration_ns();
   if (!event.has_waited_ns() && !moves) return;
-  // Asynchronous slices, because the waits and moves of one process may overlap.
+  // Asynchronous slices, because the waits and moves of one process may overlap. Perfetto gives
+  // each name a track, so the size stays out of it.
   const uint64_t end = event.wall_ns() - std::min(event.wall_ns(), event.grant_ns());
   const uint64_t begin = end - std::min(end, moves ? event.duration_ns() : event.waited_ns());
   for (const auto& [phase, ns] : {std::pair{"b", begin}, {"e", end}}) {
     WriteObject(absl::StrFormat(
-        R"({"ph":"%s","cat":"%s","name":"%s","id2":{"local":"0x%x"},"pid":%d,"tid":%d,"ts":%d})",
-        phase, moves ? EnumName(event.kind()) : "wait", moves ? name : "waiting", records_, pid,
-        pid, Micros(ns)));
+        R"({"ph":"%s","cat":"%s","name":"%s","id2":{"local":"0x%x"},"pid":%d,"tid":%d,"ts":%d,)"
+        R"("args":{"bytes":%d}})",
+        phase, moves ? EnumName(event.kind()) : "wait", moves ? EnumName(event.kind()) : "waiting",
+        records_, pid, pid, Micros(ns), event.bytes()));
   }
 }
 

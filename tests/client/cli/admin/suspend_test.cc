@@ -175,7 +175,8 @@ TEST_F(SuspendTest, ASpillForAWaiterShowsEverywhere) {
   EXPECT_TRUE(Has(RowWith(status, "raw_client"), {" 4G 2G "}));
   EXPECT_TRUE(Has(Do("top --once"), {"SPILLED", "host 2G/7G"}));
   EXPECT_TRUE(Has(RowWith(Do("events --ring activity"), "spill"), {"2 GiB", "took 250 ms"}));
-  EXPECT_TRUE(Has(Do("events --trace -"), {R"("cat":"spill","name":"spill 2 GiB","id2")"}));
+  EXPECT_TRUE(Has(Do("events --trace -"),
+                  {R"("cat":"spill","name":"spill","id2")", R"("args":{"bytes":2147483648})"}));
 
   daemon_.Restart();
   EXPECT_EQ(Values(Do("status --json"), "/devices/0", "spilled_bytes"), "2147483648");
