@@ -4,13 +4,15 @@
 
 #include "client/abi/handles.h"
 #include "client/memory/heap_source.h"
+#include "client/memory/open_device.h"
 
 namespace mb::abi {
 
 absl::StatusOr<DeviceAccess> OpenDevice(membroker_client* client, int device) {
   MB_ASSIGN_OR_RETURN(const DeviceIndex index, IndexOf(client, device));
   const std::shared_ptr<memory::Client>& owner = client->client;
-  MB_ASSIGN_OR_RETURN(memory::Mapper * mapper, owner->devices().Open(index));
+  Duration no_wait{};
+  MB_ASSIGN_OR_RETURN(memory::Mapper * mapper, memory::OpenDevice(*owner, index, no_wait));
   return DeviceAccess{memory::MakeHeapSource(owner, index, *mapper), mapper->stream_backend(),
                       owner->Parked(), index,
                       static_cast<DomainKind>(owner->attachment()->attach_response().kind())};

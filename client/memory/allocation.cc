@@ -5,6 +5,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "client/connection/interrupt.h"
 #include "client/memory/attempts.h"
+#include "client/memory/open_device.h"
 #include "client/stream/process_lifetime.h"
 #include "common/base/status_macros.h"
 
@@ -23,7 +24,7 @@ absl::Status Allocation::Acquire(Duration wait, bool lazy) {
   Info next = info();
   if (!lazy) {
     // The context takes memory too, which the daemon should see before it decides.
-    MB_ASSIGN_OR_RETURN(next.mapper, client_->devices().Open(next.device));
+    MB_ASSIGN_OR_RETURN(next.mapper, OpenDevice(*client_, next.device, wait));
     client_->PrepareToPark();
   }
   const ChargeId target = next.segment.id;

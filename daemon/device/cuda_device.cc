@@ -47,7 +47,8 @@ class CudaDevice final : public Device {
   absl::Status Start(Backing default_backing) override {
     nvml_ = NvmlDevice::Find(info().uuid);
     MB_RETURN_IF_ERROR(RefreshComputeMode());
-    if (default_backing != Backing::kIpc || !MayHaveContext()) return absl::OkStatus();
+    keeps_context_ = default_backing == Backing::kIpc;
+    if (!keeps_context_ || !MayHaveContext()) return absl::OkStatus();
     MB_RETURN_IF_ERROR(context_.BeginUse());
     context_.EndUse();
     return absl::OkStatus();
@@ -83,13 +84,17 @@ class CudaDevice final : public Device {
       return driver_.Check(driver_.MemRelease(memory.handle), "cuMemRelease");
     }
     absl::Status result = CallInContext("cuMemFree", driver_.MemFree, memory.handle);
+    if (!result.ok()) keeps_context_ = true;
     context_.EndUse();
+    released_last_ = true;
     return result;
   }
 
   absl::StatusOr<MemoryReading> Read() override {
     MB_RETURN_IF_ERROR(RefreshComputeMode());
-    if (!MayHaveContext()) MB_RETURN_IF_ERROR(context_.DestroyIfUnused());
+    if (!MayHaveContext() || (released_last_ && !keeps_context_)) {
+      MB_RETURN_IF_ERROR(context_.DestroyIfUnused());
+    }
     MB_ASSIGN_OR_RETURN(MemoryReading reading, info().integrated ? ReadHost() : ReadGpu());
     // The driver counts page cache in the GPU's memory as used, though Linux can drop it.
     if (numa_node_ && reading.free && !info().integrated) {
@@ -142,6 +147,7 @@ class CudaDevice final : public Device {
     }
     // Without NVML, only a context can tell how much memory is free.
     if (!MayHaveContext()) return MemoryReading();
+    keeps_context_ = true;
     MB_RETURN_IF_ERROR(context_.BeginUse());
     size_t free = 0;
     size_t total = 0;
@@ -162,6 +168,7 @@ class CudaDevice final : public Device {
           ComputeModeName(mode_),
           info().has_vmm ? "ask for vmm, as the library does once it connects anew, or " : ""));
     }
+    released_last_ = false;
     MB_RETURN_IF_ERROR(context_.BeginUse());
     CUdeviceptr address = 0;
     const absl::Status result =
@@ -183,6 +190,11 @@ class CudaDevice final : public Device {
   const std::optional<int> numa_node_;
   const CUmemAllocationProp properties_;
   DaemonContext context_;
+  // Every segment needs it, or every reading, or it has memory that is quarantined.
+  std::atomic<bool> keeps_context_ = false;
+  // The latest ipc call was a release. After an allocation that failed the context stays, so that
+  // the core sees its size and reclaims enough for the next try.
+  std::atomic<bool> released_last_ = false;
   std::atomic<CUcomputemode> mode_ = CU_COMPUTEMODE_DEFAULT;
   std::optional<NvmlDevice> nvml_;
 };

@@ -9,8 +9,8 @@
 
 namespace mb::device {
 
-// The daemon's CUDA context on one GPU. It is made at its first use and kept afterwards, since
-// making one is slow. Destroying it frees every ipc segment, so each of those counts as a use.
+// The daemon's CUDA context on one GPU. Its first use makes it, and it outlasts its last use,
+// since making one is slow. Destroying it frees every ipc segment, so each of those is a use.
 // Threads: any.
 class DaemonContext {
  public:

@@ -21,6 +21,8 @@ struct Hardware {
   int numa_node = 0;
   // What the driver reports as used, though allocations can have it.
   Bytes page_cache;
+  // What it reports as free, though no allocation can have it.
+  Bytes kept_back;
 };
 
 }  // namespace mb::fake_cuda

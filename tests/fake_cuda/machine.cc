@@ -226,7 +226,8 @@ void Machine::DestroyContext(int device) {
 std::optional<Allocation> Machine::Allocate(int device, Bytes size) {
   const Lock lock(tables_);
   Sweep();
-  if (UsedLocked(device) + size > Total(device)) return std::nullopt;
+  const Bytes kept_back = tables_->hardware.at(device).kept_back;
+  if (UsedLocked(device) + size + kept_back > Total(device)) return std::nullopt;
   const Allocation allocation{.id = ++tables_->last_id, .device = device, .size = size};
   CreateSharedFile(PathOf(allocation.id), size.count());
   tables_->holds.Add() = {allocation, self_, /*owner=*/true, /*counted=*/true};

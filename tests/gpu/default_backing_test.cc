@@ -20,7 +20,10 @@ class DefaultBackingTest : public GpuTest {
 
   bool DaemonHasContext() {
     if (on_stand_in()) {
-      return daemon().fake_cuda().Calls(daemon().pid(), "cuDevicePrimaryCtxRetain") > 0;
+      const auto calls = [&](const char* name) {
+        return daemon().fake_cuda().Calls(daemon().pid(), name);
+      };
+      return calls("cuDevicePrimaryCtxRetain") > calls("cuDevicePrimaryCtxRelease_v2");
     }
     const RunResult list =
         RunProgram({"nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader"});
@@ -49,6 +52,25 @@ TEST_F(DefaultBackingTest, OnlyAPlainBufferHasAnIpcHandleAndMakesTheContext) {
 
   EXPECT_TRUE(client.Allocate(MiB(2).count()).ipc_handle().has_value());
   EXPECT_TRUE(DaemonHasContext());
+}
+
+TEST_F(DefaultBackingTest, TheContextEndsWithTheLastPlainBufferAndTakesNoOtherMemoryAlong) {
+  const auto client = membroker::Client::Connect({.socket = daemon().socket()});
+  for (const uint32_t seed : {1, 2}) {
+    const std::string name = std::to_string(seed);
+    membroker::Buffer plain = client.Allocate(MiB(2).count());
+    {
+      const auto shared = membroker::SharedBuffer::Create(client, name);
+      gpu().Fill(shared.Allocate(MiB(2).count()), MiB(2), seed);
+      shared.Seal({.keep = true});
+    }
+    plain.Free();
+    EXPECT_TRUE(DaemonHasContext());
+    client.TrimPool();
+    EXPECT_TRUE(Eventually([&] { return !DaemonHasContext(); }));
+    EXPECT_EQ(gpu().Mismatches(membroker::SharedBuffer::Open(client, name).data(), MiB(2), seed),
+              0U);
+  }
 }
 
 }  // namespace

@@ -135,15 +135,17 @@ std::string WaiterTable(const v1::DeviceStatus& status, const JobNames& names) {
 }
 
 // The processes that are no clients. Empty if there are none.
-std::string UnmanagedTable(const v1::DeviceStatus& status, const JobNames& names) {
+std::string UnmanagedTable(const v1::DeviceStatus& status, const JobNames& names,
+                           uint32_t daemon_pid) {
   std::set<uint32_t> clients;
   for (const v1::ClientStatus& client : status.clients()) clients.insert(client.pid());
   Table table({{"PID", kRight}, {"UNMANAGED", kRight}, {"STARTED IN"}}, kIndent);
   bool any = false;
   for (const v1::UnmanagedUse& use : status.unmanaged()) {
     if (clients.contains(use.pid())) continue;
+    const std::string outside = use.pid() == daemon_pid ? "- (the daemon's context)" : "-";
     table.Add({absl::StrCat(use.pid()), BriefSize(use.bytes()),
-               use.domain().empty() ? "-" : names.Of(use.domain())});
+               use.domain().empty() ? outside : names.Of(use.domain())});
     any = true;
   }
   return any ? table.Take() : "";
@@ -187,7 +189,7 @@ absl::Status ShowStatus(const std::string& socket, bool json) {
     if (!holders.empty()) sections.push_back(HolderTable(holders, kIndent, OutputWidth()));
     if (!device.waiters().empty()) sections.push_back(WaiterTable(device, names));
     sections.push_back(UnmovableTable(device, names));
-    sections.push_back(UnmanagedTable(device, names));
+    sections.push_back(UnmanagedTable(device, names, status.daemon_pid()));
     sections.push_back(DomainTree(device));
   }
   sections.push_back(unused);

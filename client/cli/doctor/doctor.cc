@@ -131,7 +131,9 @@ class DaemonChecks {
     }
     const absl::Status tried = CatchLibraryErrors([&] {
       BufferPattern pattern(client_, device);
-      membroker::Buffer buffer = client_.Allocate(kSegmentUnit.count(), {.device = device});
+      // A job's pool ends with it. A segment in the domain's pool would keep the daemon's context.
+      const membroker::Client job = client_.StartJob({.name = "doctor"}, {device});
+      membroker::Buffer buffer = job.Allocate(kSegmentUnit.count(), {.device = device});
       MB_RETURN_IF_ERROR(pattern.Fill(buffer));
       MB_RETURN_IF_ERROR(pattern.Verify(buffer));
       buffer.Free();

@@ -49,8 +49,8 @@ struct ReplayResult {
 // A heap with a member for each stream of the trace.
 class AttachedHeap {
  public:
-  AttachedHeap(const membroker::Client& client, int device, std::vector<OwnedStream> streams)
-      : streams_(std::move(streams)), heap_(client, device) {
+  AttachedHeap(membroker::Heap heap, std::vector<OwnedStream> streams)
+      : streams_(std::move(streams)), heap_(std::move(heap)) {
     members_.reserve(streams_.size());
     for (const OwnedStream& stream : streams_) members_.push_back(heap_.Attach(stream.get()));
   }
@@ -148,8 +148,10 @@ absl::StatusOr<ReplayResult> Measure(const ReplayOptions& options) {
     MB_ASSIGN_OR_RETURN(const uint32_t index, FindDevice(client, *options.device));
     device = membroker::DaemonDevice(index);
   }
+  // Before the streams, since the library gets room for the CUDA context on a full GPU.
+  membroker::Heap empty(client, device);
   MB_ASSIGN_OR_RETURN(auto streams, CreateStreams(client, device, options.trace.streams));
-  AttachedHeap heap(client, device, std::move(streams));
+  AttachedHeap heap(std::move(empty), std::move(streams));
 
   ReplayResult result;
   ProgressBar progress("replaying");

@@ -1,5 +1,7 @@
 #include "daemon/server/services/admin_service.h"
 
+#include <unistd.h>
+
 #include "absl/strings/str_format.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
@@ -223,6 +225,7 @@ absl::Status AdminService::Resume(const Identity& identity, const v1::ResumeRequ
 v1::GetStatusResponse AdminService::StatusFor(const core::Peer& reader) const {
   v1::GetStatusResponse response;
   response.set_daemon_version(MEMBROKER_VERSION);
+  response.set_daemon_pid(getpid());
   broker_.FillStatus(response);
   DeviceIndex index = 0;
   for (v1::DeviceStatus& status : *response.mutable_devices()) {

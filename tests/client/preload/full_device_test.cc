@@ -1,5 +1,9 @@
 // Contexts and other memory that is not charged, on a machine where a context takes room.
 
+#include <algorithm>
+
+#include "absl/strings/match.h"
+#include "common/cuda/context_size.h"
 #include "tests/client/preload/fixture.h"
 
 namespace mb::test {
@@ -10,11 +14,11 @@ constexpr Bytes kContext = MiB(704);
 
 class FullDeviceTest : public PreloadTest {
  protected:
-  FullDeviceTest()
+  explicit FullDeviceTest(BackingPolicy backing = BackingPolicy::kVmm, Bytes context = kContext)
       : PreloadTest({.backend = TestBackend::kFakeCuda,
                      .devices = {GiB(8)},
-                     .context = kContext,
-                     .backing = BackingPolicy::kVmm}) {}
+                     .context = context,
+                     .backing = backing}) {}
 
   // Leaves less than a context free, as a stand-in for PyTorch that has `use`d it all.
   Program Fill(const std::string& use, const std::string& flags = "--no-spill") const {
@@ -22,6 +26,10 @@ class FullDeviceTest : public PreloadTest {
     holder.Do({use + " 7400"});
     EXPECT_TRUE(Settles(MiB(7400)));
     return holder;
+  }
+
+  int64_t CountEvents(const std::string& kind) const {
+    return std::ranges::count(daemon_.Activity(), kind, &EventRecord::kind);
   }
 
   std::optional<std::string> Status(const std::string& pointer) const {
@@ -45,6 +53,29 @@ TEST_F(FullDeviceTest, AContextGetsTheRoomOfAnIdleJob) {
   Job("").Do({"plain 512"});
   EXPECT_EQ(holder.Finish(), 0);
   EXPECT_EQ(holder.Said("spilled to the host"), 1) << holder.child.err();
+}
+
+// With these sizes, spilling just what the second job lacks leaves nothing free.
+TEST_F(FullDeviceTest, MoreIsSpilledIfTheDriverRefusesTheLastOfItsFreeMemory) {
+  daemon_.fake_cuda().SetHardware(0, {.kept_back = MiB(2)});
+  Program first = Job("--wait 20s");
+  Program second = Job("--wait 20s");
+  ASSERT_TRUE(Eventually([&] { return daemon_.Device().unmanaged == kContext * 2; }));
+  first.Do({"plain 4096"});
+  second.Do({"plain 4096"});
+  EXPECT_EQ(CountEvents("grant"), 3) << "one for the first, and two for the second";
+  first.Do({"plain 2"});
+  EXPECT_EQ(first.Finish() + second.Finish(), 0);
+}
+
+TEST_F(FullDeviceTest, AContextGetsMoreRoomIfItIsLargerThanTheDaemonExpects) {
+  Program holder = Job("");
+  const Program bystander = Job("");
+  holder.Do({"plain 6120"});  // That leaves 664 MiB.
+  ASSERT_TRUE(Settles(MiB(6120)));
+  ASSERT_TRUE(Eventually([&] { return daemon_.Device().unmanaged == kContext * 2; }));
+  Job("--wait 20s").Do({"plain 2"});
+  EXPECT_EQ(holder.Finish(), 0);
 }
 
 TEST_F(FullDeviceTest, AContextWaitsForLiveMemoryAndSaysSo) {
@@ -76,6 +107,60 @@ TEST_F(FullDeviceTest, AContextIsShownAsItsJobsButLeavesItsCapAlone) {
   EXPECT_EQ(Status("domains/0/unmanaged_bytes"), context);
   EXPECT_EQ(program.Finish(), 0);
   EXPECT_EQ(program.Said("LD_PRELOAD"), 0) << program.child.err();
+}
+
+// These commands use the library. With `auto`, a plain buffer also needs the daemon's context.
+class LibraryContextTest : public FullDeviceTest {
+ protected:
+  LibraryContextTest() : FullDeviceTest(BackingPolicy::kAuto, kContextSize) {}
+
+  bool NothingIsUnmanaged() const { return Status("unmanaged_bytes") == "0"; }
+  int IdleMs() const { return std::stoi(Status("clients/0/idle_ms").value_or("0")); }
+
+  TempDir folder_;
+  const std::string file_ = folder_.Write("trace.csv", "op,id,bytes,stream\nalloc,1,4096,0\n");
+};
+
+TEST_F(LibraryContextTest, GetsTheRoomOfAnIdleJob) {
+  for (const Arguments& command :
+       std::vector<Arguments>{{"buffer", "put", "table", file_},
+                              {"buffer", "get", "table", "-"},
+                              {"replay", file_},
+                              {"doctor"},
+                              {"hold", "--domain", "default", "--size", "2M", "--for", "1ms"}}) {
+    ASSERT_TRUE(Eventually([&] { return NothingIsUnmanaged(); }));
+    Program holder = Framework("");
+    holder.Do({"keep 7400"});
+    const int until = IdleMs() + 1000;
+    ASSERT_TRUE(Eventually([&] { return IdleMs() >= until; }));
+    const RunResult result = daemon_.Cli(command);
+    EXPECT_EQ(result.exit_code, 0) << command[0] << ": " << result.out << result.err;
+    EXPECT_EQ(holder.Finish(), 0);
+    EXPECT_EQ(holder.Said("spilled to the host"), 1) << holder.child.err();
+  }
+}
+
+TEST_F(LibraryContextTest, WaitsForLiveMemoryOnlyAsLongAsItsRequestMay) {
+  Program holder = Fill("keep");
+  const RunResult refused = daemon_.Cli({"buffer", "put", "table", file_});
+  EXPECT_EQ(refused.exit_code, 3);
+  EXPECT_TRUE(absl::StrContains(refused.err, "a CUDA context of about")) << refused.err;
+
+  Child patient = daemon_.SpawnCli({"buffer", "put", "table", file_, "--wait", "1m"});
+  ASSERT_TRUE(Eventually([&] { return Status("queue/0/pid") == std::to_string(patient.pid()); }))
+      << patient.err();
+  EXPECT_EQ(holder.Finish(), 0);
+  EXPECT_EQ(patient.Wait(), 0) << patient.err();
+}
+
+TEST_F(LibraryContextTest, TheDaemonsOwnIsNamedAndEndsWithItsLastSegment) {
+  daemon_.CliOutput({"doctor"});
+  EXPECT_EQ(daemon_.fake_cuda().Calls(daemon_.pid(), "cuDevicePrimaryCtxRetain"), 1U);
+  EXPECT_TRUE(Eventually([&] { return NothingIsUnmanaged(); }));
+
+  const Child holder = daemon_.SpawnCli({"hold", "--domain", "default", "--size", "2M"});
+  EXPECT_TRUE(Eventually(
+      [&] { return absl::StrContains(daemon_.CliOutput({"status"}), "the daemon's context"); }));
 }
 
 // With a context of its own the daemon can tell that the driver's pids are those of its namespace.

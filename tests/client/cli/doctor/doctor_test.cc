@@ -50,10 +50,15 @@ TEST_F(DoctorTest, AHealthyNodePassesEveryCheckWithARealAllocationOnEachDevice) 
     EXPECT_TRUE(Has(result.out, {"ok    " + check}));
   }
   EXPECT_TRUE(Has(result.out, {"2 GPUs, with CUDA 13.0", FakeCuda::Uuid(1), "All is well."}));
-  for (const DeviceFigures& device : daemon_.Status()) {
-    EXPECT_EQ(device.held, Bytes());
-    EXPECT_EQ(device.cached, MiB(2));
+  for (const size_t device : {0, 1}) {
+    EXPECT_TRUE(Eventually([&] { return daemon_.Device(device).held.zero(); }));
+    EXPECT_EQ(daemon_.Device(device).cached, Bytes());
   }
+  std::vector<uint32_t> granted_on;
+  for (const EventRecord& event : daemon_.Activity()) {
+    if (event.kind == "grant") granted_on.push_back(event.device);
+  }
+  EXPECT_EQ(granted_on, (std::vector<uint32_t>{0, 1}));
   EXPECT_FALSE(Has(Do("doctor --device 1"), {"device 0"}));
 }
 
