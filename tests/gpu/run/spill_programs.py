@@ -236,7 +236,9 @@ def run_hold(gib: str) -> None:
     # Odd, so that a change to any one word changes the sum.
     weights = torch.randint(1 << 62, (1 << 24,), device="cuda") | 1
     tensors = [torch.randint(1 << 62, (8, 1 << 24), device="cuda") for _ in range(int(gib))]
-    result(fingerprint())
+    first = fingerprint()
+    torch.cuda.empty_cache()  # So that only spilling can make room.
+    result(first)
     sys.stdin.read()
     result(fingerprint())
 
