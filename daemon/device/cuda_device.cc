@@ -25,6 +25,9 @@ namespace {
 
 // The daemon's own context takes 523 MiB on an H100.
 constexpr Bytes kDaemonHeadroom = MiB(768);
+// The driver refuses the last few MiB that it reports as free, and its own use varies between
+// samples. A grant that counted on them would wait, even within a guarantee.
+constexpr Bytes kDriverMargin = MiB(32);
 
 // On an integrated GPU, the memory that grants leave available to the rest of the machine.
 Bytes HostReserve(Bytes total) { return std::max(Bytes(total.count() / 16), MiB(512)); }
@@ -226,6 +229,7 @@ absl::StatusOr<std::unique_ptr<Device>> Inspect(const Driver& driver, CUdevice d
                   .total = Bytes(total),
                   .default_budget = DefaultBudget(Bytes(total), gpu.integrated),
                   .context = kContextSize,
+                  .driver_margin = kDriverMargin,
                   .sampled = true,
                   .has_vmm = has_vmm,
                   .integrated = gpu.integrated};

@@ -26,7 +26,8 @@ struct DeviceInfo {
   Backend backend = Backend::kCuda;
   Bytes total;
   Bytes default_budget;
-  Bytes context;  // What a process's CUDA context takes, outside the broker.
+  Bytes context;        // What a process's CUDA context takes, outside the broker.
+  Bytes driver_margin;  // Free memory that is never granted.
   // Other programs can take the device's memory, so the daemon reads its use regularly.
   bool sampled = false;
   bool has_vmm = true;

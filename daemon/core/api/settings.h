@@ -34,6 +34,7 @@ struct DeviceSpec {
   // The device answers Effects::Sample. Without that, it has no unmanaged memory.
   bool sampled = false;
   bool always_descriptors = false;  // Memory is shared by descriptor even with the ipc backing.
+  Bytes driver_margin;              // Free memory that is never granted.
 };
 
 // Every timer that the core's decisions depend on. Each field has one meaning.

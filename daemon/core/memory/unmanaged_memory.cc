@@ -83,7 +83,8 @@ void UnmanagedMemory::ForgetExpectedContext(DeviceIndex device, uint32_t pid) {
 void UnmanagedMemory::UpdateUsable(DeviceIndex index) {
   Device& device = state_.devices[index];
   const Bytes expected = device.spec.context * devices_[index].unseen.size();
-  state_.ledger.SetUsable(device.account, device.spec.total - device.unmanaged - expected);
+  state_.ledger.SetUsable(
+      device.account, device.spec.total - device.spec.driver_margin - device.unmanaged - expected);
 }
 
 void UnmanagedMemory::OnSample(DeviceIndex device, const std::optional<DeviceSample>& sample,

@@ -42,9 +42,9 @@ class UnmanagedMemory {
   // A process has waited for room for its context, and will now try the driver again. The room is
   // kept until a sample shows the context, or for one interval between samples.
   void KeepRoomForContext(DeviceIndex device, uint32_t pid);
-  // The driver has refused memory that the ledger had room for. No sample need ever show why: the
-  // driver keeps back its last few MiB, and may need a context for the daemon first. So a context's
-  // size counts as unmanaged for one interval between samples, which has reclaim make more room.
+  // The driver has refused memory that the ledger had room for. No sample need ever show why: it
+  // may need more than its margin, or a context for the daemon first. So a context's size counts as
+  // unmanaged for one interval between samples, which has reclaim make more room.
   void OnDriverFull(DeviceIndex device) { KeepRoomForContext(device, kNoProcess); }
   // The process has found no room for its context after all.
   void ForgetExpectedContext(DeviceIndex device, uint32_t pid);

@@ -182,7 +182,8 @@ absl::StatusOr<core::Settings> MakeSettings(const Config& config,
 #endif
   for (const device::DeviceInfo& info : devices) {
     settings.devices.push_back({info.uuid, info.total, info.default_budget, info.context,
-                                info.sampled, info.backend == device::Backend::kHost});
+                                info.sampled, info.backend == device::Backend::kHost,
+                                info.driver_margin});
   }
 
   // The tables by the device that they name. Absent devices and "all" go by their names.

@@ -28,8 +28,18 @@ class FullDeviceTest : public PreloadTest {
     return holder;
   }
 
-  int64_t CountEvents(const std::string& kind) const {
-    return std::ranges::count(daemon_.Activity(), kind, &EventRecord::kind);
+  // With these sizes, spilling just what the newcomer lacks would leave nothing free.
+  int64_t GrantsForANewcomerIfTheDriverKeeps(Bytes kept_back) const {
+    daemon_.fake_cuda().SetHardware(0, {.kept_back = kept_back});
+    Program holder = Job("--wait 20s");
+    Program newcomer = Job("--wait 20s");
+    EXPECT_TRUE(Eventually([&] { return daemon_.Device().unmanaged == kContext * 2; }));
+    holder.Do({"plain 4096"});
+    newcomer.Do({"plain 4096"});
+    const int64_t grants = std::ranges::count(daemon_.Activity(), "grant", &EventRecord::kind);
+    holder.Do({"plain 2"});
+    EXPECT_EQ(holder.Finish() + newcomer.Finish(), 0);
+    return grants - 1;
   }
 
   std::optional<std::string> Status(const std::string& pointer) const {
@@ -55,24 +65,19 @@ TEST_F(FullDeviceTest, AContextGetsTheRoomOfAnIdleJob) {
   EXPECT_EQ(holder.Said("spilled to the host"), 1) << holder.child.err();
 }
 
-// With these sizes, spilling just what the second job lacks leaves nothing free.
-TEST_F(FullDeviceTest, MoreIsSpilledIfTheDriverRefusesTheLastOfItsFreeMemory) {
-  daemon_.fake_cuda().SetHardware(0, {.kept_back = MiB(2)});
-  Program first = Job("--wait 20s");
-  Program second = Job("--wait 20s");
-  ASSERT_TRUE(Eventually([&] { return daemon_.Device().unmanaged == kContext * 2; }));
-  first.Do({"plain 4096"});
-  second.Do({"plain 4096"});
-  EXPECT_EQ(CountEvents("grant"), 3) << "one for the first, and two for the second";
-  first.Do({"plain 2"});
-  EXPECT_EQ(first.Finish() + second.Finish(), 0);
+TEST_F(FullDeviceTest, NoGrantCountsOnTheLastOfTheFreeMemory) {
+  EXPECT_EQ(GrantsForANewcomerIfTheDriverKeeps(MiB(2)), 1);
+}
+
+TEST_F(FullDeviceTest, MoreIsSpilledIfTheDriverRefusesMuchOfItsFreeMemory) {
+  EXPECT_EQ(GrantsForANewcomerIfTheDriverKeeps(MiB(300)), 2);
 }
 
 TEST_F(FullDeviceTest, AContextGetsMoreRoomIfItIsLargerThanTheDaemonExpects) {
   Program holder = Job("");
   const Program bystander = Job("");
-  holder.Do({"plain 6120"});  // That leaves 664 MiB.
-  ASSERT_TRUE(Settles(MiB(6120)));
+  holder.Do({"plain 6100"});  // That leaves 684 MiB.
+  ASSERT_TRUE(Settles(MiB(6100)));
   ASSERT_TRUE(Eventually([&] { return daemon_.Device().unmanaged == kContext * 2; }));
   Job("--wait 20s").Do({"plain 2"});
   EXPECT_EQ(holder.Finish(), 0);
