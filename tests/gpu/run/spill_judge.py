@@ -199,13 +199,17 @@ def full(options: argparse.Namespace, command: list[str]) -> None:
     def away() -> int:
         return sum(client["spilled_bytes"] for idle in idlers for client in clients(idle.job))
 
+    def fill() -> int:
+        """Returns how much is spilled. A spill for a job's start may free more after a fill."""
+        before, fills = away(), len(filler.results)
+        filler.go_on()
+        filler.wait_for_results(fills + 1)
+        return fill() if eventually(lambda: away() != before, 0.5) else before
+
     def take(step: str) -> None:
         job = Program(as_job(options, steps, step))
         job.wait_for_results(2)
-        fills = len(filler.results)
-        filler.go_on()
-        filler.wait_for_results(fills + 1)
-        before = away()
+        before = fill()
         job.go_on()
         code = job.process.wait()
         spilled = eventually(lambda: away() > before, 2)
