@@ -28,20 +28,6 @@ class FullDeviceTest : public PreloadTest {
     return holder;
   }
 
-  // With these sizes, spilling just what the newcomer lacks would leave nothing free.
-  int64_t GrantsForANewcomerIfTheDriverKeeps(Bytes kept_back) const {
-    daemon_.fake_cuda().SetHardware(0, {.kept_back = kept_back});
-    Program holder = Job("--wait 20s");
-    Program newcomer = Job("--wait 20s");
-    EXPECT_TRUE(Eventually([&] { return daemon_.Device().unmanaged == kContext * 2; }));
-    holder.Do({"plain 4096"});
-    newcomer.Do({"plain 4096"});
-    const int64_t grants = std::ranges::count(daemon_.Activity(), "grant", &EventRecord::kind);
-    holder.Do({"plain 2"});
-    EXPECT_EQ(holder.Finish() + newcomer.Finish(), 0);
-    return grants - 1;
-  }
-
   std::optional<std::string> Status(const std::string& pointer) const {
     return JsonAt(daemon_.CliOutput({"status", "--json"}), "/devices/0/" + pointer);
   }
@@ -63,14 +49,6 @@ TEST_F(FullDeviceTest, AContextGetsTheRoomOfAnIdleJob) {
   Job("").Do({"plain 512"});
   EXPECT_EQ(holder.Finish(), 0);
   EXPECT_EQ(holder.Said("spilled to the host"), 1) << holder.child.err();
-}
-
-TEST_F(FullDeviceTest, NoGrantCountsOnTheLastOfTheFreeMemory) {
-  EXPECT_EQ(GrantsForANewcomerIfTheDriverKeeps(MiB(2)), 1);
-}
-
-TEST_F(FullDeviceTest, MoreIsSpilledIfTheDriverRefusesMuchOfItsFreeMemory) {
-  EXPECT_EQ(GrantsForANewcomerIfTheDriverKeeps(MiB(300)), 2);
 }
 
 TEST_F(FullDeviceTest, AContextGetsMoreRoomIfItIsLargerThanTheDaemonExpects) {
@@ -112,6 +90,34 @@ TEST_F(FullDeviceTest, AContextIsShownAsItsJobsButLeavesItsCapAlone) {
   EXPECT_EQ(Status("domains/0/unmanaged_bytes"), context);
   EXPECT_EQ(program.Finish(), 0);
   EXPECT_EQ(program.Said("LD_PRELOAD"), 0) << program.child.err();
+}
+
+// With contexts of the size that the daemon expects, every sample is exact.
+class DriverMarginTest : public FullDeviceTest {
+ protected:
+  DriverMarginTest() : FullDeviceTest(BackingPolicy::kVmm, kContextSize) {}
+
+  // With these sizes, spilling just what the newcomer lacks would leave nothing free.
+  int64_t GrantsForANewcomerIfTheDriverKeeps(Bytes kept_back) const {
+    daemon_.fake_cuda().SetHardware(0, {.kept_back = kept_back});
+    Program holder = Job("--wait 20s");
+    Program newcomer = Job("--wait 20s");
+    EXPECT_TRUE(Eventually([&] { return daemon_.Device().unmanaged == kContextSize * 2; }));
+    holder.Do({"plain 4096"});
+    newcomer.Do({"plain 4096"});
+    const int64_t grants = std::ranges::count(daemon_.Activity(), "grant", &EventRecord::kind);
+    holder.Do({"plain 2"});
+    EXPECT_EQ(holder.Finish() + newcomer.Finish(), 0);
+    return grants - 1;
+  }
+};
+
+TEST_F(DriverMarginTest, NoGrantCountsOnTheLastOfTheFreeMemory) {
+  EXPECT_EQ(GrantsForANewcomerIfTheDriverKeeps(MiB(2)), 1);
+}
+
+TEST_F(DriverMarginTest, MoreIsSpilledIfTheDriverRefusesMuchOfItsFreeMemory) {
+  EXPECT_EQ(GrantsForANewcomerIfTheDriverKeeps(MiB(300)), 2);
 }
 
 // These commands use the library. With `auto`, a plain buffer also needs the daemon's context.
