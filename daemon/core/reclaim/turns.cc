@@ -144,6 +144,11 @@ void OnRestored(const CoreState& state, ClientDeviceState& client_device, uint64
   turn.switch_time +=
       Duration(std::min<uint64_t>(duration_ns, std::max(possible, Duration()).count()));
   turn.began = state.now;
+  // Now the cost of a switch is known. A rest of well over that was no pause between steps, even if
+  // it ended with a spill, as it does for servers that are asked in turn.
+  if (turn.longest_pause > std::max(3 * turn.switch_time, state.settings.timing.patience)) {
+    turn.longest_pause = {};
+  }
 }
 
 // A framework answers a refusal by freeing what it can and asking again, which may take a while.

@@ -210,6 +210,26 @@ TEST_F(TurnTest, APauseThatIsShorterThanASwitchDoesNotEndATurn) {
   EXPECT_LT(TimeUntilAsked(trainer), 2s);
 }
 
+// Servers that are asked in turn each wake just as they have been spilled.
+TEST_F(TurnTest, ALongRestIsNoPauseEvenIfItEndsRightAfterASpill) {
+  Agent& server = Idle(GiB(5));
+  Agent& other = Busy(MiB(2));
+  Advance(3s);
+  Switch(server, other, Grow(other, GiB(5)), 500ms);
+  SetIdle(other, true);
+  const CallId restore = AskToRestore(server);
+  TimeUntilAsked(other);
+  Advance(500ms);
+  Obey(other);
+  SetIdle(server, false);
+  server.figures.moves = {{.restore = true, .bytes = Added(restore)}};
+  MoveIn(server, restore);
+  server.figures.moves.clear();
+  SetIdle(server, true);
+  AskToRestore(other);
+  EXPECT_LE(TimeUntilAsked(server), 100ms);
+}
+
 TEST_F(TurnTest, ASwitchMakesRoomForTheCacheThatWasEmptiedToo) {
   Agent& first = Busy(GiB(6));
   Lend(first, GiB(5));
