@@ -75,8 +75,8 @@ void FakeCuda::Fail(pid_t pid, const std::string& function, int result, uint64_t
   machine_->AddFault(pid, function, {.result = result, .skip = nth - 1, .times = times});
 }
 
-void FakeCuda::Stall(pid_t pid, const std::string& function) {
-  machine_->AddFault(pid, function, {.times = kForever, .stall = true});
+void FakeCuda::Stall(pid_t pid, const std::string& function, uint64_t skip, uint64_t times) {
+  machine_->AddFault(pid, function, {.skip = skip, .times = times, .stall = true});
 }
 
 void FakeCuda::LoseDevice(int device) { machine_->SetState(device, fake_cuda::DeviceState::kLost); }

@@ -58,7 +58,8 @@ class FakeCuda {
   void Fail(pid_t pid, const std::string& function, int result, uint64_t nth = 1,
             uint64_t times = 1);
   // Makes calls of `function` in the process `pid` block, as in a slow driver, until ClearFaults.
-  void Stall(pid_t pid, const std::string& function);
+  // A call that is blocked tries again each millisecond. `skip` and `times` count those tries too.
+  void Stall(pid_t pid, const std::string& function, uint64_t skip = 0, uint64_t times = kForever);
   // In every process, the calls that reach the device fail as on one that has fallen off the bus,
   // or block, until ClearFaults.
   void LoseDevice(int device);

@@ -211,6 +211,34 @@ TEST_F(SpillTest, WithNoSpillOrAnOldDriverTheMemoryStaysAndStatusSaysWhy) {
   EXPECT_TRUE(absl::StrContains(status, "older than CUDA 12.5")) << status;
 }
 
+class TightHost : public SpillTest {
+ protected:
+  TightHost() : SpillTest("[spill]\nhost_budget = '44MiB'\n") {}
+};
+
+TEST_F(TightHost, CopiesThatAreSlowToGoAreNotTakenForSpilledMemory) {
+  Program idle = With({"plain 24", "write 1"});
+  Program keeper = With({"plain 12", "plain 12", "plain 12", "write 2"});
+  const pid_t keeper_pid = keeper.Pid();
+  Spill(keeper_pid);
+  keeper.Do({"check"});
+  ASSERT_TRUE(
+      Eventually([&] { return Figure("/host_kept_bytes") == std::to_string(MiB(36).count()); }));
+  // The first copy takes long enough for a report to follow, and the second does not go.
+  cuda().Stall(keeper_pid, "cuMemHostUnregister", 0, 50);
+  cuda().Stall(keeper_pid, "cuMemHostUnregister", 51);
+  Program requester = With({});
+  requester.Tell("plain 28");
+
+  ASSERT_TRUE(Eventually([&] { return OnHost() == MiB(24); })) << daemon_.CliOutput({"status"});
+  EXPECT_EQ(Figure("/host_kept_bytes"), std::to_string(MiB(24).count()));
+  cuda().ClearFaults();
+  EXPECT_EQ(requester.Answer(), kDone);
+  EXPECT_EQ(requester.Finish(), 0);
+  idle.Do({"check"});
+  keeper.Do({"check"});
+}
+
 class SmallHost : public SpillTest {
  protected:
   SmallHost() : SpillTest("[spill]\nhost_budget = '16MiB'\n") {}

@@ -87,6 +87,8 @@ void Spiller::OnContextEnded(CUcontext context) {
 SpillFigures Spiller::Count(std::optional<Bytes> returning) {
   SpillFigures figures;
   for (const HostCopy& copy : parts_.memory.unused_copies()) figures.host += copy.size();
+  // Gigabytes take seconds to unpin, and the daemon must not take the host for full meanwhile.
+  figures.kept = figures.host;
   for (const Chunk& chunk : parts_.memory.chunks()) {
     figures.host += HostBytesOf(chunk);
     if (!chunk.physical) {
