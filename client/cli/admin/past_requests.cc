@@ -100,15 +100,19 @@ absl::StatusOr<std::string> DescribeWaits(AdminClient& admin, const v1::Subject&
                                           std::optional<uint64_t> after_ns) {
   std::map<EventKind, Event> longest;
   size_t waits = 0;
+  Duration total{};
   MB_RETURN_IF_ERROR(ForEachRecord(admin, v1::RING_KIND_ACTIVITY, [&](const Event& event) {
     if (!event.waited_ns || !IsAbout(subject, event) || event.wall_ns <= after_ns) return;
     ++waits;
+    total += Duration(*event.waited_ns);
     if (event.waited_ns > longest[event.kind].waited_ns) longest[event.kind] = event;
   }));
   std::string text;
   for (const auto& [kind, event] : longest) text += DescribeWait(event);
   if (waits > longest.size()) {
-    text += "There were shorter waits too; `membroker events --ring activity` has them.\n";
+    absl::StrAppendFormat(
+        &text, "In all, %d waits took %s; `membroker events --ring activity` has them.\n", waits,
+        FormatDuration(total));
   }
   return text;
 }

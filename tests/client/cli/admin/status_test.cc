@@ -198,6 +198,22 @@ TEST_F(StatusTest, AWaitThatIsOverIsFoundByTheNameOfItsEndedJob) {
   EXPECT_FALSE(Has(absl::StrReplaceAll(events, {{cause, ""}}), {"8 GiB"}));
 }
 
+TEST_F(StatusTest, WaitsThatAreOverAreAddedUp) {
+  for (int round = 0; round < 2; ++round) {
+    Child holder = Hold("--domain default --size 8G");
+    Child waiter = Wait("--domain default --size 1G");
+    EXPECT_TRUE(Releases(holder));
+    EXPECT_TRUE(Holds(waiter));
+    EXPECT_TRUE(Releases(waiter));
+  }
+  Duration total{};
+  for (const EventRecord& event : daemon_.Activity()) {
+    const std::string waited = JsonAt(event.json, "/waited_ns").value_or("0");
+    total += Duration(std::strtoll(waited.c_str(), nullptr, 10));
+  }
+  EXPECT_TRUE(Has(Do("why"), {"In all, 2 waits took " + FormatDuration(total) + ";"}));
+}
+
 TEST_F(StatusTest, AWaitForAMinIsFoundAfterwards) {
   Child holder = Hold("--domain default --size 8G");
   Child job = daemon_.SpawnCli(Words("run --name late --device 0 --min 1G -- true"));
