@@ -373,3 +373,10 @@ def test_the_component_for_nri_is_accepted_and_runs_the_nodes_toolkit(worker: Cl
     assert {"--vendor=membroker.io", "--driver-root=/run/nvidia/driver", "--dev-root=/"} < set(
         asked
     )
+
+
+def test_removing_the_label_takes_the_daemon_off_the_node(worker: Cluster) -> None:
+    kubectl("label", "node", "worker", "membroker.io/enabled-")
+    worker.wait(lambda: not get("pods", OWN)["items"])
+    kubectl("label", "node", "worker", "membroker.io/enabled=true")
+    worker.wait(is_ready)
