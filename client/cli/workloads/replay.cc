@@ -149,9 +149,9 @@ absl::StatusOr<ReplayResult> Measure(const ReplayOptions& options) {
     device = membroker::DaemonDevice(index);
   }
   // Before the streams, since the library gets room for the CUDA context on a full GPU.
-  membroker::Heap empty(client, device);
+  membroker::Heap unattached(client, device);
   MB_ASSIGN_OR_RETURN(auto streams, CreateStreams(client, device, options.trace.streams));
-  AttachedHeap heap(std::move(empty), std::move(streams));
+  AttachedHeap heap(std::move(unattached), std::move(streams));
 
   ReplayResult result;
   ProgressBar progress("replaying");

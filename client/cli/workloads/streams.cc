@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include "client/cli/pattern/buffer_pattern.h"
 #include "common/base/status_macros.h"
 #include "common/cuda/driver.h"
 
@@ -20,12 +21,7 @@ absl::StatusOr<std::vector<OwnedStream>> CreateStreams(const membroker::Client& 
       reinterpret_cast<CUresult (*)(CUstream*, unsigned)>(dlsym(driver->library, "cuStreamCreate"));
   auto* const destroy =
       reinterpret_cast<CUresult (*)(CUstream)>(dlsym(driver->library, "cuStreamDestroy_v2"));
-  CUdevice gpu = 0;
-  MB_RETURN_IF_ERROR(
-      driver->Check(driver->DeviceGet(&gpu, client.FindDevice(info.uuid)), "cuDeviceGet"));
-  CUcontext context = nullptr;  // Kept until the process exits.
-  MB_RETURN_IF_ERROR(
-      driver->Check(driver->PrimaryCtxRetain(&context, gpu), "cuDevicePrimaryCtxRetain"));
+  MB_ASSIGN_OR_RETURN(CUcontext context, RetainContext(*driver, client.FindDevice(info.uuid)));
   const ScopedContext scope(*driver, context);
   while (streams.size() < count) {
     CUstream stream = nullptr;
