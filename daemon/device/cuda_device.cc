@@ -89,13 +89,13 @@ class CudaDevice final : public Device {
     absl::Status result = CallInContext("cuMemFree", driver_.MemFree, memory.handle);
     if (!result.ok()) keeps_context_ = true;
     context_.EndUse();
-    released_last_ = true;
+    last_ipc_call_was_release_ = true;
     return result;
   }
 
   absl::StatusOr<MemoryReading> Read() override {
     MB_RETURN_IF_ERROR(RefreshComputeMode());
-    if (!MayHaveContext() || (released_last_ && !keeps_context_)) {
+    if (!MayHaveContext() || (last_ipc_call_was_release_ && !keeps_context_)) {
       MB_RETURN_IF_ERROR(context_.DestroyIfUnused());
     }
     MB_ASSIGN_OR_RETURN(MemoryReading reading, info().integrated ? ReadHost() : ReadGpu());
@@ -171,7 +171,7 @@ class CudaDevice final : public Device {
           ComputeModeName(mode_),
           info().has_vmm ? "ask for vmm, as the library does once it connects anew, or " : ""));
     }
-    released_last_ = false;
+    last_ipc_call_was_release_ = false;
     MB_RETURN_IF_ERROR(context_.BeginUse());
     CUdeviceptr address = 0;
     const absl::Status result =
@@ -193,11 +193,12 @@ class CudaDevice final : public Device {
   const std::optional<int> numa_node_;
   const CUmemAllocationProp properties_;
   DaemonContext context_;
-  // Every segment needs it, or every reading, or it has memory that is quarantined.
+  // The context stays even without segments: ipc is the default backing, or readings need the
+  // context, or it has quarantined memory.
   std::atomic<bool> keeps_context_ = false;
-  // The latest ipc call was a release. After an allocation that failed the context stays, so that
-  // the core sees its size and reclaims enough for the next try.
-  std::atomic<bool> released_last_ = false;
+  // Only then may an unused context end. After an allocation that failed it stays, so that the core
+  // sees its size and reclaims enough for the next try.
+  std::atomic<bool> last_ipc_call_was_release_ = false;
   std::atomic<CUcomputemode> mode_ = CU_COMPUTEMODE_DEFAULT;
   std::optional<NvmlDevice> nvml_;
 };

@@ -42,10 +42,10 @@ class UnmanagedMemory {
   // A process has waited for room for its context, and will now try the driver again. The room is
   // kept until a sample shows the context, or for one interval between samples.
   void KeepRoomForContext(DeviceIndex device, uint32_t pid);
-  // The driver has refused memory that the ledger had room for. No sample need ever show why: it
-  // may need more than its margin, or a context for the daemon first. So a context's size counts as
-  // unmanaged for one interval between samples, which has reclaim make more room.
-  void OnDriverFull(DeviceIndex device) { KeepRoomForContext(device, kNoProcess); }
+  // The driver has refused memory that the ledger had room for. The samples may never show why:
+  // it may need more than DeviceSpec::driver_margin, or a context for the daemon first. So the
+  // capacity is lower by a context's size for one interval between samples, and reclaim frees more.
+  void LowerCapacityBriefly(DeviceIndex device) { KeepRoomForContext(device, kNoProcess); }
   // The process has found no room for its context after all.
   void ForgetExpectedContext(DeviceIndex device, uint32_t pid);
   // Call this after a client's reservations may have grown.
@@ -60,7 +60,7 @@ class UnmanagedMemory {
   const DeviceSample& latest(DeviceIndex device) const { return devices_[device].latest; }
 
  private:
-  static constexpr uint32_t kNoProcess = 0;
+  static constexpr uint32_t kNoProcess = 0;  // The key in `unseen` for LowerCapacityBriefly().
 
   // A context that counts until a sample lists it, or until one that must have found it.
   struct ExpectedContext {

@@ -281,14 +281,17 @@ void Grants::OnCreated(OrderId order, const absl::Status& result) {
   queue_.Add(waiter);
 }
 
-// Something outside the ledger has the room. Take a sample to find out what, leave a margin in case
-// that shows nothing, and give the driver all idle segments.
+// Something outside the ledger has the room. Take a sample to find out what, lower the capacity in
+// case that shows nothing, and give the driver all idle segments.
 void Grants::OnDriverFull(Waiter& waiter, std::string message) {
   const DeviceIndex device = waiter.client_device->device;
   waiter.driver_refusal = {state_.devices[device].driver_frees,
                            state_.now + state_.settings.timing.driver_retry, std::move(message)};
   waiter.sample = unmanaged_.Refresh(device);
-  if (RoomAt(state_.devices[device].account) >= waiter.total) unmanaged_.OnDriverFull(device);
+  // A context that the ledger has no room for causes reclaim anyway.
+  if (RoomAt(state_.devices[device].account) >= waiter.total) {
+    unmanaged_.LowerCapacityBriefly(device);
+  }
   segment_cache_.Empty(device);
 }
 
