@@ -109,6 +109,7 @@ class Worker {
   // The memory in use beyond the daemon's segments and the other listed processes, at the last
   // reading that no driver call overlapped.
   mutable std::atomic<Bytes> unlisted_;
+  mutable std::atomic<bool> unlisted_has_context_ = false;  // The daemon's context is part of that.
   TaskQueue queue_{1};
 };
 

@@ -297,6 +297,8 @@ struct DeviceSample {
   // The part of `used` that the driver attributes to processes. Empty if the driver will not tell,
   // or if its pids are those of another namespace.
   std::vector<ProcessUse> processes;
+  // `used` lacks the context that the daemon must make for the next plain buffer.
+  bool lacks_daemon_context = false;
 };
 
 // Whom an operator's command is about: anyone, one pid, or a domain with all below it.

@@ -73,7 +73,7 @@ class alignas(64) Account {
   // The clients in this subtree that have asked for memory on this device.
   uint32_t clients() const { return clients_; }
   // The guaranteed domains in this subtree that have no process on this device yet. The device
-  // keeps room for one driver context for each.
+  // keeps room for one driver context for each. A device's figure may count the daemon's own too.
   uint32_t reserved_contexts() const { return reserved_contexts_; }
 
   // Peaks.
@@ -143,6 +143,7 @@ class DeviceAccount : public Account {
   Bytes budget_;
   Bytes usable_;
   Bytes context_size_;
+  bool reserves_daemon_context_ = false;
   Instant last_burst_change_{};
 };
 

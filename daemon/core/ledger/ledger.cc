@@ -1,5 +1,7 @@
 #include "daemon/core/ledger/ledger.h"
 
+#include <utility>
+
 #include "absl/strings/str_format.h"
 #include "daemon/core/ledger/fatal.h"
 
@@ -136,6 +138,10 @@ void Ledger::SetUsable(DeviceAccount& root, Bytes usable) {
   Refresh(root);
 }
 
+void Ledger::ReserveDaemonContext(DeviceAccount& root, bool reserve) {
+  if (std::exchange(root.reserves_daemon_context_, reserve) != reserve) Refresh(root);
+}
+
 void Ledger::SetFrozen(Account& account, bool frozen) {
   account.frozen_ = frozen || account.parent_->frozen_;
 }
@@ -256,6 +262,7 @@ void Ledger::Refresh(Account& account) {
 }
 
 void Ledger::RefreshRoot(DeviceAccount& root) {
+  root.reserved_contexts_ = root.child_contexts_ + (root.reserves_daemon_context_ ? 1 : 0);
   const Bytes capacity =
       std::min(root.budget_, root.usable_ - root.context_size_ * root.reserved_contexts_);
   room_gained_ += (capacity - root.max_).count();

@@ -95,6 +95,7 @@ class Ledger {
   void SetLimits(Account& account, Bytes min, Bytes max);
   void SetBudget(DeviceAccount& root, Bytes budget);
   void SetUsable(DeviceAccount& root, Bytes usable);
+  void ReserveDaemonContext(DeviceAccount& root, bool reserve);
   // The account is frozen if `frozen` is set or its parent is frozen, so set parents first.
   static void SetFrozen(Account& account, bool frozen);
   // Declares the peak of `burster` on the device of `account`, which must hold nothing yet.

@@ -6,6 +6,8 @@
 #include <unordered_set>
 #include <utility>
 
+#include "daemon/core/model/allotments.h"
+
 namespace mb::core {
 namespace {
 
@@ -22,6 +24,17 @@ void NoteStopped(const Device& device, const DeviceSample& sample) {
 bool Lists(const Device& device, uint32_t pid) {
   return std::any_of(device.unmanaged_by_process.begin(), device.unmanaged_by_process.end(),
                      [pid](const ProcessUse& use) { return use.pid == pid; });
+}
+
+// Whether `account` or a domain below it has a guarantee that is likely to be used through the
+// library. Jobs of `membroker run` and of schedulers get their memory from the driver themselves.
+bool HasLibraryGuarantee(const Account& account) {
+  const Domain* domain = account.domain();
+  if (account.guarantee().zero()) return false;
+  if (domain != nullptr && (domain->made_by_run || IsAllotted(*domain))) return false;
+  return !account.min().zero() || std::ranges::any_of(account.children(), [](const Account* child) {
+    return HasLibraryGuarantee(*child);
+  });
 }
 
 }  // namespace
@@ -99,6 +112,10 @@ void UnmanagedMemory::OnSample(DeviceIndex device, const std::optional<DeviceSam
     return (SampleArrived(device, context.sample) && state_.now >= context.not_before) ||
            Lists(state_.devices[device], pid);
   });
+  // Otherwise that context would take its room out of the guarantee.
+  DeviceAccount& root = state_.devices[device].account;
+  state_.ledger.ReserveDaemonContext(
+      root, progress.latest.lacks_daemon_context && HasLibraryGuarantee(root));
   UpdateUsable(device);
 }
 

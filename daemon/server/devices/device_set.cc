@@ -228,7 +228,10 @@ void DeviceSet::OnSample(DeviceIndex device, const absl::StatusOr<core::DeviceSa
   }
   if (NeedsProbe(sample.status()) && running.checks_running == 0) StartOrProbe(device);
   FollowComputeMode(device);
-  broker_.OnSample(device, sample.ok() ? std::optional(*sample) : std::nullopt, asked);
+  if (!sample.ok()) return broker_.OnSample(device, std::nullopt, asked);
+  core::DeviceSample found = *sample;
+  found.lacks_daemon_context &= running.description.backing() == membroker::v1::BACKING_AUTO;
+  broker_.OnSample(device, found, asked);
 }
 
 }  // namespace mb::server

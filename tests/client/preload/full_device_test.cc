@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "common/cuda/context_size.h"
 #include "tests/client/preload/fixture.h"
 
@@ -126,6 +127,7 @@ class LibraryContextTest : public FullDeviceTest {
   LibraryContextTest() : FullDeviceTest(BackingPolicy::kAuto, kContextSize) {}
 
   bool NothingIsUnmanaged() const { return Status("unmanaged_bytes") == "0"; }
+  Bytes Capacity() const { return Bytes(std::stoull(Status("capacity_bytes").value())); }
   int IdleMs() const { return std::stoi(Status("clients/0/idle_ms").value_or("0")); }
 
   TempDir folder_;
@@ -162,6 +164,26 @@ TEST_F(LibraryContextTest, WaitsForLiveMemoryOnlyAsLongAsItsRequestMay) {
       << patient.err();
   EXPECT_EQ(holder.Finish(), 0);
   EXPECT_EQ(patient.Wait(), 0) << patient.err();
+}
+
+TEST_F(LibraryContextTest, TheDaemonsOwnDoesNotComeOutOfAGuarantee) {
+  daemon_.CliOutput({"domain", "set", "serving", "--min", "64M"});
+  Program holder = Job("--no-spill");
+  ASSERT_TRUE(Eventually([&] { return daemon_.Device().unmanaged == kContextSize; }));
+  holder.Do({absl::StrCat("plain ", (Capacity() - MiB(64)).count() >> 20)});
+
+  daemon_.CliOutput({"hold", "--domain", "serving", "--size", "64M", "--for", "1ms"});
+  EXPECT_EQ(std::ranges::count(daemon_.Activity(), "wait", &EventRecord::kind), 0);
+  EXPECT_EQ(holder.Finish(), 0);
+}
+
+TEST_F(LibraryContextTest, TheGuaranteeOfAJobUnderRunKeepsNoRoomForTheDaemonsOwn) {
+  Program holder = Job("--min 2G");
+  holder.Do({"plain 2"});
+  Program other = Job("");
+  ASSERT_TRUE(Eventually([&] { return daemon_.Device().unmanaged == kContextSize * 2; }));
+  EXPECT_TRUE(Eventually([&] { return Capacity() > GiB(8) - kContextSize * 3; }));
+  EXPECT_EQ(holder.Finish() + other.Finish(), 0);
 }
 
 TEST_F(LibraryContextTest, TheDaemonsOwnIsNamedAndEndsWithItsLastSegment) {

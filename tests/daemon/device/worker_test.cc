@@ -27,7 +27,7 @@ class ScriptedDevice final : public Device {
   }
   absl::StatusOr<MemoryReading> Read() override {
     before_reading();
-    MemoryReading reading{GiB(7) - own_, {{1, GiB(1)}, {own_pid, own_}}};
+    MemoryReading reading{GiB(7) - own_, {{1, GiB(1)}, {own_pid, own_}}, has_context};
     after_reading();
     return reading;
   }
@@ -35,6 +35,7 @@ class ScriptedDevice final : public Device {
   std::function<void()> before_reading = [] {};
   std::function<void()> after_reading = [] {};
   uint32_t own_pid = getpid();
+  bool has_context = true;
 
  private:
   Bytes own_ = MiB(500);
@@ -87,6 +88,16 @@ TEST_F(WorkerSamplingTest, ALargeReleaseDuringAReadingHidesNothing) {
   EXPECT_EQ(worker_.Sample().value().used, GiB(1) + MiB(500));
   device_.before_reading = [this] { Release(1); };
   EXPECT_EQ(worker_.Sample().value().used, GiB(1) + MiB(500));
+}
+
+TEST_F(WorkerSamplingTest, ANewContextCountsAsLackingUntilAReadingIsSureToIncludeIt) {
+  device_.has_context = false;
+  EXPECT_TRUE(worker_.Sample().value().lacks_daemon_context);
+  device_.has_context = true;
+  device_.before_reading = [this] { Create(1, GiB(2)); };
+  EXPECT_TRUE(worker_.Sample().value().lacks_daemon_context);
+  device_.before_reading = [] {};
+  EXPECT_FALSE(worker_.Sample().value().lacks_daemon_context);
 }
 
 TEST_F(WorkerSamplingTest, PidsOfAnotherNamespaceAreLeftOut) {
