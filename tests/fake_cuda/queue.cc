@@ -1,11 +1,30 @@
 #include "tests/fake_cuda/queue.h"
 
-#include <thread>
+#include <pthread.h>
+
+#include <system_error>
 
 namespace mb::fake_cuda {
 namespace {
 
 thread_local bool on_queue_thread = false;
+
+// A real GPU needs no thread, so these must fit where a test has limited the address space.
+void StartSmallThread(std::function<void()> work) {
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, size_t{512} << 10);
+  pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+  const auto run = [](void* argument) -> void* {
+    const std::unique_ptr<std::function<void()>> own(static_cast<std::function<void()>*>(argument));
+    (*own)();
+    return nullptr;
+  };
+  pthread_t thread{};
+  const int error = pthread_create(&thread, &attributes, run, new auto(std::move(work)));
+  pthread_attr_destroy(&attributes);
+  if (error != 0) throw std::system_error(error, std::generic_category());
+}
 
 }  // namespace
 
@@ -27,7 +46,7 @@ void Queue::Push(Work work, std::vector<Mark> after) {
   tail_ = items_.back().done.get_future();
   if (running_) return;
   running_ = true;
-  std::thread([self = shared_from_this()] { self->Drain(); }).detach();
+  StartSmallThread([self = shared_from_this()] { self->Drain(); });
 }
 
 Mark Queue::Tail() const {

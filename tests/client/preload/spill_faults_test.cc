@@ -71,7 +71,7 @@ TEST_F(SpillTest, AnyHostAllocationOfASpillMayFail) {
     const RunResult suspend = daemon_.Cli({"suspend", std::to_string(pid)});
     EXPECT_EQ(suspend.exit_code, 1) << suspend;
     EXPECT_TRUE(absl::StrContains(suspend.err, "has too little memory")) << suspend;
-    ASSERT_EQ(prlimit(pid, RLIMIT_AS, &limit, nullptr), 0);
+    ASSERT_EQ(prlimit(pid, RLIMIT_AS, &limit, nullptr), 0) << program.child.err();
     program.Do({"check"});
     EXPECT_TRUE(AddsUp(MiB(48), Bytes()));
     EXPECT_EQ(program.Finish(), 0);
