@@ -171,18 +171,13 @@ class Bursts final : public CheckedNode {
 
   void OnAnswer(const OpenCall& call, const Answer& answer) override {
     if (const auto* refusal = std::get_if<Refusal>(&answer)) {
-      // A deadlock that goes unnoticed ends as another refusal, at the deadline. Peaks that are out
-      // of reach in a dip hold nobody back, so what is granted then may end in a deadlock.
-      const bool protected_by_peaks = declare_ && !granted_in_dip_;
-      if (protected_by_peaks || refusal->failure.reason != FailureReason::kDeadlock) {
-        Fail(refusal->message);
-      }
+      // A deadlock that goes unnoticed ends as another refusal, at the deadline.
+      if (declare_ || refusal->failure.reason != FailureReason::kDeadlock) Fail(refusal->message);
       clients_[call.actor].needs.assign(devices.size(), 0);
       Pause(call.actor);
     }
     if (const auto* status = std::get_if<absl::Status>(&answer)) Fail(status->ToString());
     if (const auto* grant = std::get_if<Grant>(&answer)) {
-      granted_in_dip_ |= dip_ends_ != kNever;
       clients_[call.actor].charges.push_back(grant->charges.front().id);
       Pause(call.actor);
     }
@@ -194,7 +189,6 @@ class Bursts final : public CheckedNode {
   const bool declare_;
   const bool dips_;
   Instant dip_ends_ = kNever;
-  bool granted_in_dip_ = false;
   std::vector<BurstyClient> clients_;
   std::priority_queue<Wake, std::vector<Wake>, std::greater<>> wakes_;
   std::deque<std::pair<size_t, AskId>> asks_;

@@ -51,6 +51,10 @@ bool IsOver(const Burster& burster, const Account* account) {
   return account != nullptr;
 }
 
+bool IsBystander(const Account* requester) {
+  return requester != nullptr && BursterOver(*requester) == nullptr;
+}
+
 }  // namespace
 
 Burster* BursterOver(const Account& account) {
@@ -93,18 +97,46 @@ void BankersCheck::OnBurstEnded(const Burster& burster) {
 
 std::optional<UnsafeVerdict> BankersCheck::Test(Account& account, Bytes size) {
   if (!TakesRoomFromBursters(account, size) || CanFinish(account, size)) return std::nullopt;
+  const std::optional<UnsafeVerdict> verdict = TestWith(Bytes(), account, size);
+  if (verdict || !IsWithinDeclaredPeak(account, size)) return verdict;
+  const Bytes missing = FindMissingCapacity(RootOf(account));
+  return missing.zero() ? std::nullopt : TestWith(missing, account, size);
+}
+
+std::optional<UnsafeVerdict> BankersCheck::TestWith(Bytes extra, Account& account, Bytes size) {
   const uint64_t test = ++tests_;
-  MarkStuck(test);
+  LedgerOverlay before(overlay_storage_);
+  before.RaiseMax(RootOf(account), extra);
+  stuck_.clear();
+  FinishAll(before, nullptr);
+  for (const Burster* burster : stuck_) NotesOn(*burster).stuck_before = test;
+
   LedgerOverlay after(overlay_storage_);
-  FinishesAfter(after, account, size);
+  after.RaiseMax(RootOf(account), extra);
+  if (FinishesAfter(after, account, size)) return std::nullopt;
   return MakeVerdict(after, account, test);
 }
 
-void BankersCheck::MarkStuck(uint64_t test) {
+Bytes BankersCheck::FindMissingCapacity(const Account& root) {
+  LedgerOverlay all_ended(overlay_storage_);
+  for (const Burster* burster : ledger_.in_mid_burst()) all_ended.Finish(*burster);
+  stuck_.assign(ledger_.in_mid_burst().begin(), ledger_.in_mid_burst().end());
+  std::erase_if(stuck_, [&](const Burster* burster) {
+    return IsSpilled(*burster) || all_ended.FindDeficitToFinish(*burster).limit != nullptr;
+  });
+
   LedgerOverlay overlay(overlay_storage_);
-  stuck_.clear();
-  FinishAll(overlay, nullptr);
-  for (const Burster* burster : stuck_) NotesOn(*burster).stuck_before = test;
+  for (Bytes missing;;) {
+    FinishStuck(overlay, nullptr);
+    Bytes least = Bytes::Unlimited();
+    for (const Burster* burster : stuck_) {
+      const LimitDeficit deficit = overlay.FindDeficitToFinish(*burster);
+      if (!burster->learned && deficit.limit == &root) least = std::min(least, deficit.shortfall);
+    }
+    if (least.unlimited()) return missing;
+    overlay.RaiseMax(root, least);
+    missing += least;
+  }
 }
 
 bool BankersCheck::CanFinish(Account& account, Bytes size) {
@@ -134,11 +166,15 @@ bool BankersCheck::StillHolds(const UnsafeVerdict& verdict, const Account& accou
 }
 
 bool BankersCheck::FinishAll(LedgerOverlay& overlay, Account* requester) {
-  const bool bystander = requester != nullptr && BursterOver(*requester) == nullptr;
-  if (bystander && LeavesRoomForAnyPeak(overlay, *requester)) return true;
+  if (IsBystander(requester) && LeavesRoomForAnyPeak(overlay, *requester)) return true;
   for (const Burster* burster : ledger_.in_mid_burst()) {
     if (!IsSpilled(*burster) || IsOver(*burster, requester)) stuck_.push_back(burster);
   }
+  return FinishStuck(overlay, requester);
+}
+
+bool BankersCheck::FinishStuck(LedgerOverlay& overlay, Account* requester) {
+  const bool bystander = IsBystander(requester);
   for (size_t before = 0; before != stuck_.size();) {
     before = stuck_.size();
     size_t kept = 0;

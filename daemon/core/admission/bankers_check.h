@@ -36,7 +36,9 @@ bool ContinuesBurst(const Account& account, Bytes size);
 // and on every device. Holders without a peak are assumed to keep what they have.
 //
 // A grant is unsafe only if it makes things worse for somebody else, so a peak that is out of reach
-// anyway holds up no other request.
+// anyway holds up no other request. But a new CUDA context can lower the capacity until bursts are
+// all in each other's way. A grant towards a declared peak must then also be safe at the least
+// capacity at which they would not be, so they go on in the same order.
 class BankersCheck final : private Ledger::BurstObserver {
  public:
   explicit BankersCheck(Ledger& ledger);
@@ -61,13 +63,18 @@ class BankersCheck final : private Ledger::BurstObserver {
   BursterNotes& NotesOn(const Burster& burster) { return notes_[*burster.accounts.front()]; }
   uint64_t Epoch() const { return ledger_.limits_version() + stuck_bursts_ended_; }
 
+  // Test(), as if the device's capacity were higher by `extra`.
+  std::optional<UnsafeVerdict> TestWith(Bytes extra, Account& account, Bytes size);
+  // The least rise of the capacity with which all bursters could finish that have a declared peak,
+  // and that only other bursts keep from it.
+  Bytes FindMissingCapacity(const Account& root);
   // Lets bursters finish in `overlay` until none can, and leaves the others in `stuck_`. Returns
   // true as soon as the grant at `requester` is seen to hinder none of the rest.
   bool FinishAll(LedgerOverlay& overlay, Account* requester);
+  // The same for those that are in `stuck_`.
+  bool FinishStuck(LedgerOverlay& overlay, Account* requester);
   // Applies the grant to `overlay`, and returns whether it is seen to be safe.
   bool FinishesAfter(LedgerOverlay& overlay, Account& account, Bytes size);
-  // Notes which bursters cannot finish even without the grant.
-  void MarkStuck(uint64_t test);
   std::optional<UnsafeVerdict> MakeVerdict(LedgerOverlay& overlay, const Account& account,
                                            uint64_t test);
 

@@ -32,6 +32,7 @@ class LedgerOverlay {
       uint64_t overlay = 0;  // The number of the overlay that the other fields belong to.
       Bytes inner_claims;
       Bytes min;
+      Bytes max;
       bool at_floor = false;
     };
 
@@ -54,6 +55,9 @@ class LedgerOverlay {
       size = std::max(entry.min, entry.inner_claims) - before;
     }
   }
+
+  // As if the limit of `account` were higher by `size`.
+  void RaiseMax(const Account& account, Bytes size) { EntryOf(account).max += size; }
 
   // As if `drop` were freed at `account`.
   void Lower(const Account& account, Bytes drop) {
@@ -96,7 +100,7 @@ class LedgerOverlay {
   LimitDeficit FindDeficit(Account& account, Bytes size) const {
     for (Account* level = &account; level != nullptr && !size.zero(); level = level->parent()) {
       const Bytes inner = InnerClaims(*level);
-      if (inner + size > level->max()) return {level, inner + size - level->max()};
+      if (const Bytes max = MaxOf(*level); inner + size > max) return {level, inner + size - max};
       size -= MinOf(*level) - inner;
     }
     return {};
@@ -106,7 +110,7 @@ class LedgerOverlay {
     Bytes room = Bytes::Unlimited();
     Bytes unused;
     for (const Account* level = &account; level != nullptr; level = level->parent()) {
-      room = std::min(room, unused + (level->max() - InnerClaims(*level)));
+      room = std::min(room, unused + (MaxOf(*level) - InnerClaims(*level)));
       unused += MinOf(*level) - InnerClaims(*level);
     }
     return room;
@@ -133,9 +137,15 @@ class LedgerOverlay {
     const Storage::Entry& entry = entries_[account];
     return entry.overlay == number_ ? entry.min : account.min();
   }
+  Bytes MaxOf(const Account& account) const {
+    const Storage::Entry& entry = entries_[account];
+    return entry.overlay == number_ ? entry.max : account.max();
+  }
   Storage::Entry& EntryOf(const Account& account) {
     Storage::Entry& entry = entries_[account];
-    if (entry.overlay != number_) entry = {number_, (account.*start_)(), account.min(), false};
+    if (entry.overlay != number_) {
+      entry = {number_, (account.*start_)(), account.min(), account.max(), false};
+    }
     return entry;
   }
 

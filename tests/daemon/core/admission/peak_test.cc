@@ -95,6 +95,23 @@ TEST_F(PeakTest, BurstsWhosePeaksAreOutOfReachDoNotTakeTurns) {
   EXPECT_EQ(State(Ask(other, MiB(512), 1h)), "granted");
 }
 
+TEST_F(PeakTest, WhenANewContextPutsEveryPeakJustOutOfReachTheNearestKeepsItsRoom) {
+  const Caller nearest = Join(WithPeak(GiB(6)));
+  const Caller other = Join(WithPeak(GiB(6)));
+  Take(other, GiB(2));
+  Advance(1s);
+  Take(nearest, GiB(4));
+  Advance(1s);
+  broker().OnSample(0, DeviceSample{MiB(512)}, false);
+
+  const CallId held_back = Ask(other, GiB(1), 1h);
+  Advance(2s);
+  EXPECT_EQ(State(held_back), "waiting");
+  EXPECT_EQ(State(Ask(nearest, MiB(1536), 1h)), "granted");
+  Die(nearest);
+  EXPECT_EQ(State(held_back), "granted");
+}
+
 // Two bursts fit at once, with 2 GiB to spare.
 class ClimbTest : public BrokerTest {
  protected:
