@@ -98,6 +98,8 @@ class CudaDevice final : public Device {
     if (!MayHaveContext() || (last_ipc_call_was_release_ && !keeps_context_)) {
       MB_RETURN_IF_ERROR(context_.DestroyIfUnused());
     }
+    // Otherwise the reading would have a part of the context, and say that there is none.
+    context_.AwaitCreation();
     MB_ASSIGN_OR_RETURN(MemoryReading reading, info().integrated ? ReadHost() : ReadGpu());
     // The driver counts page cache in the GPU's memory as used, though Linux can drop it.
     if (numa_node_ && reading.free && !info().integrated) {

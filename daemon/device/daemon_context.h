@@ -20,6 +20,8 @@ class DaemonContext {
   absl::Status BeginUse();
   void EndUse();
   absl::Status DestroyIfUnused();
+  // Waits while another thread makes the context.
+  void AwaitCreation() { const std::lock_guard lock(mutex_); }
 
   // Null if there is none.
   CUcontext get() const { return context_; }

@@ -156,13 +156,12 @@ absl::StatusOr<core::DeviceSample> Worker::Sample() const {
   // In a race `own` may be too large by gigabytes. That would look like free memory, which the core
   // would grant.
   const Bytes all = device_.info().total - *reading.free;
-  if (no_call_overlapped) {
-    unlisted_ = all - own - others;
-    unlisted_has_context_ = reading.has_context;
-  }
-  const Bytes used =
-      no_call_overlapped ? all - own : std::clamp(others + unlisted_, all - own, all);
-  return core::DeviceSample{used, std::move(reading.processes), !unlisted_has_context_};
+  const Bytes absent_context = reading.has_context ? Bytes() : device_.info().context;
+  if (no_call_overlapped) unlisted_ = all - own - others + absent_context;
+  const Bytes used = no_call_overlapped
+                         ? all - own
+                         : std::clamp(others + unlisted_ - absent_context, all - own, all);
+  return core::DeviceSample{used, std::move(reading.processes), !reading.has_context};
 }
 
 absl::Status Worker::CreateOne(ChargeId key, Bytes size, Backing backing) {

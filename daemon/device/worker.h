@@ -107,9 +107,8 @@ class Worker {
   // Raised before and after each driver call, so it is odd during one.
   std::atomic<uint64_t> call_sequence_ = 0;
   // The memory in use beyond the daemon's segments and the other listed processes, at the last
-  // reading that no driver call overlapped.
+  // reading that no driver call overlapped. It counts the daemon's context even if there was none.
   mutable std::atomic<Bytes> unlisted_;
-  mutable std::atomic<bool> unlisted_has_context_ = false;  // The daemon's context is part of that.
   TaskQueue queue_{1};
 };
 

@@ -6,6 +6,18 @@
 #include "absl/strings/str_format.h"
 
 namespace mb::core {
+namespace {
+
+// What held and idle bytes may come to under `account`. On a device, idle segments leave the room
+// for the contexts that are expected and for one more, since a sample shows a context only later.
+Bytes LimitWithIdle(const Account& account) {
+  if (account.parent() != nullptr) return account.held_max();
+  const auto& root = static_cast<const DeviceAccount&>(account);
+  return std::min(root.held_max(),
+                  root.usable() - root.context_size() * (root.reserved_contexts() + 1));
+}
+
+}  // namespace
 
 SegmentCache::SegmentCache(CoreState& state, EventRecorder& recorder)
     : state_(state),
@@ -49,7 +61,7 @@ void SegmentCache::Put(Domain& domain, DeviceIndex device, const IdleSegment& se
   // Under a cap that was lowered, a freed segment must not stay on the device.
   for (const Account* level = &domain.per_device[device].account; level != nullptr;
        level = level->parent()) {
-    if (level->held() + level->cached() + segment.size > level->held_max()) {
+    if (level->held() + level->cached() + segment.size > LimitWithIdle(*level)) {
       return Release(device, segment.memory, segment.size);
     }
   }
@@ -71,7 +83,7 @@ void SegmentCache::Release(DeviceIndex device, ChargeId memory, Bytes size) {
 void SegmentCache::MakeRoom(DeviceIndex device, Account& account) {
   for (Account* level = &account; level != nullptr; level = level->parent()) {
     const auto excess = [level] {
-      return std::min(level->cached(), level->held() + level->cached() - level->held_max());
+      return std::min(level->cached(), level->held() + level->cached() - LimitWithIdle(*level));
     };
     for (auto next = domains_with_idle_[device].begin(); !excess().zero();) {
       Domain& domain = *(next++)->second;

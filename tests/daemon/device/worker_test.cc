@@ -14,7 +14,7 @@ namespace {
 // A device of 8 GiB, of which another process has 1 GiB and the daemon's context 500 MiB.
 class ScriptedDevice final : public Device {
  public:
-  ScriptedDevice() : Device({.total = GiB(8)}) {}
+  ScriptedDevice() : Device({.total = GiB(8), .context = MiB(500)}) {}
 
   absl::Status Start(Backing /*default_backing*/) override { return absl::OkStatus(); }
   absl::StatusOr<Memory> Allocate(Bytes size, Backing /*backing*/) override {
@@ -27,7 +27,8 @@ class ScriptedDevice final : public Device {
   }
   absl::StatusOr<MemoryReading> Read() override {
     before_reading();
-    MemoryReading reading{GiB(7) - own_, {{1, GiB(1)}, {own_pid, own_}}, has_context};
+    const Bytes own = own_ + (has_context ? info().context : Bytes());
+    MemoryReading reading{GiB(7) - own, {{1, GiB(1)}, {own_pid, own}}, has_context};
     after_reading();
     return reading;
   }
@@ -38,7 +39,7 @@ class ScriptedDevice final : public Device {
   bool has_context = true;
 
  private:
-  Bytes own_ = MiB(500);
+  Bytes own_;
 };
 
 class WorkerSamplingTest : public testing::Test {
@@ -90,14 +91,14 @@ TEST_F(WorkerSamplingTest, ALargeReleaseDuringAReadingHidesNothing) {
   EXPECT_EQ(worker_.Sample().value().used, GiB(1) + MiB(500));
 }
 
-TEST_F(WorkerSamplingTest, ANewContextCountsAsLackingUntilAReadingIsSureToIncludeIt) {
+TEST_F(WorkerSamplingTest, ARaceDoesNotHideTheDaemonsNewContext) {
   device_.has_context = false;
   EXPECT_TRUE(worker_.Sample().value().lacks_daemon_context);
   device_.has_context = true;
-  device_.before_reading = [this] { Create(1, GiB(2)); };
-  EXPECT_TRUE(worker_.Sample().value().lacks_daemon_context);
-  device_.before_reading = [] {};
-  EXPECT_FALSE(worker_.Sample().value().lacks_daemon_context);
+  device_.after_reading = [this] { Create(1, GiB(2)); };
+  const core::DeviceSample sample = worker_.Sample().value();
+  EXPECT_FALSE(sample.lacks_daemon_context);
+  EXPECT_EQ(sample.used, GiB(1) + MiB(500));
 }
 
 TEST_F(WorkerSamplingTest, PidsOfAnotherNamespaceAreLeftOut) {

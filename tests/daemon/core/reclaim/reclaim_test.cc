@@ -251,6 +251,16 @@ TEST_F(ReclaimTest, NoContextIsKeptForTheJobsOfAProcessThatHasOne) {
   EXPECT_EQ(Bytes(Device().capacity_bytes()), GiB(8));
 }
 
+TEST_F(ReclaimTest, PoolsLeaveRoomForAContextThatNoSampleHasShownYet) {
+  StartGpu({}, MiB(640));
+  const Caller client = Join("default");
+  Free(client, Take(client, MiB(64)));
+  Take(client, MiB(7424));
+  EXPECT_EQ(Bytes(Domain("default").pool().cached_bytes()), MiB(64));
+  Take(client, MiB(256));
+  EXPECT_EQ(Bytes(Domain("default").pool().cached_bytes()), Bytes());
+}
+
 TEST_F(ReclaimTest, AReservationIsNotCountedAgainAsUnmanaged) {
   StartGpu({}, MiB(512));
   const Caller client = Join("default");
