@@ -104,7 +104,7 @@ class Bursts final : public CheckedNode {
     for (DeviceIndex device = 0; device < devices.size(); ++device) {
       if (StepDevice(device)) return;
     }
-    if (dips_ && dip_ends_ == kNever && random_.OneIn(4)) {
+    if (dips_ && dip_ends_ == kNever && Now() >= next_dip_ && random_.OneIn(4)) {
       dip_ends_ = Now() + milliseconds(random_.Below(kLongestDipMs));
       return broker.OnSample(0, DeviceSample{Units(random_.Below(kBudgetUnits / 5))}, false);
     }
@@ -113,6 +113,8 @@ class Bursts final : public CheckedNode {
     if (StepClock(next)) return;
     if (next == dip_ends_) {
       dip_ends_ = kNever;
+      // Dips that ran together for a second would be a real deadlock.
+      next_dip_ = Now() + 2 * broker.timing().deadlock_check;
       return broker.OnSample(0, DeviceSample{}, false);
     }
     const size_t index = wakes_.top().second;
@@ -189,6 +191,7 @@ class Bursts final : public CheckedNode {
   const bool declare_;
   const bool dips_;
   Instant dip_ends_ = kNever;
+  Instant next_dip_{};
   std::vector<BurstyClient> clients_;
   std::priority_queue<Wake, std::vector<Wake>, std::greater<>> wakes_;
   std::deque<std::pair<size_t, AskId>> asks_;
