@@ -58,8 +58,8 @@ absl::Status BindDevice(const Client& client, DeviceIndex device, QueueWait wait
 // and returns when the driver is worth trying again.
 absl::Status AwaitRoomForContext(const Client& client, DeviceIndex device, QueueWait wait);
 
-// For a process in an allotment, before it makes its context. Returns when the context counts
-// there.
+// For a process that is about to make its context. Returns when that would take no room that is
+// kept for others.
 absl::Status AdmitContext(const Client& client, DeviceIndex device, QueueWait wait);
 
 }  // namespace mb::memory

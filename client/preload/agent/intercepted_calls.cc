@@ -273,8 +273,8 @@ CUresult Agent::DestroyStream(DriverCall call, CUstream stream) {
   return call();
 }
 
-// The driver is tried first, since a context lies outside the budget and may fit where no
-// allocation would.
+// Unless the daemon keeps the room for others, the driver is tried before anything is reclaimed. A
+// context lies outside the budget, and may fit where no allocation would.
 CUresult Agent::CreateContext(DriverCall call, CUdevice device, const CUcontext* created) {
   python_.Connect();
   for (CacheWatcher& watcher : watchers_) watcher.Prepare();

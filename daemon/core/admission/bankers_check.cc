@@ -64,16 +64,6 @@ Burster* BursterOver(const Account& account) {
   return nullptr;
 }
 
-bool IsWithinDeclaredPeak(const Account& account, Bytes size) {
-  for (const Account* level = &account; level != nullptr; level = level->parent()) {
-    if (level->has_declared_peak() &&
-        level->held() - level->slack() + level->spilled() + size <= level->declared_peak()) {
-      return true;
-    }
-  }
-  return false;
-}
-
 bool ContinuesBurst(const Account& account, Bytes size) {
   for (const Account* level = &account; level != nullptr; level = level->parent()) {
     if (level->burster() != nullptr && level->burster()->accounts_above_floor > 0 &&

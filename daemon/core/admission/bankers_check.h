@@ -26,8 +26,6 @@ struct UnsafeVerdict {
 // The innermost burster at or above `account`, or null.
 Burster* BursterOver(const Account& account);
 
-// Whether a peak was declared at or over `account`, and it stays within that with `size` more.
-bool IsWithinDeclaredPeak(const Account& account, Bytes size);
 // Whether a burster over `account` is in mid-burst, and stays within its peak with `size` more.
 bool ContinuesBurst(const Account& account, Bytes size);
 

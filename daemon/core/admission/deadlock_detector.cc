@@ -177,6 +177,23 @@ class DeadlockAnalysis {
     return sum;
   }
 
+  // Whether a request within a declared peak would fit once the jobs that do not wait have ended,
+  // and their contexts with them. Any other may be a program's way to find out how much fits.
+  bool FitsWithoutContexts(const Waiter& waiter) const {
+    if (!Lacks(&waiter) || !IsWithinDeclaredPeak(*waiter.account, waiter.total)) return false;
+    const DeviceIndex index = waiter.client_device->device;
+    const Device& device = state_.devices[index];
+    const LimitDeficit deficit = overlay_.FindDeficit(*waiter.account, WithSpilled(waiter));
+    if (deficit.limit != &device.account) return false;
+    std::unordered_set<const Process*> ending;
+    for (const ClientDeviceState* other : device.clients) {
+      const Client& client = *other->client;
+      if (client.domain->job && !Waits(client, index)) ending.insert(client.process);
+    }
+    return deficit.shortfall <= std::min(device.spec.context * ending.size(),
+                                         device.account.budget() - device.account.max());
+  }
+
   // Whether `size` would fit if the others that still wait were spilled.
   bool FitsAfterSpilling(const Waiter& waiter, Bytes size) {
     const ClientDeviceState& requester = *waiter.client_device;
@@ -267,7 +284,7 @@ class DeadlockAnalysis {
         obstacle.shortfall > ReleasedWithin(*obstacle.limit, device)) {
       return obstacle.limit;
     }
-    if (waiter.prospect >= SpillProspect::kOnItsTurn) return nullptr;
+    if (waiter.prospect >= SpillProspect::kOnItsTurn || FitsWithoutContexts(waiter)) return nullptr;
     if (!any_released_ && Lacks(&waiter)) return obstacle.limit;
     const Bytes size = WithSpilled(waiter);
     const Account* limit = overlay_.FindDeficit(*waiter.account, size).limit;

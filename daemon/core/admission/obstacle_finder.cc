@@ -255,8 +255,7 @@ Bytes ObstacleFinder::KeptForSwitches(const Waiter& waiter, const Device& device
 // A peak is only a forecast, so it delays a request and never fails it.
 bool ObstacleFinder::FindBurstsAhead(Waiter& waiter, Instant& wake) {
   Account& account = *waiter.account;
-  if (waiter.forced || waiter.served_for ||
-      (waiter.deadline <= state_.now && !waiter.request.only_if_room)) {
+  if (waiter.forced || (waiter.deadline <= state_.now && !waiter.request.only_if_room)) {
     return false;
   }
   // A wrong guess is worst for one that cannot be spilled, but only one that has declared a peak
@@ -266,6 +265,8 @@ bool ObstacleFinder::FindBurstsAhead(Waiter& waiter, Instant& wake) {
   const bool patient = waiter.binds != nullptr
                            ? !waiter.binds->peak_to_bind.Resolve(total).zero()
                            : !waiter.movable && IsWithinDeclaredPeak(account, waiter.total);
+  // Room that a spill has made for it is not left unused, unless that could end in a deadlock.
+  if (waiter.served_for && !patient) return false;
   const auto held_until = [&](const UnsafeVerdict& verdict) {
     return patient ? After(verdict.last_change, timing.stall)
                    : std::min(After(verdict.last_change, timing.patience),
@@ -285,7 +286,7 @@ bool ObstacleFinder::FindBurstsAhead(Waiter& waiter, Instant& wake) {
     return true;
   }
   const Instant yields_until = After(waiter.arrival, timing.patience);
-  if (state_.now >= yields_until) return false;
+  if (state_.now >= yields_until || waiter.served_for) return false;
   const std::optional<RoomToYield> yield = precedence_.FindRoomToYield(account, waiter.total);
   if (!yield) return false;
   wake = std::min({wake, yield->until, yields_until});

@@ -75,7 +75,6 @@ struct Attachment {
   uint64_t generation = 0;
   DomainKind kind = DomainKind::kQuery;
   std::string why_no_spill;
-  bool in_allotment = false;
 };
 
 enum class ChargeKind : uint32_t { kSegment, kLazySegment, kReservation };
@@ -100,7 +99,7 @@ struct ChargeRequest {
   bool bind_only = false;
   // With `bind_only`: it binds nothing, and waits for room for a context, which the driver lacks.
   bool for_context = false;
-  // With `for_context`: the driver has not been tried, and the room is that in an allotment.
+  // With `for_context`: the driver has not been tried yet.
   bool before_context = false;
   // For kSegment.
   Backing backing = Backing::kIpc;

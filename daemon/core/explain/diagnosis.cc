@@ -265,7 +265,8 @@ Culprit CulpritOf(const Diagnosis& diagnosis) {
   const Bytes shared = diagnosis.buffers.empty() ? Bytes() : diagnosis.buffers.front().bytes;
   const Bytes outside = diagnosis.outside.bytes;
   // The driver itself uses a little, which is to blame only if the request would fit without it.
-  if (outside > std::max(held, shared) && outside >= diagnosis.failure.shortfall) {
+  if (outside > std::max({held, shared, diagnosis.guaranteed}) &&
+      outside >= diagnosis.failure.shortfall) {
     return Culprit::kOutside;
   }
   if (shared > held) return Culprit::kSharedBuffer;

@@ -134,7 +134,7 @@ std::string Cause(const Diagnosis& diagnosis) {
                          NameIn(diagnosis, *diagnosis.blocker),
                          FormatBytes(diagnosis.blocker->bytes));
       }
-      return diagnosis.spilling ? "it is being spilled to the host"
+      return diagnosis.spilling ? "its own spill to the host must end first"
                                 : "the room is kept for a process whose turn has begun";
     case FailureReason::kFrozen:
       return StrFormat("'%s' is frozen", DomainOf(diagnosis));
@@ -175,7 +175,7 @@ std::vector<std::string> UsesOfLimit(const Diagnosis& diagnosis, ShowsCommand sh
     if (!holder.spilled.zero()) uses.back() += " (and " + FormatBytes(holder.spilled) + " spilled)";
   }
   if (diagnosis.other_holders > 0)
-    uses.push_back(StrFormat("less by each of %d more", diagnosis.other_holders));
+    uses.push_back(StrFormat("smaller amounts by %d more", diagnosis.other_holders));
   for (const HeldBuffer& buffer : diagnosis.buffers) {
     uses.push_back(StrFormat("%s by %s in %s (%s)", FormatBytes(buffer.bytes), BufferName(buffer),
                              Quote(buffer.domain), buffer.uses > 0 ? "open" : "kept"));

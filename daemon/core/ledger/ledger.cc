@@ -43,6 +43,16 @@ Bytes CapOf(const Account& account) {
   return cap;
 }
 
+bool IsWithinDeclaredPeak(const Account& account, Bytes size) {
+  for (const Account* level = &account; level != nullptr; level = level->parent()) {
+    if (level->has_declared_peak() &&
+        level->held() - level->slack() + level->spilled() + size <= level->declared_peak()) {
+      return true;
+    }
+  }
+  return false;
+}
+
 void AbortOnOverdraft(const Account& account, const char* name, Bytes figure, Bytes size) {
   const char* whose = account.parent() == nullptr   ? "a device"
                       : account.domain() != nullptr ? "a domain"

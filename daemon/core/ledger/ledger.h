@@ -46,6 +46,9 @@ Bytes ConfiguredMax(const Account& account);
 // The smallest ConfiguredMax() of `account` and its ancestors.
 Bytes CapOf(const Account& account);
 
+// Whether a peak was declared at or over `account`, and it stays within that with `size` more.
+bool IsWithinDeclaredPeak(const Account& account, Bytes size);
+
 // Subtracts `size` from `figure`, which is the sum called `name` of `account`. Subtracting more
 // than is there means that something was credited twice, so it aborts the process.
 [[noreturn, gnu::cold]] void AbortOnOverdraft(const Account& account, const char* name,

@@ -37,6 +37,33 @@ bool HasLibraryGuarantee(const Account& account) {
   });
 }
 
+// What the contexts take at least, of the listed processes or else of those with a reservation.
+Bytes LeastContexts(const Device& device, const DeviceSample& sample, size_t reserving) {
+  Bytes contexts = sample.processes.empty() ? device.spec.context * reserving : Bytes();
+  for (const ProcessUse& use : device.unmanaged_by_process) {
+    contexts += std::min(use.bytes, device.spec.context);
+  }
+  return contexts;
+}
+
+// Under `membroker run`, a context counts at its usual size once its process has allocated the
+// difference. Peaks must not be planned with room that is lost then.
+Bytes ContextGrowthUnderPeaks(const Device& device) {
+  std::map<uint32_t, Bytes> growth;  // By pid.
+  for (const ClientDeviceState* other : device.clients) {
+    if (!other->client->domain->made_by_run || !IsWithinDeclaredPeak(other->account, Bytes()))
+      continue;
+    growth[PeerOf(*other->client).pid] = device.spec.context;
+  }
+  if (growth.empty()) return {};
+  for (const ProcessUse& use : EstimateUnmanagedByProcess(device)) {
+    if (growth.contains(use.pid)) growth[use.pid] -= use.bytes;
+  }
+  Bytes sum;
+  for (const auto& [pid, bytes] : growth) sum += bytes;
+  return sum;
+}
+
 }  // namespace
 
 std::vector<ProcessUse> EstimateUnmanagedByProcess(const Device& device) {
@@ -95,7 +122,8 @@ void UnmanagedMemory::ForgetExpectedContext(DeviceIndex device, uint32_t pid) {
 
 void UnmanagedMemory::UpdateUsable(DeviceIndex index) {
   Device& device = state_.devices[index];
-  const Bytes expected = device.spec.context * devices_[index].unseen.size();
+  const Bytes expected =
+      device.spec.context * devices_[index].unseen.size() + devices_[index].context_growth;
   state_.ledger.SetUsable(
       device.account, device.spec.total - device.spec.driver_margin - device.unmanaged - expected);
 }
@@ -179,11 +207,15 @@ void UnmanagedMemory::Apply(DeviceIndex index, const DeviceSample& sample) {
   const Bytes rise = unlisted - devices_[index].unlisted;
   devices_[index].unlisted = moving ? unlisted - rise : unlisted;
   managed += std::min(rise, all_reserved - managed);
+  // A process that is growing fast may have more in the list, or reserved, than the total shows.
+  // That must not hide its context.
+  const Bytes most = std::min(sample.used - inherited - device.quarantined, device.spec.total);
   const Bytes unmanaged =
-      std::min(sample.used - managed - inherited - device.quarantined, device.spec.total);
+      std::max(most - managed, std::min(LeastContexts(device, sample, reserved.size()), most));
   // Without a list, the highest reservations of one that left and one that came hide all the rest.
   device.unmanaged =
       moving && sample.processes.empty() ? std::max(unmanaged, device.unmanaged) : unmanaged;
+  devices_[index].context_growth = ContextGrowthUnderPeaks(device);
 }
 
 }  // namespace mb::core

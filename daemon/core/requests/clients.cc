@@ -3,7 +3,6 @@
 #include "absl/strings/str_format.h"
 #include "common/base/status_macros.h"
 #include "daemon/core/model/access.h"
-#include "daemon/core/model/allotments.h"
 #include "daemon/core/model/domain_rules.h"
 
 namespace mb::core {
@@ -13,13 +12,8 @@ constexpr size_t kRememberedDead = 64;
 
 Attachment AttachmentOf(const CoreState& state, const Client& client) {
   const Domain& domain = *client.domain;
-  return {client.id,
-          domain.name,
-          domain.id,
-          domain.generation,
-          domain.settings.kind,
-          WhyNoSpill(state, client),
-          AllotmentOver(client) != nullptr};
+  return {client.id,         domain.name,          domain.id,
+          domain.generation, domain.settings.kind, WhyNoSpill(state, client)};
 }
 
 bool IsMembrokerProgram(const std::string& command) {

@@ -1,5 +1,6 @@
 #include "daemon/core/requests/grants.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -22,6 +23,24 @@ Bytes SumOf(const std::vector<GrantedCharge>& charges) {
 // Whether the driver has yet to make its memory. A segment from the pool has a new id over old
 // memory, and a reservation has none.
 bool IsNew(const GrantedCharge& charge) { return charge.memory == charge.id; }
+
+bool HasUnusedGuarantee(const Account& client) {
+  for (const Account* level = &client; level != nullptr; level = level->parent()) {
+    if (level->min() > level->inner_claims()) return true;
+  }
+  return false;
+}
+
+// Whether some of the device's free memory is kept for a guarantee or a declared peak.
+bool KeepsRoom(const Ledger& ledger, const DeviceAccount& root) {
+  return root.inner_claims() > root.held() ||
+         std::ranges::any_of(ledger.in_mid_burst(), [&](const Burster* burster) {
+           return !burster->learned &&
+                  std::ranges::any_of(burster->accounts, [&](const Account* account) {
+                    return account->IsWithin(root);
+                  });
+         });
+}
 
 }  // namespace
 
@@ -53,19 +72,37 @@ void Grants::Open(CallId call, ClientDeviceState& client_device, const ChargeReq
   OnWake(state_, client_device);
   client_device.client->waiters.push_back(&waiter);
   if (request.driver_refused) OnDriverFull(waiter, "it refused the program's own allocation");
-  if (request.before_context) return EnqueueInAllotment(waiter);
+  if (request.before_context) return EnqueueBeforeContext(waiter);
   request.for_context ? EnqueueForContext(waiter) : Enqueue(waiter);
+}
+
+// A context lies outside the budget, so it waits only if it could take room that is kept for
+// others.
+void Grants::EnqueueBeforeContext(Waiter& waiter) {
+  ClientDeviceState& client_device = *waiter.client_device;
+  Device& device = state_.devices[client_device.device];
+  waiter.total = device.spec.context;
+  if (Domain* allotted = AllotmentOver(*client_device.client)) {
+    return EnqueueInAllotment(waiter, *allotted);
+  }
+  DeviceAccount& root = device.account;
+  if (client_device.present || HasUnusedGuarantee(client_device.account) ||
+      !KeepsRoom(state_.ledger, root)) {
+    return Close(waiter, core::Grant{client_device.device});
+  }
+  waiter.request.before_context = false;  // From here on it is like one that the driver refused.
+  waiter.account = waiter.domain = &root;
+  const Bytes contexts = waiter.total * (root.reserved_contexts() + 1);
+  root.usable() - contexts >= root.budget() ? Grant(waiter) : queue_.Add(waiter);
 }
 
 // The scheduler has counted the first context, so only a further one needs room in the allotment.
 // The first waits only if the device cannot have one more.
-void Grants::EnqueueInAllotment(Waiter& waiter) {
+void Grants::EnqueueInAllotment(Waiter& waiter, Domain& allotted) {
   ClientDeviceState& client_device = *waiter.client_device;
-  Domain* allotted = AllotmentOver(*client_device.client);
-  waiter.total = state_.devices[client_device.device].spec.context;
-  if (allotted == nullptr || waiter.total.zero() || client_device.present) return Grant(waiter);
-  if (NeedsFurtherContext(*allotted, client_device)) {
-    waiter.account = waiter.domain = &allotted->per_device[client_device.device].account;
+  if (waiter.total.zero() || client_device.present) return Grant(waiter);
+  if (NeedsFurtherContext(allotted, client_device)) {
+    waiter.account = waiter.domain = &allotted.per_device[client_device.device].account;
   } else if (!LackBesideContextOf(state_, client_device).zero()) {
     waiter.account = waiter.domain = &state_.devices[client_device.device].account;
   } else {

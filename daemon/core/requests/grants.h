@@ -42,7 +42,8 @@ class Grants final : public WaitQueue::Outcomes {
  private:
   // Queues `waiter` for the next job's min that it must bind, or else for its own request.
   void Enqueue(Waiter& waiter);
-  void EnqueueInAllotment(Waiter& waiter);
+  void EnqueueBeforeContext(Waiter& waiter);
+  void EnqueueInAllotment(Waiter& waiter, Domain& allotted);
   void EnqueueForContext(Waiter& waiter);
   // These decide how much is granted: at least what is needed, and what is preferred if there is
   // room to spare. ChooseStep() is for a reservation.

@@ -146,7 +146,6 @@ absl::Status BrokerService::Attach(const Identity& identity, const v1::AttachReq
     *response.add_devices() = devices_.description(i);
   response.set_daemon_version(MEMBROKER_VERSION);
   response.set_why_no_spill(attachment->why_no_spill);
-  response.set_in_allotment(attachment->in_allotment);
   response.set_daemon_pid(getpid());
   response.set_direct_calls(true);
   response.set_run_id(broker_.run_id());

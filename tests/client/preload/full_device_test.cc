@@ -186,6 +186,32 @@ TEST_F(LibraryContextTest, TheGuaranteeOfAJobUnderRunKeepsNoRoomForTheDaemonsOwn
   EXPECT_EQ(holder.Finish() + other.Finish(), 0);
 }
 
+TEST_F(LibraryContextTest, ANewJobsContextWaitsRatherThanTakeTheRoomOfAGuarantee) {
+  daemon_.CliOutput({"domain", "set", "serving", "--min", "2G"});
+  Program holder = Job("--no-spill");
+  ASSERT_TRUE(Eventually([&] { return daemon_.Device().unmanaged == kContextSize; }));
+  holder.Do({absl::StrCat("plain ", (Capacity() - GiB(2)).count() >> 20)});
+
+  Program newcomer = Start("", {TestProgram("preload_program")});
+  newcomer.Tell("use 0");
+  ASSERT_TRUE(Eventually([&] { return newcomer.Said("waiting for a CUDA context") == 1; }))
+      << newcomer.child.err();
+  Job("--domain serving --wait 0").Do({"plain 2048"});
+  EXPECT_EQ(holder.Finish(), 0);
+  EXPECT_EQ(newcomer.Answer(), kDone);
+}
+
+TEST_F(LibraryContextTest, ANewJobsContextGetsRoomBesideAGuaranteeBySpilling) {
+  daemon_.CliOutput({"domain", "set", "serving", "--min", "2G"});
+  Program holder = Job("");
+  ASSERT_TRUE(Eventually([&] { return daemon_.Device().unmanaged == kContextSize; }));
+  holder.Do({absl::StrCat("plain ", (Capacity() - GiB(2)).count() >> 20)});
+
+  Program newcomer = Job("");
+  EXPECT_NE(Status("spilled_bytes"), "0");
+  EXPECT_EQ(newcomer.Finish() + holder.Finish(), 0);
+}
+
 TEST_F(LibraryContextTest, TheDaemonsOwnIsNamedAndEndsWithItsLastSegment) {
   daemon_.CliOutput({"doctor"});
   EXPECT_EQ(daemon_.fake_cuda().Calls(daemon_.pid(), "cuDevicePrimaryCtxRetain"), 1U);

@@ -156,8 +156,7 @@ bool DaemonClient::HasCap(CUdevice device) {
 bool DaemonClient::BeforeContext(CUdevice device) {
   if (!Knows(device) || devices_[device]->had_context) return true;
   Device& state = *devices_[device];
-  if (state.reservation.index() &&
-      client_->client->attachment()->attach_response().in_allotment()) {
+  if (state.reservation.index()) {
     Wait wait = BeginWait(device, Bytes());
     if (!AskForContext(device, &LibraryReservation::AdmitContext, wait, "a context")) return false;
   }

@@ -67,8 +67,8 @@ class DaemonClient {
   // The same, for a context that the driver has had no room for, or `what` else it makes for
   // itself.
   bool AwaitRoomForContext(CUdevice device, Wait& wait, const char* what = "a context");
-  // Has the daemon look at the device anew while the first context is being made. In an allotment,
-  // it first waits for room for that context, and returns false if it is refused.
+  // Waits until the daemon admits the first context, and has it look at the device anew while that
+  // is being made. Returns false if the context is refused.
   bool BeforeContext(CUdevice device);
   // The program has a context on the device. Says once if its memory there goes uncharged.
   void OnContext(CUdevice device);

@@ -270,6 +270,53 @@ TEST_F(ReclaimTest, AReservationIsNotCountedAgainAsUnmanaged) {
   EXPECT_EQ(Bytes(Device().unmanaged_bytes()), MiB(1536));
 }
 
+TEST_F(ReclaimTest, WhatIsAllocatedDuringASampleDoesNotHideAContext) {
+  for (const bool listed : {true, false}) {
+    StartGpu({}, MiB(512));
+    const Caller client = Join("default");
+    Ask(client, {.kind = ChargeKind::kReservation, .size = GiB(4)});
+    DeviceSample torn{MiB(768)};
+    if (listed) torn.processes = {{static_cast<uint32_t>(Raw(client.process)), GiB(3)}};
+    broker().OnSample(0, torn, false);
+    EXPECT_EQ(Bytes(Device().unmanaged_bytes()), MiB(512)) << listed;
+  }
+}
+
+TEST_F(ReclaimTest, TheCapacityDoesNotFallAsAJobWithAPeakBeginsToAllocate) {
+  StartGpu({}, MiB(640));
+  Peer run = NewPeer();
+  run.command = "membroker run";
+  const Caller client{run.process,
+                      broker().Attach(run, {.job = JobSpec{.peak = SizeSpec(GiB(6))}})->client};
+  Ask(client, {.kind = ChargeKind::kReservation, .size = GiB(4)});
+  for (const Bytes used : {MiB(518), MiB(518) + GiB(4)}) {
+    broker().OnSample(0, DeviceSample{used, {{static_cast<uint32_t>(Raw(client.process)), used}}},
+                      false);
+    EXPECT_EQ(Bytes(Device().capacity_bytes()), GiB(8) - MiB(640));
+  }
+}
+
+TEST_F(ReclaimTest, OnlyARequestWithinAPeakWaitsForTheEndOfAnotherJobsContext) {
+  for (const bool declared : {true, false}) {
+    StartGpu({}, MiB(640));
+    const AttachRequest request{
+        .job = JobSpec{.peak = declared ? std::optional(SizeSpec(GiB(6))) : std::nullopt}};
+    const Caller first = Join(request);
+    const Caller second = Join(request);
+    const Caller small = Join({.job = JobSpec{}});
+    Take(small, MiB(2));
+    Take(first, GiB(5));
+    Take(second, MiB(1536));
+    broker().OnSample(0, node().devices[0].outside = {MiB(640)}, false);
+
+    const CallId other = Ask(second, GiB(1), 1h);
+    const CallId nearest = Ask(first, GiB(1), 1h);
+    Advance(5s);
+    EXPECT_EQ(State(other), declared ? "waiting" : "deadlock");
+    EXPECT_EQ(State(nearest), "waiting");
+  }
+}
+
 TEST_F(ReclaimTest, WhatIsFreedDuringASampleIsNotTakenForAStrangersMemory) {
   StartGpu({}, MiB(512));
   const Caller client = Join("default");

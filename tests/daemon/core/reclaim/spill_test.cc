@@ -59,6 +59,24 @@ TEST_F(SpillTest, IdleCachesGoFirstAndAreLeftAloneWhileASpillCoversTheLack) {
   EXPECT_EQ(node().asks[cache.client].size(), 1);
 }
 
+TEST_F(SpillTest, ASpillDoesNotLetUnmovableMemoryTakeTheRoomOfANearerPeak) {
+  const AttachRequest with_peak{.job = JobSpec{.peak = SizeSpec(GiB(6))}};
+  const Caller other = Join(with_peak);
+  const Caller nearest = Join(with_peak);
+  Take(other, GiB(2));
+  Advance(1s);
+  Take(nearest, GiB(4));
+  Advance(1s);
+  Agent& idle = Idle(GiB(1));
+  const CallId call = Ask(other, MiB(1536), 1min);
+  Advance(2s);
+  ASSERT_EQ(Asked(idle), MiB(512));
+  MoveOut(idle, MiB(512));
+  EXPECT_EQ(State(call), "waiting");
+  Die(nearest);
+  EXPECT_EQ(State(call), "granted");
+}
+
 TEST_F(SpillTest, NothingSpillsBelowAMin) {
   Set("kept", Limits(GiB(5)));
   Agent& one = Idle(GiB(4), {.domain = "kept"});
