@@ -1,6 +1,7 @@
 #include "common/os/processes.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -47,6 +48,12 @@ UniqueFd OpenProcess(pid_t pid) {
 std::string ReadProcessFile(pid_t pid, const char* name) {
   const UniqueFd file(open(absl::StrCat("/proc/", pid, "/", name).c_str(), O_RDONLY | O_CLOEXEC));
   return file ? ReadToEnd(file.get()) : "";
+}
+
+bool InFirstPidNamespace() {
+  constexpr ino_t kFirst = 0xeffffffc;  // PROC_PID_INIT_INO
+  struct stat own {};
+  return stat("/proc/self/ns/pid", &own) == 0 && own.st_ino == kFirst;
 }
 
 }  // namespace mb

@@ -28,4 +28,7 @@ UniqueFd OpenProcess(pid_t pid);
 // All of the file /proc/PID/NAME. Empty if it cannot be read.
 std::string ReadProcessFile(pid_t pid, const char* name);
 
+// NVIDIA's driver names processes by their pids in the kernel's first namespace.
+bool InFirstPidNamespace();
+
 }  // namespace mb

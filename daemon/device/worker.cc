@@ -1,7 +1,6 @@
 #include "daemon/device/worker.h"
 
 #include <sys/resource.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -32,13 +31,6 @@ std::vector<uint32_t> AncestorsOf(uint32_t pid) {
     ancestors.push_back(next);
   }
   return ancestors;
-}
-
-// The driver names processes by their pids in the kernel's first namespace.
-bool InFirstPidNamespace() {
-  constexpr ino_t kFirst = 0xeffffffc;  // PROC_PID_INIT_INO
-  struct stat own {};
-  return stat("/proc/self/ns/pid", &own) == 0 && own.st_ino == kFirst;
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "common/os/processes.h"
 #include "tests/gpu/client.h"
 #include "tests/support/gpu_test.h"
 
@@ -162,6 +163,8 @@ TEST_F(BrokerTest, AnotherDomainReadsOnlyZeros) {
 }
 
 TEST_F(BrokerTest, RogueProcessShrinksTheRoom) {
+  if (on_stand_in() && !InFirstPidNamespace())
+    GTEST_SKIP() << "this needs the driver's list of processes";
   SetDomain("serving", "--max", Share(6, 8));
   GpuClient& client = Join("serving");
   GpuClient& rogue = Start();

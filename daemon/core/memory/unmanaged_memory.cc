@@ -37,9 +37,8 @@ bool HasLibraryGuarantee(const Account& account) {
   });
 }
 
-// What the contexts take at least, of the listed processes or else of those with a reservation.
-Bytes LeastContexts(const Device& device, const DeviceSample& sample, size_t reserving) {
-  Bytes contexts = sample.processes.empty() ? device.spec.context * reserving : Bytes();
+Bytes ListedContexts(const Device& device) {
+  Bytes contexts;
   for (const ProcessUse& use : device.unmanaged_by_process) {
     contexts += std::min(use.bytes, device.spec.context);
   }
@@ -207,11 +206,10 @@ void UnmanagedMemory::Apply(DeviceIndex index, const DeviceSample& sample) {
   const Bytes rise = unlisted - devices_[index].unlisted;
   devices_[index].unlisted = moving ? unlisted - rise : unlisted;
   managed += std::min(rise, all_reserved - managed);
-  // A process that is growing fast may have more in the list, or reserved, than the total shows.
+  // A process that is growing fast may have more in the list than the total shows.
   // That must not hide its context.
   const Bytes most = std::min(sample.used - inherited - device.quarantined, device.spec.total);
-  const Bytes unmanaged =
-      std::max(most - managed, std::min(LeastContexts(device, sample, reserved.size()), most));
+  const Bytes unmanaged = std::max(most - managed, std::min(ListedContexts(device), most));
   // Without a list, the highest reservations of one that left and one that came hide all the rest.
   device.unmanaged =
       moving && sample.processes.empty() ? std::max(unmanaged, device.unmanaged) : unmanaged;

@@ -1,5 +1,6 @@
 // The sizes that NVML and CUDA give a program, with and without a cap and a daemon.
 
+#include "common/os/processes.h"
 #include "tests/client/preload/fixture.h"
 
 namespace mb::test {
@@ -107,6 +108,7 @@ TEST_F(FiguresTest, MemoryOutsideTheBrokerIsNotCalledFree) {
 }
 
 TEST_F(FiguresTest, ALoneJobsRefusalNamesTheMemoryOutsideTheBroker) {
+  if (!InFirstPidNamespace()) GTEST_SKIP() << "this needs the driver's list of processes";
   Program outsider{Child({TestProgram("preload_program")}, {.environment = daemon_.environment()})};
   outsider.Do({"use 0", "plain 5120"});
   ASSERT_TRUE(Eventually([&] { return daemon_.Device(0).unmanaged >= GiB(5); }));

@@ -5,6 +5,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/cuda/context_size.h"
+#include "common/os/processes.h"
 #include "tests/client/preload/fixture.h"
 
 namespace mb::test {
@@ -83,6 +84,7 @@ TEST_F(FullDeviceTest, AContextThatOutlastsTheWaitFailsWithItsCause) {
 }
 
 TEST_F(FullDeviceTest, AContextIsShownAsItsJobsButLeavesItsCapAlone) {
+  if (!InFirstPidNamespace()) GTEST_SKIP() << "this needs the driver's list of processes";
   Program program = Job("--max 1G");
   program.Do({"plain 1024"});
   const std::string context = std::to_string(kContext.count());
@@ -114,6 +116,7 @@ class DriverMarginTest : public FullDeviceTest {
 };
 
 TEST_F(DriverMarginTest, NoGrantCountsOnTheLastOfTheFreeMemory) {
+  if (!InFirstPidNamespace()) GTEST_SKIP() << "this needs the driver's list of processes";
   EXPECT_EQ(GrantsForANewcomerIfTheDriverKeeps(MiB(2)), 1);
 }
 
@@ -129,6 +132,18 @@ class LibraryContextTest : public FullDeviceTest {
   bool NothingIsUnmanaged() const { return Status("unmanaged_bytes") == "0"; }
   Bytes Capacity() const { return Bytes(std::stoull(Status("capacity_bytes").value())); }
   int IdleMs() const { return std::stoi(Status("clients/0/idle_ms").value_or("0")); }
+
+  // Guarantees `min` to the domain `serving`, and starts a job that takes all the other room.
+  Program FillBesideGuarantee(Bytes min, const std::string& flags) {
+    daemon_.CliOutput({"domain", "set", "serving", "--min", absl::StrCat(min.count())});
+    Program holder = Job(flags);
+    // The contexts are the job's, the domain's and the daemon's.
+    const Bytes capacity = GiB(8) - MiB(32) - kContextSize * 3;
+    EXPECT_TRUE(Eventually(
+        [&] { return daemon_.Device().unmanaged == kContextSize && Capacity() == capacity; }));
+    holder.Do({absl::StrCat("plain ", (capacity - min).count() >> 20)});
+    return holder;
+  }
 
   TempDir folder_;
   const std::string file_ = folder_.Write("trace.csv", "op,id,bytes,stream\nalloc,1,4096,0\n");
@@ -167,13 +182,11 @@ TEST_F(LibraryContextTest, WaitsForLiveMemoryOnlyAsLongAsItsRequestMay) {
 }
 
 TEST_F(LibraryContextTest, TheDaemonsOwnDoesNotComeOutOfAGuarantee) {
-  daemon_.CliOutput({"domain", "set", "serving", "--min", "64M"});
-  Program holder = Job("--no-spill");
-  ASSERT_TRUE(Eventually([&] { return daemon_.Device().unmanaged == kContextSize; }));
-  holder.Do({absl::StrCat("plain ", (Capacity() - MiB(64)).count() >> 20)});
-
+  Program holder = FillBesideGuarantee(MiB(64), "--no-spill");
   daemon_.CliOutput({"hold", "--domain", "serving", "--size", "64M", "--for", "1ms"});
-  EXPECT_EQ(std::ranges::count(daemon_.Activity(), "wait", &EventRecord::kind), 0);
+  for (const EventRecord& record : daemon_.Activity()) {
+    EXPECT_FALSE(record.kind == "wait" && record.domain == "serving");
+  }
   EXPECT_EQ(holder.Finish(), 0);
 }
 
@@ -187,11 +200,7 @@ TEST_F(LibraryContextTest, TheGuaranteeOfAJobUnderRunKeepsNoRoomForTheDaemonsOwn
 }
 
 TEST_F(LibraryContextTest, ANewJobsContextWaitsRatherThanTakeTheRoomOfAGuarantee) {
-  daemon_.CliOutput({"domain", "set", "serving", "--min", "2G"});
-  Program holder = Job("--no-spill");
-  ASSERT_TRUE(Eventually([&] { return daemon_.Device().unmanaged == kContextSize; }));
-  holder.Do({absl::StrCat("plain ", (Capacity() - GiB(2)).count() >> 20)});
-
+  Program holder = FillBesideGuarantee(GiB(2), "--no-spill");
   Program newcomer = Start("", {TestProgram("preload_program")});
   newcomer.Tell("use 0");
   ASSERT_TRUE(Eventually([&] { return newcomer.Said("waiting for a CUDA context") == 1; }))
@@ -202,11 +211,7 @@ TEST_F(LibraryContextTest, ANewJobsContextWaitsRatherThanTakeTheRoomOfAGuarantee
 }
 
 TEST_F(LibraryContextTest, ANewJobsContextGetsRoomBesideAGuaranteeBySpilling) {
-  daemon_.CliOutput({"domain", "set", "serving", "--min", "2G"});
-  Program holder = Job("");
-  ASSERT_TRUE(Eventually([&] { return daemon_.Device().unmanaged == kContextSize; }));
-  holder.Do({absl::StrCat("plain ", (Capacity() - GiB(2)).count() >> 20)});
-
+  Program holder = FillBesideGuarantee(GiB(2), "");
   Program newcomer = Job("");
   EXPECT_NE(Status("spilled_bytes"), "0");
   EXPECT_EQ(newcomer.Finish() + holder.Finish(), 0);

@@ -3,6 +3,7 @@
 #include <cuda.h>
 #include <sched.h>
 
+#include "common/os/processes.h"
 #include "tests/client/preload/spill_fixture.h"
 
 namespace mb::test {
@@ -94,6 +95,7 @@ TEST_F(SpillTest, ASpillWaitsForQueuedWork) {
 }
 
 TEST_F(SpillTest, AStoppedProcessIsNotCountedOnUntilItIsContinued) {
+  if (!InFirstPidNamespace()) GTEST_SKIP() << "this needs the driver's list of processes";
   Program notebook = With({"plain 48", "write 1"}, "--name notebook");
   const pid_t pid = notebook.Pid();
   Program other = Job("");

@@ -271,15 +271,12 @@ TEST_F(ReclaimTest, AReservationIsNotCountedAgainAsUnmanaged) {
 }
 
 TEST_F(ReclaimTest, WhatIsAllocatedDuringASampleDoesNotHideAContext) {
-  for (const bool listed : {true, false}) {
-    StartGpu({}, MiB(512));
-    const Caller client = Join("default");
-    Ask(client, {.kind = ChargeKind::kReservation, .size = GiB(4)});
-    DeviceSample torn{MiB(768)};
-    if (listed) torn.processes = {{static_cast<uint32_t>(Raw(client.process)), GiB(3)}};
-    broker().OnSample(0, torn, false);
-    EXPECT_EQ(Bytes(Device().unmanaged_bytes()), MiB(512)) << listed;
-  }
+  StartGpu({}, MiB(512));
+  const Caller client = Join("default");
+  Ask(client, {.kind = ChargeKind::kReservation, .size = GiB(4)});
+  const DeviceSample torn{MiB(768), {{static_cast<uint32_t>(Raw(client.process)), GiB(3)}}};
+  broker().OnSample(0, torn, false);
+  EXPECT_EQ(Bytes(Device().unmanaged_bytes()), MiB(512));
 }
 
 TEST_F(ReclaimTest, TheCapacityDoesNotFallAsAJobWithAPeakBeginsToAllocate) {
