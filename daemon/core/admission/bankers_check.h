@@ -63,8 +63,8 @@ class BankersCheck final : private Ledger::BurstObserver {
 
   // Test(), as if the device's capacity were higher by `extra`.
   std::optional<UnsafeVerdict> TestWith(Bytes extra, Account& account, Bytes size);
-  // The least rise of the capacity with which all bursters could finish that have a declared peak,
-  // and that only other bursts keep from it.
+  // The least extra capacity with which every declared peak could be reached in some order. It
+  // leaves out peaks that would be out of reach even if all other bursts had ended.
   Bytes FindMissingCapacity(const Account& root);
   // Lets bursters finish in `overlay` until none can, and leaves the others in `stuck_`. Returns
   // true as soon as the grant at `requester` is seen to hinder none of the rest.

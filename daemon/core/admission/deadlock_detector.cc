@@ -178,7 +178,8 @@ class DeadlockAnalysis {
   }
 
   // Whether a request within a declared peak would fit once the jobs that do not wait have ended,
-  // and their contexts with them. Any other may be a program's way to find out how much fits.
+  // and their contexts with them. Other requests do not wait for that, since a program may be
+  // trying sizes to see what fits, and needs its refusal soon.
   bool FitsWithoutContexts(const Waiter& waiter) const {
     if (!Lacks(&waiter) || !IsWithinDeclaredPeak(*waiter.account, waiter.total)) return false;
     const DeviceIndex index = waiter.client_device->device;

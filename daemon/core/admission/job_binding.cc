@@ -32,8 +32,8 @@ LimitDeficit FindDeficitToBind(const CoreState& state, Domain& job, DeviceIndex 
   }
   if (rise.zero() || account.clients() > 0) return {};
   const DeviceAccount& root = state.devices[device].account;
-  const Bytes shortfall = root.inner_claims() + rise +
-                          root.context_size() * (root.reserved_contexts() + 1) - root.usable();
+  const Bytes shortfall =
+      root.inner_claims() + rise + root.room_for_contexts_and_newcomer() - root.usable();
   return shortfall.zero() ? LimitDeficit{} : LimitDeficit{&RootOf(account), shortfall};
 }
 

@@ -134,6 +134,8 @@ class DeviceAccount : public Account {
   Bytes budget() const { return budget_; }  // The most that the daemon may hand out.
   Bytes usable() const { return usable_; }  // The device's total less its unmanaged memory.
   Bytes context_size() const { return context_size_; }  // Kept for each of reserved_contexts().
+  // The room for reserved_contexts() and for the context of one more process.
+  Bytes room_for_contexts_and_newcomer() const { return context_size_ * (reserved_contexts() + 1); }
   // When any burster on this device last grew or shrank.
   Instant last_burst_change() const { return last_burst_change_; }
 

@@ -13,8 +13,7 @@ namespace {
 Bytes LimitWithIdle(const Account& account) {
   if (account.parent() != nullptr) return account.held_max();
   const auto& root = static_cast<const DeviceAccount&>(account);
-  return std::min(root.held_max(),
-                  root.usable() - root.context_size() * (root.reserved_contexts() + 1));
+  return std::min(root.held_max(), root.usable() - root.room_for_contexts_and_newcomer());
 }
 
 }  // namespace

@@ -45,8 +45,9 @@ Bytes ListedContexts(const Device& device) {
   return contexts;
 }
 
-// Under `membroker run`, a context counts at its usual size once its process has allocated the
-// difference. Peaks must not be planned with room that is lost then.
+// Apply() counts the first DeviceSpec::context bytes of a process under `membroker run` as its
+// context, so a smaller context seems to grow when the process begins to allocate. Returns how much
+// of that is still to come for jobs with a declared peak, which must not count on that room.
 Bytes ContextGrowthUnderPeaks(const Device& device) {
   std::map<uint32_t, Bytes> growth;  // By pid.
   for (const ClientDeviceState* other : device.clients) {
@@ -139,7 +140,7 @@ void UnmanagedMemory::OnSample(DeviceIndex device, const std::optional<DeviceSam
     return (SampleArrived(device, context.sample) && state_.now >= context.not_before) ||
            Lists(state_.devices[device], pid);
   });
-  // Otherwise that context would take its room out of the guarantee.
+  // Without room of its own, the daemon's context would take that of a guarantee.
   DeviceAccount& root = state_.devices[device].account;
   state_.ledger.ReserveDaemonContext(
       root, progress.latest.lacks_daemon_context && HasLibraryGuarantee(root));

@@ -77,7 +77,7 @@ class UnmanagedMemory {
     DeviceSample latest;
     Bytes inherited_high;      // Device::inherited when the last sample was applied.
     Bytes unlisted;            // What the last sample found in use beyond its list of processes.
-    Bytes context_growth;      // What the contexts that it found are yet to count for.
+    Bytes context_growth;      // From ContextGrowthUnderPeaks(), at the last sample.
     uint64_t spill_steps = 0;  // Device::spill_steps when the last sample was applied.
     std::map<uint32_t, ExpectedContext> unseen;  // By pid.
   };

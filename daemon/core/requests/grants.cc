@@ -90,10 +90,12 @@ void Grants::EnqueueBeforeContext(Waiter& waiter) {
       !KeepsRoom(state_.ledger, root)) {
     return Close(waiter, core::Grant{client_device.device});
   }
-  waiter.request.before_context = false;  // From here on it is like one that the driver refused.
+  // From here on it is a plain `for_context` request, which has nothing to do with an allotment.
+  waiter.request.before_context = false;
   waiter.account = waiter.domain = &root;
-  const Bytes contexts = waiter.total * (root.reserved_contexts() + 1);
-  root.usable() - contexts >= root.budget() ? Grant(waiter) : queue_.Add(waiter);
+  const bool fits_outside_budget =
+      root.usable() - root.room_for_contexts_and_newcomer() >= root.budget();
+  fits_outside_budget ? Grant(waiter) : queue_.Add(waiter);
 }
 
 // The scheduler has counted the first context, so only a further one needs room in the allotment.
